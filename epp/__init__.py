@@ -1,0 +1,1 @@
+"""The running picker: ext-proc, discovery, scraping, metrics, the gateway and the CLI."""

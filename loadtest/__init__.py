@@ -1,0 +1,1 @@
+"""Simulated model servers, workloads, load generators, the simulator and benchmarks."""
