@@ -1,0 +1,117 @@
+"""A request's passage: a ticket becomes a lease or a refusal, and whoever observes the router hears each step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from routing.endpoint import Endpoint
+from routing.health import Verdict
+from routing.request import Outcome, Refusal, Request
+
+if TYPE_CHECKING:
+    from routing.pool import Pool
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    request: Request
+    arrived_at_s: float
+    on_decided: "Callable[[Lease | Refusal], None] | None"
+    pool: "Pool | None" = None
+    model: str = ""  # After any rewrite.
+    rewrite_name: str | None = None
+    blocks: list[int] = field(default_factory=list)  # The prompt's chain under `model`.
+    priority: int = 0
+    hash_key: str | None = None
+    caller_key: str | None = None
+    set_cookie: str | None = None
+    side: str | None = None
+    side_was_empty: bool = False  # Its own side could not serve, so it went to another.
+    waited_for: str | None = None
+    # Each step that narrowed the candidates: why some were left out, and those that remained.
+    narrowed: list[tuple[str, Sequence[Endpoint]]] = field(default_factory=list)
+    notes: Any = None  # The policy's own.
+
+    def decide(self, decision: "Lease | Refusal") -> None:
+        on_decided, self.on_decided = self.on_decided, None
+        if on_decided:
+            on_decided(decision)
+
+    def cancel(self) -> None:
+        """The client left. Harmless once the ticket is decided."""
+        if self.on_decided and self.pool:
+            self.on_decided = None
+            self.pool.cancel(self)
+
+
+@dataclass(slots=True)
+class Choice:
+    """A policy's answer. The figures are whatever it worked out anyway, kept so that the pick can be explained."""
+
+    ranked: Sequence[Endpoint]  # Best first; the rest are fallbacks.
+    by: str
+    columns: Sequence[str] = ()
+    figures: Sequence[Sequence[float]] = ()  # A row for each of `ranked`.
+    expected_ttft_s: float | None = None
+    prefill_on: Endpoint | None = None  # Where prefill and decode are split.
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One request counted against one endpoint, from the pick until its stream ends. No timer expires it."""
+
+    pool: "Pool"
+    ticket: Ticket
+    choice: Choice
+    endpoint: Endpoint
+    booked_at_s: float
+    cached_bytes: int  # How much of the prompt the index expected the endpoint to hold.
+    # Booked by another replica, or as the prefill half of a request: it is load, but not a request of our own.
+    shadow: bool = False
+    is_prefill: bool = False
+    prefill: "Lease | None" = None
+    first_token_at_s: float | None = None
+    released_at_s: float | None = None
+    response_id: str | None = None
+    outcome: Outcome | None = None
+
+    def served_by(self, address: str) -> None:
+        if address != self.endpoint.address and self.outcome is None:
+            self.pool.move(self, address)
+
+    def answered(self, verdict: Verdict) -> None:
+        self.pool.judge(self.endpoint, verdict)
+
+    def first_token(self) -> None:
+        if self.first_token_at_s is None and self.outcome is None:
+            self.pool.first_token(self)
+
+    def issued(self, response_id: str) -> None:
+        """The endpoint stored a response that later requests may name."""
+        self.pool.issued(self, response_id)
+
+    def release(self, outcome: Outcome) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            self.pool.release(self)
+
+
+class Observer:
+    """Hears routing's events as they happen, on the request path. Override the ones you need, and be brief."""
+
+    def booked(self, lease: Lease) -> None: ...
+
+    def moved(self, lease: Lease, chosen: Endpoint) -> None:
+        """The proxy used another endpoint. `lease.endpoint` is still `chosen` if that one is not in the pool."""
+
+    def first_token(self, lease: Lease) -> None: ...
+
+    def issued(self, lease: Lease) -> None: ...
+
+    def released(self, lease: Lease, outcome: Outcome) -> None: ...
+
+    def refused(self, ticket: Ticket, refusal: Refusal) -> None: ...
+
+    def cancelled(self, ticket: Ticket) -> None: ...
+
+    def scraped(self, pool: "Pool", endpoint: Endpoint) -> None: ...

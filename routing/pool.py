@@ -1,0 +1,244 @@
+"""One pool's state, and the events that change it. Choosing an endpoint and booking it are one step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from random import Random
+
+from routing.algorithms import POLICIES, PolicyFactory
+from routing.callers import read_key
+from routing.endpoint import Endpoint, EndpointSpec, Load
+from routing.health import Verdict
+from routing.lease import Choice, Lease, Observer, Ticket
+from routing.placement import Placement
+from routing.prefix_index import PrefixIndex
+from routing.prompt import bytes_in
+from routing.recent import Recent
+from routing.request import Outcome, Reason, Refusal
+from routing.rewrites import Rewrites
+from routing.saturation import is_saturated
+from routing.settings import PoolSettings, Split
+from routing.wait_queue import WaitQueue
+
+REMEMBERED_RESPONSES = 200_000
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSnapshot:
+    settings: PoolSettings
+    endpoints: tuple[EndpointSpec, ...]
+
+
+class Pool:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        clock: Callable[[], float],
+        rng: Random,
+        wake_at: Callable[[float], None],
+        observers: Sequence[Observer],
+        policy_factory: PolicyFactory | None,
+    ) -> None:
+        self.name = settings.name
+        self.settings = settings
+        self.clock = clock
+        self.rng = rng
+        self.wake_at = wake_at
+        self.endpoints: dict[str, Endpoint] = {}
+        self.troubled: set[Endpoint] = set()  # Those whose health needs a look; usually none.
+        self.last_joined_at_s = float("-inf")
+        self.leased_requests = 0
+        self.leased_bytes = 0
+        self.bytes_per_token = 4.0
+        self.draining = False
+        self.adapters: frozenset[str] = frozenset()  # LoRA adapters that its endpoints list beside its models.
+        self.index = PrefixIndex()
+        self.responses: Recent[str, tuple[str, str]] = Recent(REMEMBERED_RESPONSES)  # Id to address and model.
+        self.rewrites = Rewrites(rng)
+        self.placement = Placement(self)
+        self.queue = WaitQueue(self)
+        self._observers = observers
+        self._steered: Split | None = None
+        self._policy_factory = policy_factory or POLICIES[settings.traffic.algorithm]
+        self._policy_is_fixed = policy_factory is not None
+        self.policy = self._policy_factory(self)
+
+    def update(self, snapshot: PoolSnapshot) -> None:
+        self.settings = snapshot.settings
+        self.rewrites.configure(self.settings.model_rewrites)
+        factory = POLICIES[self.settings.traffic.algorithm]
+        was_empty = not self.endpoints
+        self._replace_endpoints({spec.address: spec for spec in snapshot.endpoints})
+        if not self._policy_is_fixed and factory is not self._policy_factory:
+            self._policy_factory, self.policy = factory, factory(self)
+        self.steer(self._steered)
+        self.queue.pool_changed(was_empty)
+
+    def steer(self, split: Split | None) -> None:
+        """Puts a rollout's weights in place of the configured split."""
+        self._steered = split
+        self.placement.regroup(split or self.settings.traffic.split)
+
+    def _replace_endpoints(self, specs: dict[str, EndpointSpec]) -> None:
+        for endpoint in list(self.endpoints.values()):
+            spec = specs.get(endpoint.address)
+            if spec and spec.incarnation == endpoint.spec.incarnation:
+                endpoint.spec = spec
+            else:
+                del self.endpoints[endpoint.address]
+                self.troubled.discard(endpoint)
+                self.index.remove(endpoint)
+        # With nobody to take the load meanwhile, there is no warm-up.
+        joined_at_s = self.clock() if self.endpoints else float("-inf")
+        for address, spec in specs.items():
+            if address not in self.endpoints:
+                self.endpoints[address] = Endpoint(spec, joined_at_s)
+                self.index.add(self.endpoints[address])
+                self.last_joined_at_s = joined_at_s
+
+    def submit(self, ticket: Ticket) -> None:
+        request, traffic = ticket.request, self.settings.traffic
+        if request.priority is not None:
+            ticket.priority = request.priority
+        elif request.objective:
+            ticket.priority = self.settings.objectives.get(request.objective, 0)
+        if traffic.consistent_hash:
+            ticket.hash_key = read_key(traffic.consistent_hash, ticket, self.rng)
+        split_key = traffic.split and traffic.split.key and read_key(traffic.split.key, ticket, self.rng)
+        ticket.caller_key = split_key or ticket.hash_key or request.session
+        self.rewrites.apply(ticket)
+        if ticket.rewrite_name is not None and (issued := self.responses.get(request.previous_response_id or "")):
+            ticket.model = issued[1]
+        ticket.blocks = request.prompt.blocks_for(ticket.model)
+        if ticket.priority < 0 and self.endpoints and not self.settings.queue.flow_control and is_saturated(self):
+            self.refuse(ticket, Refusal(Reason.SATURATED, f"Pool {self.name} is saturated, and sheds this priority."))
+        else:
+            self.queue.admit(ticket)
+
+    def grant(self, ticket: Ticket, choice: Choice) -> None:
+        lease = self.book(ticket, choice)
+        if choice.prefill_on:
+            lease.prefill = self.book(ticket, Choice([choice.prefill_on], choice.by), shadow=True, is_prefill=True)
+        ticket.decide(lease)
+
+    def book(self, ticket: Ticket, choice: Choice, shadow: bool = False, is_prefill: bool = False) -> Lease:
+        lease = Lease(self, ticket, choice, choice.ranked[0], self.clock(), 0, shadow, is_prefill)
+        self._take(lease)
+        if ticket.side is not None:
+            self.placement.draw.remember(ticket, ticket.side)
+        if ticket.rewrite_name is not None:
+            self.rewrites.draw.remember(ticket, ticket.model)
+        self.policy.booked(lease)
+        for observer in self._observers:
+            observer.booked(lease)
+        return lease
+
+    def move(self, lease: Lease, address: str) -> None:
+        """Load and cache follow the endpoint that served. A proxy takes a fallback when the first choice fails."""
+        chosen = lease.endpoint
+        if served := self.endpoints.get(address):
+            if served in lease.choice.ranked:
+                self.judge(chosen, Verdict.FAILED)
+            self._give_back(lease)
+            lease.endpoint = served
+            self._take(lease)
+        for observer in (self.policy, *self._observers):
+            observer.moved(lease, chosen)
+
+    def judge(self, endpoint: Endpoint, verdict: Verdict) -> None:
+        now_s = self.clock()
+        endpoint.health.answered(verdict, now_s)
+        self._review(endpoint, now_s)
+
+    def first_token(self, lease: Lease) -> None:
+        lease.first_token_at_s = self.clock()
+        lease.endpoint.unscraped_leases.discard(lease)
+        if lease.prefill:
+            lease.prefill.release(Outcome())
+        self.policy.first_token(lease)
+        for observer in self._observers:
+            observer.first_token(lease)
+        self.queue.poke()
+
+    def issued(self, lease: Lease, response_id: str) -> None:
+        lease.response_id = response_id
+        self.responses.remember(response_id, (lease.endpoint.address, lease.ticket.model))
+        for observer in self._observers:
+            observer.issued(lease)
+
+    def release(self, lease: Lease) -> None:
+        outcome = lease.outcome or Outcome()
+        lease.released_at_s = self.clock()
+        self._give_back(lease)
+        if lease.prefill:
+            lease.prefill.release(Outcome())
+        if outcome.succeeded and lease.endpoint in self.index.caches:
+            self.index.touch(lease.endpoint, lease.ticket.blocks, lease.released_at_s)
+        self.queue.poke()
+        self.policy.released(lease, outcome)
+        for observer in self._observers:
+            observer.released(lease, outcome)
+        # The lease may be kept for an explanation; the prompt's chain need not be.
+        if not lease.is_prefill:
+            lease.ticket.blocks = lease.ticket.request.prompt.blocks = []
+
+    def refuse(self, ticket: Ticket, refusal: Refusal) -> None:
+        for observer in (self.policy, *self._observers):
+            observer.refused(ticket, refusal)
+        ticket.decide(refusal)
+
+    def cancel(self, ticket: Ticket) -> None:
+        self.queue.discard(ticket)
+        for observer in (self.policy, *self._observers):
+            observer.cancelled(ticket)
+
+    def scraped(self, endpoint: Endpoint, load: Load) -> None:
+        if endpoint not in self.index.caches:
+            return
+        if endpoint.load and load.follows_restart(endpoint.load):
+            self.index.forget(endpoint)
+        if load.kv_cache_tokens:
+            self.index.caches[endpoint].capacity_bytes = int(load.kv_cache_tokens * self.bytes_per_token)
+        endpoint.scraped(load, self.clock())
+        self.reached(endpoint, True)
+        for observer in (self.policy, *self._observers):
+            observer.scraped(self, endpoint)
+        self.queue.poke()
+
+    def reached(self, endpoint: Endpoint, reachable: bool) -> None:
+        """Whether the endpoint's own port takes connections. A process that has stopped has lost its cache."""
+        if endpoint in self.index.caches:
+            if not reachable:
+                self.index.forget(endpoint)
+            endpoint.health.reachable = reachable
+            self._review(endpoint, self.clock())
+
+    def issuer_of(self, response_id: str) -> Endpoint | None:
+        issued = self.responses.get(response_id)
+        return self.endpoints.get(issued[0]) if issued else None
+
+    def is_at_limit(self) -> bool:
+        limit = self.settings.limits.max_concurrent_requests
+        return limit is not None and all(len(endpoint.leases) >= limit for endpoint in self.endpoints.values())
+
+    def _review(self, endpoint: Endpoint, now_s: float) -> None:
+        if (endpoint.health.set_aside or endpoint.health.busy_until_s > now_s) and endpoint in self.index.caches:
+            self.troubled.add(endpoint)
+        else:
+            self.troubled.discard(endpoint)
+
+    def _take(self, lease: Lease) -> None:
+        endpoint, ticket, now_s = lease.endpoint, lease.ticket, self.clock()
+        size_bytes = ticket.request.prompt.size_bytes
+        endpoint.leases[lease] = None
+        endpoint.unscraped_leases.add(lease)
+        endpoint.health.booked(now_s)
+        self.leased_requests += 1
+        self.leased_bytes += size_bytes
+        lease.cached_bytes = min(size_bytes, bytes_in(self.index.held_blocks(endpoint, ticket.blocks)))
+        self.index.touch(endpoint, ticket.blocks, now_s)
+
+    def _give_back(self, lease: Lease) -> None:
+        del lease.endpoint.leases[lease]
+        lease.endpoint.unscraped_leases.discard(lease)
+        self.leased_requests -= 1
+        self.leased_bytes -= lease.ticket.request.prompt.size_bytes

@@ -1,0 +1,128 @@
+"""Tenant quotas in tokens a minute.
+
+Each tenant has a bucket that holds a minute's worth. What overflows an idle tenant's bucket runs into its cohort's,
+for others to borrow, so lent quota is back the moment its owner needs it. A request is admitted while any balance
+is positive and may leave a debt: a large prompt is never locked out, and the long-run rate still holds.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from routing.lease import Lease, Observer, Ticket
+from routing.request import Outcome, Reason, Refusal
+from routing.settings import Tenant
+
+ANY_TENANT = "*"  # One quota that all unlisted tenants share.
+
+
+@dataclass(slots=True)
+class _Bucket:
+    per_minute: float
+    tokens: float
+
+    def fill(self, tokens: float) -> float:
+        """Returns what overflowed."""
+        overflow = max(0.0, self.tokens + tokens - self.per_minute)
+        self.tokens += tokens - overflow
+        return overflow
+
+
+@dataclass(slots=True)
+class _Cohort:
+    spare: _Bucket = field(default_factory=lambda: _Bucket(0, 0))
+    accounts: list["_Account"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Account:
+    own: _Bucket
+    borrowable: _Bucket
+    lending_per_minute: float
+    cohort: _Cohort
+    filled_at_s: float
+
+    def refill(self, now_s: float) -> None:
+        minutes, self.filled_at_s = (now_s - self.filled_at_s) / 60, now_s
+        idle = self.own.fill(self.own.per_minute * minutes)
+        self.cohort.spare.fill(min(idle, self.lending_per_minute * minutes))
+        self.borrowable.fill(self.borrowable.per_minute * minutes)
+
+    def buckets(self, now_s: float) -> tuple[_Bucket, ...]:
+        """What the next request would be paid from; nothing if the tenant has run out."""
+        self.refill(now_s)
+        if self.own.tokens > 0:
+            return (self.own,)
+        if self.borrowable.tokens > 0:
+            for lender in self.cohort.accounts:
+                lender.refill(now_s)
+            if self.cohort.spare.tokens > 0:
+                return self.borrowable, self.cohort.spare
+        return ()
+
+
+class Quotas(Observer):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._tenants: Sequence[Tenant] = ()
+        self._accounts: dict[str, _Account] = {}
+        self._charges: dict[Ticket, tuple[tuple[_Bucket, ...], float]] = {}
+
+    def configure(self, tenants: Sequence[Tenant]) -> None:
+        if tenants == self._tenants:
+            return
+        earlier, self._accounts, self._tenants = self._accounts, {}, tenants
+        cohorts: dict[str, _Cohort] = {}
+        for tenant in tenants:
+            cohort = cohorts.setdefault(tenant.cohort, _Cohort())
+            lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
+            own = _Bucket(tenant.nominal, tenant.nominal)
+            if account := earlier.get(tenant.name):  # A reload forgives no debt.
+                account.refill(self._clock())
+                own.tokens = min(own.tokens, account.own.tokens)
+            borrowable = _Bucket(tenant.borrowing_limit, tenant.borrowing_limit)
+            self._accounts[tenant.name] = _Account(own, borrowable, lending, cohort, self._clock())
+            cohort.accounts.append(self._accounts[tenant.name])
+            cohort.spare.per_minute += lending
+
+    def admit(self, ticket: Ticket) -> Refusal | None:
+        if not (account := self._account(ticket)):
+            return None
+        if buckets := account.buckets(self._clock()):
+            self._charge(ticket, buckets)
+            return None
+        wait_s = -account.own.tokens / account.own.per_minute * 60 if account.own.per_minute else 60
+        return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
+
+    def booked(self, lease: Lease) -> None:
+        # Another replica admitted it; the tenant pays here too. A prefill lease shares its request's ticket.
+        if lease.shadow and lease.ticket not in self._charges and (account := self._account(lease.ticket)):
+            self._charge(lease.ticket, account.buckets(self._clock()) or (account.own,))
+
+    def released(self, lease: Lease, outcome: Outcome) -> None:
+        if lease.ticket not in self._charges or lease.is_prefill:
+            return
+        if outcome.status is not None and outcome.status >= 400:
+            self._settle(lease.ticket, 0)
+        else:
+            reported, (_, estimate) = outcome.usage.input_tokens, self._charges[lease.ticket]
+            self._settle(lease.ticket, (estimate if reported is None else reported) + outcome.output_tokens)
+
+    def refused(self, ticket: Ticket, refusal: Refusal) -> None:
+        self._settle(ticket, 0)
+
+    def cancelled(self, ticket: Ticket) -> None:
+        self._settle(ticket, 0)
+
+    def _account(self, ticket: Ticket) -> _Account | None:
+        return self._accounts.get(ticket.request.tenant) or self._accounts.get(ANY_TENANT)
+
+    def _charge(self, ticket: Ticket, buckets: tuple[_Bucket, ...]) -> None:
+        estimate = ticket.request.prompt.size_bytes / ticket.pool.bytes_per_token if ticket.pool else 0
+        self._charges[ticket] = buckets, estimate
+        for bucket in buckets:
+            bucket.tokens -= estimate
+
+    def _settle(self, ticket: Ticket, tokens: float) -> None:
+        buckets, estimate = self._charges.pop(ticket, ((), 0))
+        for bucket in buckets:
+            bucket.fill(estimate - tokens)

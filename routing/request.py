@@ -1,0 +1,79 @@
+"""What routing knows of a request, and of how it went."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from routing.prompt import Prompt
+
+DEFAULT_TENANT = "default-flow"  # The Go EPP's name for it.
+
+
+@dataclass(slots=True)
+class Request:
+    id: str = ""
+    model: str = ""
+    prompt: Prompt = field(default_factory=lambda: Prompt([], 0))
+    body_bytes: int = 0
+    streamed: bool = False
+    max_output_tokens: int | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body_fields: Mapping[str, str] = field(default_factory=dict)  # Those named in `Router.body_fields`.
+    source_address: str | None = None
+    session: str | None = None
+    previous_response_id: str | None = None
+    subset: frozenset[str] | None = None  # `host:port`, or a bare host for all its ports.
+    model_override: str | None = None
+    tenant: str = DEFAULT_TENANT
+    objective: str | None = None
+    priority: int | None = None  # Wins over the objective's.
+    proxy_waits: bool = True  # False where the proxy's message timeout would fail a held request.
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts as the model server reported them. None is unknown, not zero."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+@dataclass(slots=True)
+class Outcome:
+    status: int | None = None  # None: the stream ended before any answer.
+    complete: bool = False
+    usage: Usage = Usage()
+    streamed_events: int = 0
+    response_bytes: int = 0
+
+    @property
+    def succeeded(self) -> bool:
+        return self.complete and self.status is not None and self.status < 400
+
+    @property
+    def output_tokens(self) -> int:
+        """Reported, or else estimated: a token for each streamed event, or for every four bytes of a whole reply."""
+        if self.usage.output_tokens is not None:
+            return self.usage.output_tokens
+        return self.streamed_events or self.response_bytes // 4
+
+
+class Reason(Enum):
+    """Why a request was refused. The values are the `code` of the error body."""
+
+    UNKNOWN_MODEL = "model_not_found"
+    NO_MODEL = "invalid_request_body"
+    NO_ENDPOINTS = "no_endpoints"
+    SATURATED = "saturated"
+    QUEUE_TIMEOUT = "queue_timeout"
+    QUOTA_EXCEEDED = "quota_exceeded"
+    SHUTTING_DOWN = "shutting_down"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    reason: Reason
+    message: str
+    retry_after_s: float | None = 1
+    status: int | None = None  # Only where the operator chose one.

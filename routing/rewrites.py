@@ -1,0 +1,38 @@
+"""Which model a request is really sent to."""
+
+from collections import Counter
+from collections.abc import Sequence
+from random import Random
+
+from routing.callers import StickyDraw
+from routing.lease import Ticket
+from routing.settings import ModelRewrite
+
+_ANY_MODEL = ""
+
+
+class Rewrites:
+    def __init__(self, rng: Random) -> None:
+        self.draw = StickyDraw("rewrite:", rng)
+        self.rules: dict[str, tuple[str, Counter[str]]] = {}
+
+    def configure(self, rules: Sequence[ModelRewrite]) -> None:
+        self.rules = {}
+        for rule in rules:
+            weights: Counter[str] = Counter()
+            for target in rule.targets:
+                weights[target.model_rewrite] += 1 if target.weight is None else target.weight
+            for model in [match.model.value for match in rule.matches] or [_ANY_MODEL]:
+                self.rules.setdefault(model, (rule.name, weights))
+
+    def apply(self, ticket: Ticket) -> None:
+        """An exact match comes before a catch-all, the first rule before later ones, and any rule before the header."""
+        request = ticket.request
+        ticket.model = request.model
+        if not request.model:
+            return
+        if rule := self.rules.get(request.model) or self.rules.get(_ANY_MODEL):
+            ticket.rewrite_name, weights = rule
+            ticket.model = self.draw.choose(ticket, weights) or request.model
+        elif request.model_override:
+            ticket.model = request.model_override

@@ -1,0 +1,33 @@
+"""How full a pool is, by the Go EPP's detectors. 1 is full."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from routing.pool import Pool
+
+
+def saturation(pool: "Pool") -> float:
+    limits, endpoints = pool.settings.queue.saturation, pool.endpoints.values()
+    if not endpoints:
+        return 1.0
+    if limits.concurrent_requests or limits.concurrent_tokens:
+        requests = pool.leased_requests / (limits.concurrent_requests or float("inf"))
+        tokens = pool.leased_bytes / pool.bytes_per_token / (limits.concurrent_tokens or float("inf"))
+        return max(requests, tokens) / len(endpoints)
+    # Requests that the policy holds would otherwise stand in the engines' queues.
+    held = pool.queue.held_by_choice / len(endpoints)
+    now_s = pool.clock()
+    # Endpoints with no fresh scrape are left out: a metrics outage must not stop traffic.
+    fullness = [
+        max(
+            (load.queued_requests + len(endpoint.unscraped_leases) + held) / limits.queue_depth,
+            (load.kv_cache_used_fraction or 0) / limits.kv_cache_use,
+        )
+        for endpoint in endpoints
+        if (load := endpoint.fresh_load(now_s))
+    ]
+    return sum(fullness) / len(fullness) if fullness else 0.0
+
+
+def is_saturated(pool: "Pool") -> bool:
+    return saturation(pool) >= pool.settings.queue.saturation.threshold

@@ -1,0 +1,91 @@
+"""A router on a clock that the test moves."""
+
+import random
+from collections import Counter
+
+from routing.endpoint import EndpointSpec, Load
+from routing.lease import Lease
+from routing.pool import PoolSnapshot
+from routing.prompt import Prompt
+from routing.request import Outcome, Request
+from routing.router import Router
+from routing.schema import from_plain
+from routing.settings import PoolSettings, Tenant
+
+OK = Outcome(200, complete=True)
+
+
+def address(number):
+    return f"127.0.{number // 250}.{number % 250 + 1}:8000"
+
+
+def endpoints(count, first=0, **labels):
+    return [EndpointSpec(address(number), labels) for number in range(first, first + count)]
+
+
+def text(seed, size=4096):
+    return random.Random(seed).randbytes(size)
+
+
+def chat(prompt=b"", previous_turn_bytes=None, **fields):
+    fields = {"model": "llama", "body_bytes": len(prompt), **fields}
+    return Request(prompt=Prompt.of(prompt, previous_turn_bytes=previous_turn_bytes), **fields)
+
+
+class Sent:
+    """A submitted request. `decision` is None while it waits."""
+
+    def __init__(self, router, request):
+        self.decision = None
+        self.ticket = router.submit(request, lambda decision: setattr(self, "decision", decision))
+
+
+class Fleet:
+    """One pool. Settings are given as they are written in a configuration file."""
+
+    def __init__(self, specs=4, tenants=(), policy=None, seed=1, **settings):
+        self.now = 1000.0
+        self._wake = None
+        self.router = Router(lambda: self.now, random.Random(seed), self._wake_at, policy)
+        self._settings, self._tenants = {"name": "chat"}, tenants
+        self.update(specs, **settings)
+
+    def update(self, specs=None, **settings):
+        if specs is not None:
+            self._specs = endpoints(specs) if isinstance(specs, int) else specs
+        self._settings |= settings
+        snapshot = PoolSnapshot(from_plain(self._settings, PoolSettings), tuple(self._specs))
+        self.router.update([snapshot], from_plain(self._tenants, tuple[Tenant, ...]))
+        self.pool = self.router.pools["chat"]
+
+    def endpoint(self, number):
+        return self.pool.endpoints[address(number)]
+
+    def send(self, request=None):
+        return Sent(self.router, request or chat())
+
+    def lease(self, request=None):
+        decision = self.send(request).decision
+        assert isinstance(decision, Lease), decision
+        return decision
+
+    def serve(self, request=None):
+        lease = self.lease(request)
+        lease.release(OK)
+        return lease
+
+    def shares(self, requests):
+        return Counter(self.serve(request).endpoint.address for request in requests)
+
+    def scrape(self, number, queued=0, running=0, **load):
+        self.pool.scraped(self.endpoint(number), Load(queued, running, **load))
+
+    def advance(self, seconds):
+        end = self.now + seconds
+        while self._wake is not None and self._wake <= end:
+            self.now, self._wake = max(self.now, self._wake), None
+            self.router.tick()
+        self.now = end
+
+    def _wake_at(self, at):
+        self._wake = at if self._wake is None else min(self._wake, at)
