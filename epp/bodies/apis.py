@@ -1,0 +1,32 @@
+"""The inference APIs whose prompts we can read."""
+
+import re
+from enum import Enum
+
+_STORED_RESPONSE = re.compile(r"/responses/([^/]+)(?:/cancel|/input_items)?$")
+
+
+class Api(Enum):
+    """Known by the path's ending, since a gateway may not have removed its own prefix yet."""
+
+    CHAT = "/chat/completions"
+    COMPLETIONS = "/completions"
+    EMBEDDINGS = "/embeddings"
+    RESPONSES = "/responses"
+    MESSAGES = "/messages"
+    OTHER = ""
+
+
+_ENDINGS = [(api.value, api) for api in Api]
+
+
+def api_of(path: str) -> Api:
+    for ending, api in _ENDINGS:
+        if path.endswith(ending):
+            return api
+    return Api.OTHER
+
+
+def stored_response_id(path: str) -> str | None:
+    match = _STORED_RESPONSE.search(path)
+    return match[1] if match else None

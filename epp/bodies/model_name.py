@@ -1,0 +1,81 @@
+"""Changes the `model` value of a request or a reply, and no other byte."""
+
+import re
+
+import msgspec
+
+from epp.bodies.request_reader import UNREADABLE, read_members
+
+MAX_HELD_BYTES = 16 * 2**20  # A reply, or one line of a stream, beyond this passes unchanged.
+
+# Inside a JSON string a quote is escaped, so these match only object keys, though at any depth.
+_KEY = re.compile(rb'"model"(?=\s*:)')
+_ESCAPED_KEY = re.compile(
+    rb'"(?:m|\\u006[dD])(?:o|\\u006[fF])(?:d|\\u0064)(?:e|\\u0065)(?:l|\\u006[cC])"(?=\s*:)',
+)
+_STRING_VALUE = re.compile(rb'\s*:\s*("(?:[^"\\]|\\.)*+")')
+_MARK = "\0model at "
+
+
+def model_keys(body: bytes) -> list[int]:
+    """Where each top-level `model` key ends. Raises one of UNREADABLE if the body is not a JSON object."""
+    pattern = _ESCAPED_KEY if b"\\u006" in body else _KEY
+    # Give every such key a name that holds its own position, and let the parser say which are at the top.
+    marked = pattern.sub(lambda key: b'"\\u0000model at %d"' % key.end(), body)
+    ends = {str(key.end()) for key in pattern.finditer(body)}
+    positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
+    return sorted(int(position) for position in positions if position in ends)
+
+
+def names_model_once(body: bytes) -> bool:
+    try:
+        return len(model_keys(body)) == 1
+    except UNREADABLE:
+        return not body.lstrip().startswith(b"{")  # A form, whose reader gives a model only if there is just one.
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    try:
+        values = [value for end in model_keys(body) if (value := _STRING_VALUE.match(body, end))]
+    except UNREADABLE:
+        return body
+    pieces, at, view = [], 0, memoryview(body)
+    for value in values:
+        pieces += [view[at : value.start(1)], memoryview(msgspec.json.encode(model))]
+        at = value.end(1)
+    return b"".join([*pieces, view[at:]])
+
+
+class NameRestorer:
+    """Puts the client's own model name back into a reply that arrives in pieces."""
+
+    def __init__(self, served_name: str, client_name: str, event_stream: bool) -> None:
+        self._client_name = client_name
+        self._event_stream = event_stream
+        self._served, self._client = msgspec.json.encode(served_name), msgspec.json.encode(client_name)
+        self._held = bytearray()
+        self._gave_up = False
+
+    def feed(self, chunk: bytes, last: bool) -> bytes:
+        """Holds back only what a client could not use yet: an unfinished line, or an unfinished JSON document."""
+        if self._gave_up:
+            return chunk
+        if self._event_stream and not self._held and chunk.endswith(b"\n"):
+            return self._in_events(chunk)
+        self._held += chunk
+        if last:
+            ready = len(self._held)
+        elif len(self._held) > MAX_HELD_BYTES:
+            ready, self._gave_up = len(self._held), True
+        elif self._event_stream and b"\n" in chunk:
+            ready = self._held.rfind(b"\n") + 1
+        else:
+            return b""
+        text = bytes(self._held[:ready])
+        del self._held[:ready]
+        return self._in_events(text) if self._event_stream else with_model(text, self._client_name)
+
+    def _in_events(self, lines: bytes) -> bytes:
+        # Not only at the top: Responses and Anthropic events name the model one level down.
+        lines = lines.replace(b'"model":' + self._served, b'"model":' + self._client)
+        return lines.replace(b'"model": ' + self._served, b'"model": ' + self._client)

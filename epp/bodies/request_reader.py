@@ -1,0 +1,172 @@
+"""Reads what routing needs from a request body, and tolerates the rest: validation is the model server's job.
+
+Prompt text stays as the JSON bytes it came in. It is only hashed, so there is no need to unescape it.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_128_digest
+
+from epp.bodies.apis import Api
+from routing.prompt import Prompt
+from routing.request import Request
+
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_ABSENT = Raw()
+_LIST, _STRING = b'["'
+# An image costs the engine about a thousand tokens, however many bytes carry it.
+_MEDIA_STAND_IN_DIGESTS = 4096 // 16
+# Coding agents change this line on every call, and engines drop it.
+_BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n])*(?:\\n)?')
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,500})\r\n--')
+_SPOKEN_BY_MODEL = {"assistant", "function_call", "reasoning"}
+# Bounds the work on one request. Later items count in the prompt's size, but not in its key.
+MAX_ITEMS = 5000
+
+
+class _Item(msgspec.Struct, gc=False):
+    """A message, a part of one or a Responses item. What is not listed, such as `cache_control`, is not cached."""
+
+    role: str | None = None
+    type: str | None = None
+    content: Raw = _ABSENT
+    output: Raw = _ABSENT
+    text: Raw = _ABSENT
+    thinking: Raw = _ABSENT
+    name: Raw = _ABSENT
+    arguments: Raw = _ABSENT
+    input: Raw = _ABSENT
+    tool_calls: Raw = _ABSENT
+    image_url: Raw = _ABSENT
+    audio_url: Raw = _ABSENT
+    video_url: Raw = _ABSENT
+    input_audio: Raw = _ABSENT
+    image_embeds: Raw = _ABSENT
+    source: Raw = _ABSENT
+    file: Raw = _ABSENT
+    file_data: Raw = _ABSENT
+    file_id: Raw = _ABSENT
+
+
+class _Fields(msgspec.Struct, gc=False):
+    model: Any = None
+    stream: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
+    user: Any = None
+    prompt_cache_key: Any = None
+    previous_response_id: Any = None
+    cache_salt: Raw = _ABSENT
+    tools: Raw = _ABSENT
+    functions: Raw = _ABSENT
+    system: Raw = _ABSENT
+    instructions: Raw = _ABSENT
+    prompt: Raw = _ABSENT
+    input: Raw = _ABSENT
+
+
+class _Body(_Fields, gc=False):
+    messages: list[_Item] | None = None
+
+
+_read_body = msgspec.json.Decoder(_Body).decode
+_read_fields = msgspec.json.Decoder(_Fields).decode
+_read_items = msgspec.json.Decoder(list[_Item]).decode
+read_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection[str] = ()) -> None:
+    """Fills in what the body tells. One that cannot be read tells nothing, and is routed on load."""
+    request.body_bytes = len(body)
+    if request.headers.get("content-type", "").startswith("multipart/"):
+        models = _FORM_MODEL.findall(body)
+        request.model = models[0].decode(errors="replace") if len(models) == 1 else ""
+        return
+    try:
+        try:
+            fields: _Fields = _read_body(body)
+        except msgspec.ValidationError:
+            fields = _read_fields(body)  # Messages of a shape we do not know still come with a model.
+        request.model = _text(fields.model) or ""
+        request.streamed = fields.stream is True
+        limit = fields.max_completion_tokens or fields.max_tokens or fields.max_output_tokens
+        request.max_output_tokens = limit if type(limit) is int and 0 < limit < 2**31 else None
+        request.session = request.session or _text(fields.prompt_cache_key) or _text(fields.user)
+        request.previous_response_id = request.previous_response_id or _text(fields.previous_response_id)
+        if wanted_fields:
+            members = read_members(body)
+            found = {name: msgspec.json.decode(members[name]) for name in wanted_fields if name in members}
+            request.body_fields = {name: str(value) for name, value in found.items() if type(value) in (str, int)}
+        if api is not Api.OTHER:
+            request.prompt = _prompt(fields)
+    except UNREADABLE:
+        pass
+
+
+def _text(value: object) -> str | None:
+    return value if type(value) is str else None
+
+
+def _prompt(fields: _Fields) -> Prompt:
+    """The prompt in the order that engines lay it out: function definitions, the system prompt, then each turn."""
+    text = _PromptText()
+    text.pieces += (fields.tools, fields.functions, fields.instructions)
+    if fields.system:
+        first = len(text.pieces)
+        text.add_content(fields.system)
+        if len(text.pieces) > first and (billing := _BILLING_LINE.match(text.pieces[first])):
+            rest = memoryview(text.pieces[first])[billing.end() :]
+            text.pieces[first] = b'"' + rest if len(rest) > 1 else b""
+    if isinstance(fields, _Body) and fields.messages:
+        text.add_items(fields.messages)
+    elif fields.input:
+        text.add_content(fields.input)
+    else:
+        text.pieces.append(fields.prompt)
+    earlier = text.pieces_before_last_reply
+    previous_turn_bytes = None if earlier is None else sum(map(len, text.pieces[:earlier]))
+    return Prompt.of(b"".join(text.pieces), bytes(fields.cache_salt), previous_turn_bytes)
+
+
+class _PromptText:
+    def __init__(self) -> None:
+        self.pieces: list[Raw | bytes] = []
+        self.pieces_before_last_reply: int | None = None
+        self._items_left = MAX_ITEMS
+
+    def add_content(self, content: Raw) -> None:
+        first_byte = memoryview(content)[0]
+        if first_byte == _LIST and self._items_left > 0:
+            try:
+                self.add_items(_read_items(content))
+            except msgspec.ValidationError:  # Strings or token ids.
+                self.pieces.append(content)
+        elif first_byte in (_STRING, _LIST):
+            self.pieces.append(content)
+
+    def add_items(self, items: list[_Item]) -> None:
+        pieces, replying = self.pieces, False
+        read, self._items_left = items[: max(0, self._items_left)], self._items_left - len(items)
+        for item in read:
+            # One reply may be several Responses items in a row.
+            was_replying, replying = replying, (item.role or item.type) in _SPOKEN_BY_MODEL
+            if replying and not was_replying:
+                self.pieces_before_last_reply = len(pieces)
+            if item.role:
+                pieces.append(item.role.encode())
+            if content := item.content or item.output:
+                self.add_content(content)
+            pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input, item.tool_calls))
+            if item.type and (media := _media(item)):
+                pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
+        pieces += [item.content for item in items[len(read) :]]
+
+
+def _media(item: _Item) -> Raw:
+    linked = item.image_url or item.audio_url or item.video_url or item.file_id
+    return linked or item.source or item.input_audio or item.image_embeds or item.file or item.file_data

@@ -1,0 +1,100 @@
+"""Tells a lease how its response goes, without changing, delaying or failing it.
+
+A token costs an append and a count. The two ends of the response are kept, and read once.
+"""
+
+import json
+import re
+from typing import Any
+
+from epp.bodies.apis import Api
+from routing.health import Verdict
+from routing.lease import Lease
+from routing.request import Outcome, Usage
+
+KEPT_BYTES = 4096
+_USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
+_RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,200})"')
+# Responses and Messages streams open with events of their own, and put each event on three lines.
+_FIRST_TOKEN = {Api.RESPONSES: b'.delta"', Api.MESSAGES: b'_delta"'}
+# How Envoy and agentgateway begin the 503 that they write when they cannot reach the endpoint.
+_PROXY_ERRORS = (b"upstream connect error", b"upstream call failed")
+_decode_json_prefix = json.JSONDecoder().raw_decode
+
+
+class ResponseWatch:
+    __slots__ = ("_api", "_awaited", "_event_stream", "_head", "_lease", "_lines", "_size", "_status", "_tail")
+
+    def __init__(self, lease: Lease, api: Api, status: int, event_stream: bool) -> None:
+        self._lease = lease
+        self._api = api
+        self._status = status
+        self._event_stream = event_stream
+        self._head = b""
+        self._tail = bytearray()
+        self._size = self._lines = 0
+        self._awaited = _FIRST_TOKEN.get(api, b"data:") if event_stream and status < 400 else None
+        if status == 429:
+            lease.answered(Verdict.BUSY)
+        elif status != 503:  # Whose 503 it is shows only in its body.
+            lease.answered(Verdict.FAILED if status >= 500 and status != 501 else Verdict.SERVED)
+
+    def feed(self, chunk: bytes) -> None:
+        tail = self._tail
+        tail += chunk
+        if self._size < KEPT_BYTES or self._awaited:
+            self._read_opening(chunk)
+        self._size += len(chunk)
+        self._lines += chunk.count(b"\n")
+        if len(tail) > 2 * KEPT_BYTES:
+            del tail[:-KEPT_BYTES]
+
+    def finish(self, complete: bool) -> None:
+        if self._status == 503:
+            self._lease.answered(Verdict.FAILED if self._head.startswith(_PROXY_ERRORS) else Verdict.BUSY)
+        events = self._lines // (3 if self._api in _FIRST_TOKEN else 2) if self._event_stream else 0
+        self._lease.release(Outcome(self._status, complete, self._usage(), events, self._size))
+
+    def _read_opening(self, chunk: bytes) -> None:
+        self._head += chunk[: KEPT_BYTES - len(self._head)]
+        if self._awaited and self._awaited in self._tail:
+            self._awaited = None
+            self._lease.first_token()
+        may_name_itself = self._api is Api.RESPONSES and self._status < 400 and self._lease.response_id is None
+        if may_name_itself and (found := _RESPONSE_ID.search(self._head)):
+            self._lease.issued(found[1].decode(errors="replace"))
+
+    def _usage(self) -> Usage:
+        usage = _last_usage(bytes(self._tail[-KEPT_BYTES:]))
+        if self._api is not Api.MESSAGES:
+            details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+            return Usage(
+                _count(usage, "prompt_tokens", "input_tokens"),
+                _count(usage, "completion_tokens", "output_tokens"),
+                _count(details, "cached_tokens") if isinstance(details, dict) else None,
+            )
+        # Anthropic may count the input only in the opening event, and leaves the cached part out of that count.
+        inputs = usage if "input_tokens" in usage else _last_usage(self._head.partition(b"\n\n")[0])
+        fresh, cached = _count(inputs, "input_tokens"), _count(inputs, "cache_read_input_tokens")
+        total = None if fresh is None else fresh + (cached or 0) + (_count(inputs, "cache_creation_input_tokens") or 0)
+        return Usage(total, _count(usage, "output_tokens"), cached)
+
+
+def _last_usage(text: bytes) -> dict[str, Any]:
+    """The last one, since some servers put running totals in every event."""
+    end = len(text)
+    while (end := text.rfind(b'"usage"', 0, end)) >= 0:
+        if found := _USAGE.match(text, end):
+            try:
+                usage: dict[str, Any] = _decode_json_prefix(text[found.end() :].decode("latin-1"))[0]
+            except (ValueError, RecursionError):
+                break
+            return usage
+    return {}
+
+
+def _count(counts: dict[str, Any], *names: str) -> int | None:
+    for name in names:
+        if type(count := counts.get(name)) is int and 0 <= count < 2**31:
+            return count
+    return None

@@ -1,0 +1,54 @@
+"""The `epp` command. Each subcommand is imported only when it is called."""
+
+import sys
+from importlib.metadata import entry_points, version
+
+from epp.documents import ConfigError
+
+_COMMANDS = {
+    "serve": ("epp.serve:serve", "Run the picker alone, with the Go EPP's flags."),
+    "gateway": ("epp.gateway.command:gateway", "Run the picker and Envoy: one port in front of your model servers."),
+    "demo": (None, "Run the gateway over simulated model servers."),
+    "check": ("epp.check:check", "Validate a configuration file, and show what it means."),
+    "render": ("epp.render:app", "Print a proxy's configuration."),
+    "import": ("epp.importing.command:import_manifest", "Translate an OME or HyperPod manifest."),
+    "doctor": ("epp.kube.doctor:doctor", "Examine a cluster for what would stop routing."),
+    "keys": ("epp.gateway.keys_command:app", "Make, list and revoke API keys."),
+    "status": ("epp.admin.commands:status", "Show a running picker's endpoints, queue and rollout."),
+    "explain": ("epp.admin.commands:explain", "Show why a request went where it did."),
+    "rollout": ("epp.rollouts.command:app", "Look at and steer a rollout."),
+    "load": (None, "Send a workload to a gateway, with Locust."),
+    "simulate": (None, "Compare policies on a virtual clock."),
+    "bench": (None, "Measure the picker's CPU and latency."),
+}
+
+
+def main() -> None:
+    arguments = [argument for argument in sys.argv[1:] if argument] or ["--help"]
+    try:
+        # Where it stands in for the Go EPP, it is started with flags and no command.
+        if arguments[0] == "serve" or (
+            arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")
+        ):
+            from epp.serve import serve
+
+            serve(sys.argv[2:] if sys.argv[1] == "serve" else sys.argv[1:])
+        else:
+            _run_command(arguments)
+    except ConfigError as error:
+        sys.exit(f"epp: {error}")
+
+
+def _run_command(arguments: list[str]) -> None:
+    from cyclopts import App, Parameter
+
+    app = App(
+        "epp",
+        help="An inference gateway and endpoint picker.",
+        version=lambda: version("inference-picker"),
+        default_parameter=Parameter(negative_iterable=()),
+    )
+    added = {entry.name: entry.value for entry in entry_points(group="epp.commands")}
+    for order, (name, (target, summary)) in enumerate(_COMMANDS.items()):
+        app.command(target or added[name], name=name, help=summary, sort_key=order)
+    app(arguments)

@@ -1,0 +1,1 @@
+"""The ext-proc exchange: messages in, replies out, with no I/O."""

@@ -1,0 +1,57 @@
+"""Body chunks in protobuf's wire format, by hand: every streamed token passes through here, in both directions."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+# Under the 64 KB that Envoy recommends and some proxies enforce.
+MAX_CHUNK_BYTES = 62_000
+# Tags of length-delimited fields: the field number, shifted, and wire type 2.
+REQUEST_BODY_REPLY, RESPONSE_BODY_REPLY = 0x1A, 0x22
+_RESPONSE_BODY, _METADATA_CONTEXT, _FIELD_1, _FIELD_3 = 0x2A, 0x42, 0x0A, 0x1A
+_END_OF_STREAM = b"\x10\x01"
+
+
+def plain_response_chunk(message: bytes) -> bytes | None:
+    """The bytes of a `response_body` that is not the last and is under 16 KB. For all else, None: use the decoder."""
+    try:
+        if message[0] != _RESPONSE_BODY:
+            return None
+        outer, at = message[1], 2
+        if outer > 127:
+            outer, at = outer - 128 + (message[2] << 7), 3
+        end = at + outer
+        size, start = message[at + 1], at + 2
+        if size > 127:
+            size, start = size - 128 + (message[start] << 7), start + 1
+        if outer >= 2**14 or message[at] != _FIELD_1 or start + size != end:
+            return None
+        if end != len(message):
+            rest, after = message[end + 1], end + 2
+            if rest > 127:
+                rest, after = rest - 128 + (message[after] << 7), after + 1
+            if message[end] != _METADATA_CONTEXT or rest >= 2**14 or after + rest != len(message):
+                return None
+    except IndexError:
+        return None
+    return message[start:end]
+
+
+@lru_cache(maxsize=4096)
+def opening(reply_tag: int, size: int, last: bool = False) -> bytes:
+    """What precedes `size` bytes in `{reply: {response: {body_mutation: {streamed_response: {body: ...}}}}}`."""
+    prefix = (_END_OF_STREAM if last else b"") + bytes([_FIELD_1]) + _varint(size)
+    for tag in _FIELD_3, _FIELD_3, _FIELD_1, reply_tag:
+        prefix = bytes([tag]) + _varint(len(prefix) + size) + prefix
+    return prefix
+
+
+def streamed_replies(reply_tag: int, body: bytes, last: bool) -> Iterator[bytes]:
+    """An empty body still gets one reply if it has the end to carry."""
+    view = memoryview(body)
+    for at in range(0, len(body) or last, MAX_CHUNK_BYTES):
+        piece = view[at : at + MAX_CHUNK_BYTES]
+        yield opening(reply_tag, len(piece), last and at + MAX_CHUNK_BYTES >= len(body)) + piece
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -1,0 +1,44 @@
+"""What an exchange needs from the rest of the picker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from epp.config import Config
+from epp.extproc.local_replies import LocalReply
+from epp.keys import ApiKey, Keyring
+from routing.lease import Lease
+from routing.request import Request
+from routing.router import Router
+
+
+class Stream(Protocol):
+    """One gRPC stream, as a transport offers it. Neither method may block, raise or call back into the exchange."""
+
+    def send(self, message: bytes) -> None: ...
+
+    def finish(self) -> None:
+        """Ends the stream with OK, after all that was sent."""
+
+
+class Tap(Protocol):
+    """Records one response, for a request whose capture was asked for."""
+
+    def feed(self, chunk: bytes) -> None: ...
+
+    def close(self, content_type: str) -> None: ...
+
+
+@dataclass(slots=True)
+class Context:
+    router: Router
+    config: Config
+    # Behind our own Envoy, replies also name the pool and the model, and list fallbacks.
+    gateway: bool = False
+    keyring: Keyring | None = None
+    list_models: Callable[[ApiKey | None], LocalReply] | None = None
+    open_tap: Callable[[Lease, bytes], Tap | None] | None = None
+    # Hear of requests that were answered before they reached the router.
+    turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)
+    buffered_bytes: int = 0
+    open_exchanges: int = 0

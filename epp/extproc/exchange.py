@@ -1,0 +1,226 @@
+"""One ext-proc stream, from the request's headers to the response's end: message bytes in, message bytes out.
+
+It decides once and finishes once. However the stream ends, `close` cancels the wait or releases the lease.
+"""
+
+from enum import Enum, auto
+
+from google.protobuf.message import DecodeError
+
+from epp.bodies.apis import Api, api_of
+from epp.bodies.model_name import with_model
+from epp.bodies.request_reader import read_body
+from epp.extproc import headers as names
+from epp.extproc import replies
+from epp.extproc.chunks import REQUEST_BODY_REPLY, plain_response_chunk, streamed_replies
+from epp.extproc.context import Context, Stream
+from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
+from epp.extproc.local_replies import LocalReply, error, header_safe, refused
+from epp.extproc.relay import Relay
+from epp.keys import INVALID_KEY, KEY_HEADERS, ApiKey
+from routing.lease import Lease, Ticket
+from routing.request import Refusal, Request
+
+GATEWAY_FALLBACKS = 2
+_UNSUPPORTED_MODE = error(
+    500,
+    "unsupported_body_mode",
+    "Set the ext-proc filter's processing_mode.request_body_mode to FULL_DUPLEX_STREAMED, BUFFERED or NONE.",
+)
+_OUT_OF_BUFFER = error(
+    503, "buffer_full", "The picker holds limits.maxBufferedBytes of request bodies. Try again.", ("retry-after", "1")
+)
+
+
+class ProtocolError(Exception):
+    """The proxy sent what the protocol does not allow. The transport ends this stream, and only this one."""
+
+
+class _State(Enum):
+    NEW = auto()
+    READING = auto()
+    WAITING = auto()
+    ROUTED = auto()
+    DONE = auto()
+
+
+class Exchange:
+    def __init__(self, context: Context, stream: Stream) -> None:
+        self._context = context
+        self._stream = stream
+        self._state = _State.NEW
+        # An older Envoy does not say which mode it uses; this is the one that the Go EPP needs.
+        self._request_mode = self._response_mode = FULL_DUPLEX_STREAMED
+        self._request = Request()
+        self._api = Api.OTHER
+        self._key: ApiKey | None = None
+        self._pieces: list[bytes] = []
+        self._buffered_bytes = 0
+        self._ended_by = ""  # The kind of message that ended the request.
+        self._ticket: Ticket | None = None
+        self._relay: Relay | None = None
+        context.open_exchanges += 1
+
+    def receive(self, data: bytes) -> None:
+        relay = self._relay
+        if relay and relay.echoes and (chunk := plain_response_chunk(data)) is not None:
+            relay.echo(chunk)
+            return
+        if self._state is _State.DONE:
+            return
+        try:
+            message = ProcessingRequest.FromString(data)
+        except DecodeError as cause:
+            raise ProtocolError("the message is not a ProcessingRequest") from cause
+        kind = message.WhichOneof("request") or "an empty message"
+        if kind == "request_headers" and self._state is _State.NEW:
+            self._on_headers(message)
+        elif kind in ("request_body", "request_trailers") and self._state is not _State.NEW:
+            self._on_body(message, kind)
+        elif kind.startswith("response_") and relay:
+            relay.receive(message, kind)
+        elif kind == "response_headers":
+            # The proxy answered by itself, say on a timeout. Ending the stream lets that answer through.
+            self._stream.send(replies.UNCHANGED[kind])
+            self._finish()
+        else:
+            raise ProtocolError(f"{kind} came out of order; processing_mode must send request and response headers")
+
+    def close(self) -> None:
+        if self._state is _State.DONE:
+            return
+        self._state = _State.DONE
+        self._context.open_exchanges -= 1
+        self._take_body()
+        ticket, relay, self._ticket, self._relay = self._ticket, self._relay, None, None
+        if ticket:
+            ticket.cancel()
+        if relay:
+            relay.close()
+
+    def _on_headers(self, message: ProcessingRequest) -> None:
+        context = self._context
+        self._state = _State.READING
+        if message.HasField("protocol_config"):
+            self._request_mode = message.protocol_config.request_body_mode
+            self._response_mode = message.protocol_config.response_body_mode
+        headers = names.read_headers(message.request_headers)
+        path = names.path_of(headers)
+        self._api = api_of(path)
+        self._request = names.request_from(headers)
+        self._request.subset = names.subset_hint(message)
+        self._request.source_address = names.reported_source(message) or self._request.source_address
+        self._key = context.keyring.find(headers) if context.keyring else None
+        declared_bytes = headers.get("content-length", "")
+        if context.keyring and not self._key:
+            self._answer(INVALID_KEY)
+        elif context.list_models and path == "/v1/models" and headers.get(":method") == "GET":
+            self._answer(context.list_models(self._key))
+        elif message.request_headers.end_of_stream or self._request_mode == NONE:
+            self._route("request_headers")
+        elif declared_bytes.isdecimal() and float(declared_bytes) > context.config.limits.max_body_bytes:
+            self._answer(self._too_large())
+        elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):
+            self._stream.send(replies.UNCHANGED["request_headers"])  # The body comes only after this.
+        elif self._request_mode != FULL_DUPLEX_STREAMED:
+            self._answer(_UNSUPPORTED_MODE)
+
+    def _on_body(self, message: ProcessingRequest, kind: str) -> None:
+        context, duplex = self._context, self._request_mode == FULL_DUPLEX_STREAMED
+        if self._state is not _State.READING:
+            if kind == "request_trailers" and not duplex:
+                self._stream.send(replies.UNCHANGED[kind])
+            return
+        piece = message.request_body.body
+        self._pieces.append(piece)
+        self._buffered_bytes += len(piece)
+        context.buffered_bytes += len(piece)
+        if (subset := names.subset_hint(message)) is not None:
+            self._request.subset = subset
+        if self._buffered_bytes > context.config.limits.max_body_bytes:
+            self._answer(self._too_large())
+        elif context.buffered_bytes > context.config.limits.max_buffered_bytes:
+            self._answer(_OUT_OF_BUFFER)
+        elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
+            self._route(kind)
+
+    def _route(self, ended_by: str) -> None:
+        context, request = self._context, self._request
+        self._state, self._ended_by = _State.WAITING, ended_by
+        body = b"".join(self._pieces)
+        self._pieces = [body]
+        if body:
+            read_body(request, self._api, body, context.router.body_fields)
+        request.proxy_waits = self._request_mode == FULL_DUPLEX_STREAMED
+        if context.config.ignore_subset_hint:
+            request.subset = None
+        if context.config.conformance and (selection := request.headers.get(names.TEST_SELECTION)):
+            request.subset = names.addresses_in(selection)
+        if self._key and (denial := self._key.vouch_for(request, body)):
+            self._answer(denial)
+        else:
+            self._ticket = context.router.submit(request, self._on_decided)
+
+    def _on_decided(self, decision: Lease | Refusal) -> None:
+        if isinstance(decision, Refusal):
+            self._stream.send(replies.immediate(refused(decision, self._request.model)))
+            self._finish()
+            return
+        self._state = _State.ROUTED
+        body = self._take_body()
+        self._relay = Relay(self._context, self._stream, decision, self._api, self._response_mode, body)
+        rewritten = with_model(body, decision.ticket.model) if decision.ticket.model != self._request.model else body
+        self._forward(decision, rewritten, changed=rewritten is not body)
+
+    def _forward(self, lease: Lease, body: bytes, changed: bool) -> None:
+        send, ended_by = self._stream.send, self._ended_by
+        duplex = self._request_mode == FULL_DUPLEX_STREAMED
+        fallbacks = self._context.config.fallbacks
+        if fallbacks is None:
+            fallbacks = GATEWAY_FALLBACKS if self._context.gateway else 0
+        destination = ",".join([endpoint.address for endpoint in lease.choice.ranked[: 1 + fallbacks]])
+        headers = self._own_headers(lease)
+        if (changed or (duplex and body)) and "content-length" in self._request.headers:
+            headers["content-length"] = str(len(body))  # In full-duplex mode the proxy has removed it.
+        unwanted = names.CONTROL.union(KEY_HEADERS) if self._key else names.CONTROL
+        remove = sorted(unwanted.intersection(self._request.headers).difference(headers, [names.DESTINATION]))
+        if not duplex and ended_by == "request_body":
+            send(replies.routed(ended_by, destination, list(headers.items()), remove, body if changed else None))
+        elif duplex or ended_by == "request_headers":
+            send(replies.routed("request_headers", destination, list(headers.items()), remove))
+            for reply in streamed_replies(REQUEST_BODY_REPLY, body, last=ended_by == "request_body"):
+                send(reply)
+        if ended_by == "request_trailers":
+            send(replies.UNCHANGED[ended_by])
+
+    def _own_headers(self, lease: Lease) -> dict[str, str]:
+        request, headers = self._request, {}
+        if names.REQUEST_ID not in request.headers:
+            headers[names.REQUEST_ID] = request.id
+        if lease.prefill:
+            headers[names.PREFILLER] = lease.prefill.endpoint.address
+        if self._context.gateway:
+            headers[names.POOL] = lease.pool.name
+            headers[names.MODEL_NAME] = header_safe(request.model)
+        return headers
+
+    def _too_large(self) -> LocalReply:
+        limit = self._context.config.limits.max_body_bytes
+        return error(413, "request_too_large", f"The request body is larger than limits.maxBodyBytes, {limit} bytes.")
+
+    def _take_body(self) -> bytes:
+        pieces, self._pieces = self._pieces, []
+        self._context.buffered_bytes -= self._buffered_bytes
+        self._buffered_bytes = 0
+        return pieces[0] if pieces else b""
+
+    def _answer(self, reply: LocalReply) -> None:
+        if reply.status >= 400:
+            for listener in self._context.turned_away:
+                listener(self._request, reply)
+        self._stream.send(replies.immediate(reply))
+        self._finish()
+
+    def _finish(self) -> None:
+        self.close()
+        self._stream.finish()

@@ -1,0 +1,115 @@
+"""The response half of an exchange: hands each piece back at once, and shows it to whoever is watching."""
+
+from epp.bodies.apis import Api
+from epp.bodies.model_name import NameRestorer
+from epp.bodies.response_watch import ResponseWatch
+from epp.extproc import headers as names
+from epp.extproc import replies
+from epp.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
+from epp.extproc.context import Context, Stream
+from epp.extproc.ext_proc_pb2 import BUFFERED, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
+from epp.extproc.local_replies import header_safe
+from routing.lease import Lease
+from routing.request import Outcome
+
+
+class Relay:
+    def __init__(
+        self, context: Context, stream: Stream, lease: Lease, api: Api, mode: int, request_body: bytes
+    ) -> None:
+        self._config = context.config
+        self._send = stream.send
+        self._lease = lease
+        self._api = api
+        self._mode = mode
+        self._tap = context.open_tap(lease, request_body) if context.open_tap else None
+        self._watch: ResponseWatch | None = None
+        self._restorer: NameRestorer | None = None
+        self._content_type = ""
+        self._declares_length = False
+        self._ended = False
+        # Whether a chunk needs only `echo`. Streams that are edited or captured pay for it; the others do not.
+        self.echoes = False
+
+    def echo(self, chunk: bytes) -> None:
+        self._send(opening(RESPONSE_BODY_REPLY, len(chunk)) + chunk)
+        self._feed(chunk)
+
+    def receive(self, message: ProcessingRequest, kind: str) -> None:
+        if self._ended and self._mode == FULL_DUPLEX_STREAMED:
+            return
+        if kind == "response_headers":
+            self._on_headers(message)
+        elif kind == "response_body":
+            last = message.response_body.end_of_stream or self._mode == BUFFERED
+            self._on_body(message.response_body.body, last, carries_end=last)
+        else:
+            if self._mode == FULL_DUPLEX_STREAMED:
+                self._on_body(b"", last=True, carries_end=False)
+            self._send(replies.UNCHANGED[kind])
+            self._end(complete=True)
+
+    def close(self) -> None:
+        # A proxy that sends no response body says nothing more after the headers.
+        self._end(complete=self._mode == NONE)
+
+    def _on_headers(self, message: ProcessingRequest) -> None:
+        lease, ticket = self._lease, self._lease.ticket
+        headers, served = names.read_headers(message.response_headers), names.served_endpoint(message)
+        if served:
+            lease.served_by(served)
+        status = headers.get(":status", "")
+        self._content_type = headers.get("content-type", "")
+        self._declares_length = "content-length" in headers
+        event_stream = self._content_type.startswith("text/event-stream")
+        self._watch = ResponseWatch(lease, self._api, int(status[:3]) if status.isdecimal() else 200, event_stream)
+        self._feed = self._watch.feed
+        readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
+        if ticket.model != ticket.request.model and readable:
+            self._restorer = NameRestorer(ticket.model, ticket.request.model, event_stream)
+        self.echoes = self._mode == FULL_DUPLEX_STREAMED and not self._restorer and not self._tap
+        own = self._own_headers(served)
+        self._send(replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"])
+        if message.response_headers.end_of_stream:
+            self._end(complete=True)
+
+    def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
+        ticket, own = self._lease.ticket, []
+        if ticket.set_cookie:
+            own.append(("set-cookie", ticket.set_cookie))
+        if self._config.reveal_endpoint:
+            own.append(("x-epp-endpoint", self._lease.endpoint.address))
+            if ticket.side is not None:
+                own.append(("x-epp-side", header_safe(ticket.side)))
+        if self._config.conformance:
+            own.append((names.TEST_SERVED, served or "fail: the proxy reported no served endpoint"))
+        return own
+
+    def _on_body(self, chunk: bytes, last: bool, carries_end: bool) -> None:
+        if self._watch:
+            self._watch.feed(chunk)
+        if self._restorer:
+            chunk = self._restorer.feed(chunk, last)
+        if self._tap:
+            self._tap.feed(chunk)
+        if self._mode == FULL_DUPLEX_STREAMED:
+            for reply in streamed_replies(RESPONSE_BODY_REPLY, chunk, carries_end):
+                self._send(reply)
+        elif self._restorer:
+            resized = self._mode == BUFFERED and self._declares_length
+            self._send(replies.proceed("response_body", [("content-length", str(len(chunk)))] * resized, body=chunk))
+        else:
+            self._send(replies.UNCHANGED["response_body"])
+        if last:
+            self._end(complete=True)
+
+    def _end(self, complete: bool) -> None:
+        if self._ended:
+            return
+        self._ended, self.echoes = True, False
+        if self._watch:
+            self._watch.finish(complete)
+        else:
+            self._lease.release(Outcome())
+        if self._tap:
+            self._tap.close(self._content_type)

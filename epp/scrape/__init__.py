@@ -1,0 +1,1 @@
+"""Load figures from model servers."""

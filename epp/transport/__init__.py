@@ -1,0 +1,1 @@
+"""Servers that carry ext-proc messages to and from the exchange."""
