@@ -1,0 +1,1 @@
+"""Runs rollouts: keeps their state, takes their samples, and lets an operator steer them."""
