@@ -123,14 +123,17 @@ class Pool:
     def book(self, ticket: Ticket, choice: Choice, shadow: bool = False, is_prefill: bool = False) -> Lease:
         lease = Lease(self, ticket, choice, choice.ranked[0], self.clock(), 0, shadow, is_prefill)
         self._take(lease)
-        if ticket.side is not None:
-            self.placement.draw.remember(ticket, ticket.side)
-        if ticket.rewrite_name is not None:
-            self.rewrites.draw.remember(ticket, ticket.model)
+        self.remember_draws(ticket)
         self.policy.booked(lease)
         for observer in self._observers:
             observer.booked(lease)
         return lease
+
+    def remember_draws(self, ticket: Ticket) -> None:
+        if ticket.side is not None:
+            self.placement.draw.remember(ticket, ticket.side)
+        if ticket.rewrite_name is not None:
+            self.rewrites.draw.remember(ticket, ticket.model)
 
     def move(self, lease: Lease, address: str) -> None:
         """Load and cache follow the endpoint that served. A proxy takes a fallback when the first choice fails."""

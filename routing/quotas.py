@@ -5,7 +5,7 @@ for others to borrow, so lent quota is back the moment its owner needs it. A req
 is positive and may leave a debt: a large prompt is never locked out, and the long-run rate still holds.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from routing.lease import Lease, Observer, Ticket
@@ -84,6 +84,16 @@ class Quotas(Observer):
             cohort.accounts.append(self._accounts[tenant.name])
             cohort.spare.per_minute += lending
 
+    def balances(self) -> dict[str, float]:
+        for account in self._accounts.values():
+            account.refill(self._clock())
+        return {name: account.own.tokens for name, account in self._accounts.items()}
+
+    def lower_to(self, balances: Mapping[str, float]) -> None:
+        """Takes over what another replica has seen spent."""
+        for name, tokens in self.balances().items():
+            self._accounts[name].own.tokens = min(tokens, balances.get(name, tokens))
+
     def admit(self, ticket: Ticket) -> Refusal | None:
         if not (account := self._account(ticket)):
             return None
@@ -94,8 +104,8 @@ class Quotas(Observer):
         return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
 
     def booked(self, lease: Lease) -> None:
-        # Another replica admitted it; the tenant pays here too. A prefill lease shares its request's ticket.
-        if lease.shadow and lease.ticket not in self._charges and (account := self._account(lease.ticket)):
+        # Another replica admitted it; the tenant pays here too.
+        if lease.shadow and not lease.is_prefill and (account := self._account(lease.ticket)):
             self._charge(lease.ticket, account.buckets(self._clock()) or (account.own,))
 
     def released(self, lease: Lease, outcome: Outcome) -> None:

@@ -1,0 +1,223 @@
+"""Lets several routers act as one, by telling each other their events. Who carries the batches is not our concern.
+
+Another replica's request becomes a shadow lease here, so it counts in load, the prefix index and quotas through the
+same code as our own. Nothing waits for a peer: a lost batch or a silent replica only means a staler view.
+"""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from msgspec import Struct
+
+from routing.endpoint import Endpoint
+from routing.lease import Choice, Lease, Observer, Ticket
+from routing.pool import Pool
+from routing.prompt import Prompt
+from routing.request import Outcome, Request
+from routing.router import Router
+
+HEARTBEAT_S = 1.0
+LAPSE_AFTER_S = 5.0
+
+
+class _Event(Struct, array_like=True, tag=True, gc=False):
+    """Fields may only be added, at the end and with a default: replicas of two releases meet in a rolling update."""
+
+
+class Booked(_Event):
+    lease: int
+    pool: str
+    endpoint: str
+    model: str
+    tenant: str
+    streamed: bool
+    blocks: bytes
+    prompt_bytes: int
+    turn_key: int
+    previous_turn_key: int | None
+    side: str | None
+    rewrite_name: str | None
+    has_caller_key: bool
+    is_prefill: bool
+
+
+class Moved(_Event):
+    lease: int
+    endpoint: str
+
+
+class FirstToken(_Event):
+    lease: int
+
+
+class Issued(_Event):
+    pool: str
+    endpoint: str
+    model: str
+    response_id: str
+
+
+class Released(_Event):
+    lease: int
+    outcome: Outcome
+
+
+class Hello(_Event):
+    """The sender is new, or has missed something: everyone tells their open leases again."""
+
+
+class Balances(_Event):
+    tokens: dict[str, float]
+
+
+Event = Booked | Moved | FirstToken | Issued | Released | Hello | Balances
+
+
+class Batch(Struct, array_like=True):
+    replica: str
+    sequence: int
+    events: list[Event]
+
+
+@dataclass(slots=True)
+class _Peer:
+    sequence: int
+    heard_at_s: float
+    leases: dict[int, Lease] = field(default_factory=dict)
+
+
+class Replication(Observer):
+    """Add it to the router's observers. Call `take_batch` soon after `on_pending`, and at least every HEARTBEAT_S."""
+
+    def __init__(self, router: Router, replica: str, on_pending: Callable[[], None]) -> None:
+        self._router = router
+        self._replica = replica
+        self._on_pending = on_pending
+        self._pending: list[Event] = []
+        self._sequence = count()
+        self._lease_ids = count()
+        self._own: dict[Lease, int] = {}
+        self._receiving = False
+        self.peers: dict[str, _Peer] = {}
+
+    def take_batch(self) -> Batch:
+        for name in [
+            name for name, peer in self.peers.items() if self._router.clock() - peer.heard_at_s > LAPSE_AFTER_S
+        ]:
+            self._drop(name)
+        events, self._pending = self._pending, []
+        return Batch(self._replica, next(self._sequence), events)
+
+    def receive(self, batch: Batch) -> None:
+        if batch.replica == self._replica:
+            return
+        peer = self.peers.get(batch.replica)
+        if peer is None or batch.sequence != peer.sequence + 1:
+            self._drop(batch.replica)
+            peer = self.peers[batch.replica] = _Peer(0, 0)
+            if batch.sequence:
+                self._tell(Hello())
+        peer.sequence, peer.heard_at_s = batch.sequence, self._router.clock()
+        self._receiving = True
+        try:
+            for event in batch.events:
+                self._apply(peer, event)
+        finally:
+            self._receiving = False
+
+    def remember(self, batch: Batch) -> None:
+        """Takes from an old batch what outlasts a lease: where prefixes, conversations and responses are."""
+        for event in batch.events:
+            if isinstance(event, Issued):
+                self._apply(_Peer(0, 0), event)
+            elif isinstance(event, Booked) and (found := self._ticket(event)):
+                pool, endpoint, ticket = found
+                pool.remember_draws(ticket)
+                pool.index.touch(endpoint, ticket.blocks, self._router.clock())
+
+    def booked(self, lease: Lease) -> None:
+        if not self._receiving:
+            self._own[lease] = next(self._lease_ids)
+            self._announce(lease)
+
+    def moved(self, lease: Lease, chosen: Endpoint) -> None:
+        if lease in self._own:
+            self._tell(Moved(self._own[lease], lease.endpoint.address))
+
+    def first_token(self, lease: Lease) -> None:
+        if lease in self._own:
+            self._tell(FirstToken(self._own[lease]))
+
+    def issued(self, lease: Lease) -> None:
+        self._tell(Issued(lease.pool.name, lease.endpoint.address, lease.ticket.model, lease.response_id or ""))
+
+    def released(self, lease: Lease, outcome: Outcome) -> None:
+        if lease in self._own:
+            self._tell(Released(self._own.pop(lease), outcome))
+
+    def _tell(self, event: Event) -> None:
+        self._pending.append(event)
+        if len(self._pending) == 1:
+            self._on_pending()
+
+    def _announce(self, lease: Lease) -> None:
+        ticket, request, prompt = lease.ticket, lease.ticket.request, lease.ticket.request.prompt
+        self._tell(
+            Booked(
+                self._own[lease],
+                lease.pool.name,
+                lease.endpoint.address,
+                ticket.model,
+                request.tenant,
+                request.streamed,
+                array("Q", ticket.blocks).tobytes(),
+                prompt.size_bytes,
+                prompt.turn_key,
+                prompt.previous_turn_key,
+                ticket.side,
+                ticket.rewrite_name,
+                ticket.caller_key is not None,
+                lease.is_prefill,
+            )
+        )
+
+    def _apply(self, peer: _Peer, event: Event) -> None:
+        match event:
+            case Booked() if event.lease not in peer.leases and (found := self._ticket(event)):
+                owner, endpoint, ticket = found
+                choice = Choice([endpoint], "another replica")
+                peer.leases[event.lease] = owner.book(ticket, choice, shadow=True, is_prefill=event.is_prefill)
+            case FirstToken() if lease := peer.leases.get(event.lease):
+                lease.first_token()
+            case Moved() if lease := peer.leases.get(event.lease):
+                lease.served_by(event.endpoint)
+            case Released() if lease := peer.leases.pop(event.lease, None):
+                lease.release(event.outcome)
+            case Issued() if pool := self._router.pools.get(event.pool):
+                pool.responses.remember(event.response_id, (event.endpoint, event.model))
+            case Balances():
+                self._router.quotas.lower_to(event.tokens)
+            case Hello():
+                for lease in self._own:
+                    self._announce(lease)
+                    if lease.first_token_at_s is not None:
+                        self.first_token(lease)
+                self._tell(Balances(self._router.quotas.balances()))
+
+    def _ticket(self, event: Booked) -> tuple[Pool, Endpoint, Ticket] | None:
+        pool = self._router.pools.get(event.pool)
+        if pool is None or event.endpoint not in pool.endpoints:
+            return None
+        blocks = array("Q", event.blocks).tolist()
+        prompt = Prompt(blocks, event.prompt_bytes, event.turn_key, event.previous_turn_key)
+        request = Request(model=event.model, prompt=prompt, streamed=event.streamed, tenant=event.tenant)
+        ticket = Ticket(request, self._router.clock(), None, pool, event.model, event.rewrite_name, blocks)
+        ticket.side, ticket.caller_key = event.side, "" if event.has_caller_key else None
+        return pool, pool.endpoints[event.endpoint], ticket
+
+    def _drop(self, name: str) -> None:
+        if peer := self.peers.pop(name, None):
+            for lease in peer.leases.values():
+                lease.release(Outcome())
