@@ -1,0 +1,178 @@
+"""The flags of `epp serve`: the Go EPP's, with its defaults, and ours."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Literal, get_args
+
+from epp.config import parse_endpoint
+from epp.goepp.flag_syntax import GoFlags, comma_list, switch
+from epp.options import Options, Transport
+from routing.schema import Duration
+
+ADMIN_TOKEN_VARIABLE = "EPP_ADMIN_TOKEN"
+CONFORMANCE_VARIABLE = "EPP_CONFORMANCE"
+# We never serve less than 1.2, which meets a lower minimum too.
+TLS_VERSIONS: dict[str, Literal["1.2", "1.3"]] = {
+    "VersionTLS10": "1.2",
+    "VersionTLS11": "1.2",
+    "VersionTLS12": "1.2",
+    "VersionTLS13": "1.3",
+}
+
+# The Go EPP's flags that mean nothing here, and why.
+IGNORED_SWITCHES = {
+    "allow-experimental-plugins": "no plugin needs it",
+    "emit-endpoint-scores": "`epp explain` shows the scores",
+    "enable-cert-reload": "certificates are always reloaded",
+    "enable-grpc-stream-metrics": "there is one set of metrics",
+    "enable-pprof": "there is no profiler",
+    "health-checking": "the ext-proc port always serves health",
+    "tracing": "no traces are sent",
+    "zap-devel": "use --log-level",
+}
+IGNORED_VALUES = {
+    "grpc-max-recv-msg-size": "limits.maxBodyBytes bounds a request",
+    "grpc-max-send-msg-size": "limits.maxBodyBytes bounds a request",
+    "metrics-staleness-threshold": "the picker's own bookings stand in for old metrics",
+    "refresh-metrics-interval": "the picker's own bookings fill the time between scrapes",
+    "refresh-prometheus-metrics-interval": "gauges are worked out when they are read",
+    "zap-stacktrace-level": "use --log-level",
+    "zap-time-encoding": "there is one time format",
+}
+# Older charts name an engine's metrics by flag. The values are keys of `metrics.names`.
+METRIC_NAME_FLAGS = {
+    "total-queued-requests-metric": "queuedRequestsSpec",
+    "total-running-requests-metric": "runningRequestsSpec",
+    "kv-cache-usage-percentage-metric": "kvUsageSpec",
+    "lora-info-metric": "loraSpec",
+    "cache-info-metric": "cacheInfoSpec",
+}
+
+
+def parse_flags(arguments: list[str]) -> argparse.Namespace:
+    parser = GoFlags(
+        "epp serve",
+        usage="%(prog)s (--endpoint HOST:PORT... | --pool-name NAME | --config-file FILE) [FLAGS]",
+        description="Run the endpoint picker alone, behind your own proxy. "
+        "Flags follow Go's syntax: turn a switch off like --secure-serving=false.",
+        epilog="These flags of the Go EPP are accepted, logged once and ignored: "
+        + ", ".join(f"--{name}" for name in sorted(IGNORED_SWITCHES | IGNORED_VALUES)),
+    )
+    for add_flags in _routing, _listeners, _protection, _process:
+        add_flags(parser)
+    for name in IGNORED_SWITCHES | IGNORED_VALUES | METRIC_NAME_FLAGS:
+        parser.add_argument(f"--{name}", type=switch if name in IGNORED_SWITCHES else str, help=argparse.SUPPRESS)
+    return parser.parse(arguments)
+
+
+def _routing(parser: GoFlags) -> None:
+    add = parser.add_argument_group("What to route to").add_argument
+    add(
+        "--endpoint", type=_endpoint, action="append", default=[], metavar="HOST:PORT", help="a model server; repeat it"
+    )
+    add("--pool-name", metavar="NAME", help="the InferencePool to serve")
+    add(
+        "--pool-namespace",
+        metavar="NAME",
+        default=os.environ.get("NAMESPACE") or None,
+        help="its namespace (default: $NAMESPACE)",
+    )
+    add("--pool-group", choices=["inference.networking.k8s.io"], help=argparse.SUPPRESS)
+    add("--endpoint-selector", metavar="SELECTOR", help="pods by label, with no InferencePool")
+    add("--endpoint-target-ports", type=comma_list(_port), action="extend", metavar="PORTS", help="those pods' ports")
+    add("--config-file", type=Path, metavar="FILE", help="our configuration or an EndpointPickerConfig; reloaded")
+    add("--config-text", metavar="YAML", help="the same, as text")
+    add("--disable-endpoint-subset-filter", type=switch, metavar="", help="ignore the proxy's subset hint")
+    add(
+        "--conformance",
+        type=switch,
+        metavar="",
+        default=os.environ.get(CONFORMANCE_VARIABLE) or False,
+        help=f"obey the conformance suite's headers, which let a client steer itself (or ${CONFORMANCE_VARIABLE})",
+    )
+    add = parser.add_argument_group("Where model servers publish their load").add_argument
+    add("--model-server-metrics-scheme", choices=["http", "https"], help="(default: http)")
+    add("--model-server-metrics-path", metavar="PATH", help="(default: /metrics)")
+    add("--model-server-metrics-port", type=_port, metavar="PORT", help="(default: the endpoint's own)")
+    add("--model-server-metrics-https-insecure-skip-verify", type=switch, metavar="", help="(default: true)")
+
+
+def _listeners(parser: GoFlags) -> None:
+    add = parser.add_argument_group("Where to listen", "All ports but the first also take `off`.").add_argument
+    usual = Options()
+    add("--host", default="", help="of ext-proc, health and metrics (default: every interface)")
+    add("--grpc-port", type=_port, default=usual.grpc_port, metavar="PORT", help="ext-proc (default: %(default)s)")
+    for name, default, what in (
+        ("grpc-health", usual.health_port, "gRPC health"),
+        ("metrics", usual.metrics_port, "Prometheus metrics"),
+        ("admin", usual.admin_port, "status, explanations and rollout steering"),
+    ):
+        add(f"--{name}-port", type=_port_or_off, default=default, metavar="PORT", help=f"{what} (default: {default})")
+    add("--admin-host", default=usual.admin_host, metavar="HOST", help="beyond %(default)s it needs a token")
+    add("--transport", choices=get_args(Transport), default=usual.transport, help="of ext-proc (default: %(default)s)")
+
+
+def _protection(parser: GoFlags) -> None:
+    add = parser.add_argument_group("Protection").add_argument
+    add("--secure-serving", type=switch, default=True, metavar="", help="TLS on ext-proc (default: true)")
+    add("--cert-path", type=Path, metavar="DIR", help="holds tls.crt and tls.key (default: self-signed)")
+    add("--tls-min-version", choices=TLS_VERSIONS, default="VersionTLS12", metavar="VERSION", help="or VersionTLS13")
+    add("--tls-cipher-suites", type=comma_list(str), action="extend", default=[], metavar="NAMES", help="for TLS 1.2")
+    add(
+        "--metrics-endpoint-auth",
+        type=switch,
+        default=True,
+        metavar="",
+        help="on Kubernetes, metrics ask for a token (default: true)",
+    )
+    add("--metrics-cert-dir", type=Path, metavar="DIR", help="serve metrics over TLS, with this tls.crt and tls.key")
+    add("--metrics-client-ca-file", type=Path, metavar="FILE", help="and ask for a client certificate from this CA")
+    add("--admin-token-file", type=Path, metavar="FILE", help=f"the admin port's token (or ${ADMIN_TOKEN_VARIABLE})")
+
+
+def _process(parser: GoFlags) -> None:
+    add = parser.add_argument_group("The process").add_argument
+    usual = Options()
+    add("--ha-enable-leader-election", type=switch, default=False, metavar="", help="only the Lease holder is ready")
+    add("--state-dir", type=Path, metavar="DIR", help="where rollouts keep their state, off Kubernetes")
+    for name, default_s, what in (
+        ("shutdown-delay", usual.shutdown_delay_s, "after SIGTERM, take new requests for this long"),
+        ("drain-timeout", usual.drain_timeout_s, "then let open ones run for this long"),
+    ):
+        help = f"{what} (default: {default_s:g}s)"
+        add(f"--{name}", type=Duration.parse, default=default_s, metavar="TIME", help=help)
+    add("--log-level", choices=["debug", "info", "warning", "error"], default="info", help="(default: info)")
+    add("--log-format", choices=["json", "text"], help="(default: text on a terminal, else json)")
+    add("--v", dest="log_level", type=_verbosity, metavar="N", help="Go's log level: 4 and above is debug")
+    add("--zap-log-level", dest="log_level", type=_verbosity, help=argparse.SUPPRESS)
+    add("--zap-encoder", dest="log_format", type=_encoder, metavar="NAME", help="Go's log format: json or console")
+
+
+def _endpoint(written: str) -> str:
+    parse_endpoint(written)
+    return written
+
+
+def _port(written: str) -> int:
+    if not written.isdecimal() or int(written) > 65535:
+        raise ValueError(f"{written!r} is not a port. Give a number up to 65535")
+    return int(written)
+
+
+def _port_or_off(written: str) -> int | None:
+    return None if written == "off" else _port(written)
+
+
+def _verbosity(written: str) -> str:
+    if written.isdecimal():
+        return "debug" if int(written) >= 4 else "info"
+    if written not in ("debug", "info", "error", "panic"):
+        raise ValueError(f"{written!r} is not a level. Give a number, debug, info or error")
+    return "error" if written == "panic" else written
+
+
+def _encoder(written: str) -> str:
+    if written not in ("json", "console"):
+        raise ValueError(f"{written!r} is neither json nor console")
+    return "text" if written == "console" else written

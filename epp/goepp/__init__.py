@@ -1,0 +1,1 @@
+"""The Go EPP's flags and configuration, translated at the edge."""
