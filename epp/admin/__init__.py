@@ -1,0 +1,1 @@
+"""The admin port, and the commands that look through it."""

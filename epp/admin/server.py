@@ -1,0 +1,56 @@
+"""The admin port: the live page, and JSON routes that other parts of the picker add."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+
+from epp.admin.guard import Guard, is_loopback
+from epp.documents import ConfigError
+from epp.http_port import serving
+from epp.options import LOOPBACK, Options
+from routing.address import join_address
+
+# Returns what msgspec can encode, or raises HTTPException with words for the operator.
+Handler = Callable[[Request], Awaitable[object]]
+
+_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+
+
+class AdminServer:
+    def __init__(self, options: Options) -> None:
+        if options.admin_port is not None and not is_loopback(options.admin_host) and not options.admin_token:
+            raise ConfigError("The admin port would listen beyond loopback, which needs a token. Set EPP_ADMIN_TOKEN.")
+        self._options = options
+        self._app = Starlette()
+        self.port = options.admin_port
+        # Each gives a line about the named pool, or None, for `epp status` and the page to show under its key.
+        self.notes: dict[str, Callable[[str], str | None]] = {}
+
+    @property
+    def url(self) -> str:
+        host = self._options.admin_host
+        return f"http://{join_address(LOOPBACK if host in ('', '0.0.0.0') else host, self.port or 0)}/"
+
+    def route(self, path: str, handler: Handler, method: str = "GET") -> None:
+        async def respond(request: Request) -> Response:
+            return Response(msgspec.json.encode(await handler(request)), 200, _HEADERS, "application/json")
+
+        self._app.add_route(path, respond, [method])
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        options = self._options
+        if options.admin_port is None:
+            yield
+            return
+        app = Guard(self._app, options.admin_token)
+        async with serving(app, options.admin_host, options.admin_port, "--admin-port") as self.port:
+            yield

@@ -1,0 +1,124 @@
+"""Structured logs that cannot hold up routing: repeats are thinned, and a reader that stalls loses lines."""
+
+import json
+import logging
+import os
+import queue
+import threading
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+LINES_PER_WINDOW = 10  # From one place in the code.
+WINDOW_S = 30.0
+MAX_WAITING_LINES = 1000
+MAX_MESSAGE_CHARACTERS = 4000
+FLUSH_S = 1.0
+
+_STANDARD_FIELDS = {*logging.makeLogRecord({}).__dict__, "message", "color_message"}
+_STDERR = 2
+
+
+def set_up_logging(level: int = logging.INFO, as_json: bool = True) -> None:
+    handler = _BackgroundWriter()
+    handler.addFilter(RepeatLimit())
+    handler.setFormatter(JsonLines() if as_json else TextLines())
+    logging.basicConfig(level=level, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    # These narrate every request, and at debug level its headers.
+    for library in "httpx", "httpx2", "httpcore", "httpcore2", "hpack", "h2", "grpc", "uvicorn":
+        logging.getLogger(library).setLevel(max(level, logging.WARNING))
+
+
+def printable(text: str) -> str:
+    """Text from outside, with whatever could start a line or steer a terminal escaped."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@dataclass(slots=True)
+class _Window:
+    opened_at_s: float
+    lines: int = 0
+
+
+class RepeatLimit(logging.Filter):
+    def __init__(self) -> None:
+        self._windows: dict[tuple[str, int], _Window] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        place = record.pathname, record.lineno
+        window = self._windows.get(place)
+        if window is None or not 0 <= record.created - window.opened_at_s < WINDOW_S:
+            if window and window.lines > LINES_PER_WINDOW:
+                record.repeats_left_out = window.lines - LINES_PER_WINDOW
+            window = self._windows[place] = _Window(record.created)
+        window.lines += 1
+        return window.lines <= LINES_PER_WINDOW
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "logger": record.name, "message": _message(record)}
+        if trace := _trace(record):
+            line["trace"] = trace
+        return json.dumps(line | _fields(record), default=str)
+
+
+class TextLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        words = [_message(record), *(f"{name}={value}" for name, value in _fields(record).items())]
+        line = f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():7} {printable(' '.join(words))}"
+        return "\n".join(filter(None, [line, _trace(record)]))
+
+
+def _message(record: logging.LogRecord) -> str:
+    message = record.getMessage()[:MAX_MESSAGE_CHARACTERS]
+    # The event loop goes on to quote the failed call's arguments and its exception.
+    return message.partition("\n")[0].partition("(")[0] if record.name == "asyncio" else message
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {name: value for name, value in record.__dict__.items() if name not in _STANDARD_FIELDS}
+
+
+def _trace(record: logging.LogRecord) -> str:
+    """Where an exception came from, and its type. Its text may quote a prompt, so only the system's is kept."""
+    if not record.exc_info or not (error := record.exc_info[1]):
+        return ""
+    cause = f": {error.strerror}" if isinstance(error, OSError) and error.strerror else ""
+    return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__ + cause
+
+
+class _BackgroundWriter(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._lost = 0
+        self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
+        self._writer.start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._lines.qsize() >= MAX_WAITING_LINES:
+            self._lost += 1
+            return
+        if self._lost:
+            record.lines_lost, self._lost = self._lost, 0
+        try:
+            self._lines.put(self.format(record))
+        except (TypeError, ValueError):
+            self.handleError(record)
+
+    def close(self) -> None:
+        self._lines.put(None)
+        self._writer.join(FLUSH_S)
+        super().close()
+
+    def _write(self) -> None:
+        # Not through sys.stderr, whose lock a stalled write would keep from the exiting interpreter.
+        while (line := self._lines.get()) is not None:
+            unwritten = f"{line}\n".encode(errors="replace")
+            with suppress(OSError):
+                while unwritten:
+                    unwritten = unwritten[os.write(_STDERR, unwritten) :]

@@ -1,0 +1,106 @@
+"""One endpoint's metrics, over a connection that is kept. It follows no redirect, and uses no proxy."""
+
+import asyncio
+import ssl
+from contextlib import aclosing
+from functools import lru_cache
+from pathlib import Path
+
+import httpx
+
+from epp.config import PoolConfig
+from epp.documents import ConfigError
+from epp.scrape.engines import ScrapeError, read_load
+from epp.scrape.settings import Scrape
+from routing.address import join_address
+from routing.endpoint import Load
+
+TIMEOUT_S = 3.0
+MAX_PAGE_BYTES = 4 * 2**20
+# vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
+KEEP_ALIVE_S = 4.7
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or httpx would load every authority for each endpoint.
+
+
+class PortClosed(ScrapeError):
+    """The endpoint's own serving port refused the connection."""
+
+
+class Probe:
+    def __init__(self, pool: PoolConfig, host: str, serving_port: int) -> None:
+        settings = self._settings = pool.metrics
+        port = settings.port or serving_port
+        self._is_serving_port = port == serving_port
+        protocol = settings.app_protocol or (pool.app_protocol if self._is_serving_port else "http")
+        self._h2c = protocol == "kubernetes.io/h2c" and settings.scheme == "http"
+        self.url = f"{settings.scheme}://{join_address(host, port)}{settings.path}"
+        self.answered = False  # Whether the last try got any answer, even a bad one.
+        self._request = httpx.Request("GET", self.url)
+        self._transport: httpx.AsyncHTTPTransport | None = None
+
+    async def read(self) -> Load:
+        self.answered = False
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                return read_load(await self._fetch(), self._settings.names)
+        except (httpx.TransportError, OSError, ConfigError) as cause:
+            await self.close()
+            raise self._explained(cause) from None
+
+    async def close(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            await transport.aclose()
+
+    async def _fetch(self) -> bytes:
+        # A transport each: a shared one looks through all its connections for every request.
+        self._transport = self._transport or httpx.AsyncHTTPTransport(
+            verify=await self._tls(),
+            http1=not self._h2c,
+            http2=self._h2c,
+            limits=httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_S),
+        )
+        async with aclosing(await self._transport.handle_async_request(self._request)) as response:
+            self.answered = True
+            page = bytearray()
+            async for piece in response.aiter_raw():
+                page += piece
+                if len(page) > MAX_PAGE_BYTES:
+                    raise ScrapeError(f"the page is larger than {MAX_PAGE_BYTES // 2**20} MiB")
+        if response.status_code != 200:
+            raise ScrapeError(f"the answer was {response.status_code}. Check that the engine has metrics turned on")
+        return bytes(page)
+
+    async def _tls(self) -> ssl.SSLContext:
+        if self._settings.scheme == "http":
+            return _NO_TLS
+        return await asyncio.to_thread(tls_context, self._settings)
+
+    def _explained(self, error: BaseException) -> ScrapeError:
+        if isinstance(error, TimeoutError):
+            return ScrapeError(f"no whole answer in {TIMEOUT_S:g} s")
+        cause: BaseException | None = error
+        while cause:
+            if isinstance(cause, ConnectionRefusedError):
+                return (PortClosed if self._is_serving_port else ScrapeError)("the connection was refused")
+            cause = cause.__cause__ or cause.__context__
+        return ScrapeError(str(error)[:300] or type(error).__name__)
+
+
+def tls_context(settings: Scrape) -> ssl.SSLContext:
+    """Shared by a pool's endpoints, until one of its files is renewed."""
+    files = [Path(file) for file in (settings.ca_file, settings.cert_file, settings.key_file) if file]
+    try:
+        return _load_tls(settings, tuple(file.stat().st_mtime_ns for file in files))
+    except OSError as cause:
+        raise ConfigError(f"cannot load {', '.join(map(str, files))} for scraping: {cause.strerror}") from None
+
+
+@lru_cache(maxsize=16)
+def _load_tls(settings: Scrape, _versions: tuple[int, ...]) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=settings.ca_file)
+    if settings.insecure_skip_verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if settings.cert_file:
+        context.load_cert_chain(settings.cert_file, settings.key_file, password="")  # Never prompt for one.
+    return context
