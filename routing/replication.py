@@ -91,9 +91,9 @@ class _Peer:
 class Replication(Observer):
     """Add it to the router's observers. Call `take_batch` soon after `on_pending`, and at least every HEARTBEAT_S."""
 
-    def __init__(self, router: Router, replica: str, on_pending: Callable[[], None]) -> None:
+    def __init__(self, router: Router, name: str, on_pending: Callable[[], None]) -> None:
         self._router = router
-        self._replica = replica
+        self.name = name
         self._on_pending = on_pending
         self._pending: list[Event] = []
         self._sequence = count()
@@ -108,10 +108,10 @@ class Replication(Observer):
         ]:
             self._drop(name)
         events, self._pending = self._pending, []
-        return Batch(self._replica, next(self._sequence), events)
+        return Batch(self.name, next(self._sequence), events)
 
     def receive(self, batch: Batch) -> None:
-        if batch.replica == self._replica:
+        if batch.replica == self.name:
             return
         peer = self.peers.get(batch.replica)
         if peer is None or batch.sequence != peer.sequence + 1:

@@ -1,0 +1,1 @@
+"""Several pickers acting as one, through Valkey or Redis."""

@@ -1,0 +1,112 @@
+"""Carries replication batches through one stream in the store. No request ever waits for it."""
+
+import asyncio
+import logging
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from valkey import ValkeyError
+from valkey.asyncio import Valkey
+
+from epp.documents import read_file
+from epp.replicas.settings import Store
+from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
+from routing.router import Router
+
+TIMEOUT_S = 3.0
+GATHER_S = 0.004  # Events this close together share one write.
+KEPT_BATCHES = 100_000
+CATCH_UP_S = 900
+BATCHES_A_READ = 50  # Bounds how long catching up keeps the event loop.
+STORE_ERRORS = (ValkeyError, OSError)
+
+log = logging.getLogger(__name__)
+_decode = msgspec.msgpack.Decoder(Batch).decode
+
+
+def connect(store: Store) -> Valkey:
+    options: dict[str, Any] = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
+    if store.password_file:
+        options["password"] = read_file(Path(store.password_file)).decode("utf-8-sig").strip()
+    if store.uses_tls:
+        options["ssl_check_hostname"] = True  # The client leaves this off.
+    if store.ca_file:
+        options["ssl_ca_data"] = read_file(Path(store.ca_file)).decode("utf-8-sig")
+    client: Valkey = Valkey.from_url(store.url, **options)
+    return client
+
+
+class Link:
+    def __init__(self, router: Router, store: Store) -> None:
+        self.client = connect(store)
+        self.connected: bool | None = None
+        self._url = store.url
+        self._stream = f"epp:{store.group}:events:1"
+        self._pending = asyncio.Event()
+        self._last_id: bytes | None = None
+        self.replication = Replication(router, uuid.uuid4().hex[:12], self._pending.set)
+        router.observers.append(self.replication)
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._write())
+                while True:
+                    try:
+                        await self._read()
+                    except STORE_ERRORS as cause:
+                        self._lost(cause)
+                        await asyncio.sleep(HEARTBEAT_S)
+        finally:
+            await self.client.aclose()
+
+    async def _write(self) -> None:
+        while True:
+            # A batch that cannot be sent is dropped. Peers see the gap, and ask for what is still open.
+            batch = msgspec.msgpack.encode(self.replication.take_batch())
+            self._pending.clear()
+            try:
+                await self.client.xadd(self._stream, {"batch": batch}, maxlen=KEPT_BATCHES)
+            except STORE_ERRORS as cause:
+                self._lost(cause)
+                await asyncio.sleep(HEARTBEAT_S)
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._pending.wait()
+            await asyncio.sleep(GATHER_S)
+
+    async def _read(self) -> None:
+        # Entry ids begin with the store's clock, in milliseconds.
+        now_s, _ = await self.client.time()
+        live_from_ms = (now_s - LAPSE_AFTER_S) * 1000
+        if self._last_id is None or _time_ms(self._last_id) > (now_s + 1) * 1000:
+            self._last_id = b"%d-0" % ((now_s - CATCH_UP_S) * 1000)
+        while True:
+            found = await self.client.xread({self._stream: self._last_id}, BATCHES_A_READ, int(HEARTBEAT_S * 1000))
+            for self._last_id, fields in found[0][1] if found else ():
+                try:
+                    batch = _decode(fields.get(b"batch", b""))
+                except msgspec.DecodeError as cause:
+                    log.warning("Skipping an entry of %s that cannot be read: %s", self._stream, cause)
+                    continue
+                if _time_ms(self._last_id) < live_from_ms:
+                    self.replication.remember(batch)
+                    continue
+                self.replication.receive(batch)
+                # Hearing ourselves proves both directions, which a read-only store would not.
+                if not self.connected and batch.replica == self.replication.name:
+                    self.connected = True
+                    log.info("Sharing state with other replicas through %s", self._url)
+
+    def _lost(self, cause: Exception) -> None:
+        if self.connected is not False:
+            self.connected = False
+            log.warning("The store at %s is away, so this picker routes on its own view: %s", self._url, cause)
+
+
+def _time_ms(entry_id: bytes) -> int:
+    return int(entry_id.partition(b"-")[0])

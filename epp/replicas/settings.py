@@ -1,0 +1,28 @@
+"""Where replicas meet."""
+
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from msgspec import Meta
+
+from routing.schema import Name, Settings
+
+
+class Store(Settings, frozen=True):
+    url: Annotated[str, Meta(pattern="^(redis|valkey)s?://")]
+    password_file: Name | None = None
+    ca_file: Name | None = None
+    group: Name = "default"  # Replicas share with those of the same group.
+
+    def __post_init__(self) -> None:
+        parts = urlsplit(self.url)
+        if parts.password is not None or parts.query:
+            raise ValueError("`url` is shown in logs, so it takes no password or options. Use `passwordFile`")
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("`url` needs a host, as in redis://valkey:6379")
+        if self.ca_file and not self.uses_tls:
+            raise ValueError("`caFile` needs TLS: start `url` with rediss://")
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.url.startswith(("rediss:", "valkeys:"))

@@ -1,0 +1,199 @@
+import random
+from collections import Counter
+
+import pytest
+
+from routing.health import Verdict
+from routing.lease import Lease
+from routing.request import Outcome, Reason
+from tests.support.routing import OK, Fleet, address, chat, endpoints, text
+
+LOAD_AWARE = ["Auto", "LeastRequest"]
+ALGORITHMS = [*LOAD_AWARE, "RoundRobin", "Random"]
+
+
+def short(seed):
+    return chat(text(seed, 300), streamed=True)
+
+
+def fail(fleet, number, times=3):
+    for _ in range(times):
+        fleet.pool.judge(fleet.endpoint(number), Verdict.FAILED)
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("seed", range(3))
+def test_leases_return_to_zero_however_requests_end(algorithm, seed):
+    rng = random.Random(seed)
+    limits = {"maxConcurrentRequests": 3, "maxQueueSize": 2}
+    fleet, sent = Fleet(4, traffic={"algorithm": algorithm}, limits=limits), []
+    for _ in range(600):
+        sent.append(fleet.send(chat(text(rng.randrange(20), rng.randrange(9000)), tenant=rng.choice("ab"))))
+        one, step = rng.choice(sent[-20:]), rng.randrange(8)
+        if step == 0:
+            fleet.update(endpoints(rng.randrange(5), first=rng.randrange(3)))
+        elif step == 1:
+            fleet.advance(rng.expovariate(0.2))
+        elif not isinstance(one.decision, Lease):
+            one.ticket.cancel()
+        elif step == 2:
+            one.decision.served_by(address(rng.randrange(8)))
+        elif step == 3:
+            one.decision.first_token()
+        else:
+            one.decision.release(rng.choice([OK, Outcome(), Outcome(500, True)]))
+    for one in sent:
+        one.ticket.cancel()
+        if isinstance(one.decision, Lease):
+            one.decision.release(OK)
+            assert not one.decision.endpoint.leases.keys() & {one.decision}
+    pool = fleet.pool
+    assert (pool.leased_requests, pool.leased_bytes) == (0, 0)
+    assert (len(pool.queue), pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
+
+
+def test_no_timer_expires_a_live_request():
+    fleet = Fleet(2, traffic={"algorithm": "LeastRequest"})
+    busy = fleet.lease().endpoint
+    fleet.advance(3600)
+    assert busy.address not in fleet.shares([chat()] * 20)
+
+
+@pytest.mark.parametrize("algorithm", [*LOAD_AWARE, "RoundRobin"])
+def test_a_burst_between_scrapes_spreads_evenly(algorithm):
+    fleet = Fleet(4, traffic={"algorithm": algorithm}, queue={"maxWait": 0})
+    shares = Counter(fleet.lease(short(seed)).endpoint for seed in range(100))
+    assert max(shares.values()) - min(shares.values()) <= 2
+
+
+@pytest.mark.parametrize("algorithm", LOAD_AWARE)
+def test_a_silent_endpoint_does_not_outrank_those_with_modest_load(algorithm):
+    fleet = Fleet(4, traffic={"algorithm": algorithm})
+    fleet.scrape(0)
+    fleet.advance(60)
+    fleet.scrape(1, running=2)
+    fleet.scrape(2, running=4)
+    assert fleet.lease(short(1)).endpoint.address == address(1)
+
+
+@pytest.mark.parametrize("algorithm", LOAD_AWARE)
+def test_load_that_others_caused_is_respected(algorithm):
+    fleet = Fleet(2, traffic={"algorithm": algorithm})
+    fleet.scrape(0, queued=30, running=30)
+    fleet.scrape(1)
+    assert fleet.shares(map(short, range(20))) == {address(1): 20}
+
+
+def test_a_metrics_outage_does_not_stop_traffic_under_flow_control():
+    fleet = Fleet(1, queue={"flowControl": True})
+    fleet.scrape(0, queued=50)
+    held = fleet.send()
+    assert held.decision is None
+    fleet.advance(11)
+    assert isinstance(held.decision, Lease)
+
+
+def test_the_next_turn_finds_its_endpoint_behind_a_long_shared_prefix():
+    fleet = Fleet(4, queue={"maxWait": 0})
+    firsts = [text(0, 100_000) + text(user, 20_000) for user in range(1, 9)]
+    homes = [fleet.lease(chat(first)) for first in firsts]
+    for lease in homes:
+        lease.release(OK)
+    for first, home in zip(firsts, homes, strict=True):
+        assert fleet.serve(chat(first + text(99, 500), len(first))).endpoint is home.endpoint
+
+
+def test_a_large_pool_still_finds_the_one_holder():
+    fleet = Fleet(1000)
+    for seed in range(20):
+        home = fleet.serve(chat(text(seed, 50_000))).endpoint
+        assert fleet.serve(chat(text(seed, 50_000) + b"more")).endpoint is home
+
+
+def test_a_hot_prefix_spreads():
+    fleet = Fleet(8, queue={"maxWait": 0})
+    shares = Counter()
+    for seed in range(400):
+        lease = fleet.lease(chat(text(0, 16_000) + text(seed + 1, 400), streamed=True))
+        fleet.advance(0.03)
+        lease.first_token()
+        shares[lease.endpoint] += 1
+    assert len(shares) == 8
+    assert max(shares.values()) < 100
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_failing_endpoint_is_set_aside_probed_and_restored(algorithm):
+    fleet = Fleet(2, traffic={"algorithm": algorithm})
+    fail(fleet, 0)
+    assert fleet.shares([chat()] * 30) == {address(1): 30}
+    fleet.advance(1)
+    assert fleet.shares([chat()] * 30)[address(0)] == 1
+    fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
+    assert fleet.shares([chat()] * 60)[address(0)] > 10
+
+
+def test_scattered_failures_set_nothing_aside():
+    fleet = Fleet(2)
+    for _ in range(5):
+        fail(fleet, 0, times=2)
+        fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
+    assert not fleet.endpoint(0).health.set_aside
+
+
+def test_a_busy_answer_lowers_preference_briefly():
+    fleet = Fleet(2, traffic={"algorithm": "RoundRobin"})
+    for _ in range(10):
+        fleet.pool.judge(fleet.endpoint(0), Verdict.BUSY)
+    assert fleet.shares([chat()] * 4) == {address(1): 4}
+    fleet.advance(1)
+    assert fleet.shares([chat()] * 4) == {address(0): 2, address(1): 2}
+
+
+def test_setting_aside_never_empties_the_pool():
+    fleet = Fleet(2)
+    fail(fleet, 0)
+    fleet.pool.reached(fleet.endpoint(1), False)
+    assert sum(fleet.shares([chat()] * 10).values()) == 10
+
+
+def test_a_new_endpoint_takes_a_rising_share():
+    fleet = Fleet(4, traffic={"algorithm": "LeastRequest"})
+    for _ in range(80):
+        fleet.lease()
+    fleet.update(5)
+    taken = []
+    for _ in range(3):
+        burst = [fleet.lease() for _ in range(20)]
+        taken.append(len(fleet.endpoint(4).leases))
+        for lease in burst:
+            lease.release(OK)
+        fleet.advance(15)
+    assert taken[0] == 1
+    assert 8 < taken[1] < 14
+    assert taken[2] == 20
+
+
+def test_a_pool_of_new_endpoints_is_not_throttled():
+    fleet = Fleet(2, traffic={"algorithm": "LeastRequest"})
+    fleet.update(endpoints(2, first=5))
+    assert sorted(Counter(fleet.lease().endpoint for _ in range(40)).values()) == [20, 20]
+
+
+def test_load_and_cache_are_credited_to_the_endpoint_that_served():
+    fleet = Fleet(2)
+    lease = fleet.lease(chat(text(1)))
+    chosen, fallback = lease.choice.ranked
+    lease.served_by(fallback.address)
+    assert (len(chosen.leases), len(fallback.leases)) == (0, 1)
+    assert fleet.pool.index.held_blocks(fallback, lease.ticket.blocks) == len(lease.ticket.blocks)
+
+
+def test_the_subset_is_kept_to_and_an_empty_one_is_refused():
+    fleet = Fleet(4)
+    assert set(fleet.shares([chat(subset=frozenset([address(1), "127.0.0.4", "10.9.9.9"]))] * 40)) == {
+        address(1),
+        address(3),
+    }
+    for subset in frozenset(), frozenset(["10.9.9.9:1"]):
+        assert fleet.send(chat(subset=subset)).decision.reason is Reason.NO_ENDPOINTS

@@ -1,0 +1,80 @@
+import random
+from collections import OrderedDict
+
+import pytest
+
+from routing import prefix_index
+from routing.endpoint import Endpoint
+from routing.prefix_index import PrefixIndex
+from routing.prompt import Prompt, blocks_in, bytes_in
+from tests.support.routing import Fleet, chat, endpoints, text
+
+
+def test_prompts_share_exactly_the_blocks_of_their_common_prefix():
+    for shared in 0, 255, 256, 8191, 8192, 10_240, 100_000:
+        one, other = (Prompt.of(text(1, shared) + tail * 5000).blocks for tail in (b"a", b"b"))
+        assert len(set(one) & set(other)) == blocks_in(shared)
+
+
+def test_a_later_turn_names_the_turn_before_it():
+    for size in 10, 256, 9000, 5 * 2**20:
+        first = text(1, size)
+        assert (
+            Prompt.of(first + b"reply, question", previous_turn_bytes=size).previous_turn_key
+            == Prompt.of(first).turn_key
+        )
+
+
+def test_salts_and_models_have_caches_of_their_own():
+    prompt = Prompt.of(text(1))
+    assert not set(prompt.blocks) & set(Prompt.of(text(1), salt=b"s").blocks)
+    assert not set(prompt.blocks_for("a")) & set(prompt.blocks_for("b"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_index_agrees_with_a_plain_tail_first_lru(seed):
+    rng, index = random.Random(seed), PrefixIndex()
+    plain = {Endpoint(spec, 0): OrderedDict() for spec in endpoints(3)}
+    for endpoint in plain:
+        index.add(endpoint)
+        index.caches[endpoint].capacity_bytes = 60_000
+    texts = [b""]
+    for step in range(300):
+        earlier = rng.choice(texts)
+        texts.append(earlier[: rng.randint(0, len(earlier))] + rng.randbytes(rng.randint(256, 20_000)))
+        blocks = Prompt.of(texts[-1]).blocks
+        held = {endpoint: sum(block in lru for block in blocks) for endpoint, lru in plain.items()}
+        assert {endpoint: index.held_blocks(endpoint, blocks) for endpoint in plain} == held
+        assert [held[e] for e in index.best_holders(blocks)] == sorted(filter(None, held.values()), reverse=True)
+        endpoint = rng.choice(list(plain))
+        index.touch(endpoint, blocks, step)
+        lru = plain[endpoint]
+        for position in reversed(range(len(blocks))):
+            lru[blocks[position]] = bytes_in(position + 1) - bytes_in(position)
+            lru.move_to_end(blocks[position])
+        while sum(lru.values()) > 60_000:
+            lru.popitem(last=False)
+
+
+def test_the_index_stays_within_its_budget_whatever_the_engine_reports(monkeypatch):
+    monkeypatch.setattr(prefix_index, "MAX_BLOCKS", 400)
+    fleet = Fleet(4)
+    for number in range(4):
+        fleet.scrape(number, kv_cache_tokens=10**9)
+    fleet.shares(chat(text(seed)) for seed in range(500))
+    assert 0 < len(fleet.pool.index) <= 400
+
+
+@pytest.mark.parametrize("event", ["leaves", "restarts", "refuses connections"])
+def test_an_endpoints_prefixes_are_forgotten_when_it(event):
+    fleet = Fleet(1)
+    fleet.scrape(0, prompt_tokens_total=900)
+    fleet.serve(chat(text(1)))
+    assert len(fleet.pool.index) > 0
+    if event == "leaves":
+        fleet.update([])
+    elif event == "restarts":
+        fleet.scrape(0, prompt_tokens_total=0)
+    else:
+        fleet.pool.reached(fleet.endpoint(0), False)
+    assert len(fleet.pool.index) == 0

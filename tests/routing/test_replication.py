@@ -1,0 +1,81 @@
+import msgspec
+import pytest
+
+from routing.replication import Batch, Replication
+from routing.request import Outcome, Reason, Usage
+from tests.support.routing import OK, Fleet, chat, text
+
+
+class Replica(Fleet):
+    def __init__(self, name):
+        super().__init__(4, [{"name": "team", "nominal": 5000}], seed=name)
+        self.replication = Replication(self.router, name, lambda: None)
+        self.router.observers.append(self.replication)
+
+    def batch(self):
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(self.replication.take_batch()), type=Batch)
+
+
+def exchange(*replicas):
+    for _ in range(3):
+        for sender in replicas:
+            batch = sender.batch()
+            for receiver in replicas:
+                receiver.replication.receive(batch)
+
+
+@pytest.fixture
+def a():
+    return Replica("a")
+
+
+@pytest.fixture
+def b():
+    return Replica("b")
+
+
+def test_replicas_share_leases_prefixes_response_ids_and_quota(a, b):
+    lease = a.lease(chat(text(1, 9000), tenant="team"))
+    lease.issued("resp_1")
+    exchange(a, b)
+    assert len(b.pool.endpoints[lease.endpoint.address].leases) == 1
+    lease.release(Outcome(200, True, Usage(5000, 10)))
+    exchange(a, b)
+    assert b.pool.leased_requests == 0
+    assert b.serve(chat(text(1, 9000))).endpoint.address == lease.endpoint.address
+    assert b.serve(chat(previous_response_id="resp_1")).endpoint.address == lease.endpoint.address
+    assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
+
+
+def test_a_silent_replicas_leases_lapse(a, b):
+    a.lease()
+    exchange(a, b)
+    b.advance(4)
+    b.batch()
+    assert b.pool.leased_requests == 1
+    b.advance(2)
+    b.batch()
+    assert b.pool.leased_requests == 0
+
+
+def test_a_lost_batch_is_made_good(a, b):
+    ended = a.lease()
+    exchange(a, b)
+    ended.release(OK)
+    open_leases = [a.lease(), a.lease()]
+    a.batch()
+    exchange(a, b)
+    seen = [endpoint.address for endpoint in b.pool.endpoints.values() for _ in endpoint.leases]
+    assert sorted(seen) == sorted(lease.endpoint.address for lease in open_leases)
+
+
+def test_a_new_replica_catches_up(a, b):
+    home = a.lease(chat(text(1, 9000), tenant="team"))
+    home.release(Outcome(200, True, Usage(9000, 0)))
+    b.replication.remember(a.batch())
+    assert b.serve(chat(text(1, 9000))).endpoint.address == home.endpoint.address
+    a.lease()
+    a.batch()
+    exchange(a, b)
+    assert b.pool.leased_requests == 1
+    assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED

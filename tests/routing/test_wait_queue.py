@@ -1,0 +1,195 @@
+import pytest
+
+from routing.lease import Choice, Lease
+from routing.policy import Policy
+from routing.request import Outcome, Reason, Usage
+from tests.support.routing import OK, Fleet, chat, text
+
+ROUND_ROBIN = {"algorithm": "RoundRobin"}
+
+
+class AlwaysHolds(Policy):
+    def choose(self, ticket, candidates, may_hold):
+        return None if may_hold else Choice(candidates, "held")
+
+
+def one_slot(queue_size=100, **settings):
+    fleet = Fleet(1, traffic=ROUND_ROBIN, limits={"maxConcurrentRequests": 1, "maxQueueSize": queue_size}, **settings)
+    fleet.lease()
+    return fleet
+
+
+def order_served(fleet, sent):
+    order = []
+    for _ in sent:
+        [running] = fleet.endpoint(0).leases
+        running.release(OK)
+        fleet.advance(0.2)
+        order += [name for name, one in sent.items() if isinstance(one.decision, Lease) and name not in order]
+    return order
+
+
+def test_higher_priorities_go_first_and_then_earlier_arrivals():
+    fleet = one_slot(objectives={"urgent": 10, "batch": -1})
+    sent = {
+        f"{n} {objective}": fleet.send(chat(objective=objective))
+        for n, objective in enumerate(["batch", "?", "urgent", "?"])
+    }
+    assert order_served(fleet, sent) == ["2 urgent", "1 ?", "3 ?", "0 batch"]
+
+
+def test_tenants_take_turns():
+    fleet = one_slot()
+    sent = {name: fleet.send(chat(tenant=name[0])) for name in ["a1", "a2", "a3", "b1", "c1", "b2"]}
+    assert order_served(fleet, sent) == ["a1", "b1", "c1", "a2", "b2", "a3"]
+
+
+def test_a_newcomer_does_not_take_the_room_that_others_waited_for():
+    fleet = one_slot()
+    waiting = fleet.send()
+    next(iter(fleet.endpoint(0).leases)).release(OK)
+    assert fleet.send().decision is None
+    assert isinstance(waiting.decision, Lease)
+
+
+def test_with_no_queue_the_limit_refuses_at_once_with_the_chosen_status():
+    fleet = Fleet(2, limits={"maxConcurrentRequests": 1, "overflowStatusCode": 503})
+    refusal = [fleet.send() for _ in range(3)][-1].decision
+    assert (refusal.reason, refusal.status, refusal.retry_after_s) == (Reason.SATURATED, 503, 1)
+
+
+@pytest.mark.parametrize(
+    "bound",
+    [{"queue_size": 2}, {"queue": {"maxRequests": 2}}, {"queue": {"maxBytes": 250}}],
+    ids=["maxQueueSize", "maxRequests", "maxBytes"],
+)
+def test_a_full_queue_sheds_the_lowest_priority_then_the_greediest_tenant(bound):
+    fleet = one_slot(**bound)
+    arrivals = [(-1, "a"), (0, "a"), (0, "a"), (0, "b"), (0, "b")]
+    sent = [fleet.send(chat(body_bytes=100, priority=priority, tenant=tenant)) for priority, tenant in arrivals]
+    assert [one.decision and one.decision.reason for one in sent] == [
+        Reason.SATURATED,
+        None,
+        Reason.SATURATED,
+        None,
+        Reason.SATURATED,
+    ]
+
+
+def test_a_band_has_its_own_bound():
+    fleet = one_slot(queue={"bands": [{"priority": 5, "maxRequests": 1}]})
+    assert [fleet.send(chat(priority=p)).decision is None for p in (5, 5, 0, 0)] == [True, False, True, True]
+
+
+def test_a_wait_for_room_times_out_and_a_client_that_leaves_is_dropped():
+    fleet = one_slot()
+    stays, leaves = fleet.send(), fleet.send()
+    leaves.ticket.cancel()
+    fleet.advance(59)
+    assert (len(fleet.pool.queue), stays.decision) == (1, None)
+    fleet.advance(2)
+    assert (stays.decision.reason, leaves.decision) == (Reason.QUEUE_TIMEOUT, None)
+
+
+def test_only_sheddable_traffic_is_refused_by_a_saturated_pool():
+    fleet = Fleet(1, traffic=ROUND_ROBIN)
+    fleet.serve(chat(priority=-1))
+    fleet.scrape(0, kv_cache_used_fraction=0.9)
+    assert fleet.send(chat(priority=-1)).decision.reason is Reason.SATURATED
+    assert isinstance(fleet.send().decision, Lease)
+
+
+def test_flow_control_lets_out_only_what_one_scrape_shows_room_for():
+    fleet = Fleet(1, traffic=ROUND_ROBIN, queue={"flowControl": True})
+    fleet.scrape(0, queued=9)
+    sent = [fleet.send() for _ in range(20)]
+    fleet.scrape(0, queued=2)
+    fleet.advance(0.2)
+    assert [isinstance(one.decision, Lease) for one in sent] == [True] * 3 + [False] * 17
+
+
+def test_an_empty_pool_refuses_at_once_by_default():
+    refusal = Fleet(0).send().decision
+    assert (refusal.reason, refusal.retry_after_s) == (Reason.NO_ENDPOINTS, 10)
+
+
+def test_scale_from_zero_holds_requests_until_the_proxy_knows_the_endpoint():
+    fleet = Fleet(0, traffic=ROUND_ROBIN, queue={"emptyPoolTimeout": "10m"})
+    too_early = fleet.send()
+    fleet.advance(400)
+    sent = [fleet.send() for _ in range(300)]
+    fleet.advance(300)
+    assert (too_early.decision.reason, len(fleet.pool.queue)) == (Reason.NO_ENDPOINTS, 300)
+    fleet.update(1)
+    fleet.advance(0.5)
+    assert len(fleet.pool.queue) == 300
+    fleet.advance(1)
+    assert all(isinstance(one.decision, Lease) for one in sent)
+
+
+@pytest.mark.parametrize("event", ["maxWait", "shutdown", "a full queue"])
+def test_a_request_held_by_choice_is_sent_on_and_never_refused(event):
+    fleet = Fleet(2, policy=AlwaysHolds, queue={"maxRequests": 3, "timeout": "1s"})
+    sent = [fleet.send() for _ in range(3)]
+    fleet.advance(49)
+    assert [one.decision for one in sent] == [None] * 3
+    if event == "maxWait":
+        fleet.advance(1)
+    elif event == "shutdown":
+        fleet.router.drain()
+    else:
+        sent.append(fleet.send())
+    assert [type(one.decision) for one in sent if one.decision] == [Lease] * (1 if event == "a full queue" else 3)
+
+
+def test_shutdown_gives_a_retryable_refusal_where_there_is_no_endpoint():
+    fleet = Fleet(0, queue={"emptyPoolTimeout": "10m"})
+    held = fleet.send()
+    fleet.router.drain()
+    assert [one.decision.reason for one in (held, fleet.send())] == [Reason.SHUTTING_DOWN] * 2
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_nothing_is_held_under_a_proxys_message_timeout_unless_asked(asked):
+    fleet = Fleet(1, policy=AlwaysHolds, queue={"holdBuffered": asked})
+    assert (fleet.send(chat(proxy_waits=False)).decision is None) == asked
+
+
+def spend(fleet, seconds, *tenants):
+    """Each tenant asks for 100 tokens ten times a second. Gives the tokens a minute that each got."""
+    got = dict.fromkeys(tenants, 0)
+    for _ in range(seconds * 10):
+        fleet.advance(0.1)
+        for tenant in tenants:
+            if isinstance(lease := fleet.send(chat(tenant=tenant)).decision, Lease):
+                lease.release(Outcome(200, True, Usage(60, 40)))
+                got[tenant] += 100
+    return [tokens * 60 / seconds for tokens in got.values()]
+
+
+def steady(fleet, *tenants):
+    spend(fleet, 120, *tenants)
+    return pytest.approx(spend(fleet, 120, *tenants), rel=0.05)
+
+
+def test_idle_quota_is_lent_within_both_limits_and_comes_back():
+    tenants = [
+        {"name": "owner", "nominal": 6000, "lendingLimit": 4000},
+        {"name": "eager", "nominal": 1000, "borrowingLimit": 9000, "lendingLimit": 0},
+        {"name": "modest", "nominal": 1000, "borrowingLimit": 500, "lendingLimit": 0},
+        {"name": "alone", "nominal": 1000, "borrowingLimit": 9000, "cohort": "other"},
+    ]
+    fleet = Fleet(1, tenants, traffic=ROUND_ROBIN)
+    assert steady(fleet, "eager", "alone") == [5000, 1000]
+    assert steady(fleet, "modest") == [1500]
+    assert steady(fleet, "eager", "owner") == [1000, 6000]
+    assert steady(fleet, "unlisted") == [60_000]
+
+
+def test_a_quota_is_settled_by_estimate_where_no_usage_is_reported():
+    fleet = Fleet(1, [{"name": "*", "nominal": 1500}], traffic=ROUND_ROBIN)
+    fleet.lease(chat(text(1, 4000))).release(Outcome(500, True))
+    assert fleet.router.quotas.balances() == {"*": 1500}
+    fleet.lease(chat(text(1, 4000))).release(Outcome(200, True, streamed_events=750))
+    refusal = fleet.send().decision
+    assert (refusal.reason, refusal.retry_after_s) == (Reason.QUOTA_EXCEEDED, 10)
