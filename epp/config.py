@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from epp.capture.settings import DataCapture
 from epp.scrape.settings import AppProtocol, Port, Scrape
 from routing.address import join_address, split_address
 from routing.schema import Name, Quantity, Settings
@@ -55,6 +56,7 @@ class PoolConfig(PoolSettings, frozen=True):
     metrics: Scrape = Scrape()
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         sources = (self.endpoints, self.endpoints_file, self.inference_pool, self.pods)
         if sum(source is not None for source in sources) != 1:
             raise ValueError("give exactly one of `endpoints`, `endpointsFile`, `inferencePool` and `pods`")
@@ -76,6 +78,7 @@ class Config(Settings, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     api_keys_file: Name | None = None
     limits: BodyLimits = BodyLimits()
+    data_capture: DataCapture | None = None
     # Endpoints offered after the first. Absent: none, since some proxies take one address; two in `epp gateway`.
     fallbacks: Annotated[int, Meta(ge=0, le=7)] | None = None
     reveal_endpoint: bool = False

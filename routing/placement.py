@@ -52,7 +52,7 @@ class Placement:
             self._everyone = Side(endpoints)
         groups: dict[str | None, list[Endpoint]] = {}
         for endpoint in endpoints if split else ():
-            groups.setdefault(endpoint.spec.labels.get(split.label) if split else None, []).append(endpoint)
+            groups.setdefault(endpoint.spec.labels.get(split.label, "") if split else None, []).append(endpoint)
         self.sides = {
             name: side if (side := self.sides.get(name)) and side.endpoints == members else Side(members)
             for name, members in groups.items()
@@ -72,7 +72,7 @@ class Placement:
 
         pinned = self._pinned(ticket)
         if pinned and in_subset(pinned.ranked[0]):
-            ticket.side = pinned.ranked[0].spec.labels.get(self.split.label) if self.split else None
+            ticket.side = pinned.ranked[0].spec.labels.get(self.split.label, "") if self.split else None
             return pinned if self._has_slot(pinned.ranked[0]) else Wait.SLOT
         side = self._side(ticket, self.split, in_subset, now_s) if self.split else self._everyone
         if side is None:
@@ -124,9 +124,9 @@ class Placement:
             return in_subset(endpoint) and endpoint.health.accepts(now_s)
 
         # A waiting request keeps its draw, or it would drift to whichever side has room first.
-        name = (
-            ticket.side if ticket.side and split.weights.get(ticket.side) else self.draw.choose(ticket, split.weights)
-        )
+        name = ticket.side
+        if name is None or not split.weights.get(name):
+            name = self.draw.choose(ticket, split.weights)
         if name is not None and not has(name, working):
             # Failing endpoints are still better than none.
             for test in working, in_subset:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from routing.rollout_settings import Rollout
 from routing.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight
 
 Algorithm = Literal["Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random"]
@@ -152,6 +153,11 @@ class PoolSettings(Settings, frozen=True):
     limits: Limits = Limits()
     queue: Queue = Queue()
     warm_up: Duration = Duration(30)
+    rollout: Rollout | None = None
+
+    def __post_init__(self) -> None:
+        if self.rollout and self.traffic.split:
+            raise ValueError("`rollout` sets the pool's weights itself: remove it or `traffic.split`")
 
 
 class Tenant(Settings, frozen=True):
