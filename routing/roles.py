@@ -1,0 +1,47 @@
+"""Which of a pool's endpoints answer requests, and which compute prompts for them. It holds under every algorithm."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from routing.endpoint import Endpoint
+from routing.schema import Count, Name, Settings
+from routing.scored_settings import Scoring
+
+
+class LabelRule(Settings, frozen=True):
+    """An entry of Kubernetes' `matchExpressions`."""
+
+    key: Name
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"] = "In"
+    values: tuple[str, ...] = ()
+    or_unlabelled: bool = False
+
+    def __post_init__(self) -> None:
+        if bool(self.values) != (self.operator in ("In", "NotIn")):
+            raise ValueError(f"operator {self.operator} {'takes no' if self.values else 'needs'} `values`")
+
+    def admits(self, endpoint: Endpoint) -> bool:
+        value = endpoint.spec.labels.get(self.key)
+        if value is None:
+            return self.or_unlabelled or self.operator in ("NotIn", "DoesNotExist")
+        return self.operator == "Exists" or (
+            self.operator != "DoesNotExist" and (value in self.values) == (self.operator == "In")
+        )
+
+
+_BOTH = ("both", "prefill-decode", "encode-prefill-decode")
+DECODE_ROLE = LabelRule("llm-d.ai/role", values=("decode", *_BOTH), or_unlabelled=True)
+PREFILL_ROLE = LabelRule("llm-d.ai/role", values=("prefill", "encode-prefill", *_BOTH))
+
+
+class Prefill(Settings, frozen=True):
+    """Names a second endpoint in `x-prefiller-host-port`, for the sidecar of the first to fetch the prompt from."""
+
+    selector: tuple[LabelRule, ...] = (PREFILL_ROLE,)
+    scored: Scoring = Scoring()
+    min_prompt_tokens: Count = 0
+    min_uncached_tokens: Count = 0  # On the endpoint that decodes.
+
+
+def selected(endpoints: Iterable[Endpoint], selector: tuple[LabelRule, ...]) -> list[Endpoint]:
+    return [endpoint for endpoint in endpoints if all(rule.admits(endpoint) for rule in selector)]
