@@ -1,0 +1,1 @@
+"""The picker and its own Envoy, as one gateway."""

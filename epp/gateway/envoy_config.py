@@ -1,0 +1,208 @@
+"""Envoy's configuration, as plain data: the parts that the gateway and `epp render envoy` share."""
+
+import ipaddress
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter, validators
+
+from epp.documents import ConfigError
+from epp.extproc import headers as names
+from epp.options import LOOPBACK
+from epp.scrape.settings import AppProtocol
+from routing.address import split_address
+
+Json = dict[str, Any]
+BodyMode = Literal["FULL_DUPLEX_STREAMED", "BUFFERED", "NONE"]
+PortNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
+
+PICKER = "picker"
+EXT_PROC = "envoy.filters.http.ext_proc"
+# Engines also have routes that load adapters, reset caches or put them to sleep.
+INFERENCE_PATHS = (
+    r"/v1/(models|chat/completions|completions|embeddings|messages(/count_tokens)?|responses(/[\w-]+(/cancel|/input_items)?)?"
+    r"|audio/(speech|transcriptions|translations)|images/(generations|edits))"
+    r"|(/v[12])?/(rerank|score)|/(classify|pooling|tokenize|detokenize)"
+)
+# Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
+_NO_BREAKER = 1_000_000
+_RETRIES = 7  # As many as the picker can offer fallbacks.
+_CONNECT_TIMEOUT = "2s"
+
+
+def listen_ip(host: str) -> str:
+    try:
+        return LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host.strip("[]")))
+    except ValueError:
+        raise ConfigError(f"--host: {host!r} is not an IP address. Use 0.0.0.0 or :: for every interface.") from None
+
+
+def typed(name: str, **fields: object) -> Json:
+    return {"@type": f"type.googleapis.com/envoy.{name}", **fields}
+
+
+def extension(name: str, kind: str, **fields: object) -> Json:
+    return {"name": name, "typed_config": typed(f"extensions.{kind}", **fields)}
+
+
+def socket_address(host: str, port: int) -> Json:
+    return {"socket_address": {"address": host, "port_value": port}}
+
+
+def metadata_key(key: str) -> Json:
+    return {"key": names.LB_NAMESPACE, "path": [{"key": key}]}
+
+
+def load_assignment(name: str, addresses: Iterable[str]) -> Json:
+    members = [{"endpoint": {"address": socket_address(*split_address(address))}} for address in addresses]
+    return {"cluster_name": name, "endpoints": [{"lb_endpoints": members}]}
+
+
+def cluster(name: str, protocol: AppProtocol, http2: Json | None = None, **fields: object) -> Json:
+    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _NO_BREAKER)
+    if protocol == "http":
+        # vLLM closes a connection that has idled for 5 s, and a request sent at that moment would fail.
+        version: Json = {"http_protocol_options": {}}
+        common = {"idle_timeout": "4s"}
+    else:
+        version, common = {"http2_protocol_options": http2 or {}}, {}
+    options = "extensions.upstreams.http.v3.HttpProtocolOptions"
+    return {
+        "name": name,
+        "connect_timeout": _CONNECT_TIMEOUT,
+        "circuit_breakers": {"thresholds": [limits]},
+        "typed_extension_protocol_options": {
+            f"envoy.{options}": typed(options, explicit_http_config=version, common_http_protocol_options=common)
+        },
+        **fields,
+    }
+
+
+def pool_cluster(name: str, protocol: AppProtocol, **members: object) -> Json:
+    """Tries the picker's list in order, reports which endpoint served, and never leaves its own members."""
+    fallback = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
+    policy = extension(
+        "envoy.load_balancing_policies.override_host",
+        "load_balancing_policies.override_host.v3.OverrideHost",
+        override_host_sources=[{"metadata": metadata_key(names.DESTINATION)}],
+        selected_host_key=metadata_key(names.SERVED),
+        fallback_policy={"policies": [{"typed_extension_config": fallback}]},
+    )
+    return cluster(name, protocol, load_balancing_policy={"policies": [{"typed_extension_config": policy}]}, **members)
+
+
+def picker_cluster(address: str, tls: bool = False, window_bytes: int | None = None) -> Json:
+    windows = {"initial_stream_window_size": window_bytes} if window_bytes else {}
+    picker = cluster(
+        PICKER, "kubernetes.io/h2c", windows, type="STRICT_DNS", load_assignment=load_assignment(PICKER, [address])
+    )
+    picker["dns_lookup_family"] = "V4_PREFERRED"
+    if tls:
+        context = "transport_sockets.tls.v3.UpstreamTlsContext"
+        picker["transport_socket"] = extension("tls", context, common_tls_context={"alpn_protocols": ["h2"]})
+    return picker
+
+
+def forward(max_body_bytes: int, match: Json, **destination: str) -> Json:
+    """A route to model servers. Only requests that never reached a server are tried again."""
+    retries = {
+        "retry_on": "connect-failure,refused-stream,reset-before-request",
+        "num_retries": _RETRIES,
+        "retry_back_off": {"base_interval": "0.001s"},
+    }
+    # Envoy's default timeout of 15 s would cut streams.
+    action = {**destination, "timeout": "0s", "retry_policy": retries}
+    return {"match": match, "route": action, "request_body_buffer_limit": max_body_bytes}
+
+
+def path_match(any_path: bool) -> Json:
+    return {"prefix": "/"} if any_path else {"safe_regex": {"regex": INFERENCE_PATHS}}
+
+
+@dataclass(frozen=True, slots=True)
+class Listener:
+    host: str
+    port: int
+    body_mode: BodyMode = "FULL_DUPLEX_STREAMED"
+    certificate: Path | None = None  # A file that names the certificate and its key, as `tls_secret` does.
+    trusted_proxies: int = 0
+
+    def serving(self, routes: list[Json], max_body_bytes: int) -> Json:
+        chain: Json = {"filters": [self._connection_manager(routes)]}
+        if self.certificate:
+            secret = {"name": "public", "sds_config": {"path_config_source": {"path": str(self.certificate)}}}
+            context = {"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]}
+            kind = "transport_sockets.tls.v3.DownstreamTlsContext"
+            chain["transport_socket"] = extension("tls", kind, common_tls_context=context)
+        address = socket_address(self.host, self.port)
+        if self.host == "::":
+            address["socket_address"]["ipv4_compat"] = True
+        # With reuse_port a second gateway would share the port in silence, and take half of the requests.
+        listener = {"name": "public", "address": address, "enable_reuse_port": False, "filter_chains": [chain]}
+        if self.body_mode == "BUFFERED":
+            listener["per_connection_buffer_limit_bytes"] = max_body_bytes
+        return listener
+
+    def _connection_manager(self, routes: list[Json]) -> Json:
+        not_forwarded = {
+            "match": {"prefix": "/"},
+            "direct_response": {"status": 404},
+            "typed_per_filter_config": {
+                EXT_PROC: typed("extensions.filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+            },
+        }
+        host = {
+            "name": "models",
+            "domains": ["*"],
+            "routes": [*routes, not_forwarded],
+            # The next hop may be another gateway, or a sidecar that would obey these.
+            "request_headers_to_remove": [names.POOL, names.DESTINATION],
+        }
+        stripped = extension(
+            "strip",
+            "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+            mutations=[{"remove": name} for name in (*names.STEERING, *names.MODEL_REWRITE, names.MODEL_NAME)],
+        )
+        return extension(
+            "http",
+            "filters.network.http_connection_manager.v3.HttpConnectionManager",
+            stat_prefix="public",
+            normalize_path=True,
+            merge_slashes=True,
+            use_remote_address=True,
+            xff_num_trusted_hops=self.trusted_proxies,
+            preserve_external_request_id=True,
+            always_set_request_id_in_response=True,
+            request_headers_timeout="60s",
+            stream_idle_timeout="3600s",  # A long reply that is not streamed is silent until it is whole.
+            early_header_mutation_extensions=[stripped],
+            route_config={"virtual_hosts": [host]},
+            http_filters=[
+                self._ext_proc(),
+                extension("router", "filters.http.router.v3.Router", suppress_envoy_headers=True),
+            ],
+        )
+
+    def _ext_proc(self) -> Json:
+        duplex = self.body_mode == "FULL_DUPLEX_STREAMED"
+        namespaces = {"untyped": [names.LB_NAMESPACE]}
+        return extension(
+            EXT_PROC,
+            "filters.http.ext_proc.v3.ExternalProcessor",
+            grpc_service={"envoy_grpc": {"cluster_name": PICKER}},
+            failure_mode_allow=False,
+            message_timeout="30s",
+            processing_mode={
+                "request_header_mode": "SEND",
+                "response_header_mode": "SEND",
+                "request_body_mode": self.body_mode,
+                # A buffered response would hold every token back until the last.
+                "response_body_mode": "STREAMED" if self.body_mode == "BUFFERED" else self.body_mode,
+                "request_trailer_mode": "SEND" if duplex else "SKIP",
+                "response_trailer_mode": "SEND" if duplex else "SKIP",
+            },
+            request_attributes=["source.address"],
+            metadata_options={"forwarding_namespaces": namespaces, "receiving_namespaces": namespaces},
+        )

@@ -1,0 +1,120 @@
+"""`epp render envoy`: one static file for an Envoy that the user runs beside `epp serve`.
+
+Such an Envoy is never told of changes. Endpoints that are listed now get a cluster for each pool, with retries.
+Any other address that the picker names is connected to directly.
+"""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from cyclopts import Parameter
+
+from epp.config import BodyLimits, Config, PoolConfig, listed_endpoints, parse_endpoint
+from epp.documents import ConfigError
+from epp.extproc.headers import DESTINATION, LB_NAMESPACE
+from epp.gateway import envoy_config as envoy
+from epp.gateway.envoy_config import BodyMode, Json, Listener, PortNumber
+from epp.listed_source import _is_ip as is_ip
+from epp.loading import Given, current, load_config
+from epp.options import LOOPBACK
+from epp.scrape.settings import AppProtocol
+from routing.address import join_address
+
+_UNLISTED = "unlisted"
+
+
+def render(
+    *,
+    config_file: Path | None = None,
+    endpoint: tuple[str, ...] = (),
+    host: str = LOOPBACK,
+    port: PortNumber = 8080,
+    picker: str = f"{LOOPBACK}:9002",
+    secure_serving: bool = True,
+    app_protocol: AppProtocol | None = None,
+    body_mode: BodyMode = "FULL_DUPLEX_STREAMED",
+    all_paths: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Print an Envoy configuration for `epp serve`.
+
+    Parameters
+    ----------
+    config_file
+        The picker's configuration.
+    endpoint
+        A model server, as HOST:PORT. Repeat it for each.
+    host
+        The IP address that Envoy listens on.
+    port
+        The port that Envoy listens on.
+    picker
+        The picker's ext-proc address.
+    secure_serving
+        Whether the picker serves TLS, as its flag of the same name says.
+    app_protocol
+        How to speak to endpoints that the configuration does not list by IP address. Default: as their pool says.
+    body_mode
+        How Envoy sends request bodies to the picker.
+    all_paths
+        Forward every path, the engines' control routes included.
+    """
+    config = current(load_config(config_file, Given(endpoints=list(endpoint)))) if config_file or endpoint else None
+    try:
+        to_picker = envoy.picker_cluster(join_address(*parse_endpoint(picker)), secure_serving)
+    except ValueError as cause:
+        raise ConfigError(f"--picker: {cause}.") from None
+    listener = Listener(envoy.listen_ip(host), port, body_mode)
+    print(yaml.safe_dump(bootstrap(listener, to_picker, config, app_protocol, all_paths), sort_keys=False), end="")
+
+
+def bootstrap(
+    listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None, all_paths: bool
+) -> Json:
+    limit = int((config.limits if config else BodyLimits()).max_body_bytes)
+    paths, routes, clusters = envoy.path_match(all_paths), [], [to_picker]
+    for pool in config.pools if config else ():
+        if addresses := _listed_ips(pool):
+            name = f"pool-{pool.name}"
+            members = envoy.load_assignment(name, addresses)
+            clusters.append(envoy.pool_cluster(name, pool.app_protocol, load_assignment=members))
+            # A route for each address, since Envoy limits the size of a pattern.
+            routes += [envoy.forward(limit, paths | _first_choice_is(address), cluster=name) for address in addresses]
+    direct = {"metadata_key": envoy.metadata_key(DESTINATION)}
+    protocol = protocol or _unlisted_protocol(config)
+    clusters.append(
+        envoy.cluster(
+            _UNLISTED, protocol, type="ORIGINAL_DST", lb_policy="CLUSTER_PROVIDED", original_dst_lb_config=direct
+        )
+    )
+    routes.append(envoy.forward(limit, paths, cluster=_UNLISTED))
+    return {"static_resources": {"listeners": [listener.serving(routes, limit)], "clusters": clusters}}
+
+
+def _listed_ips(pool: PoolConfig) -> list[str]:
+    """Empty unless every endpoint is listed by its IP address."""
+    parsed = [parse_endpoint(endpoint.address) for endpoint in listed_endpoints(pool.endpoints or ())]
+    return [join_address(host, port) for host, port in parsed] if all(is_ip(host) for host, _ in parsed) else []
+
+
+def _first_choice_is(address: str) -> Json:
+    value = {"string_match": {"safe_regex": {"regex": f"{re.escape(address)}(,.*)?"}}}
+    return {"dynamic_metadata": [{"filter": LB_NAMESPACE, "path": [{"key": DESTINATION}], "value": value}]}
+
+
+def _unlisted_protocol(config: Config | None) -> AppProtocol:
+    if config is None:
+        return "http"
+    unlisted = [pool for pool in config.pools if not _listed_ips(pool)]
+    if unlisted and config.fallbacks:
+        raise ConfigError(
+            f"This Envoy cannot try `fallbacks` in pool {unlisted[0].name}, whose endpoints are not listed by IP "
+            "address. Remove `fallbacks`, or use `epp gateway`."
+        )
+    if len({pool.app_protocol for pool in unlisted}) > 1:
+        raise ConfigError(
+            "This Envoy has one `appProtocol` for all endpoints that are not listed by IP address, and the pools "
+            f"{', '.join(pool.name for pool in unlisted)} differ. List them, or use `epp gateway`."
+        )
+    return (unlisted or config.pools)[0].app_protocol

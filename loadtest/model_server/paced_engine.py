@@ -1,0 +1,70 @@
+"""The engine model, run against the real clock."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+
+from loadtest.engine import Engine, Job, Profile
+
+
+class PacedEngine(Engine):
+    def __init__(self, profile: Profile, block_tokens: int, speed: float, flush_s: float) -> None:
+        super().__init__(profile, block_tokens)
+        self.block_tokens = block_tokens
+        self.started_at = time.time()
+        self._speed = speed
+        self._flush_s = flush_s
+        self._has_work = asyncio.Event()
+
+    def submit(self, blocks: Sequence[int], prompt_tokens: int, output_tokens: int) -> Job:
+        job = Job(blocks, prompt_tokens, output_tokens, owner=asyncio.Event())
+        self.add(job)
+        self._has_work.set()
+        return job
+
+    async def tokens(self, job: Job) -> AsyncGenerator[range]:
+        """The positions of new tokens: one at a time, unless the reader has fallen behind."""
+        seen = 0
+        while seen < job.output_tokens:
+            await job.owner.wait()
+            job.owner.clear()
+            new, seen = range(seen, self.generated_tokens(job)), self.generated_tokens(job)
+            yield new
+
+    async def run(self) -> None:
+        while await self._has_work.wait():
+            # Against a deadline, so that late wake-ups do not add up.
+            deadline_s = flushed_at_s = time.monotonic()
+            while (step_s := self.begin(max_steps=1)) is not None:
+                deadline_s += step_s / self._speed
+                await asyncio.sleep(deadline_s - time.monotonic())
+                progress = self.finish()
+                due = progress.started + progress.finished
+                if deadline_s >= flushed_at_s + self._flush_s:
+                    due, flushed_at_s = [*due, *self.decoding], deadline_s
+                for job in due:
+                    job.owner.set()
+            self._has_work.clear()
+
+    def metrics_page(self, model: str) -> str:
+        series = {
+            "num_requests_running": self.running_requests,
+            "num_requests_waiting": len(self.waiting),
+            "kv_cache_usage_perc": self.kv_cache_used_fraction,
+            "prefix_cache_queries_total": self.cache_queried_tokens_total,
+            "prefix_cache_hits_total": self.cache_hit_tokens_total,
+            "prompt_tokens_total": self.prompt_tokens_total,
+            "generation_tokens_total": self.generation_tokens_total,
+        }
+        escaped = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+        blocks = self.profile.kv_cache_tokens // self.block_tokens
+        cache = f'block_size="{self.block_tokens}",enable_prefix_caching="True",engine="0",num_gpu_blocks="{blocks}"'
+        samples = [
+            ("process_start_time_seconds", "", self.started_at),
+            *((f"vllm:{name}", f'{{engine="0",model_name="{escaped}"}}', value) for name, value in series.items()),
+            ("vllm:cache_config_info", f"{{{cache}}}", 1),
+        ]
+        return "".join(
+            f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n{name}{labels} {float(value)}\n"
+            for name, labels, value in samples
+        )

@@ -1,0 +1,291 @@
+"""One simulated model server. Any number can share a process, each on a port that speaks HTTP/1.1 and h2c."""
+
+import asyncio
+import random
+import socket
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, cast
+
+import hypercorn
+import hypercorn.asyncio
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from epp.options import LOOPBACK
+from loadtest.engine import Job, Profile
+from loadtest.model_server import replies
+from loadtest.model_server.paced_engine import PacedEngine
+from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
+from loadtest.prompts import BYTES_PER_TOKEN
+from routing.address import join_address
+from routing.recent import Recent
+
+DEFAULT_MODEL = "demo"
+DEFAULT_OUTPUT_TOKENS = 16
+STORED_RESPONSES = 1000
+# error: 500. busy: 503. garbage: 200 with bytes that are no JSON. cut: a stream breaks off after its first token.
+# hang: no headers, and stall: nothing after a stream's first token, both until the fault is changed.
+Fault = Literal["error", "busy", "garbage", "cut", "hang", "stall"]
+_REPLIES: dict[str, type[replies.Reply]] = {
+    "/v1/chat/completions": replies.Chat,
+    "/v1/completions": replies.Completion,
+    "/v1/embeddings": replies.Embedding,
+    "/v1/messages": replies.Message,
+    "/v1/responses": replies.Response,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Received:
+    http_version: str  # "1.1" or "2".
+    method: str
+    path: str  # As it was sent, with any query.
+    headers: dict[str, str]
+    body: bytes
+
+
+class _RefusedError(Exception):
+    """Holds a status and a message."""
+
+
+class ModelServer:
+    def __init__(
+        self,
+        models: Sequence[str] = (DEFAULT_MODEL,),
+        *,
+        adapters: Sequence[str] = (),
+        profile: Profile | None = None,
+        speed: float = 1,
+        block_tokens: int = 16,
+        flush_s: float = 0,
+        host: str = LOOPBACK,
+        port: int = 0,
+        record: int = 0,
+    ) -> None:
+        """`speed` is simulated seconds to a real one. The last `record` requests are kept in `received`.
+
+        With `flush_s`, tokens between the first and the last are written that often, which costs less CPU.
+        """
+        self.models, self.adapters = list(models), list(adapters)
+        self.host, self.port = host, port
+        self.fault: Fault | None = None
+        self.fault_share = 1.0
+        self.received: deque[Received] = deque(maxlen=record)  # All but health checks, scrapes and model lists.
+        self.open_requests = 0
+        self._new_engine = partial(PacedEngine, profile or Profile(), block_tokens, speed, flush_s)
+        self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
+        self._rng = random.Random(0)
+        self._fault_changed = asyncio.Event()
+        self._stored: Recent[str, tuple[bytes, replies.Reply]] = Recent(STORED_RESPONSES)
+        routes = [
+            Route("/health", self._health),
+            Route("/version", self._version),
+            Route("/metrics", self._metrics),
+            Route("/v1/models", self._list_models),
+            Route("/v1/responses/{id}", self._stored_response),
+            *(Route(path, self._generate, methods=["POST"]) for path in _REPLIES),
+            *(Route(f"{path}/render", self._render, methods=["POST"]) for path in _REPLIES),
+            Route("/{path:path}", self._not_found, methods=["GET", "POST", "PUT", "DELETE"]),
+        ]
+        self._app = Starlette(routes=routes, exception_handlers={_RefusedError: _error_response})
+
+    @property
+    def address(self) -> str:
+        return join_address(self.host, self.port)
+
+    def fail(self, fault: Fault | None, share: float = 1) -> None:
+        """From now on `share` of the requests meet `fault`. Those that hang or stall go on. Call it on the loop."""
+        self.fault, self.fault_share = fault, share
+        changed, self._fault_changed = self._fault_changed, asyncio.Event()
+        changed.set()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["ModelServer"]:
+        """Leaving cuts every connection, as a crash would. Entering again gives the same port and an empty cache."""
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        listener = socket.create_server((self.host, self.port), family=family, backlog=4096)
+        self.port = listener.getsockname()[1]
+        config = hypercorn.Config.from_mapping(
+            bind=f"fd://{listener.detach()}",
+            backlog=4096,
+            errorlog=None,
+            graceful_timeout=0,
+            h2_max_concurrent_streams=900,  # Its priority tree holds 1,000.
+            keep_alive_max_requests=sys.maxsize,
+        )
+        stop = asyncio.Event()
+        engine = asyncio.create_task(self.engine.run())
+        server = asyncio.create_task(hypercorn.asyncio.serve(cast(Any, self._asgi), config, shutdown_trigger=stop.wait))
+        try:
+            yield self
+        finally:
+            stop.set()
+            engine.cancel()
+            await server
+            self.engine = self._new_engine()
+            self._stored.clear()
+
+    async def _asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_work = scope.get("method") == "POST"
+        self.open_requests += is_work
+        try:
+            await self._app(scope, receive, send)
+        except* (ClientDisconnect, ConnectionAbortedError):
+            pass  # The server closes a connection whose response was left unfinished.
+        finally:
+            self.open_requests -= is_work
+
+    async def _health(self, _: Request) -> Response:
+        return Response()
+
+    async def _version(self, _: Request) -> Response:
+        return JSONResponse({"version": "0.32.0"})
+
+    async def _metrics(self, _: Request) -> Response:
+        return PlainTextResponse(self.engine.metrics_page(self.models[0]), media_type="text/plain; version=0.0.4")
+
+    async def _list_models(self, _: Request) -> Response:
+        parents = dict.fromkeys(self.models) | dict.fromkeys(self.adapters, self.models[0])
+        shared = {"object": "model", "created": int(self.engine.started_at), "owned_by": "vllm"}
+        shared["max_model_len"] = self.engine.profile.kv_cache_tokens
+        cards = [{"id": name, "root": name, "parent": parent, **shared} for name, parent in parents.items()]
+        return JSONResponse({"object": "list", "data": cards})
+
+    async def _not_found(self, request: Request) -> Response:
+        await self._read(request)
+        return JSONResponse({"detail": "Not Found"}, 404)
+
+    async def _stored_response(self, request: Request) -> Response:
+        await self._read(request)
+        return _json(self._recall(request.path_params["id"])[1].whole())
+
+    async def _render(self, request: Request) -> Response:
+        rendered = {"request_id": "render", "token_ids": token_ids(prompt_text(_parse(await request.body())))}
+        return _json([rendered] if request.scope["path"] == "/v1/completions/render" else rendered)
+
+    async def _generate(self, request: Request) -> Response:
+        content = await self._read(request)
+        fault = self.fault if self._rng.random() < self.fault_share else None
+        if fault in ("error", "busy"):
+            raise _RefusedError(*((500, "The engine failed.") if fault == "error" else (503, "The queue is full.")))
+        if fault == "garbage":
+            return Response(b"\xff\x00 garbage {" * 8, media_type="application/json")
+        if fault == "hang":
+            await _unless_client_leaves(request, asyncio.create_task(self._fault_changed.wait()))
+        body = _parse(content)
+        job, reply = self._submit(_REPLIES[request.scope["path"]], body)
+        response = await self._respond(request, job, reply, fault, streamed=bool(body.get("stream")))
+        response.headers["x-served-by"] = self.address
+        return response
+
+    async def _respond(
+        self, request: Request, job: Job, reply: replies.Reply, fault: Fault | None, streamed: bool
+    ) -> Response:
+        if streamed:
+            return _Stream(self._stream(job, reply, fault), self.engine, job)
+        try:
+            await _unless_client_leaves(request, asyncio.create_task(self._finish(job)))
+        finally:
+            self.engine.abort(job)
+        reply.cached_tokens = job.cached_tokens
+        return _json(reply.whole())
+
+    def _submit(self, shape: type[replies.Reply], body: dict[str, Any]) -> tuple[Job, replies.Reply]:
+        model = body.get("model") or self.models[0]
+        if model not in self.models and model not in self.adapters:
+            raise _RefusedError(404, f"The model `{model}` does not exist.")
+        earlier = body.get("previous_response_id")
+        text = (self._recall(str(earlier))[0] if earlier else b"") + prompt_text(body)
+        limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+        blocks = block_hashes(text, f"{model} {body.get('cache_salt')}", self.engine.block_tokens)
+        try:
+            # No router reads `min_tokens`, so it can say what only the model should know: where the reply ends.
+            wanted = 1 if shape is replies.Embedding else int(body.get("min_tokens") or limit or DEFAULT_OUTPUT_TOKENS)
+            job = self.engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), min(wanted, int(limit or wanted)))
+        except (TypeError, ValueError) as cause:
+            raise _RefusedError(400, str(cause)) from None
+        with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
+        reply = shape(model, job.prompt_tokens, job.output_tokens, job.output_tokens == limit, with_usage)
+        if shape is replies.Response and body.get("store") is not False:
+            self._stored.remember(reply.id, (text + reply.text.encode(), reply))
+        return job, reply
+
+    async def _finish(self, job: Job) -> None:
+        async for _ in self.engine.tokens(job):
+            pass
+
+    async def _stream(self, job: Job, reply: replies.Reply, fault: Fault | None) -> AsyncIterator[bytes]:
+        fault_changed = self._fault_changed
+        yield reply.greeting()
+        async for positions in self.engine.tokens(job):
+            reply.cached_tokens = job.cached_tokens
+            yield (b"" if positions.start else reply.opening()) + b"".join(map(reply.token, positions))
+            if fault == "cut":
+                raise ConnectionAbortedError
+            if fault == "stall":
+                await fault_changed.wait()
+        yield reply.closing()
+
+    def _recall(self, response_id: str) -> tuple[bytes, replies.Reply]:
+        if response_id not in self._stored:
+            raise _RefusedError(404, f"Response with id '{response_id}' not found.")
+        return self._stored[response_id]
+
+    async def _read(self, request: Request) -> bytes:
+        body, scope = await request.body(), request.scope
+        if self.received.maxlen:
+            path = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode()
+            headers = {name: ",".join(request.headers.getlist(name)) for name in request.headers}
+            self.received.append(Received(scope["http_version"], request.method, path, headers, body))
+        return body
+
+
+class _Stream(StreamingResponse):
+    """However it ends, its job leaves the engine."""
+
+    def __init__(self, chunks: AsyncIterator[bytes], engine: PacedEngine, job: Job) -> None:
+        super().__init__(chunks, media_type="text/event-stream")
+        self._engine, self._job = engine, job
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._engine.abort(self._job)
+
+
+async def _unless_client_leaves(request: Request, work: asyncio.Task[Any]) -> None:
+    leaving = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not work.done():
+            raise ClientDisconnect
+    finally:
+        work.cancel()
+        leaving.cancel()
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(content, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeDecodeError) as cause:
+        raise _RefusedError(400, str(cause)) from None
+
+
+def _json(payload: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(payload), status, media_type="application/json")
+
+
+async def _error_response(_: Request, refusal: Exception) -> Response:
+    status, message = refusal.args
+    kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
+    return _json({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)

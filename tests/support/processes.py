@@ -1,0 +1,81 @@
+"""Free ports, child processes that never outlive their test, and waiting without fixed sleeps."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+EPP = [sys.executable, "-m", "epp"]
+_given_out = set()
+
+
+def free_port():
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        if port not in _given_out:
+            _given_out.add(port)
+            return port
+
+
+def until(condition, timeout_s=30):
+    """Polls until `condition()` is true, and returns that. A connection that fails means "not yet"."""
+    deadline_s = time.monotonic() + timeout_s
+    while time.monotonic() < deadline_s:
+        with suppress(ConnectionError, httpx.TransportError):
+            if result := condition():
+                return result
+        time.sleep(0.05)
+    result = condition()
+    assert result, f"still {result!r} after {timeout_s} s"
+    return result
+
+
+def listens(port, host="127.0.0.1"):
+    with suppress(ConnectionError), socket.create_connection((host, port), timeout=5):
+        return True
+    return False
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log, **options):
+        self._log = Path(log.name)
+        super().__init__([str(part) for part in command], stdout=log, stderr=log, stdin=subprocess.DEVNULL, **options)
+
+    @property
+    def output(self):
+        """Standard output and error so far."""
+        return self._log.read_text(errors="replace")
+
+    def until(self, condition, timeout_s=60):
+        """Like `until`, but gives up as soon as the process has ended."""
+
+        def checked():
+            assert self.poll() is None, f"exited with {self.returncode}:\n{self.output}"
+            return condition()
+
+        return until(checked, timeout_s)
+
+
+@contextmanager
+def running(command, **options):
+    """Kills the process and its children on leaving, and prints its output, which pytest shows for a failure."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = Process(command, log, **options)
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                children = psutil.Process(process.pid).children(recursive=True)
+                process.kill()
+                for child in children:
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
+            process.wait()
+            print(f"--- {' '.join(process.args)[:200]}\n{process.output[-8000:]}")
