@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from epp.capture.settings import DataCapture
+from epp.replicas.settings import Store
 from epp.scrape.settings import AppProtocol, Port, Scrape
 from routing.address import join_address, split_address
 from routing.schema import Name, Quantity, Settings
@@ -78,6 +79,7 @@ class Config(Settings, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     api_keys_file: Name | None = None
     limits: BodyLimits = BodyLimits()
+    store: Store | None = None
     data_capture: DataCapture | None = None
     # Endpoints offered after the first. Absent: none, since some proxies take one address; two in `epp gateway`.
     fallbacks: Annotated[int, Meta(ge=0, le=7)] | None = None

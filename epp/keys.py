@@ -37,7 +37,9 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
         if self.models is None:
             return None
         # Parsers disagree on which of two values counts, so ours might check one while the server runs the other.
-        if not request.model or not names_model_once(body):
+        # A form has a model only if it names just one.
+        is_form = request.headers.get("content-type", "").startswith("multipart/")
+        if not request.model or not (is_form or names_model_once(body)):
             return error(400, "invalid_request_body", "This API key needs a request that names its model exactly once.")
         if not self.allows(request.model):
             return error(403, "model_not_allowed", f"This API key may not use the model {request.model[:200]!r}.")

@@ -28,10 +28,11 @@ def model_keys(body: bytes) -> list[int]:
 
 
 def names_model_once(body: bytes) -> bool:
+    """Whether every JSON parser would find the same model, even one that ignores the case of keys, as Go's does."""
     try:
-        return len(model_keys(body)) == 1
+        return len(model_keys(body)) == 1 and sum(name.lower() == "model" for name in read_members(body)) == 1
     except UNREADABLE:
-        return not body.lstrip().startswith(b"{")  # A form, whose reader gives a model only if there is just one.
+        return False
 
 
 def with_model(body: bytes, model: str) -> bytes:

@@ -12,6 +12,7 @@ from msgspec import Raw
 from xxhash import xxh3_128_digest
 
 from epp.bodies.apis import Api
+from epp.bodies.forms import form_model
 from routing.prompt import Prompt
 from routing.request import Request
 
@@ -22,7 +23,6 @@ _LIST, _STRING = b'["'
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
 # Coding agents change this line on every call, and engines drop it.
 _BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n])*(?:\\n)?')
-_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]{1,500})\r\n--')
 _SPOKEN_BY_MODEL = {"assistant", "function_call", "reasoning"}
 # Bounds the work on one request. Later items count in the prompt's size, but not in its key.
 MAX_ITEMS = 5000
@@ -84,8 +84,7 @@ def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection
     """Fills in what the body tells. One that cannot be read tells nothing, and is routed on load."""
     request.body_bytes = len(body)
     if request.headers.get("content-type", "").startswith("multipart/"):
-        models = _FORM_MODEL.findall(body)
-        request.model = models[0].decode(errors="replace") if len(models) == 1 else ""
+        request.model = form_model(request.headers["content-type"], body)
         return
     try:
         try:

@@ -10,15 +10,14 @@ from epp.extproc.local_replies import LocalReply
 Headers = Sequence[tuple[str, str]]
 
 
-def proceed(phase: str, headers: Headers = (), remove: Sequence[str] = (), body: bytes | None = None) -> bytes:
+def proceed(phase: str, headers: Headers = (), body: bytes | None = None) -> bytes:
     """A reply to headers, or to a body outside full-duplex mode."""
-    return _proceed(phase, headers, remove, body).SerializeToString()
+    return _with(ProcessingResponse(), phase, headers, (), body)
 
 
 def routed(phase: str, destination: str, headers: Headers, remove: Sequence[str], body: bytes | None = None) -> bytes:
-    # Protobuf merges messages that are joined, so the part that many requests share is built once.
-    shared = _destination(phase, destination)
-    return shared + proceed(phase, headers, remove, body) if headers or remove or body is not None else shared
+    # Parsing the part that many requests share is several times quicker than building it.
+    return _with(ProcessingResponse.FromString(_destination(phase, destination)), phase, headers, remove, body)
 
 
 def immediate(local: LocalReply) -> bytes:
@@ -32,21 +31,20 @@ def immediate(local: LocalReply) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _destination(phase: str, destination: str) -> bytes:
-    reply = _proceed(phase, [(DESTINATION, destination)], (), None)
+    reply = ProcessingResponse()
     getattr(reply, phase).response.clear_route_cache = True
     reply.dynamic_metadata.update({LB_NAMESPACE: {DESTINATION: destination}})
-    return reply.SerializeToString()
+    return _with(reply, phase, [(DESTINATION, destination)], (), None)
 
 
-def _proceed(phase: str, headers: Headers, remove: Sequence[str], body: bytes | None) -> ProcessingResponse:
-    reply = ProcessingResponse()
+def _with(reply: ProcessingResponse, phase: str, headers: Headers, remove: Sequence[str], body: bytes | None) -> bytes:
     response = getattr(reply, phase).response
     response.SetInParent()
     if headers or remove:
         _mutate(response.header_mutation, headers, remove)
     if body is not None:
         response.body_mutation.body = body
-    return reply
+    return reply.SerializeToString()
 
 
 def _mutate(mutation: HeaderMutation, headers: Headers, remove: Sequence[str]) -> None:

@@ -1,0 +1,117 @@
+import random
+
+import pytest
+
+from epp.bodies.apis import Api
+from epp.bodies.model_name import NameRestorer, with_model
+from epp.bodies.response_watch import ResponseWatch
+from routing.request import Usage
+from tests.support.exchange import CAPTURES
+from tests.support.extproc import cut
+from tests.support.routing import Fleet
+
+SERVED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def watch(pieces, api=Api.CHAT, status=200, stream=True, fleet=None):
+    lease = (fleet or Fleet(1)).lease()
+    watcher = ResponseWatch(lease, api, status, stream)
+    for piece in pieces:
+        watcher.feed(piece)
+    watcher.finish(complete=True)
+    return lease
+
+
+@pytest.mark.parametrize(
+    ("name", "api", "usage"),
+    [
+        ("vllm/chat-cached.json", Api.CHAT, Usage(110, 8, 96)),
+        ("vllm/chat-stream.sse", Api.CHAT, Usage()),
+        ("vllm/chat-stream-usage.sse", Api.CHAT, Usage(110, 8, 96)),
+        ("vllm/completions-stream-usage.sse", Api.COMPLETIONS, Usage(4, 8, 0)),
+        ("vllm/responses-stream.sse", Api.RESPONSES, Usage(110, 16, 96)),
+        ("vllm/messages-stream.sse", Api.MESSAGES, Usage(110, 8, 96)),
+        ("llama-cpp/chat-stream-usage.sse", Api.CHAT, Usage(34, 5, 33)),
+    ],
+)
+def test_usage_is_the_same_wherever_the_bytes_are_cut(name, api, usage):
+    body, rng = (CAPTURES / name).read_bytes(), random.Random(name)
+    cuts = [[body], [bytes([byte]) for byte in body], *(cut(body, rng) for _ in range(10))]
+    outcomes = [watch(pieces, api, stream=name.endswith(".sse")).outcome for pieces in cuts]
+    assert outcomes[0].usage == usage
+    assert all(outcome == outcomes[0] for outcome in outcomes)
+
+
+def test_running_totals_are_not_summed_and_generated_text_is_not_usage():
+    events = [b'data: {"usage": {"prompt_tokens": 5, "completion_tokens": %d}}\n\n' % count for count in (1, 2, 3)]
+    text = b'data: {"content": "\\"usage\\": {\\"completion_tokens\\": 99}", "usage": null}\n\n'
+    assert watch([*events, text]).outcome.usage == Usage(5, 3)
+
+
+def test_anthropic_input_tokens_may_come_only_in_the_opening_event():
+    start = b'event: message_start\ndata: {"message":{"usage":{"input_tokens":4,"cache_read_input_tokens":6}}}\n\n'
+    end = b'event: message_delta\ndata: {"usage":{"output_tokens":9}}\n\n'
+    assert watch([start, b"event: ping\ndata: {}\n\n" * 900, end], Api.MESSAGES).outcome.usage == Usage(10, 9, 6)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"no healthy upstream", b"\x1f\x8b\x08\xff", b'{"usage": {"prompt_tokens": [', b'{"usage":{"prompt_tokens":-1}}'],
+)
+def test_an_unexpected_response_costs_one_statistic(body):
+    outcome = watch([body], stream=False).outcome
+    assert (outcome.usage, outcome.complete) == (Usage(), True)
+
+
+def test_the_first_token_of_a_responses_stream_is_its_first_delta():
+    lease = Fleet(1).lease()
+    watcher = ResponseWatch(lease, Api.RESPONSES, 200, event_stream=True)
+    opening, marker, rest = (
+        (CAPTURES / "vllm/responses-stream.sse").read_bytes().partition(b"event: response.output_text.delta")
+    )
+    watcher.feed(opening)
+    assert lease.first_token_at_s is None
+    assert lease.pool.issuer_of(lease.response_id) is lease.endpoint
+    assert lease.response_id.startswith("resp_")
+    watcher.feed(marker + rest)
+    assert lease.first_token_at_s is not None
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "set_aside"),
+    [
+        (500, b"{}", True),
+        (503, b"upstream connect error or disconnect/reset before headers", True),
+        (503, b"queue full", False),
+        (429, b"{}", False),
+        (400, b"{}", False),
+    ],
+)
+def test_only_evidence_of_a_broken_endpoint_sets_it_aside(status, body, set_aside):
+    fleet = Fleet(1)
+    for _ in range(5):
+        watch([body], status=status, stream=False, fleet=fleet)
+    assert fleet.endpoint(0).health.set_aside == set_aside
+
+
+def test_a_rewrite_changes_only_the_top_level_value():
+    template = (
+        rb'{ "z":1.0e0, "tools":[{"model":"a"}], "text":"\"model\":\"a\" \u00e9", "model" : %s ,"a":{"model":"a"}}'
+    )
+    assert with_model(template % b'"a"', 'b"') == template % rb'"b\""'
+
+
+@pytest.mark.parametrize(
+    "name", ["chat-cold.json", "chat-stream-usage.sse", "responses-stream.sse", "messages-stream.sse"]
+)
+def test_the_clients_name_is_restored_wherever_the_bytes_are_cut(name):
+    body, rng = (CAPTURES / "vllm" / name).read_bytes(), random.Random(name)
+    for _ in range(20):
+        restorer = NameRestorer(SERVED, "chat", name.endswith(".sse"))
+        restored = b"".join(restorer.feed(piece, False) for piece in cut(body, rng)) + restorer.feed(b"", True)
+        assert restored == body.replace(SERVED.encode(), b"chat") != body
+
+
+def test_restoring_leaves_generated_text_alone_and_delays_no_whole_event():
+    event = rb'data: {"model":"%s","content":"{\"model\":\"v2\"} v2"}' + b"\n\n"
+    assert NameRestorer("v2", "chat", True).feed(event % b"v2", False) == event % b"chat"

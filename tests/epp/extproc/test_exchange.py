@@ -1,0 +1,328 @@
+import random
+from contextlib import suppress
+
+import pytest
+
+from epp.extproc.exchange import ProtocolError
+from epp.keys import ApiKey, Keyring, hash_of
+from routing.endpoint import EndpointSpec
+from tests.support.exchange import Desk
+from tests.support.extproc import (
+    DESTINATION,
+    DUPLEX,
+    Mode,
+    body_of,
+    chat_body,
+    cut,
+    request_body,
+    request_headers,
+    request_trailers,
+    response_body,
+    response_headers,
+    response_trailers,
+)
+from tests.support.routing import OK, address
+
+TO_V2 = [{"targets": [{"modelRewrite": "llama-v2"}]}]
+
+
+def kinds(replies):
+    return [reply.kind for reply in replies]
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, None], ids=["declared", "older Envoy"])
+def test_full_duplex_holds_the_headers_reply_until_the_pick_and_then_returns_the_body(mode):
+    body = chat_body("x" * 200_000)
+    call = Desk(1).open(
+        request_headers(mode=mode, headers={"content-length": str(len(body))}), request_body(body[:9], False)
+    )
+    assert call.replies == []
+    headers, *chunks = call.say(request_body(body[9:]))
+    assert headers.headers == {DESTINATION: address(0), "content-length": str(len(body))}
+    assert headers.metadata == {"envoy.lb": {DESTINATION: address(0)}}
+    assert headers.message.request_headers.response.clear_route_cache
+    assert body_of(chunks, "request_body") == body
+    assert [(len(chunk.body) < 64_000, chunk.end) for chunk in chunks] == [(True, False)] * 3 + [(True, True)]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_chunk_boundaries_never_matter(seed):
+    rng, desk = random.Random(seed), Desk(4)
+    request, response = chat_body("é" * rng.randrange(30_000)), rng.randbytes(rng.choice([1, 200, 20_000, 150_000]))
+    desk.post(request)
+    expected = desk.leases[0].ticket.blocks
+    call = desk.open(request_headers(), *[request_body(piece, False) for piece in cut(request, rng)], request_body(b""))
+    assert desk.leases[1].ticket.blocks == expected
+    call.say(
+        response_headers(),
+        *[response_body(piece, served=rng.choice([None, "x" * 200])) for piece in cut(response, rng)],
+    )
+    call.say(response_body(b"", end=True))
+    assert body_of(call.replies, "request_body") == request
+    assert body_of(call.replies, "response_body") == response
+    assert [reply.kind for reply in call.replies if reply.end] == ["request_body", "response_body"]
+    assert desk.leases[1].outcome.response_bytes == len(response)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_order_of_messages_ends_in_replies_or_a_protocol_error_and_leaks_nothing(seed):
+    rng = random.Random(seed)
+    desk = Desk(1, limits={"maxConcurrentRequests": 2, "maxQueueSize": 1}, modelRewrites=TO_V2 * (seed % 2))
+    later = [request_body(chat_body()), request_body(b"{", False), request_trailers(), response_headers()]
+    later += [
+        response_headers(503, end=True),
+        response_body(b"a"),
+        response_body(b"", True),
+        response_trailers(),
+        b"\xff",
+    ]
+    calls = []
+    for _ in range(30):
+        calls.append(desk.open())
+        first = request_headers(mode=Mode(rng.choice([0, 1, 2, 3, 4, 4, 4])), end=rng.random() < 0.2)
+        with suppress(ProtocolError):
+            calls[-1].say(*[first] * rng.choice([0, 1, 1, 1, 1, 2]), *rng.choices(later, k=rng.randrange(6)))
+        rng.choice(calls).exchange.close()
+        desk.fleet.advance(0.1)
+    for call in calls:
+        call.exchange.close()
+    assert desk.leases
+    assert (desk.fleet.pool.leased_requests, len(desk.fleet.pool.queue)) == (0, 0)
+    assert (desk.context.buffered_bytes, desk.context.open_exchanges) == (0, 0)
+
+
+def test_buffered_mode_lets_the_headers_go_and_picks_on_the_body_reply():
+    call = Desk(1).open(request_headers(mode=Mode.BUFFERED))
+    assert [(reply.kind, reply.destination) for reply in call.replies] == [("request_headers", None)]
+    [picked] = call.say(request_body(chat_body("x" * 5_000_000)))
+    assert (picked.kind, picked.destination, picked.body) == ("request_body", address(0), None)
+    assert [reply.body for reply in call.say(response_headers(), response_body(b"data: 1\n\n", True))] == [None, None]
+
+
+@pytest.mark.parametrize("headers", [request_headers(mode=Mode.NONE), request_headers("/v1/models", end=True)])
+def test_a_request_with_no_body_for_us_is_decided_on_its_headers(headers):
+    assert [(reply.kind, reply.destination) for reply in Desk(1).open(headers).replies] == [
+        ("request_headers", address(0))
+    ]
+
+
+def test_an_unsupported_mode_names_the_setting():
+    [reply] = Desk().open(request_headers(mode=Mode.STREAMED)).replies
+    assert reply.status == 500
+    assert "request_body_mode" in reply.error["message"]
+
+
+def test_trailers_end_a_body_and_get_their_own_reply():
+    desk = Desk()
+    call = desk.open(request_headers(), request_body(chat_body(), False), request_trailers())
+    call.say(response_headers(), response_body(b"abc"), response_trailers())
+    sides = [f"{side}_{part}" for side in ("request", "response") for part in ("headers", "body", "trailers")]
+    assert kinds(call.replies) == sides
+    assert not any(reply.end for reply in call.replies)
+    assert desk.leases[0].outcome.succeeded
+
+
+def test_pieces_after_the_end_are_ignored():
+    desk = Desk()
+    call = desk.post()
+    assert call.say(request_body(b"again")) == []
+    call.say(response_headers(), response_body(b"abc", True))
+    assert call.say(response_body(b"more"), response_body(b"again", True)) == []
+    assert len(desk.leases) == 1
+
+
+def test_a_clients_control_headers_are_overwritten_or_removed_and_no_others_are_touched():
+    sent = {
+        DESTINATION: "192.0.2.1:80",
+        "x-prefiller-host-port": "192.0.2.1:80",
+        "x-slo-ttft-ms": "9" * 99,
+        "cookie": "a=b",
+    }
+    call = Desk(1).post(headers=sent)
+    reply = call.replies[0]
+    assert (reply.headers, reply.appended) == ({DESTINATION: address(0)}, [])
+    assert reply.removed == ["x-prefiller-host-port", "x-slo-ttft-ms"]
+    [response] = call.say(response_headers(headers={"set-cookie": "a=b"}))
+    assert (response.headers, response.removed) == ({}, [])
+
+
+def test_control_headers_are_read_in_both_spellings_and_the_current_one_wins():
+    desk = Desk(objectives={"old": 1, "new": 2})
+    older = {
+        "x-gateway-inference-objective": "old",
+        "x-gateway-inference-fairness-id": "a",
+        "x-gateway-model-name-rewrite": "m1",
+    }
+    desk.post(headers=older)
+    desk.post(
+        headers={
+            **older,
+            "x-llm-d-inference-objective": "new",
+            "x-llm-d-inference-fairness-id": "b",
+            "x-llm-d-model-name-rewrite": "m2",
+        }
+    )
+    seen = [(lease.ticket.priority, lease.ticket.request.tenant, lease.ticket.model) for lease in desk.leases]
+    assert seen == [(1, "a", "m1"), (2, "b", "m2")]
+
+
+def test_an_issued_cookie_is_added_beside_the_servers_own():
+    hashing = {"type": "Cookie", "cookie": {"name": "s", "ttlSeconds": 5}}
+    call = Desk(traffic={"algorithm": "ConsistentHash", "consistentHash": hashing}).post()
+    assert call.say(response_headers())[0].appended == ["set-cookie"]
+
+
+@pytest.mark.parametrize("hint", [["[FD00:0::2]:8000"], "192.0.2.1:1, [fd00::2]:8000", ["192.0.2.1,fd00::2"]])
+@pytest.mark.parametrize("sent_with", ["headers", "body"])
+def test_the_subset_hint_is_a_list_or_a_string_on_any_request_message(hint, sent_with):
+    desk = Desk([EndpointSpec(f"[fd00::{number}]:8000") for number in range(1, 9)])
+    on_headers, on_body = (hint, None) if sent_with == "headers" else (None, hint)
+    for _ in range(5):
+        call = desk.open(request_headers(subset=on_headers), request_body(chat_body(), subset=on_body))
+        assert call.replies[0].destination == "[fd00::2]:8000"
+
+
+def test_the_fallback_list_has_the_configured_length():
+    assert "," not in Desk(4).post().replies[0].destination
+    reply = Desk(4, {"fallbacks": 2}).post().replies[0]
+    assert len(set(reply.destination.split(","))) == 3
+    assert reply.metadata["envoy.lb"][DESTINATION] == reply.destination
+
+
+def test_the_lease_follows_the_served_endpoint():
+    desk = Desk(2, {"fallbacks": 1})
+    call = desk.post()
+    second = call.replies[0].destination.split(",")[1]
+    call.say(response_headers(served=second))
+    assert desk.leases[0].endpoint.address == second
+
+
+def test_refusals_have_the_protocols_status_a_reason_and_a_body_that_sdks_parse():
+    full = Desk(1, limits={"maxConcurrentRequests": 1})
+    full.post()
+    for call, status, code, reason in [
+        (Desk(0).post(), 503, "no_endpoints", "rejected-no-endpoints"),
+        (Desk(1).post(subset=[]), 503, "no_endpoints", "rejected-no-endpoints"),
+        (full.post(), 429, "saturated", "rejected-saturated"),
+    ]:
+        [reply] = call.replies
+        assert (reply.status, reply.error["code"], reply.headers["x-llm-d-request-dropped-reason"]) == (
+            status,
+            code,
+            reason,
+        )
+        assert int(reply.headers["retry-after"]) >= 1
+        assert call.finished
+
+
+def test_an_unknown_model_is_echoed_as_text():
+    [reply] = Desk(models=["llama"]).post(chat_body(model="a\r\nset-cookie: é")).replies
+    assert (reply.status, reply.error["code"]) == (404, "model_not_found")
+    assert reply.headers["x-kaito-requested-model"] == "a%0D%0Aset-cookie:%20%C3%A9"
+
+
+def test_a_pick_may_finish_with_no_message_arriving():
+    desk = Desk(1, limits={"maxConcurrentRequests": 1, "maxQueueSize": 1})
+    desk.post()
+    held = desk.post()
+    assert held.replies == []
+    desk.leases[0].release(OK)
+    desk.fleet.advance(0.1)
+    assert kinds(held.replies) == ["request_headers", "request_body"]
+
+
+def test_a_body_past_the_limit_is_refused_whether_declared_or_not():
+    desk = Desk(1, {"limits": {"maxBodyBytes": 1000}})
+    declared = desk.open(request_headers(headers={"content-length": "9" * 5000}))
+    streamed = desk.open(request_headers(), *[request_body(b"x" * 600, False)] * 3)
+    assert [[reply.status for reply in call.replies] for call in (declared, streamed)] == [[413], [413]]
+    assert desk.post(b"x" * 1000).replies[0].destination
+
+
+def test_buffered_bytes_are_capped_in_total_and_freed_once_forwarded():
+    desk = Desk(1, {"limits": {"maxBufferedBytes": 1000}})
+    first, second = (desk.open(request_headers(), request_body(b"x" * 600, False)) for _ in range(2))
+    assert (second.replies[0].status, second.replies[0].error["code"]) == (503, "buffer_full")
+    assert body_of(first.say(request_body(b"")), "request_body") == b"x" * 600
+    assert desk.context.buffered_bytes == 0
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, Mode.BUFFERED])
+def test_a_rewrite_changes_the_model_and_the_length_and_the_client_sees_its_own_name(mode):
+    body = chat_body()
+    call = Desk(modelRewrites=TO_V2).post(body, mode=mode, headers={"content-length": str(len(body))})
+    assert body_of(call.replies, "request_body") == chat_body(model="llama-v2")
+    assert {reply.headers.get("content-length") for reply in call.replies} == {None, str(len(body) + 3)}
+    replies = call.say(response_headers(200, "application/json"), response_body(b'{"model":"llama-v2"}', True))
+    assert body_of(replies, "response_body") == b'{"model":"llama"}'
+
+
+def test_the_conformance_headers_are_off_by_default():
+    def answer(desk):
+        call = desk.post(headers={"test-epp-endpoint-selection": f"192.0.2.1,{address(5)}"})
+        return call.replies[0].destination, call.say(response_headers(served=address(5)))[0].headers
+
+    settings = {"traffic": {"algorithm": "RoundRobin"}}
+    assert answer(Desk(8, **settings)) == (address(0), {})
+    assert answer(Desk(8, {"conformance": True}, **settings)) == (
+        address(5),
+        {"x-conformance-test-served-endpoint": address(5)},
+    )
+
+
+def keyed_desk():
+    desk = Desk(objectives={"top": 100})
+    keys = [ApiKey("all", hash_of("k-all"), priority=3), ApiKey("few", hash_of("k-few"), "team", models=("llama",))]
+    desk.context.keyring = Keyring(keys)
+    return desk
+
+
+@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer wrong"}, {"authorization": "Basic k-all"}])
+def test_a_missing_key_is_refused_before_the_body_is_read(headers):
+    assert [reply.status for reply in keyed_desk().open(request_headers(headers=headers)).replies] == [401]
+
+
+@pytest.mark.parametrize("header", [{"authorization": "bearer k-all"}, {"x-api-key": "k-all"}])
+def test_a_key_decides_tenant_and_priority_and_does_not_travel_on(header):
+    claims = {
+        "x-llm-d-inference-objective": "top",
+        "x-llm-d-inference-fairness-id": "boss",
+        "x-llm-d-model-name-rewrite": "big",
+    }
+    desk = keyed_desk()
+    reply = desk.post(headers={**header, **claims}).replies[0]
+    ticket = desk.leases[0].ticket
+    assert (ticket.request.tenant, ticket.priority, ticket.model) == ("all", 3, "llama")
+    assert set(reply.removed) == {*header, *claims}
+
+
+def form(*parts):
+    return b"".join(b"--b\r\nContent-Disposition: form-data; %s\r\n\r\n%s\r\n" % part for part in parts) + b"--b--\r\n"
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b'{"model":"llama","tools":[{"model":"x"}]}', None),
+        (form((b'name="model"', b"llama"), (b'name="file"; filename="a"', b"data")), None),
+        (b'{"model":"big"}', 403),
+        (b'{"messages":[]}', 400),
+        (b'\xef\xbb\xbf{"model":"big"}', 400),
+        (b'{"model":"big","model":"llama"}', 400),
+        (b'{"\\u006dodel":"big","model":"llama"}', 400),
+        (b'{"Model":"big","model":"llama"}', 400),
+        (form((b'name="model"', b"llama"), (b'name="model"', b"big")), 400),
+        (form((b'name="model"', b"llama"), (b"name=model", b"big")), 400),
+        (form((b'name="prompt"', b'; name="model"\r\n\r\nllama'), (b"NAME = model", b"big")), 403),
+    ],
+)
+def test_a_limited_key_needs_its_model_named_exactly_once(body, status):
+    content_type = "multipart/form-data; boundary=b" if body.startswith(b"--") else "application/json"
+    call = keyed_desk().post(body, headers={"x-api-key": "k-few", "content-type": content_type})
+    assert call.replies[0].status == status
+
+
+def test_a_json_body_cannot_pass_for_a_form():
+    body = b'{"model":"big"}' + form((b'name="model"', b"llama"))
+    call = keyed_desk().post(body, headers={"x-api-key": "k-few", "content-type": "multipart/form-data; boundary=b"})
+    assert call.replies[0].status == 400

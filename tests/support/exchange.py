@@ -1,0 +1,56 @@
+"""An exchange over a router, driven as a proxy would drive it."""
+
+from pathlib import Path
+
+from epp.config import Config
+from epp.extproc.context import Context
+from epp.extproc.exchange import Exchange
+from routing.lease import Observer
+from routing.schema import from_plain
+from tests.support import extproc
+from tests.support.routing import Fleet
+
+CAPTURES = Path(__file__).parents[1] / "captures"
+
+
+class Desk(Observer):
+    """A picker with no transport. `config` holds top-level settings; the keywords are the pool's."""
+
+    def __init__(self, specs=2, config=None, **settings):
+        self.fleet = Fleet(specs, **settings)
+        plain = {"pools": [{"name": "chat", "endpoints": []}], **(config or {})}
+        self.context = Context(self.fleet.router, from_plain(plain, Config))
+        self.leases = []
+        self.fleet.router.observers.append(self)
+
+    def booked(self, lease):
+        self.leases.append(lease)
+
+    def open(self, *messages):
+        call = Call(self.context)
+        call.say(*messages)
+        return call
+
+    def post(self, body=None, **headers_message):
+        return self.open(extproc.request_headers(**headers_message), extproc.request_body(body or extproc.chat_body()))
+
+
+class Call:
+    def __init__(self, context):
+        self.replies = []
+        self.finished = False
+        self.exchange = Exchange(context, self)
+
+    def send(self, message):
+        assert not self.finished
+        self.replies.append(extproc.Reply(message))
+
+    def finish(self):
+        self.finished = True
+
+    def say(self, *messages):
+        """Gives the replies that these messages drew."""
+        before = len(self.replies)
+        for message in messages:
+            self.exchange.receive(bytes(message))
+        return self.replies[before:]
