@@ -1,0 +1,52 @@
+"""Settings written on the InferencePool itself, for platforms that fix the picker's arguments."""
+
+from dataclasses import replace
+from typing import Any, NoReturn, get_args
+
+from msgspec import structs
+
+from epp.config import PoolConfig
+from epp.documents import Document, read_document
+from epp.kube.objects import SETTINGS_ANNOTATION
+from epp.loading import map_paths
+from routing.schema import to_plain
+from routing.settings import Algorithm, PoolSettings
+
+BLOCKS = ("traffic", "rollout", "limits", "queue")
+
+
+def annotated(pool: PoolConfig, annotation: str | None) -> PoolConfig:
+    """The pool with each key that the annotation gives in place of the configured one. Raises ConfigError."""
+    if not annotation or not annotation.strip():
+        return pool
+    document = read_document(annotation.encode(), f"annotation {SETTINGS_ANNOTATION} of pool {pool.inference_pool}")
+    if not isinstance(document.data, dict):
+        raise document.error("expected settings, such as `traffic: {algorithm: Auto}`")
+    data = to_plain({name: getattr(pool, name) for name in PoolSettings.__struct_fields__ if name in ("name", *BLOCKS)})
+    for block, given in document.data.items():
+        if block not in BLOCKS:
+            raise document.error(f"cannot be set here. Use: {', '.join(BLOCKS)}", (str(block),))
+        is_merged = block != "rollout" and isinstance(given, dict)
+        data[block] = _kept(data[block], given) | given if is_merged else given
+    settings = replace(document, data=data).convert(PoolSettings)
+    blocks = {block: getattr(settings, block) for block in document.data}
+    _refuse_files(document, blocks)
+    try:
+        return structs.replace(pool, **blocks)
+    except ValueError as cause:
+        raise document.error(str(cause)) from None
+
+
+def _kept(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Choosing an algorithm drops the blocks of the others."""
+    others = [name.lower() for name in get_args(Algorithm) if given.get("algorithm", name) != name]
+    return {key: value for key, value in configured.items() if key.lower() not in others}
+
+
+def _refuse_files(document: Document, blocks: dict[str, Any]) -> None:
+    """Who may edit a pool must not thereby get to read the picker's token."""
+
+    def refuse(key: str, _: str) -> NoReturn:
+        raise document.error(f"`{key}` names a file, which only the picker's own configuration may do")
+
+    map_paths(tuple(blocks.values()), refuse)

@@ -1,0 +1,41 @@
+"""All that the picker wants of Kubernetes, over one client. Imported only when a pool is there."""
+
+import os
+from collections.abc import AsyncIterator
+from weakref import WeakValueDictionary
+
+from epp.config import Config, PoolConfig
+from epp.kube.access import MetricsGuard
+from epp.kube.api import Api
+from epp.kube.config_map_store import ConfigMapStore
+from epp.kube.discovery import Discovery
+from epp.kube.election import Election
+from epp.loading import DEFAULT_POOL
+from routing.pool import PoolSnapshot
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.api = Api()
+        self.may_read_metrics = MetricsGuard(self.api).status_for
+        self._discoveries: WeakValueDictionary[str, Discovery] = WeakValueDictionary()
+
+    def watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
+        discovery = self._discoveries[pool.name] = Discovery(self.api, pool)
+        return discovery.snapshots()
+
+    def seconds_since_sync(self) -> dict[str, float]:
+        return {pool: discovery.seconds_since_sync() for pool, discovery in self._discoveries.items()}
+
+    def rollout_store(self, pool: PoolConfig) -> ConfigMapStore:
+        return ConfigMapStore(self.api, *self._place_of(pool))
+
+    def election(self, config: Config, service: str | None) -> Election:
+        return Election(self.api, *self._place_of(next(pool for pool in config.pools if pool.on_kubernetes)), service)
+
+    def _place_of(self, pool: PoolConfig) -> tuple[str, str]:
+        """The namespace of the objects that the picker keeps for a pool, and the name that it makes theirs from."""
+        name = pool.inference_pool or pool.name.lower().replace("_", "-")
+        if pool.pods and pool.name == DEFAULT_POOL and (pod := os.environ.get("POD_NAME")):
+            name = pod.rsplit("-", 2)[0]  # The Deployment's, as in the Go EPP: flags give such a pool no name.
+        return pool.namespace or self.api.default_namespace, name

@@ -1,0 +1,49 @@
+"""A pool's rollout state in a ConfigMap, whose `resourceVersion` makes the compare-and-swap."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from epp.kube.api import Api, ApiError, Fields, Kind
+from epp.kube.objects import Version
+from epp.rollouts.store import Stored, StoreError
+
+KEY = "state.json"
+
+
+class _ConfigMap(Fields, frozen=True):
+    metadata: Version
+    data: dict[str, str] = {}
+
+
+CONFIG_MAPS = Kind("v1", "configmaps", _ConfigMap)
+
+
+def config_map_name(pool: str) -> str:
+    return f"{pool}-rollout-state"
+
+
+class ConfigMapStore:
+    def __init__(self, api: Api, namespace: str, pool: str) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._name = config_map_name(pool)
+        self.location = f"ConfigMap {namespace}/{self._name}"
+
+    async def load(self) -> Stored | None:
+        with self._as_store_error():
+            found = await self._api.get(CONFIG_MAPS, self._namespace, self._name)
+        if found and KEY not in found.data:
+            raise StoreError(f"{self.location} has no {KEY}, so it is not the picker's. Rename or delete it.")
+        return Stored(found.data[KEY], found.metadata.resource_version) if found else None
+
+    async def save(self, content: str, replaces: str | None) -> bool:
+        with self._as_store_error():
+            return await self._api.swap(CONFIG_MAPS, self._namespace, self._name, {"data": {KEY: content}}, replaces)
+
+    @contextmanager
+    def _as_store_error(self) -> Iterator[None]:
+        try:
+            yield
+        except ApiError as error:
+            fix = " Let the picker's service account get, create and update it." if error.status == 403 else ""
+            raise StoreError(f"Cannot use {self.location}: {error}.{fix}") from None

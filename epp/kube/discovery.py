@@ -1,0 +1,166 @@
+"""One pool on Kubernetes: mirrors the objects that describe it, and makes a snapshot whenever they change."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+from msgspec import structs
+
+from epp.config import PoolConfig
+from epp.documents import ConfigError
+from epp.kube.annotation import annotated
+from epp.kube.api import Api, Kind, label_selector
+from epp.kube.mirror import Mirror, T
+from epp.kube.objects import OBJECTIVES, OME_SERVICES, PODS, POOLS, REWRITES, InferencePool, OmeService, Pod, PoolRule
+from routing.endpoint import EndpointSpec
+from routing.pool import PoolSnapshot
+from routing.schema import from_plain
+from routing.settings import ModelRewrite, Split
+
+GATHER_CHANGES_S = 0.05  # Between snapshots, so that a burst of pod events makes one.
+OME_SERVICE_LABEL = "ome.io/inferenceservice"
+OME_REVISION_LABEL = "ome.io/revision-hash"
+STALE_CRD = "The InferencePool CRD is older than v1.4.0: it drops `appProtocol`, so gateways use HTTP/1.1."
+STALE_CRD_FIX = "Apply the CRDs of Gateway API Inference Extension v1.4.0 or later, then apply the pool again."
+
+log = logging.getLogger(__name__)
+
+
+class Discovery:
+    def __init__(self, api: Api, config: PoolConfig) -> None:
+        self._api = api
+        self._namespace = config.namespace or api.default_namespace
+        self._config = structs.replace(config, namespace=self._namespace)
+        self._annotated = self._config  # With the last good annotation.
+        self._annotation: tuple[str | None, str] = (None, "")  # The last one read, and what is wrong with it.
+        self._changed = asyncio.Event()
+        self._mirrors: dict[Kind[Any], Mirror[Any]] = {}
+        self._warned: set[str] = set()
+        self._warnings: set[str] = set()
+        self._has_served = False
+
+    def seconds_since_sync(self) -> float:
+        essential = [mirror.synced_at_s for kind, mirror in self._mirrors.items() if kind in (PODS, POOLS)]
+        return time.monotonic() - min(essential, default=time.monotonic())
+
+    async def snapshots(self) -> AsyncIterator[PoolSnapshot]:
+        try:
+            while True:
+                self._changed.clear()
+                self._warned, self._warnings = self._warnings, set()
+                if snapshot := self._snapshot():
+                    self._has_served = True
+                    yield snapshot
+                for warning in sorted(self._warnings - self._warned):
+                    log.warning("%s", warning)
+                await asyncio.sleep(GATHER_CHANGES_S)
+                await self._changed.wait()
+        finally:
+            for mirror in self._mirrors.values():
+                mirror.task.cancel()
+
+    def _snapshot(self) -> PoolSnapshot | None:
+        """None while something is being listed for the first time."""
+        if selected := self._config.pods:
+            pods = self._follow(PODS, labelSelector=selected.selector)
+            return None if pods is None else PoolSnapshot(self._config, _endpoints(pods, selected.ports))
+        name = str(self._config.inference_pool)
+        pools = self._follow(POOLS, fieldSelector=f"metadata.name={name}")
+        objectives, rewrites = self._rules(OBJECTIVES, name), self._rules(REWRITES, name)
+        if pools is None or objectives is None or rewrites is None:
+            return None
+        if not pools:
+            self._stop_following(PODS)
+            self._warnings.add(f"There is no InferencePool {self._namespace}/{name}. `epp doctor` may tell why.")
+            return PoolSnapshot(self._annotated, ()) if self._has_served else None
+        pool = pools[0]
+        labels = pool.spec.selector.match_labels
+        pods = self._follow(PODS, labelSelector=label_selector(labels))
+        ome_services = self._ome_services(labels)
+        settings = self._settings(pool, objectives, rewrites)
+        if pods is None or ome_services is None:
+            return None
+        for service in ome_services:
+            settings = _with_ome_weights(settings, service, labels.get("component", "engine"))
+        return PoolSnapshot(settings, _endpoints(pods, pool.ports))
+
+    def _follow(self, kind: Kind[T], **query: str) -> list[T] | None:
+        mirror = self._mirrors.get(kind)
+        if mirror is None or mirror.query != query:
+            self._stop_following(kind)
+            optional = kind not in (PODS, POOLS)
+            mirror = self._mirrors[kind] = Mirror(
+                self._api, kind, self._namespace, self._changed.set, optional, **query
+            )
+        if mirror.task.done():
+            mirror.task.result()  # A fault of ours must stop the picker, not leave it with a frozen copy.
+        return list(mirror.objects.values()) if mirror.loaded else None
+
+    def _stop_following(self, kind: Kind[T]) -> None:
+        if mirror := self._mirrors.pop(kind, None):
+            mirror.task.cancel()
+
+    def _rules(self, kinds: list[Kind[PoolRule]], pool: str) -> list[PoolRule] | None:
+        groups = [self._follow(kind) for kind in kinds]
+        if None in groups:
+            return None
+        rules = {rule.metadata.name: rule for group in groups for rule in group or () if rule.applies_to(pool)}
+        return sorted(rules.values(), key=lambda rule: (rule.metadata.creation_timestamp, rule.metadata.name))
+
+    def _ome_services(self, labels: dict[str, str]) -> list[OmeService] | None:
+        if OME_SERVICE_LABEL in labels:
+            return self._follow(OME_SERVICES, fieldSelector=f"metadata.name={labels[OME_SERVICE_LABEL]}")
+        self._stop_following(OME_SERVICES)
+        return []
+
+    def _settings(self, pool: InferencePool, objectives: list[PoolRule], rewrites: list[PoolRule]) -> PoolConfig:
+        if (annotation := pool.metadata.annotations.settings) != self._annotation[0]:
+            try:
+                self._annotated, self._annotation = annotated(self._config, annotation), (annotation, "")
+            except ConfigError as cause:
+                self._annotation = annotation, f"Keeping the last good settings. {cause}"
+        if self._annotation[1]:
+            self._warnings.add(self._annotation[1])
+        if pool.spec.app_protocol is None:
+            self._warnings.add(f"{STALE_CRD} {STALE_CRD_FIX}")
+        return structs.replace(
+            self._annotated,
+            app_protocol=pool.spec.app_protocol or self._config.app_protocol,
+            objectives=self._config.objectives | {rule.metadata.name: rule.spec.priority for rule in objectives},
+            model_rewrites=(*self._model_rewrites(rewrites), *self._config.model_rewrites),
+        )
+
+    def _model_rewrites(self, rewrites: list[PoolRule]) -> list[ModelRewrite]:
+        rules = []
+        for rewrite in rewrites:
+            for rule in rewrite.spec.rules:
+                targets = rule.get("targets", [])
+                # The CRD lets some targets go without a weight. The Go EPP never draws those.
+                if any("weight" in target for target in targets):
+                    targets = [{"weight": 0} | target for target in targets]
+                try:
+                    rules.append(from_plain(rule | {"name": rewrite.metadata.name, "targets": targets}, ModelRewrite))
+                except msgspec.ValidationError as cause:
+                    self._warnings.add(f"Skipping a rule of InferenceModelRewrite {rewrite.metadata.name}: {cause}.")
+        return rules
+
+
+def _endpoints(pods: list[Pod], ports: tuple[int, ...]) -> tuple[EndpointSpec, ...]:
+    return tuple(endpoint for pod in pods for endpoint in pod.endpoints(ports))
+
+
+def _with_ome_weights(settings: PoolConfig, service: OmeService, component: str) -> PoolConfig:
+    """OME names a revision `<service>-<component>-rev-<hash>`, and shortens a long name at its start."""
+    status = service.status.components.get(component)
+    weights: dict[str, float] = {
+        target.revision_name.rpartition("-rev-")[2]: target.percent
+        for target in (status.traffic if status else ())
+        if target.percent > 0 and "-rev-" in target.revision_name
+    }
+    if not weights:
+        return settings
+    split = Split(OME_REVISION_LABEL, weights, settings.traffic.split and settings.traffic.split.key)
+    return structs.replace(settings, traffic=structs.replace(settings.traffic, split=split), rollout=None)

@@ -1,0 +1,137 @@
+"""Leader election on a Lease, the same one that the Go EPP uses, so the two take turns during a swap.
+
+Traffic reaches the leader in one of two ways. Behind a Service with a selector, standbys report not ready. A Deployment
+of such pods is never fully available, so it can only be recreated. Behind a Service with none, every replica is ready,
+and the leader writes itself in as the Service's one endpoint.
+
+Two leaders for a moment cost only cache hits. So a leader that cannot reach the API server goes on serving.
+"""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from msgspec import structs
+
+from epp.documents import ConfigError
+from epp.kube.api import Api, ApiError, Fields, Kind
+from epp.kube.objects import SERVICES, Object, Version
+from routing.schema import to_plain
+
+LEASE_DURATION_S = 8
+ROUND_S = 1.5  # Well within the shutdown delay, so a standby takes over while the old leader still takes requests.
+
+log = logging.getLogger(__name__)
+
+
+class _LeaseSpec(Fields, frozen=True):
+    holder_identity: str = ""
+    lease_duration_seconds: int = LEASE_DURATION_S
+    acquire_time: str | None = None
+    renew_time: str | None = None
+    lease_transitions: int = 0
+
+
+class _Lease(Fields, frozen=True):
+    metadata: Version
+    spec: _LeaseSpec = _LeaseSpec()
+
+
+LEASES = Kind("coordination.k8s.io/v1", "leases", _Lease)
+ENDPOINT_SLICES = Kind("discovery.k8s.io/v1", "endpointslices", Object)
+
+
+class Election:
+    def __init__(self, api: Api, namespace: str, pool: str, service: str | None) -> None:
+        self.is_leader = False
+        self._api = api
+        self._namespace = namespace
+        self._name = f"epp-{namespace}-{pool}.llm-d.ai"
+        self._service = service
+        # A pod's name lets its restarted container go on as leader at once.
+        self._identity = os.environ.get("POD_NAME") or f"{socket.gethostname()}_{uuid.uuid4()}"
+        self._pod_ip = os.environ.get("POD_IP", "")
+        self._seen: tuple[_Lease | None, float] | None = None  # The Lease, and since when it has stood unchanged.
+        if service and not self._pod_ip:
+            raise ConfigError("--leader-service needs the variable POD_IP. Set it from the field `status.podIP`.")
+
+    @property
+    def may_be_ready(self) -> bool:
+        return self.is_leader or self._service is not None
+
+    async def run(self, synced: asyncio.Event, stopping: asyncio.Event) -> None:
+        """Stands for election until `stopping` is set, and sets it when another replica takes the Lease away."""
+        await synced.wait()
+        problem = ""
+        while not stopping.is_set():
+            try:
+                await self._round(stopping)
+                problem = ""
+            except ApiError as error:
+                self._seen = None  # The holder could not renew meanwhile either.
+                if problem != (problem := str(error)):
+                    advice = " Give the picker's service account that right." if error.status == 403 else ""
+                    log.error("Leader election is stuck: %s.%s", error, advice)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stopping.wait(), ROUND_S)
+        with suppress(ApiError):
+            await self._release()
+
+    async def _round(self, stopping: asyncio.Event) -> None:
+        lease = await self._api.get(LEASES, self._namespace, self._name)
+        spec = lease.spec if lease else _LeaseSpec()
+        if self._seen is None or self._seen[0] != lease:
+            self._seen = lease, time.monotonic()
+        if spec.holder_identity not in ("", self._identity):
+            if self.is_leader:
+                # Proxies keep their connections to a replica that is merely not ready. Stopping moves them.
+                log.error("%s has taken the Lease %s, so this replica stops", spec.holder_identity, self._name)
+                self.is_leader = False
+                stopping.set()
+                return
+            # By our own clock: the holder's timestamps come from another.
+            if time.monotonic() - self._seen[1] < spec.lease_duration_seconds:
+                return
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        if spec.holder_identity != self._identity:
+            spec = _LeaseSpec(self._identity, acquire_time=now, lease_transitions=spec.lease_transitions + bool(lease))
+        if await self._write(lease, structs.replace(spec, renew_time=now)):
+            if not self.is_leader:
+                log.info("Leading, as %s", self._identity)
+            self.is_leader = True
+            if self._service:
+                await self._become_the_endpoint(self._service)
+
+    async def _release(self) -> None:
+        self.is_leader = False
+        lease = await self._api.get(LEASES, self._namespace, self._name)
+        if lease and lease.spec.holder_identity == self._identity:
+            await self._write(lease, structs.replace(lease.spec, holder_identity="", lease_duration_seconds=1))
+
+    async def _write(self, lease: _Lease | None, spec: _LeaseSpec) -> bool:
+        version = lease.metadata.resource_version if lease else None
+        return await self._api.swap(LEASES, self._namespace, self._name, {"spec": to_plain(spec)}, version)
+
+    async def _become_the_endpoint(self, name: str) -> None:
+        service = await self._api.get(SERVICES, self._namespace, name)
+        if service is None:
+            raise ApiError(f"there is no Service {name}, which --leader-service names")
+        labels = {"kubernetes.io/service-name": name, "endpointslice.kubernetes.io/managed-by": "inference-picker"}
+        owner = {"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.metadata.uid}
+        endpoint_slice = {
+            "apiVersion": ENDPOINT_SLICES.api_version,
+            "kind": "EndpointSlice",
+            "metadata": {"name": name, "labels": labels, "ownerReferences": [owner]},
+            "addressType": "IPv6" if ":" in self._pod_ip else "IPv4",
+            "endpoints": [{"addresses": [self._pod_ip], "conditions": {"ready": True}}],
+            "ports": [
+                {"name": port.name, "port": port.target_port, "appProtocol": port.app_protocol}
+                for port in service.spec.ports
+            ],
+        }
+        await self._api.apply(ENDPOINT_SLICES, self._namespace, name, endpoint_slice)

@@ -1,0 +1,31 @@
+import pytest
+
+from epp.kube.api import Api
+from tests.support.kube import api_server
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("kube")) as server:
+        yield server
+
+
+@pytest.fixture
+def namespace(server):
+    return server.namespace()
+
+
+@pytest.fixture
+async def connect(monkeypatch):
+    """Makes a client in this process, from the environment that a child process would be given."""
+    clients = []
+
+    def connect(environment):
+        for name in "KUBECONFIG", "NAMESPACE":
+            monkeypatch.setenv(name, environment[name])
+        clients.append(Api())
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        await client.close()
