@@ -25,6 +25,7 @@ class Ticket:
     hash_key: str | None = None
     caller_key: str | None = None
     set_cookie: str | None = None
+    session_header: tuple[str, str] | None = None  # For the response.
     side: str | None = None
     side_was_empty: bool = False  # Its own side could not serve, so it went to another.
     waited_for: str | None = None
@@ -53,7 +54,6 @@ class Choice:
     columns: Sequence[str] = ()
     figures: Sequence[Sequence[float]] = ()  # A row for each of `ranked`.
     expected_ttft_s: float | None = None
-    prefill_on: Endpoint | None = None  # Where prefill and decode are split.
 
 
 @dataclass(slots=True, eq=False)
@@ -74,6 +74,10 @@ class Lease:
     released_at_s: float | None = None
     response_id: str | None = None
     outcome: Outcome | None = None
+
+    @property
+    def uncached_bytes(self) -> int:
+        return self.ticket.request.prompt.size_bytes - self.cached_bytes
 
     def served_by(self, address: str) -> None:
         if address != self.endpoint.address and self.outcome is None:

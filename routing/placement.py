@@ -10,7 +10,10 @@ from routing.endpoint import Endpoint
 from routing.hashing import HashRings
 from routing.lease import Choice, Ticket
 from routing.request import Reason, Refusal
+from routing.roles import selected
 from routing.saturation import is_saturated
+from routing.scored import Memory, blend
+from routing.scored_signals import Signals
 from routing.settings import Split
 from routing.wait_queue import Wait
 
@@ -43,11 +46,15 @@ class Placement:
         self.draw = StickyDraw("split:", pool.rng)
         self.split: Split | None = None
         self.sides: dict[str | None, Side] = {}
-        self._everyone = Side([])
+        self._everyone = Side([])  # That answers requests.
+        self._prefillers = Side([])
+        self._prefill_memory = Memory()
 
     def regroup(self, split: Split | None) -> None:
         self.split = split
-        endpoints = list(self._pool.endpoints.values())
+        traffic, members = self._pool.settings.traffic, self._pool.endpoints.values()
+        self._prefillers = Side(selected(members, traffic.prefill.selector) if traffic.prefill else [])
+        endpoints = selected(members, traffic.answering)
         if endpoints != self._everyone.endpoints:
             self._everyone = Side(endpoints)
         groups: dict[str | None, list[Endpoint]] = {}
@@ -60,7 +67,7 @@ class Placement:
 
     def place(self, ticket: Ticket, may_hold: bool) -> Choice | Wait | Refusal:
         pool, now_s = self._pool, self._pool.clock()
-        if not pool.endpoints:
+        if not self._everyone.endpoints:
             return Wait.EMPTY_POOL
         if pool.settings.queue.flow_control and not pool.draining and is_saturated(pool):
             return Wait.SATURATED
@@ -98,7 +105,26 @@ class Placement:
             candidates = self._spare_the_new(ticket, candidates, now_s)
         if pool.policy.shortlists and len(candidates) > SHORTLIST_HOLDERS + SHORTLIST_SAMPLE:
             candidates = self._shortlist(ticket, side, candidates)
+            ticket.narrowed.append(("not in the sample of a large pool", candidates))
         return pool.policy.choose(ticket, candidates, may_hold) or Wait.CHOICE
+
+    def place_prefill(self, ticket: Ticket, decoder: Endpoint) -> Choice | None:
+        """With None, the decoder computes the prompt itself."""
+        pool, prefill, candidates = self._pool, self._pool.settings.traffic.prefill, self._prefillers.endpoints
+        if not prefill or not ticket.request.body_bytes:
+            return None
+        alone = Signals(pool, ticket, [decoder])
+        if alone.prompt_tokens < prefill.min_prompt_tokens or alone.uncached_tokens[0] < prefill.min_uncached_tokens:
+            return None
+        if pool.troubled:
+            candidates = [e for e in candidates if e.health.accepts(pool.clock())]
+        if self.split:  # Another revision's KV cache may not fit this one's engine.
+            candidates = [e for e in candidates if e.spec.labels.get(self.split.label) in (ticket.side, None)]
+        if len(candidates) > SHORTLIST_HOLDERS + SHORTLIST_SAMPLE:
+            candidates = self._shortlist(ticket, self._prefillers, candidates)
+        return (
+            blend(Signals(pool, ticket, candidates), prefill.scored, self._prefill_memory, []) if candidates else None
+        )
 
     def _has_slot(self, endpoint: Endpoint) -> bool:
         limit = self._pool.settings.limits.max_concurrent_requests
@@ -170,9 +196,7 @@ class Placement:
         eligible = side.members if len(candidates) == len(side.endpoints) else set(candidates)
         holders = filter(eligible.__contains__, self._pool.index.best_holders(ticket.blocks))
         sample = self._pool.rng.choices(candidates, k=SHORTLIST_SAMPLE)
-        shortlist = list(dict.fromkeys([*islice(holders, SHORTLIST_HOLDERS), *sample]))
-        ticket.narrowed.append(("not in the sample of a large pool", shortlist))
-        return shortlist
+        return list(dict.fromkeys([*islice(holders, SHORTLIST_HOLDERS), *sample]))
 
 
 def _keep(ticket: Ticket, candidates: list[Endpoint], test: Callable[[Endpoint], bool], why_not: str) -> list[Endpoint]:

@@ -115,9 +115,10 @@ class Pool:
             self.queue.admit(ticket)
 
     def grant(self, ticket: Ticket, choice: Choice) -> None:
+        prefill = self.placement.place_prefill(ticket, choice.ranked[0])
         lease = self.book(ticket, choice)
-        if choice.prefill_on:
-            lease.prefill = self.book(ticket, Choice([choice.prefill_on], choice.by), shadow=True, is_prefill=True)
+        if prefill:
+            lease.prefill = self.book(ticket, prefill, shadow=True, is_prefill=True)
         ticket.decide(lease)
 
     def book(self, ticket: Ticket, choice: Choice, shadow: bool = False, is_prefill: bool = False) -> Lease:
@@ -154,6 +155,7 @@ class Pool:
 
     def first_token(self, lease: Lease) -> None:
         lease.first_token_at_s = self.clock()
+        lease.endpoint.pending_bytes -= lease.uncached_bytes
         lease.endpoint.unscraped_leases.discard(lease)
         if lease.prefill:
             lease.prefill.release(Outcome())
@@ -239,9 +241,13 @@ class Pool:
         self.leased_bytes += size_bytes
         lease.cached_bytes = min(size_bytes, bytes_in(self.index.held_blocks(endpoint, ticket.blocks)))
         self.index.touch(endpoint, ticket.blocks, now_s)
+        if lease.first_token_at_s is None:
+            endpoint.pending_bytes += lease.uncached_bytes
 
     def _give_back(self, lease: Lease) -> None:
         del lease.endpoint.leases[lease]
+        if lease.first_token_at_s is None:
+            lease.endpoint.pending_bytes -= lease.uncached_bytes
         lease.endpoint.unscraped_leases.discard(lease)
         self.leased_requests -= 1
         self.leased_bytes -= lease.ticket.request.prompt.size_bytes

@@ -4,8 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from routing.roles import DECODE_ROLE, LabelRule, Prefill
 from routing.rollout_settings import Rollout
 from routing.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight
+from routing.scored_settings import Scoring
 
 Algorithm = Literal["Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random"]
 
@@ -68,12 +70,21 @@ class Traffic(Settings, frozen=True):
     consistent_hash: ConsistentHash | None = None
     endpoint_override: EndpointOverride | None = None
     split: Split | None = None
+    scored: Scoring | None = None
+    selector: tuple[LabelRule, ...] | None = None  # Only these endpoints answer requests.
+    prefill: Prefill | None = None
 
     def __post_init__(self) -> None:
         if self.algorithm == "ConsistentHash" and not self.consistent_hash:
             raise ValueError("algorithm ConsistentHash needs a `consistentHash` block (MissingConsistentHashSpec)")
         if self.algorithm != "ConsistentHash" and self.consistent_hash:
             raise ValueError("`consistentHash` needs `algorithm: ConsistentHash` (UnexpectedConsistentHashSpec)")
+        if self.algorithm != "Scored" and self.scored:
+            raise ValueError("`scored` needs `algorithm: Scored`")
+
+    @property
+    def answering(self) -> tuple[LabelRule, ...]:
+        return (DECODE_ROLE,) if self.selector is None and self.prefill else self.selector or ()
 
 
 class ModelName(Settings, frozen=True):

@@ -77,6 +77,8 @@ class Relay:
         ticket, own = self._lease.ticket, []
         if ticket.set_cookie:
             own.append(("set-cookie", ticket.set_cookie))
+        if ticket.session_header:
+            own.append(ticket.session_header)
         if self._config.reveal_endpoint:
             own.append(("x-epp-endpoint", self._lease.endpoint.address))
             if ticket.side is not None:
