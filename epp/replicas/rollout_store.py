@@ -1,0 +1,38 @@
+"""A pool's rollout state in the store, so that replicas off Kubernetes run one rollout between them."""
+
+from collections.abc import Awaitable
+from typing import Any
+
+from valkey.asyncio import Valkey
+
+from epp.replicas.link import STORE_ERRORS
+from epp.replicas.settings import Store
+from epp.rollouts.store import Stored, StoreError
+
+_COMPARE_AND_SWAP = """
+if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[2])
+return 1
+"""
+
+
+class ValkeyStore:
+    def __init__(self, client: Valkey, store: Store, pool: str) -> None:
+        self._client = client
+        self._key = f"epp:{store.group}:rollout:{pool}"
+        self.location = f"key {self._key} at {store.url}"
+
+    async def load(self) -> Stored | None:
+        content = await self._call("GET", self._key)
+        # The content is small, so it serves as its own version.
+        return None if content is None else Stored(content.decode(), content.decode())
+
+    async def save(self, content: str, replaces: str | None) -> bool:
+        return bool(await self._call("EVAL", _COMPARE_AND_SWAP, 1, self._key, replaces or "", content))
+
+    async def _call(self, *command: str | int) -> Any:
+        try:
+            reply: Awaitable[Any] = self._client.execute_command(*command)  # type: ignore[no-untyped-call]
+            return await reply
+        except STORE_ERRORS as cause:
+            raise StoreError(f"{self.location} cannot be reached: {cause}") from None
