@@ -37,3 +37,6 @@ class Admin:
                 "Start one, or give its --admin-host and --admin-port."
             ) from None
         raise ConfigError(printable(response.text[:1000]))
+
+
+THIS_MACHINE = Admin()  # The default of each command's `admin`.

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from importlib.resources import files
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 from epp.admin.guard import Guard, is_loopback
 from epp.documents import ConfigError
@@ -17,9 +19,14 @@ from routing.address import join_address
 # Returns what msgspec can encode, or raises HTTPException with words for the operator.
 Handler = Callable[[Request], Awaitable[object]]
 
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
 _HEADERS = {
     "cache-control": "no-store",
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
 }
 
@@ -29,7 +36,7 @@ class AdminServer:
         if options.admin_port is not None and not is_loopback(options.admin_host) and not options.admin_token:
             raise ConfigError("The admin port would listen beyond loopback, which needs a token. Set EPP_ADMIN_TOKEN.")
         self._options = options
-        self._app = Starlette()
+        self._app = Starlette(routes=[Route(path, _page_file(*file), methods=["GET"]) for path, file in _PAGE.items()])
         self.port = options.admin_port
         # Each gives a line about the named pool, or None, for `epp status` and the page to show under its key.
         self.notes: dict[str, Callable[[str], str | None]] = {}
@@ -54,3 +61,7 @@ class AdminServer:
         app = Guard(self._app, options.admin_token)
         async with serving(app, options.admin_host, options.admin_port, "--admin-port") as self.port:
             yield
+
+
+def _page_file(name: str, media_type: str) -> Response:
+    return Response((files("epp.admin") / "page" / name).read_bytes(), 200, _HEADERS, media_type)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
@@ -82,9 +82,11 @@ class Metrics:
 def _lines(family: _Family) -> Iterator[str]:
     reading = family.read()
     if isinstance(reading, Mapping):
-        reading = list(reading.items())
+        reading = reading.items()
     elif isinstance(reading, int | float):
         reading = [((), reading)]
+    if isinstance(reading, Collection):
+        reading = list(reading)  # It may change during a pause.
     series: dict[Labels, Any] = {}
     yield from _add_up(reading or (), series)
     yield from _written(family, family.name, family.labels, series)

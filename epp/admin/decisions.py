@@ -1,0 +1,150 @@
+"""Recent decisions, kept as the references that routing made anyway, and put into words only when asked for.
+
+A record names no header, key or prompt, so a finished request's credentials are not kept alive by it.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from epp.extproc.local_replies import LocalReply, status_of
+from routing.endpoint import Endpoint
+from routing.lease import Choice, Lease, Observer, Ticket
+from routing.request import Outcome, Refusal, Request
+from routing.router import Router
+
+REMEMBERED_DECISIONS = 4096
+MAX_TEXT = 200  # Of what a client wrote.
+
+
+@dataclass(slots=True)
+class Decision:
+    id: str
+    model: str
+    target_model: str
+    tenant: str
+    priority: int
+    pool: str | None
+    side: str | None
+    side_was_empty: bool
+    prompt_bytes: int
+    arrived_at_s: float
+    waited_for: str | None
+    narrowed: list[tuple[str, Sequence[Endpoint]]]
+    decided_at_s: float
+    state: str
+    choice: Choice | None = None
+    endpoint: Endpoint | None = None
+    cached_bytes: int = 0
+    first_token_at_s: float | None = None
+    released_at_s: float | None = None
+    outcome: Outcome | None = None
+    refusal: str | None = None
+
+    @classmethod
+    def of(cls, ticket: Ticket, decided_at_s: float, state: str) -> "Decision":
+        request = ticket.request
+        return cls(
+            request.id[:MAX_TEXT],
+            request.model[:MAX_TEXT],
+            ticket.model[:MAX_TEXT],
+            request.tenant[:MAX_TEXT],
+            ticket.priority,
+            ticket.pool.name if ticket.pool else None,
+            ticket.side,
+            ticket.side_was_empty,
+            request.prompt.size_bytes,
+            ticket.arrived_at_s,
+            ticket.waited_for,
+            ticket.narrowed,
+            decided_at_s,
+            state,
+        )
+
+    @classmethod
+    def of_lease(cls, lease: Lease) -> "Decision":
+        outcome = lease.outcome
+        state = "running" if outcome is None else "answered" if outcome.complete else "cut short"
+        decision = cls.of(lease.ticket, lease.booked_at_s, state)
+        decision.choice, decision.endpoint, decision.cached_bytes = lease.choice, lease.endpoint, lease.cached_bytes
+        decision.first_token_at_s, decision.released_at_s = lease.first_token_at_s, lease.released_at_s
+        decision.outcome = outcome
+        return decision
+
+    @property
+    def ttft_s(self) -> float | None:
+        """From the pick, as a policy predicts it."""
+        return None if self.first_token_at_s is None else self.first_token_at_s - self.decided_at_s
+
+    @property
+    def expected_cached(self) -> float | None:
+        return self.cached_bytes / self.prompt_bytes if self.choice and self.prompt_bytes else None
+
+    @property
+    def cached(self) -> float | None:
+        usage = (self.outcome or Outcome()).usage
+        return (
+            usage.cached_tokens / usage.input_tokens if usage.cached_tokens is not None and usage.input_tokens else None
+        )
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "state": self.state,
+            "status": self.outcome and self.outcome.status,
+            "refusal": self.refusal,
+            "model": self.model,
+            "side": self.side,
+            "endpoint": self.endpoint and self.endpoint.name,
+            "by": self.choice and self.choice.by,
+            "waited_s": self.decided_at_s - self.arrived_at_s if self.waited_for else 0,
+            "ttft_s": self.ttft_s,
+            "expected_cached": self.expected_cached,
+            "cached": self.cached,
+        }
+
+
+class Decisions(Observer):
+    """Remembers requests that have ended. Those that wait or run are looked up where the router has them."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._ended: deque[Decision] = deque(maxlen=REMEMBERED_DECISIONS)
+
+    def released(self, lease: Lease, outcome: Outcome) -> None:
+        if not lease.shadow:
+            self._ended.append(Decision.of_lease(lease))
+
+    def refused(self, ticket: Ticket, refusal: Refusal) -> None:
+        self._remember_refusal(ticket, status_of(refusal), f"{refusal.reason.value}: {refusal.message}")
+
+    def cancelled(self, ticket: Ticket) -> None:
+        self._ended.append(Decision.of(ticket, self._router.clock(), "left while waiting"))
+
+    def turned_away(self, request: Request, reply: LocalReply) -> None:
+        ticket = Ticket(request, self._router.clock(), None, model=request.model)
+        self._remember_refusal(ticket, reply.status, reply.code)
+
+    def find(self, request_id: str) -> Decision | None:
+        """A client may use one id twice: a request in progress comes first, then the last to end."""
+        request_id = request_id[:MAX_TEXT]
+        for pool in self._router.pools.values():
+            for ticket in pool.queue:
+                if ticket.request.id[:MAX_TEXT] == request_id:
+                    return Decision.of(ticket, self._router.clock(), "waiting")
+            for endpoint in pool.endpoints.values():
+                for lease in endpoint.leases:
+                    if not lease.shadow and lease.ticket.request.id[:MAX_TEXT] == request_id:
+                        return Decision.of_lease(lease)
+        return next((decision for decision in reversed(self._ended) if decision.id == request_id), None)
+
+    def latest(self, count: int) -> list[Decision]:
+        """Of those that have ended, the last first."""
+        return list(islice(reversed(self._ended), count))
+
+    def _remember_refusal(self, ticket: Ticket, status: int, why: str) -> None:
+        decision = Decision.of(ticket, self._router.clock(), "refused")
+        decision.outcome, decision.refusal = Outcome(status), why
+        self._ended.append(decision)

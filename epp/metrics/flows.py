@@ -1,0 +1,84 @@
+"""Request metrics are kept for each flow: a model, its rewrite, a tenant and a priority.
+
+Clients choose most of these, so the number of flows is bounded. Configured names always keep their own.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from epp.metrics.page import Histogram, Labels
+from routing.lease import Ticket
+from routing.request import DEFAULT_TENANT
+from routing.router import Router
+
+MAX_FLOWS = 200  # Each is about 50 KB of the page.
+MAX_LABEL_CHARACTERS = 200
+OTHER = "other"
+FLOW_LABELS = ("model_name", "target_model_name", "fairness_id", "priority")
+
+# The Go EPP's bounds, so that both can be in one histogram during a move. Its 32778 included.
+TTFT_S = (0.005, 0.025, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1, 1.25, 1.5, 2, 3, 4, 5, 6, 8, 10, 15, 20, 30, 45, 60, 120)
+DURATION_S = (*TTFT_S, 180, 240, 300, 360, 480, 600, 900, 1200, 1800, 2700, 3600)
+WAIT_S = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_NTPOT_S = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
+_TPOT_S = (0.0005, 0.00205, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.125, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1, 2)
+_REQUEST_BYTES = tuple(2**n for n in range(6, 31))
+_OUTPUT_TOKENS = (1, *(2**n for n in range(3, 14)))
+_RESPONSE_BYTES = (*_OUTPUT_TOKENS, 16384, 32778, 65536)
+_INPUT_TOKENS = (*_RESPONSE_BYTES, *(2**n for n in range(17, 21)))
+
+
+class Flow:
+    def __init__(self, labels: Labels) -> None:
+        self.labels = labels
+        self.requests = 0
+        self.errors: Counter[str] = Counter()
+        self.waits: dict[tuple[str, str], Histogram] = {}  # By pool and outcome.
+        self.request_bytes = Histogram(_REQUEST_BYTES)
+        self.response_bytes = Histogram(_RESPONSE_BYTES)
+        self.input_tokens = Histogram(_INPUT_TOKENS)
+        self.output_tokens = Histogram(_OUTPUT_TOKENS)
+        self.cached_tokens = Histogram(_INPUT_TOKENS)
+        self.duration_s = Histogram(DURATION_S)
+        self.ttft_s = Histogram(TTFT_S)
+        self.ntpot_s = Histogram(_NTPOT_S)
+        self.tpot_s = Histogram(_TPOT_S)
+
+
+class Flows:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._flows: dict[tuple[str, str, str, int], Flow] = {}
+        self._models: set[str] = set()
+        self._tenants: set[str] = set()
+
+    def all(self) -> list[Flow]:
+        return list(self._flows.values())
+
+    def configure(self, tenants: Iterable[str]) -> None:
+        self._tenants = {DEFAULT_TENANT, *tenants}
+        self._models = {""}
+        for pool in self._router.pools.values():
+            self._models.update(pool.settings.models)
+            for rule in pool.settings.model_rewrites:
+                self._models.update(match.model.value for match in rule.matches)
+                self._models.update(target.model_rewrite for target in rule.targets)
+
+    def of(self, ticket: Ticket) -> Flow:
+        request = ticket.request
+        return self._flows.get((request.model, ticket.model, request.tenant, ticket.priority)) or self._open(ticket)
+
+    def _open(self, ticket: Ticket) -> Flow:
+        # A request that no pool takes must not use up the room of those that one does.
+        has_room = len(self._flows) < MAX_FLOWS and ticket.pool is not None
+        adapters = ticket.pool.adapters if ticket.pool else ()
+
+        def label(name: str, configured: bool) -> str:
+            return name if configured or (has_room and len(name) <= MAX_LABEL_CHARACTERS) else OTHER
+
+        model, target = (label(m, m in self._models or m in adapters) for m in (ticket.request.model, ticket.model))
+        tenant = label(ticket.request.tenant, ticket.request.tenant in self._tenants)
+        key = model, target, tenant, ticket.priority
+        if key not in self._flows:
+            self._flows[key] = Flow((model, target, tenant, str(ticket.priority)))
+        return self._flows[key]
