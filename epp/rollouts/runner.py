@@ -1,0 +1,191 @@
+"""Drives one pool's rollout. Every replica runs this: each change is saved by compare-and-swap, and all follow it.
+
+Giving a canary more traffic needs the store. Taking traffic away does not.
+"""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from epp.fleet import config_of
+from epp.rollouts import promql
+from epp.rollouts.saved_state import SavedState
+from epp.rollouts.store import StateStore, StoreError
+from routing import rollout
+from routing.endpoint import EndpointSpec
+from routing.pool import Pool
+from routing.rollout import NotAllowed, Run, State
+from routing.rollout_measures import Measures
+from routing.rollout_settings import Canary, Rollout
+
+TICK_S = 1.0
+SAVE_ATTEMPTS = 5
+# A listed endpoint may still be loading its model. It counts once it is scraped, or has had time to refuse a scrape.
+UNSCRAPED_FOR_S = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, name: str, settings: Rollout, store: StateStore, serving: Sequence[EndpointSpec]) -> None:
+        self.name = name
+        self.settings = settings
+        self.state: State | None = None
+        self.problem: str | None = None
+        self.measures = Measures(name, time.monotonic)
+        self.pool: Pool | None = None  # The router makes it after the state is first loaded.
+        self._saved = SavedState(store)
+        self._serving = self._endpoints = serving  # Those from before the rollout, and those of now.
+        self._changing = asyncio.Lock()
+        self._started_at_s = time.monotonic()
+        self._sampled_at_s = float("-inf")
+        self._window: object = None
+
+    @property
+    def plan(self) -> Canary:
+        return self.settings.plan
+
+    def expect(self, settings: Rollout, endpoints: Sequence[EndpointSpec]) -> None:
+        """Hears of a change before the router does."""
+        self.settings, self._endpoints = settings, endpoints
+        before = rollout.stopgap(settings, self._serving)
+        if not self._serving or before.stable not in rollout.revisions(before.label, endpoints):
+            self._serving = endpoints
+        self.steer()
+
+    def steer(self) -> None:
+        state = self.state or rollout.stopgap(self.settings, self._serving)
+        if self.pool:
+            present = rollout.revisions(state.label, (endpoint.spec for endpoint in self.pool.endpoints.values()))
+            if (split := rollout.split_of(state, present)) != self.pool.placement.split:
+                self.pool.steer(split)
+
+    def present(self, state: State) -> Counter[str]:
+        return rollout.revisions(state.label, self._endpoints)
+
+    async def run(self) -> None:
+        while True:
+            await self.tick()
+            await asyncio.sleep(TICK_S)
+
+    async def tick(self) -> None:
+        await self.attempt(self.advance)
+        if judge := await self._sample():
+            await self.attempt(lambda state: self.advance(judge(state)))
+
+    async def attempt(self, decide: Callable[[State], State]) -> None:
+        try:
+            await self.change(decide)
+        except (StoreError, NotAllowed) as cause:
+            problem = f"{str(cause).rstrip('.')}."
+            if problem != self.problem and self.pool:
+                log.error("The `rollout` of pool %s cannot go on: %s", self.name, problem)
+            self.problem = problem
+        else:
+            self.problem = None
+
+    async def change(self, decide: Callable[[State], State]) -> None:
+        async with self._changing:
+            try:
+                for _ in range(SAVE_ATTEMPTS):
+                    await self._follow()
+                    if not (state := self._current()):
+                        return
+                    decided = decide(state)
+                    if decided == self._saved.state or await self._saved.save(decided):
+                        self._adopt(decided)
+                        return
+            except StoreError:
+                if state := self.state:
+                    decided = decide(state)
+                    self._adopt(state if _gives_traffic(state, decided) else decided)
+                raise
+            raise StoreError("other replicas kept changing the state. Try again")
+
+    async def _follow(self) -> None:
+        known = self._saved.state
+        await self._saved.load()
+        if (stored := self._saved.state) and stored != known:
+            if self.state and stored.run and stored.run.revision in self.state.rolled_back:
+                stored = rollout.roll_back(stored, "a replica had done so, but the store did not show it")
+            self._adopt(stored)
+
+    def _current(self) -> State | None:
+        if self.state and self.settings.revision_label in (None, self.state.label):
+            return self.state
+        unasked = self.settings.stable_revision is None and not self.state
+        endpoints = self._serving if unasked else self._endpoints
+        return rollout.begin(self.settings, endpoints) if endpoints else None
+
+    def _adopt(self, state: State) -> None:
+        earlier, self.state = self.state, state
+        self.steer()
+        if (line := rollout.describe(state, self.plan)) != (earlier and rollout.describe(earlier, self.plan)):
+            alarming = rollout.phase_of(state, self.plan) in ("Failed", "RolledBack")
+            log.log(logging.WARNING if alarming else logging.INFO, "Rollout of pool %s: %s", self.name, line)
+        run, analysis = state.run, rollout.running_analysis(state, self.plan)
+        warm = run and analysis and time.time() >= run.since + analysis.initial_delay
+        window = state.label, state.stable, run and (run.revision, run.since, run.concluded_at), warm
+        if window != self._window:
+            self._window = window
+            self.measures.open_window(state.label, state.stable, run.revision if run else None)
+
+    def advance(self, state: State) -> State:
+        now_s = time.monotonic()
+        ready = [
+            endpoint.spec
+            for endpoint in (self.pool.endpoints.values() if self.pool else ())
+            if not endpoint.health.set_aside
+            and (endpoint.load or now_s >= max(endpoint.joined_at_s, self._started_at_s) + UNSCRAPED_FOR_S)
+        ]
+        # Just after a start nothing is known to be ready, which must not undo or time out a step.
+        if not ready and now_s < self._started_at_s + UNSCRAPED_FOR_S:
+            return state
+        return rollout.advance(
+            state, self.plan, self.present(state), rollout.revisions(state.label, ready), time.time()
+        )
+
+    async def _sample(self) -> Callable[[State], State] | None:
+        """If a sample is due, takes it, and gives the change that it calls for."""
+        state, pool, plan, now_s = self.state, self.pool, self.plan, time.monotonic()
+        if not (state and pool and (run := state.run) and (analysis := rollout.running_analysis(state, plan))):
+            return None
+        waited_s = now_s - self._sampled_at_s
+        if any(metric.measure for metric in analysis.metrics):
+            waited_s = min(waited_s, now_s - self.measures.opened_at_s)
+        overdue_s = min(time.time() - rollout.sample_due_at(run, analysis), waited_s - analysis.interval)
+        if overdue_s < 0:
+            return None
+        results = self.measures.results(pool, analysis)
+        if rollout.verdict_of(results) is None and overdue_s < 2 * TICK_S:
+            return None  # A replica that saw more of the traffic may know better.
+        self._sampled_at_s = now_s
+        if queries := [metric for metric in analysis.metrics if metric.query]:
+            results += await promql.query_all(plan.prometheus, queries, self._placeholders(pool, state, run))
+
+        def judge(latest: State) -> State:
+            still_ours = latest.run == run and rollout.running_analysis(latest, self.plan) == analysis
+            return rollout.sampled(latest, self.plan, results, time.time()) if still_ours else latest
+
+        return judge
+
+    def _placeholders(self, pool: Pool, state: State, run: Run) -> dict[str, str | None]:
+        labels = self._endpoints[0].labels if self._endpoints else {}
+        service, component = labels.get("ome.io/inferenceservice", self.name), labels.get("component", "engine")
+        return {
+            "CanaryRevision": run.revision,
+            "StableRevision": state.stable,
+            "CanaryService": f"{service}-{component}-rev-{run.revision}",
+            "StableService": f"{service}-{component}-rev-{state.stable}",
+            "ISVCName": service,
+            "Component": component,
+            "Namespace": config_of(pool).namespace,
+        }
+
+
+def _gives_traffic(before: State, after: State) -> bool:
+    if after.stable != before.stable:
+        return True
+    return after.run is not None and after.run.traffic > (before.run.traffic if before.run else 0)

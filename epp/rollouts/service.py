@@ -1,0 +1,175 @@
+"""Keeps a runner for each pool that has a `rollout`, and answers for them on the admin port."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Literal
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from epp.admin.server import AdminServer
+from epp.config import PoolConfig
+from epp.documents import ConfigError
+from epp.extproc.context import Context
+from epp.fleet import Fleet, config_of
+from epp.metrics.page import Metrics
+from epp.rollouts.runner import Runner
+from epp.rollouts.store import StateStore, StoreError
+from routing import rollout
+from routing.pool import PoolSnapshot
+from routing.rollout import NotAllowed, Phase, Result, State
+
+
+class Command(msgspec.Struct, forbid_unknown_fields=True):
+    action: Literal["promote", "pause", "resume", "rollback"]
+    pool: str | None = None
+    force: str | None = None  # With `promote`: the revision to make stable at once.
+
+
+class Revision(msgspec.Struct):
+    name: str
+    role: str
+    endpoints: int
+    traffic: float
+
+
+class Status(msgspec.Struct):
+    pool: str
+    phase: Phase
+    summary: str
+    revisions: list[Revision] = []
+    results: tuple[Result, ...] = ()
+    state: State | None = None
+
+
+class Rollouts:
+    def __init__(self, context: Context, fleet: Fleet, open_store: Callable[[PoolConfig], StateStore]) -> None:
+        self._context = context
+        self._router = context.router
+        self._fleet = fleet
+        self._open_store = open_store
+        self._runners: dict[str, Runner] = {}
+        self._changed = asyncio.Event()
+        fleet.before_change.append(self._prepare)
+        fleet.after_change.append(self._attach)
+
+    def publish(self, admin: AdminServer, metrics: Metrics) -> None:
+        admin.route("/api/rollouts", self._list)
+        admin.route("/api/rollouts/command", self._command, "POST")
+        admin.notes["rollout"] = lambda pool: _status(self._runners[pool]).summary if pool in self._runners else None
+        metrics.gauge(
+            "epp_rollout_phase",
+            "1 for the phase that a pool's rollout is in.",
+            lambda: {(name, _status(runner).phase): 1 for name, runner in self._runners.items()},
+            labels=("pool", "phase"),
+        )
+
+    async def run(self) -> None:
+        running: dict[Runner, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while await self._changed.wait():
+                self._changed.clear()
+                wanted = {runner for runner in self._runners.values() if runner.pool}
+                for runner in running.keys() - wanted:
+                    running.pop(runner).cancel()
+                running |= {runner: tasks.create_task(runner.run()) for runner in wanted - running.keys()}
+
+    async def _prepare(self, snapshots: Mapping[str, PoolSnapshot]) -> None:
+        """The state is loaded, and the weights are in force, before the router can pick a new endpoint."""
+        for name, snapshot in snapshots.items():
+            if not (settings := snapshot.settings.rollout):
+                continue
+            if runner := self._runners.get(name):
+                runner.expect(settings, snapshot.endpoints)
+                continue
+            pool = self._router.pools.get(name)
+            serving = [endpoint.spec for endpoint in pool.endpoints.values()] if pool else []
+            runner = Runner(name, settings, self._open_store(config_of(snapshot)), serving)
+            runner.expect(settings, snapshot.endpoints)
+            await runner.attempt(lambda state: state)
+            # A reload, or an annotation on a pool, must not stop a picker that could serve.
+            in_file = any(listed.name == name and listed.rollout for listed in self._context.config.pools)
+            if runner.problem and in_file and not self._fleet.synced.is_set():
+                raise ConfigError(f"The `rollout` of pool {name} cannot run: {runner.problem}")
+            runner.pool, runner.problem = pool, None
+            runner.steer()
+            self._runners[name] = runner
+            self._router.observers.append(runner.measures)
+
+    def _attach(self) -> None:
+        for name, runner in list(self._runners.items()):
+            pool = self._router.pools.get(name)
+            if pool and pool.settings.rollout:
+                runner.pool = pool
+                runner.steer()
+                continue
+            runner.pool = None
+            self._router.observers.remove(self._runners.pop(name).measures)
+            if pool:
+                pool.steer(None)
+        self._changed.set()
+
+    async def _list(self, request: Request) -> list[Status]:
+        return [_status(runner) for runner in self._runners.values()]
+
+    async def _command(self, request: Request) -> Status:
+        try:
+            command = msgspec.json.decode(await request.body(), type=Command)
+        except ValueError as cause:
+            raise HTTPException(400, f"Not a rollout command: {cause}.") from None
+        runner = self._runner_for(command.pool)
+        try:
+            if not runner.state:
+                raise NotAllowed(runner.problem or "the pool has had no endpoints yet")
+            await runner.change(partial(_obey, command, runner))
+        except NotAllowed as cause:
+            raise HTTPException(409, f"Cannot {command.action} pool {runner.name}: {str(cause).rstrip('.')}.") from None
+        except StoreError as cause:
+            raise HTTPException(503, f"Not saved: {cause} On this replica: {_status(runner).summary}") from None
+        return _status(runner)
+
+    def _runner_for(self, pool: str | None) -> Runner:
+        if not self._runners:
+            raise HTTPException(404, "No pool has a `rollout` in its configuration.")
+        if pool is None and len(self._runners) == 1:
+            return next(iter(self._runners.values()))
+        if pool not in self._runners:
+            raise HTTPException(404, f"Give --pool one of those with a rollout: {', '.join(self._runners)}.")
+        return self._runners[pool]
+
+
+def _obey(command: Command, runner: Runner, state: State) -> State:
+    match command.action:
+        case "pause":
+            return rollout.pause(state, time.time())
+        case "resume":
+            return rollout.resume(state, time.time())
+        case "rollback":
+            return rollout.roll_back(state, "an operator asked", runner.present(state))
+        case "promote" if command.force is None:
+            return runner.advance(rollout.promote(state, runner.plan, time.time()))
+    if command.force not in runner.present(state):
+        raise NotAllowed(f"no endpoint has the revision {command.force!r}")
+    return rollout.make_stable(state, command.force)
+
+
+def _status(runner: Runner) -> Status:
+    state, problem = runner.state, runner.problem and f"It cannot go on: {runner.problem}"
+    if not state:
+        return Status(runner.name, "Failed" if problem else "Pending", problem or "Pending: the pool has no endpoints.")
+    present = runner.present(state)
+    weights = rollout.split_of(state, present).weights
+    roles = dict.fromkeys(state.retired, "retired") | dict.fromkeys(state.rolled_back, "rolled back")
+    roles |= {state.stable: "stable"} | ({state.run.revision: "canary"} if state.run else {})
+    revisions = [
+        Revision(name, roles.get(name, "waiting"), present[name], weights.get(name, 0))
+        for name in sorted({*present, *weights})
+    ]
+    if present and not any(revision.endpoints and revision.traffic for revision in revisions):
+        problem = "No revision with weight has an endpoint: bring the stable one back, or use `promote --force`."
+    summary = " ".join(filter(None, [rollout.describe(state, runner.plan), problem]))
+    phase = "Failed" if problem else rollout.phase_of(state, runner.plan)
+    return Status(runner.name, phase, summary, revisions, state.results, state)
