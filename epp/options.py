@@ -32,6 +32,7 @@ class Options:
     metrics_tls: Tls | None = None
     metrics_client_ca: Path | None = None
     leader_election: bool = False
+    leader_service: str | None = None  # A Service with no selector, which the leader points at itself.
     state_dir: Path | None = None  # Rollout state, off Kubernetes.
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.
     shutdown_delay_s: float = 5.0

@@ -7,7 +7,8 @@ import random
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from epp.config import Config, PoolConfig
 from epp.documents import ConfigError
@@ -20,6 +21,9 @@ from epp.transport.server import ExtProcServer
 from epp.watched_file import WatchedFile
 from routing.pool import PoolSnapshot
 from routing.router import Router
+
+if TYPE_CHECKING:
+    from epp.kube.cluster import Cluster
 
 # Runs for as long as the picker does, and is cancelled after the last stream has drained.
 Service = Callable[[], Coroutine[None, None, None]]
@@ -40,13 +44,23 @@ class Picker:
         self.listening = asyncio.Event()
         self.stopping = asyncio.Event()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None
+        if self._election:
+            self.services.append(partial(self._election.run, self.fleet.synced, self.stopping))
 
     @property
     def config(self) -> Config:
         return self.context.config
 
+    @cached_property
+    def cluster(self) -> "Cluster":
+        from epp.kube.cluster import Cluster
+
+        return Cluster()
+
     def is_ready(self) -> bool:
-        return self.fleet.synced.is_set() and not self.stopping.is_set()
+        is_standby = self._election and not self._election.may_be_ready
+        return self.fleet.synced.is_set() and not self.stopping.is_set() and not is_standby
 
     async def run(self) -> None:
         """Serves until `stopping` is set, then drains."""
@@ -74,7 +88,7 @@ class Picker:
         await self.run()
 
     def _watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
-        return watch_listed(pool)
+        return self.cluster.watch_pool(pool) if pool.on_kubernetes else watch_listed(pool)
 
     async def _follow_config(self) -> None:
         if self._config_file:
