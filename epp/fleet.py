@@ -1,15 +1,20 @@
 """Follows each pool's source of endpoints, and gives the router the whole picture whenever a part of it changes."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import cast
 
 from epp.config import Config, PoolConfig
+from epp.documents import ConfigError
 from routing.pool import Pool, PoolSnapshot
 from routing.router import Router
 
 # Yields the pool whenever it changes, with settings that may add what the source knows, such as `appProtocol`.
 Source = Callable[[PoolConfig], AsyncIterator[PoolSnapshot]]
+RETRY_S = 2.0
+
+log = logging.getLogger(__name__)
 
 
 def config_of(pool: Pool | PoolSnapshot) -> PoolConfig:
@@ -43,17 +48,25 @@ class Fleet:
                     followers.pop(name)[1].cancel()
                 for name in wanted.keys() - followers.keys():
                     followers[name] = wanted[name], tasks.create_task(self._follow(wanted[name]))
-                # A changed pool serves on from its last snapshot until its new source has spoken.
-                self._snapshots = {name: self._snapshots[name] for name in wanted if name in self._snapshots}
+                # Pools serve on from their last snapshots, even removed ones, until every new source has spoken.
+                if complete := wanted.keys() <= self._snapshots.keys():
+                    self._snapshots = {name: self._snapshots[name] for name in wanted}
                 if self._snapshots:
-                    await self._publish(dict(self._snapshots), complete=len(self._snapshots) == len(wanted))
+                    await self._publish(dict(self._snapshots), complete)
                 await self._changed.wait()
 
     async def _follow(self, pool: PoolConfig) -> None:
-        async for snapshot in self._source(pool):
-            if snapshot != self._snapshots.get(pool.name):
-                self._snapshots[pool.name] = snapshot
-                self._changed.set()
+        while True:
+            try:
+                async for snapshot in self._source(pool):
+                    if snapshot != self._snapshots.get(pool.name):
+                        self._snapshots[pool.name] = snapshot
+                        self._changed.set()
+            except ConfigError as cause:
+                if not self.synced.is_set():
+                    raise
+                log.error("Pool %s stays as it was. %s", pool.name, cause)
+            await asyncio.sleep(RETRY_S)
 
     async def _publish(self, snapshots: dict[str, PoolSnapshot], complete: bool) -> None:
         for prepare in self.before_change:
