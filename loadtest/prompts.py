@@ -71,12 +71,13 @@ class Transcript:
         turn_key = self._key_at(self.tokens)
         return Prompt(blocks or [turn_key], self.tokens * BYTES_PER_TOKEN, turn_key, self._key_before_last_reply())
 
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self, salt: int = 0) -> list[dict[str, str]]:
+        """Another salt gives other words in the same structure, so that a run finds no cache left by the last."""
         messages, start = [], 0
         for role, segments in groupby(self.segments, attrgetter("role")):
             pieces = []
             for key, end, _ in segments:
-                pieces.append(_text(key, end - start))
+                pieces.append(_text(key ^ salt, end - start))
                 start = end
             messages.append({"role": role, "content": "".join(pieces)})
         return messages

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from epp.documents import ConfigError, read_file
+from loadtest.captures import captured_arrivals
 from loadtest.prompts import Transcript
 from loadtest.workloads import (
     AGENT_RAMP_S,
@@ -38,16 +39,19 @@ _Time = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
 
 def open_source(name_or_path: str) -> Source:
-    """A built-in workload by its name, or a trace by its path."""
+    """A built-in workload by its name, or a trace or a capture by its path."""
     if name_or_path in BUILT_IN:
         return BUILT_IN[name_or_path]
     path = Path(name_or_path)
     if not path.exists():
         raise ConfigError(f"{path}: no such file or workload. Give a trace's path, or one of: {', '.join(BUILT_IN)}.")
-    lines = list(_read_lines(path))
-    if not lines:
+    first = None if path.is_dir() else next(_read_lines(path), None)
+    if path.is_dir() or (first and "captureData" in first.fields):
+        return Source(path.resolve().name, "times recorded speed", 1, 4, partial(_replay, captured_arrivals(path)))
+    if first is None:
         raise ConfigError(f"{path}: the trace is empty.")
-    if "turns" in lines[0].fields:
+    lines = _read_lines(path)
+    if "turns" in first.fields:
         sessions = [line.convert(_Session) for line in lines]
         return Source(
             path.name, "users", 32, 4, partial(closed_loop, partial(_play, sessions), AGENT_TURNS, AGENT_RAMP_S)
@@ -102,7 +106,7 @@ class _MooncakeRequest(msgspec.Struct):
         return Turn(transcript, max(1, self.output_length))
 
 
-def _replay(arrivals: list[tuple[float, Turn]], speed: float, rng: Random) -> Workload:
+def _replay(arrivals: list[tuple[float, Turn]], speed: float, rng: Random, _seconds: float | None) -> Workload:
     """A coarse clock stamps many requests alike, so each is spread over the clock's tick."""
     times = sorted({at_s for at_s, _ in arrivals})
     gaps = sorted(later - earlier for earlier, later in pairwise(times))

@@ -12,6 +12,7 @@ from itertools import count, islice
 from random import Random
 from typing import Literal
 
+from epp.documents import ConfigError
 from loadtest.prompts import Transcript
 
 LoadUnit = Literal["users", "requests/s", "times recorded speed"]
@@ -21,6 +22,7 @@ AGENT_RAMP_S = 120
 MAX_THINK_S = 30
 MAX_CONTEXT_TOKENS = 131_072
 OPEN_LOOP_S = 300
+MAX_REQUESTS = 2_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,20 @@ class Workload:
         users = [user for user in self.users if user.start_s <= until_s]
         return replace(self, users=users, until_s=until_s, scored_from_s=scored_from_s)
 
+    def clipped(self, prompt_tokens: int | None, output_tokens: int | None) -> "Workload":
+        """For servers with a small context window."""
+
+        def clip(turn: Turn) -> Turn:
+            transcript = turn.transcript.first(prompt_tokens or turn.transcript.tokens)
+            if transcript.segments[-1].role != "user":  # Servers expect the user to speak last.
+                transcript = transcript.first(transcript.tokens - 1).then("go on", 1)
+            output = min(turn.output_tokens, output_tokens or turn.output_tokens)
+            return replace(turn, transcript=transcript, output_tokens=output)
+
+        if prompt_tokens is None and output_tokens is None:
+            return self
+        return replace(self, users=[User(user.start_s, [clip(turn) for turn in user.turns]) for user in self.users])
+
 
 @dataclass(frozen=True)
 class Source:
@@ -62,16 +78,24 @@ class Source:
     unit: LoadUnit
     default_load: float
     endpoints: int  # The fleet that the default load is meant for.
-    make: Callable[[float, Random], Workload]
+    make: Callable[[float, Random, float | None], Workload]
 
-    def workload(self, load: float | None = None, seed: int = 1) -> Workload:
-        return self.make(load or self.default_load, Random(seed))
+    def workload(self, load: float | None = None, seed: int = 1, seconds: float | None = None) -> Workload:
+        """Random arrivals last for `seconds`. Other workloads have a length of their own, and are cut to it."""
+        return self.make(load or self.default_load, Random(seed), seconds).limited(seconds)
 
 
 def closed_loop(
-    conversation: Callable[[str, Random], Iterator[Turn]], turns: int, ramp_s: float, users: float, rng: Random
+    conversation: Callable[[str, Random], Iterator[Turn]],
+    turns: int,
+    ramp_s: float,
+    users: float,
+    rng: Random,
+    seconds: float | None,
 ) -> Workload:
     """Each user holds one conversation after another. User number n has the same ones at every load."""
+    _check_size(users * turns)
+    ramp_s = min(ramp_s, (seconds or math.inf) / 2)
 
     def user(number: int) -> User:
         own = Random(rng.getrandbits(64))
@@ -137,20 +161,28 @@ def _unique(rng: Random) -> Turn:
     return Turn(Transcript().then(rng.getrandbits(64), _skewed(rng, 2_000, 0.8, 32_000)), _skewed(rng, 200, 0.7, 2_000))
 
 
-def _poisson(request: Callable[[Random], Turn], rate: float, rng: Random) -> Workload:
-    arrivals, at_s = [], 0.0
-    while (at_s := at_s + rng.expovariate(rate)) < OPEN_LOOP_S:
+def _check_size(requests: float) -> None:
+    if requests > MAX_REQUESTS:
+        raise ConfigError(
+            f"That is {requests:,.0f} requests, and a run holds {MAX_REQUESTS:,}. Lower the load or time."
+        )
+
+
+def _poisson(request: Callable[[Random], Turn], rate: float, rng: Random, seconds: float | None) -> Workload:
+    arrivals, at_s, seconds = [], 0.0, seconds or OPEN_LOOP_S
+    _check_size(rate * seconds)
+    while (at_s := at_s + rng.expovariate(rate)) < seconds:
         arrivals.append((at_s, request(rng)))
-    return open_loop(arrivals, OPEN_LOOP_S)
+    return open_loop(arrivals, seconds)
 
 
-def _bursts(rate: float, rng: Random) -> Workload:
+def _bursts(rate: float, rng: Random, seconds: float | None) -> Workload:
     """The same mean rate, with half of every 30 s of traffic arriving in 3 s."""
-    arrivals = []
-    for user in _poisson(partial(_question, 150), rate, rng).users:
+    steady, arrivals = _poisson(partial(_question, 150), rate, rng, seconds), []
+    for user in steady.users:
         period, offset_s = divmod(user.start_s, 30)
-        arrivals.append((period * 30 + (15 + offset_s / 10 if rng.random() < 0.5 else offset_s), user.turns[0]))
-    return open_loop(arrivals, OPEN_LOOP_S)
+        arrivals.append((period * 30 + (offset_s / 10 if rng.random() < 0.5 else offset_s), user.turns[0]))
+    return open_loop(arrivals, steady.until_s)
 
 
 BUILT_IN = {

@@ -1,0 +1,1 @@
+"""Real load, through Locust. It patches the interpreter, so only `locustfile` and what it runs may import it."""

@@ -1,0 +1,115 @@
+"""Sends one turn straight to a picker, playing both the proxy and a model server with no prefill time."""
+
+import queue
+import time
+from collections.abc import Callable, Iterator
+
+import grpc
+from envoy_data_plane.envoy.config.core.v3 import HeaderMap, HeaderValue
+from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import ProcessingModeBodySendMode
+from envoy_data_plane.envoy.service.ext_proc.v3 import (
+    HttpBody,
+    HttpHeaders,
+    ProcessingRequest,
+    ProcessingResponse,
+    ProtocolConfiguration,
+)
+
+from loadtest.load.chat_client import chat_body, refusal, turn_headers
+from loadtest.load.plan import Plan
+from loadtest.scoring import Record
+from loadtest.workloads import Turn
+
+TOKEN_INTERVAL_S = 0.02
+_BODY_PIECE_BYTES = 2**16
+_DUPLEX = ProcessingModeBodySendMode(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
+
+
+def _headers(pairs: dict[str, str]) -> HttpHeaders:
+    values = [HeaderValue(key=name, raw_value=value.encode()) for name, value in pairs.items()]
+    return HttpHeaders(headers=HeaderMap(headers=values))
+
+
+_OK = bytes(ProcessingRequest(response_headers=_headers({":status": "200", "content-type": "text/event-stream"})))
+_TOKEN = bytes(ProcessingRequest(response_body=HttpBody(body=b'data: {"choices":[{"delta":{"content":" the"}}]}\n\n')))
+_END = bytes(ProcessingRequest(response_body=HttpBody(body=b"data: [DONE]\n\n", end_of_stream=True)))
+
+
+class ExtProcClient:
+    def __init__(self, url: str, plan: Plan, salt: int) -> None:
+        self._channel = grpc.insecure_channel(url.removeprefix("grpc://").rstrip("/"), [("grpc.enable_http_proxy", 0)])
+        self._plan = plan
+        self._salt = salt
+
+    def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> None:
+        outbox: queue.Queue[bytes | None] = queue.Queue()
+        process: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(
+            "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
+        )
+        replies = process(iter(outbox.get, None))
+        try:
+            self._ask(turn, outbox.put, replies, record)
+            if record.error is None:
+                self._answer(turn, outbox.put, replies, record, clock)
+        except grpc.RpcError as cause:
+            record.error = f"gRPC {cause.code().name}"
+        except StopIteration:
+            record.error = "the stream ended early"
+        finally:
+            outbox.put(None)
+            replies.cancel()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _ask(self, turn: Turn, send: Callable[[bytes], None], replies: Iterator[bytes], record: Record) -> None:
+        body = chat_body(turn, self._plan.model or "model", self._salt, self._plan.hide_lengths)
+        headers = {":method": "POST", ":path": "/v1/chat/completions", **turn_headers(turn, self._plan, self._salt)}
+        modes = ProtocolConfiguration(request_body_mode=_DUPLEX, response_body_mode=_DUPLEX)
+        send(bytes(ProcessingRequest(request_headers=_headers(headers), protocol_config=modes)))
+        for start in range(0, len(body), _BODY_PIECE_BYTES):
+            end = start + _BODY_PIECE_BYTES
+            send(bytes(ProcessingRequest(request_body=HttpBody(body=body[start:end], end_of_stream=end >= len(body)))))
+        while True:
+            reply = ProcessingResponse.parse(next(replies))
+            if refused := reply.immediate_response:
+                record.error = refusal(int(refused.status.code) if refused.status else 0, refused.body)
+                return
+            if destinations := _headers_set(reply).get("x-gateway-destination-endpoint"):
+                record.endpoint = destinations.partition(",")[0]
+            if _ends_body(reply):
+                record.error = None if record.endpoint else "the picker named no endpoint"
+                return
+
+    def _answer(
+        self,
+        turn: Turn,
+        send: Callable[[bytes], None],
+        replies: Iterator[bytes],
+        record: Record,
+        clock: Callable[[], float],
+    ) -> None:
+        send(_OK)
+        record.side = _headers_set(ProcessingResponse.parse(next(replies))).get("x-epp-side")
+        for number in range(turn.output_tokens):
+            if record.first_token_s is not None:
+                time.sleep(max(0, record.first_token_s + number * TOKEN_INTERVAL_S - clock()))
+            send(_TOKEN)
+            next(replies)  # Left unparsed: that would cost far more than the picker spends on it.
+            record.first_token_s = record.first_token_s or clock()
+            record.output_tokens += 1
+        send(_END)
+        next(replies)
+
+
+def _headers_set(reply: ProcessingResponse) -> dict[str, str]:
+    part = reply.request_headers or reply.response_headers
+    mutation = part.response.header_mutation if part and part.response else None
+    headers = [option.header for option in mutation.set_headers if option.header] if mutation else []
+    return {header.key: header.raw_value.decode(errors="replace") or header.value for header in headers}
+
+
+def _ends_body(reply: ProcessingResponse) -> bool:
+    part = reply.request_body
+    mutation = part.response.body_mutation if part and part.response else None
+    return bool(mutation and mutation.streamed_response and mutation.streamed_response.end_of_stream)

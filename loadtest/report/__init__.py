@@ -1,0 +1,1 @@
+"""One report for simulated and measured runs: a table, JSON and a page."""

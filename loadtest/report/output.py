@@ -1,0 +1,87 @@
+"""Where a report goes, and the thresholds that decide the exit status."""
+
+import operator
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from cyclopts import Parameter
+
+from epp.documents import ConfigError
+from loadtest.options import require_extra
+from loadtest.report.model import Report
+from loadtest.report.table import plain, print_report
+from loadtest.scoring import Score
+
+MISSED_THRESHOLD = 3
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_FIGURES = [field.name for field in msgspec.structs.fields(Score) if field.type in (int, float, float | None)]
+
+
+@dataclass(frozen=True)
+class Threshold:
+    figure: str
+    comparison: str
+    limit: float
+
+    @classmethod
+    def parse(cls, written: str) -> "Threshold":
+        match = re.fullmatch(r"\s*(\w+)\s*([<>]=?)\s*(\d+\.?\d*|\.\d+)(%?)\s*", written)
+        if not match or match[1] not in _FIGURES:
+            raise ConfigError(
+                f"--require {written!r}: write it like 'goodput>=1.5' or 'error_fraction<1%', in quotes. "
+                f"The figures are: {', '.join(_FIGURES)}."
+            )
+        return cls(match[1], match[2], float(match[3]) / (100 if match[4] else 1))
+
+    def misses(self, report: Report) -> list[str]:
+        """A figure that is unknown misses."""
+        return [
+            f"{row.name} at {row.load:g} missed {self.figure}{self.comparison}{self.limit:g}: "
+            + ("it is unknown" if value is None else f"it is {value:.4g}")
+            for row in report.rows
+            if (value := row.mean(self.figure)) is None or not _COMPARISONS[self.comparison](value, self.limit)
+        ]
+
+
+@Parameter(name="*", group="Report")
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    json: Path | None = None
+    """Write every figure to this file."""
+    html: Path | None = None
+    """Write a self-contained page with plots to this file."""
+    require: tuple[str, ...] = ()
+    """A threshold such as 'goodput>=1.5' or 'p99_ttft_s<2'. If a row misses one, the exit status is 3."""
+
+    def check(self) -> None:
+        """Before the run, so that a slip does not waste it."""
+        for written in self.require:
+            Threshold.parse(written)
+        if self.html:
+            require_extra("matplotlib", "--html")
+        for path in filter(None, (self.json, self.html)):
+            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise ConfigError(f"{path}: cannot be written. Name a file in a folder that exists.")
+
+    def deliver(self, report: Report) -> None:
+        print_report(report)
+        if self.json:
+            _write(self.json, msgspec.json.encode(report) + b"\n")
+        if self.html:
+            from loadtest.report.page import render_page
+
+            _write(self.html, render_page(report).encode())
+        if misses := [miss for written in self.require for miss in Threshold.parse(written).misses(report)]:
+            print(*map(plain, misses), sep="\n", file=sys.stderr)
+            sys.exit(MISSED_THRESHOLD)
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as cause:
+        raise ConfigError(f"{path}: {cause.strerror}.") from None
