@@ -15,6 +15,7 @@ from routing.router import Router
 
 PICK_S = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 OUTCOMES = ("ok", "client_error", "server_error", "abandoned")
+_POOL_REASONS = (Reason.NO_ENDPOINTS, Reason.SATURATED, Reason.QUEUE_TIMEOUT, Reason.QUOTA_EXCEEDED)
 
 # The Go EPP's words.
 _ERROR_CODES = {
@@ -60,7 +61,7 @@ class RequestCounts(Observer):
         self.refusals: Counter[tuple[str, str]] = Counter()  # By pool and reason.
         self._failed_picks: Counter[str] = Counter()
         self._rewrites: Counter[tuple[str, str, str]] = Counter()
-        self._unkeyed: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self._unkeyed: Counter[tuple[str, str]] = Counter()
         self._empty_side: Counter[tuple[str]] = Counter()
         self._elsewhere: Counter[tuple[str, str]] = Counter()
         self._pick_s = Histogram(PICK_S)
@@ -68,8 +69,13 @@ class RequestCounts(Observer):
         self._hit_bytes = Histogram((0, *(2**n for n in range(4, 17))))
 
     def follow_fleet(self) -> None:
-        """Drops the series of departed endpoints and sides, and starts new sides at zero, so that rates see all."""
+        """Drops the series of departed endpoints and sides. New counters start at zero, for `rate`'s sake."""
         pools = self._router.pools.values()
+        for name in self._router.pools:
+            self.refusals.update({(name, reason.value): 0 for reason in _POOL_REASONS})
+            self._unkeyed.update({(name, "prefix"): 0, (name, "hash"): 0})
+            self._elsewhere.update({(name, "fallback"): 0, (name, "not_offered"): 0})
+            self._empty_side.update({(name,): 0})
         self.picks = {e: self.picks.get(e) or defaultdict(int) for pool in pools for e in pool.endpoints.values()}
         sides = [(pool.name, side or "") for pool in pools for side in pool.placement.sides or [None]]
         self.sides = defaultdict(SideCounts, {side: self.sides[side] for side in sides})

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import httpx
+from h2.exceptions import H2Error
 
 from epp.config import PoolConfig
 from epp.documents import ConfigError
@@ -15,6 +16,7 @@ from epp.scrape.settings import Scrape
 from routing.address import join_address
 from routing.endpoint import Load
 
+CONNECT_TIMEOUT_S = 2.0
 TIMEOUT_S = 3.0
 MAX_PAGE_BYTES = 4 * 2**20
 # vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
@@ -22,7 +24,11 @@ KEEP_ALIVE_S = 4.7
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or httpx would load every authority for each endpoint.
 
 
-class PortClosed(ScrapeError):
+class NotConnected(ScrapeError):
+    """Any other ScrapeError shows that something listens."""
+
+
+class PortClosed(NotConnected):
     """The endpoint's own serving port refused the connection."""
 
 
@@ -34,16 +40,14 @@ class Probe:
         protocol = settings.app_protocol or (pool.app_protocol if self._is_serving_port else "http")
         self._h2c = protocol == "kubernetes.io/h2c" and settings.scheme == "http"
         self.url = f"{settings.scheme}://{join_address(host, port)}{settings.path}"
-        self.answered = False  # Whether the last try got any answer, even a bad one.
-        self._request = httpx.Request("GET", self.url)
+        self._request = httpx.Request("GET", self.url, extensions={"timeout": {"connect": CONNECT_TIMEOUT_S}})
         self._transport: httpx.AsyncHTTPTransport | None = None
 
     async def read(self) -> Load:
-        self.answered = False
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 return read_load(await self._fetch(), self._settings.names)
-        except (httpx.TransportError, OSError, ConfigError) as cause:
+        except (httpx.TransportError, H2Error, OSError, ConfigError) as cause:
             await self.close()
             raise self._explained(cause) from None
 
@@ -61,7 +65,6 @@ class Probe:
             limits=httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_S),
         )
         async with aclosing(await self._transport.handle_async_request(self._request)) as response:
-            self.answered = True
             page = bytearray()
             async for piece in response.aiter_raw():
                 page += piece
@@ -79,12 +82,14 @@ class Probe:
     def _explained(self, error: BaseException) -> ScrapeError:
         if isinstance(error, TimeoutError):
             return ScrapeError(f"no whole answer in {TIMEOUT_S:g} s")
-        cause: BaseException | None = error
-        while cause:
-            if isinstance(cause, ConnectionRefusedError):
-                return (PortClosed if self._is_serving_port else ScrapeError)("the connection was refused")
-            cause = cause.__cause__ or cause.__context__
-        return ScrapeError(str(error)[:300] or type(error).__name__)
+        if _stems_from(error, ConnectionRefusedError):
+            return (PortClosed if self._is_serving_port else NotConnected)("the connection was refused")
+        unheard = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not _stems_from(error, ssl.SSLError)
+        return (NotConnected if unheard else ScrapeError)(str(error)[:300] or type(error).__name__)
+
+
+def _stems_from(error: BaseException | None, kind: type[Exception]) -> bool:
+    return error is not None and (isinstance(error, kind) or _stems_from(error.__cause__ or error.__context__, kind))
 
 
 def tls_context(settings: Scrape) -> ssl.SSLContext:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from epp.config import PoolConfig
 from epp.fleet import config_of
 from epp.scrape.engines import ScrapeError
-from epp.scrape.probe import PortClosed, Probe
+from epp.scrape.probe import NotConnected, PortClosed, Probe
 from routing.endpoint import STALE_AFTER_S, Endpoint
 from routing.pool import Pool
 from routing.router import Router
@@ -55,6 +55,7 @@ class Scraper:
         earlier, self._targets = self._targets, {}
         for pool in self._router.pools.values():
             config = config_of(pool)
+            self.failures[pool.name,] += 0
             for endpoint in pool.endpoints.values():
                 kept = earlier.get(endpoint)
                 if kept and (kept.config.metrics, kept.config.app_protocol) == (config.metrics, config.app_protocol):
@@ -105,8 +106,10 @@ class Scraper:
             pool.scraped(endpoint, await probe.read())
         except ScrapeError as error:
             self.failures[pool.name,] += 1
-            if probe.answered or isinstance(error, PortClosed):
-                pool.reached(endpoint, probe.answered)
+            if isinstance(error, PortClosed):
+                pool.reached(endpoint, False)
+            elif not isinstance(error, NotConnected):
+                pool.reached(endpoint, True)
             if str(error) != target.problem:
                 log.warning("Cannot scrape %s, so its load is judged by requests in flight: %s", probe.url, error)
             target.problem = str(error)

@@ -1,0 +1,148 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from epp.scrape.engines import ScrapeError, read_load
+from epp.scrape.settings import MetricNames, Scrape
+from routing.endpoint import Load
+from routing.schema import from_plain
+from tests.support.exchange import CAPTURES
+
+VLLM = (CAPTURES / "vllm/metrics-busy.txt").read_bytes()
+QUEUES = "vllm:num_requests_waiting 1\nvllm:num_requests_running 2\n"
+
+
+def load_of(text, *custom):
+    return read_load(text.encode(), custom)
+
+
+def test_vllm_gives_every_figure_and_names_that_share_a_prefix_are_not_added():
+    assert read_load(VLLM) == Load(2, 2, pytest.approx(0.0746, abs=1e-4), 4320, 1064, 1064, 480, 1798872660.89)
+
+
+def test_a_vllm_that_has_served_nothing_reads_as_restarted():
+    fresh = read_load((CAPTURES / "vllm/metrics-fresh.txt").read_bytes())
+    idle = read_load((CAPTURES / "vllm/metrics-idle.txt").read_bytes())
+    assert (fresh.queued_requests, fresh.running_requests, idle.running_requests) == (0, 0, 0)
+    assert fresh.follows_restart(idle)
+    assert not idle.follows_restart(fresh)
+
+
+def test_the_older_name_of_vllms_cache_gauge_reads_the_same():
+    assert read_load(VLLM.replace(b"vllm:kv_cache_usage_perc", b"vllm:gpu_cache_usage_perc")) == read_load(VLLM)
+
+
+def test_a_vllm_that_has_both_names_is_not_counted_twice():
+    load = load_of(QUEUES + "vllm:gpu_cache_usage_perc 0.9\nvllm:kv_cache_usage_perc 0.4\n")
+    assert load.kv_cache_used_fraction == 0.4
+
+
+def test_llama_cpp_has_no_cache_figures_and_they_stay_unknown():
+    assert read_load((CAPTURES / "llama-cpp/metrics-busy.txt").read_bytes()) == Load(2, 2, prompt_tokens_total=40)
+
+
+def test_counts_are_added_and_ratios_averaged_across_engines():
+    page = "".join(
+        f'vllm:num_requests_waiting{{engine="{n}"}} {waiting}\nvllm:num_requests_running{{engine="{n}"}} 4\n'
+        f'vllm:kv_cache_usage_perc{{engine="{n}"}} {used}\n'
+        f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="100"}} 1\n'
+        for n, waiting, used in [(0, 0, 0.25), (1, 30, 0.75)]
+    )
+    assert load_of(page) == Load(30, 8, 0.5, 3200)
+
+
+def test_only_the_newest_set_of_adapters_counts():
+    load = load_of(
+        QUEUES
+        + 'vllm:lora_requests_info{max_lora="4",running_lora_adapters="a, b,",waiting_lora_adapters="c"} 1.8e+09\n'
+        + 'vllm:lora_requests_info{max_lora="4",running_lora_adapters="old",waiting_lora_adapters=""} 1.7e+09\n'
+    )
+    assert (load.running_adapters, load.waiting_adapters, load.max_adapters) == ({"a", "b"}, {"c"}, 4)
+
+
+def test_sglang_ranks_and_priorities_that_repeat_a_figure_count_once():
+    page = """
+sglang:num_queue_reqs{dp_rank="0",priority="",tp_rank="0"} 3
+sglang:num_queue_reqs{dp_rank="0",priority="10",tp_rank="0"} 2
+sglang:num_queue_reqs{dp_rank="0",priority="",tp_rank="1"} 3
+sglang:num_queue_reqs{dp_rank="1",priority="",tp_rank="0"} 5
+sglang:num_running_reqs{dp_rank="0"} 7
+sglang:token_usage{dp_rank="0"} 0.5
+sglang:max_total_num_tokens{dp_rank="0",tp_rank="0"} 1000
+sglang:max_total_num_tokens{dp_rank="0",tp_rank="1"} 1000
+sglang:prompt_tokens_total{model_name="m"} 900
+sglang:cached_tokens_total{cache_source="device"} 200
+sglang:cached_tokens_total{cache_source="host"} 100
+"""
+    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 300)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        """trtllm_num_requests_waiting 3
+trtllm_num_requests_running 5
+trtllm_kv_cache_utilization 0.5
+trtllm_kv_cache_tokens_per_block 32
+trtllm_kv_cache_max_blocks 10""",
+        """nv_inference_pending_request_count{model="m"} 99
+nv_trt_llm_request_metrics{model="m",request_type="waiting"} 3
+nv_trt_llm_request_metrics{model="m",request_type="scheduled"} 5
+nv_trt_llm_request_metrics{model="m",request_type="max"} 64
+nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="fraction"} 0.5
+nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="tokens_per"} 32
+nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="max"} 10""",
+    ],
+    ids=["alone", "in Triton"],
+)
+def test_tensorrt_llm_is_recognised(page):
+    assert load_of(page) == Load(3, 5, 0.5, 320)
+
+
+def test_custom_names_come_before_the_engines_that_are_built_in():
+    names = MetricNames('jobs{state="queued"}', "jobs{state=running, lane=a}")
+    page = 'jobs{state="queued"} 7\njobs{lane="a",state="running"} 8\njobs{lane="b",state="running"} 9\n' + QUEUES
+    assert load_of(page, names) == Load(7, 8)
+
+
+def test_timestamps_carriage_returns_and_awkward_label_values_do_not_change_a_figure():
+    page = 'vllm:num_requests_waiting{model="a} 9 \\"b"} 3 1700000000\r\nvllm:num_requests_running\t4e0\r\n'
+    assert load_of(page) == Load(3, 4)
+
+
+@pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "many"])
+def test_an_impossible_value_is_unknown_and_not_zero(value):
+    assert load_of(f"{QUEUES}vllm:kv_cache_usage_perc {value}\n").kv_cache_used_fraction is None
+
+
+@pytest.mark.parametrize(
+    ("page", "named"), [("<html>", "metrics.names"), ("vllm:num_requests_waiting 1", "no vllm:num_requests_running")]
+)
+def test_a_missing_required_metric_is_named(page, named):
+    with pytest.raises(ScrapeError, match=named):
+        load_of(page)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(0, len(VLLM)), st.binary(max_size=40), st.booleans())
+def test_a_damaged_page_gives_a_load_or_our_own_error(at, junk, cut_short):
+    try:
+        load = read_load(VLLM[:at] + junk + (b"" if cut_short else VLLM[at:]))
+    except ScrapeError:
+        return
+    assert load.queued_requests >= 0
+    assert 0 <= (load.kv_cache_used_fraction or 0) <= 1
+
+
+@pytest.mark.parametrize(
+    ("written", "fix"),
+    [
+        ({"names": [{"queued": "two words"}]}, "is not a metric"),
+        ({"names": [{"queued": "jobs{state!=done}"}]}, "is not a metric"),
+        ({"interval": "1m"}, "at most 5s"),
+        ({"keyFile": "k.pem"}, "needs `certFile`"),
+    ],
+)
+def test_settings_that_could_not_work_are_refused(written, fix):
+    with pytest.raises(Exception, match=fix):
+        from_plain(written, Scrape)
