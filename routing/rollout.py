@@ -254,6 +254,15 @@ def roll_back(state: State, why: str, present: Collection[str] = ()) -> State:
     return replace(state, run=None, rolled_back=rolled_back, ended_in="RolledBack", message=message)
 
 
+def keeping_rollbacks(stored: State, own: State) -> State:
+    """The store may have missed a rollback, or lost it. Only making that revision stable undoes one."""
+    if stored.run and stored.run.revision in own.rolled_back:
+        stored = roll_back(stored, "the store had no record of its earlier rollback")
+    known = {stored.stable, *stored.retired, *stored.rolled_back}
+    missed = tuple(name for name in own.rolled_back if name not in known)
+    return replace(stored, rolled_back=(*missed, *stored.rolled_back)[-REMEMBERED_REVISIONS:])
+
+
 def promote(state: State, plan: Canary, now: float) -> State:
     run = state.run
     if not run:

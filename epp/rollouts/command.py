@@ -5,17 +5,16 @@ from typing import Any
 
 from cyclopts import App
 
-from epp.admin.client import Admin
+from epp.admin.client import THIS_MACHINE, Admin
 from epp.logs import printable
 from routing.rollout import named
 
-_HERE = Admin()
 app = App("rollout", help="Look at and steer a rollout.")
 _VERDICTS = {True: "passed", False: "failed", None: "inconclusive"}
 
 
 @app.command(sort_key=0)
-def status(*, json: bool = False, admin: Admin = _HERE) -> None:
+def status(*, json: bool = False, admin: Admin = THIS_MACHINE) -> None:
     """Show each rollout's step, revisions and last sample.
 
     Parameters
@@ -31,7 +30,7 @@ def status(*, json: bool = False, admin: Admin = _HERE) -> None:
 
 
 @app.command(sort_key=1)
-def promote(*, pool: str | None = None, force: str | None = None, admin: Admin = _HERE) -> None:
+def promote(*, pool: str | None = None, force: str | None = None, admin: Admin = THIS_MACHINE) -> None:
     """End the current manual or analysis step, and go to the next.
 
     Parameters
@@ -45,19 +44,19 @@ def promote(*, pool: str | None = None, force: str | None = None, admin: Admin =
 
 
 @app.command(sort_key=2)
-def pause(*, pool: str | None = None, admin: Admin = _HERE) -> None:
+def pause(*, pool: str | None = None, admin: Admin = THIS_MACHINE) -> None:
     """Hold the weights, the clock and the analysis where they are."""
     _send(admin, action="pause", pool=pool)
 
 
 @app.command(sort_key=3)
-def resume(*, pool: str | None = None, admin: Admin = _HERE) -> None:
+def resume(*, pool: str | None = None, admin: Admin = THIS_MACHINE) -> None:
     """Go on after a pause, or give a failed step another try."""
     _send(admin, action="resume", pool=pool)
 
 
 @app.command(sort_key=4)
-def rollback(*, pool: str | None = None, admin: Admin = _HERE) -> None:
+def rollback(*, pool: str | None = None, admin: Admin = THIS_MACHINE) -> None:
     """Return all traffic to the stable revision, or after a finished rollout to the one before it."""
     _send(admin, action="rollback", pool=pool)
 

@@ -108,9 +108,7 @@ class Runner:
         known = self._saved.state
         await self._saved.load()
         if (stored := self._saved.state) and stored != known:
-            if self.state and stored.run and stored.run.revision in self.state.rolled_back:
-                stored = rollout.roll_back(stored, "a replica had done so, but the store did not show it")
-            self._adopt(stored)
+            self._adopt(rollout.keeping_rollbacks(stored, self.state) if self.state else stored)
 
     def _current(self) -> State | None:
         if self.state and self.settings.revision_label in (None, self.state.label):

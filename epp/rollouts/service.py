@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Literal
 
@@ -90,14 +91,24 @@ class Rollouts:
             runner = Runner(name, settings, self._open_store(config_of(snapshot)), serving)
             runner.expect(settings, snapshot.endpoints)
             await runner.attempt(lambda state: state)
-            # A reload, or an annotation on a pool, must not stop a picker that could serve.
-            in_file = any(listed.name == name and listed.rollout for listed in self._context.config.pools)
-            if runner.problem and in_file and not self._fleet.synced.is_set():
+            if runner.problem and self._must_stop_for(snapshot):
                 raise ConfigError(f"The `rollout` of pool {name} cannot run: {runner.problem}")
             runner.pool, runner.problem = pool, None
             runner.steer()
             self._runners[name] = runner
             self._router.observers.append(runner.measures)
+
+    def _must_stop_for(self, snapshot: PoolSnapshot) -> bool:
+        """Only the file's own mistake, at start-up, stops the picker: never a reload or a pool's annotation."""
+        config, settings = self._context.config, snapshot.settings
+        if self._fleet.synced.is_set() or not any(pool.rollout for pool in config.pools if pool.name == settings.name):
+            return False
+        if config.store and settings.rollout:
+            # A shared store may be back in a moment. Until then one revision serves, if it is plain which.
+            with suppress(NotAllowed):
+                rollout.begin(settings.rollout, snapshot.endpoints)
+                return False
+        return True
 
     def _attach(self) -> None:
         for name, runner in list(self._runners.items()):

@@ -1,0 +1,135 @@
+import pytest
+
+from routing.health import Verdict
+from routing.request import Outcome, Usage
+from routing.rollout_measures import KEPT_TIMINGS, Measures
+from routing.rollout_settings import Step
+from routing.schema import from_plain
+from tests.support.rollouts import ERRORS, FIRST_TOKEN, PACE, analysed
+from tests.support.routing import Fleet, address, chat, endpoints
+
+STABLE, CANARY = 0, 1
+
+
+class Watched(Fleet):
+    def __init__(self):
+        super().__init__(endpoints(1, revision="v1") + endpoints(2, 1, revision="v2"))
+        self.measures = Measures("chat", lambda: self.now)
+        self.router.observers.append(self.measures)
+        self.measures.open_window("revision", "v1", "v2")
+
+    def open(self, number, streamed=True):
+        return self.lease(chat(streamed=streamed, subset=frozenset([address(number)])))
+
+    def answer(self, number, count=20, status=200, slowdown=1, streamed=True):
+        for _ in range(count):
+            lease = self.open(number, streamed)
+            self.advance(0.1 * slowdown)
+            if streamed:
+                lease.first_token()
+            self.advance(0.2 * slowdown)
+            lease.release(Outcome(status, True, Usage(output_tokens=11)))
+
+    def judge(self, *metrics):
+        results = self.measures.results(self.pool, from_plain(analysed(10, *metrics), Step).analysis)
+        return {result.name: (result.passed, result.value and round(result.value, 3)) for result in results}
+
+
+@pytest.fixture
+def fleet():
+    fleet = Watched()
+    fleet.answer(STABLE)
+    return fleet
+
+
+def test_too_few_requests_are_inconclusive(fleet):
+    fleet.answer(CANARY, 19, status=500)
+    assert fleet.judge() == {"errors": (None, None)}
+    fleet.answer(CANARY, 1)
+    assert fleet.judge() == {"errors": (False, 0.95)}
+
+
+def test_latency_is_a_threshold_or_a_ratio_to_stable(fleet):
+    fleet.answer(CANARY, slowdown=3)
+    assert fleet.judge(PACE, FIRST_TOKEN) == {"pace": (False, 3), "first token": (False, 3)}
+    assert fleet.judge(PACE | {"relativeToStable": False}) == {"pace": (True, 0.06)}
+
+
+def test_a_percentile_sees_a_slow_tail(fleet):
+    fleet.answer(CANARY, 17)
+    fleet.answer(CANARY, 3, slowdown=4)
+    assert fleet.judge(PACE, FIRST_TOKEN | {"percentile": 90}) == {"pace": (True, 1), "first token": (False, 4)}
+
+
+def test_replies_that_are_not_streamed_have_a_pace_but_no_first_token():
+    fleet = Watched()
+    fleet.answer(STABLE, streamed=False)
+    fleet.answer(CANARY, streamed=False, slowdown=3)
+    assert fleet.judge(PACE, FIRST_TOKEN) == {"pace": (False, 3), "first token": (None, None)}
+
+
+def test_a_stable_revision_with_no_traffic_left_is_compared_as_it_was(fleet):
+    for _ in range(3):
+        fleet.measures.open_window("revision", "v1", "v2")
+    fleet.answer(CANARY)
+    assert fleet.judge(PACE) == {"pace": (True, 1)}
+
+
+def test_one_error_is_not_infinitely_worse_than_none(fleet):
+    fleet.answer(CANARY, 99)
+    fleet.answer(CANARY, 1, status=503)
+    assert fleet.judge(ERRORS | {"relativeToStable": True, "threshold": 2}) == {"errors": (True, 1)}
+
+
+def test_client_errors_and_clients_that_leave_are_not_the_canarys_fault(fleet):
+    fleet.answer(CANARY)
+    fleet.answer(CANARY, status=400)
+    for outcome in [Outcome(), Outcome(200)] * 20:
+        lease = fleet.open(CANARY)
+        fleet.advance(0.2)
+        lease.release(outcome)
+    assert fleet.judge() == {"errors": (True, 0)}
+
+
+@pytest.mark.parametrize("clients_give_up", [True, False])
+@pytest.mark.parametrize("hangs", ["before its first token", "in mid-stream", "on a whole reply"])
+def test_a_canary_that_hangs_fails_whatever_is_measured(fleet, clients_give_up, hangs):
+    leases = [fleet.open(CANARY, streamed=hangs != "on a whole reply") for _ in range(3)]
+    for lease in leases * (hangs == "in mid-stream"):
+        lease.first_token()
+    fleet.advance(1)
+    assert "availability" not in fleet.judge(PACE)
+    fleet.advance(2)
+    for lease in leases * clients_give_up:
+        lease.release(Outcome())
+    assert fleet.judge(PACE)["availability"][0] is False
+
+
+def test_requests_that_hang_among_others_that_finish_are_errors(fleet):
+    for _ in range(5):
+        fleet.open(CANARY)
+    fleet.answer(CANARY, 45)
+    assert fleet.judge() == {"errors": (False, 0.1)}
+
+
+def test_a_canary_whose_endpoints_are_all_set_aside_fails_with_few_requests(fleet):
+    for number in 1, 2:
+        assert "availability" not in fleet.judge()
+        for _ in range(3):
+            fleet.pool.judge(fleet.endpoint(number), Verdict.FAILED)
+    assert fleet.judge()["availability"][0] is False
+
+
+def test_a_failure_that_the_proxy_retried_elsewhere_counts(fleet):
+    for _ in range(20):
+        lease = fleet.open(CANARY)
+        lease.choice.ranked = [fleet.endpoint(1), fleet.endpoint(2)]
+        lease.served_by(address(2))
+        lease.release(Outcome(200, True))
+    assert fleet.judge() == {"errors": (False, 0.5)}
+
+
+def test_only_the_latest_timings_are_kept(fleet):
+    fleet.answer(CANARY, KEPT_TIMINGS + 1, slowdown=9)
+    fleet.answer(CANARY, KEPT_TIMINGS)
+    assert fleet.judge(PACE | {"percentile": 100}) == {"pace": (True, 1)}
