@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from epp.config import parse_endpoint
+from epp.documents import ConfigError
 from epp.goepp.flag_syntax import GoFlags, comma_list, switch
 from epp.options import Options, Transport
 from routing.schema import Duration
 
+POOL_GROUP = "inference.networking.k8s.io"
 ADMIN_TOKEN_VARIABLE = "EPP_ADMIN_TOKEN"
 CONFORMANCE_VARIABLE = "EPP_CONFORMANCE"
 # We never serve less than 1.2, which meets a lower minimum too.
@@ -42,11 +44,11 @@ IGNORED_VALUES = {
 }
 # Older charts name an engine's metrics by flag. The values are keys of `metrics.names`.
 METRIC_NAME_FLAGS = {
-    "total-queued-requests-metric": "queuedRequestsSpec",
-    "total-running-requests-metric": "runningRequestsSpec",
-    "kv-cache-usage-percentage-metric": "kvUsageSpec",
-    "lora-info-metric": "loraSpec",
-    "cache-info-metric": "cacheInfoSpec",
+    "total-queued-requests-metric": "queued",
+    "total-running-requests-metric": "running",
+    "kv-cache-usage-percentage-metric": "kvCacheUsage",
+    "lora-info-metric": "loraInfo",
+    "cache-info-metric": "cacheInfo",
 }
 
 
@@ -63,7 +65,22 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
         add_flags(parser)
     for name in IGNORED_SWITCHES | IGNORED_VALUES | METRIC_NAME_FLAGS:
         parser.add_argument(f"--{name}", type=switch if name in IGNORED_SWITCHES else str, help=argparse.SUPPRESS)
-    return parser.parse(arguments)
+    flags = parser.parse(arguments)
+    _refuse_conflicts(flags)
+    return flags
+
+
+def _refuse_conflicts(flags: argparse.Namespace) -> None:
+    if flags.config_file and flags.config_text:
+        raise ConfigError("give --config-file or --config-text, not both.")
+    if flags.endpoint_selector and (flags.pool_name or flags.endpoint):
+        raise ConfigError("--endpoint-selector goes with neither --pool-name nor --endpoint. Keep one.")
+    if flags.endpoint_selector and not flags.endpoint_target_ports:
+        raise ConfigError("--endpoint-selector needs --endpoint-target-ports, such as 8000.")
+    if flags.metrics_client_ca_file and not flags.metrics_cert_dir:
+        raise ConfigError("--metrics-client-ca-file needs --metrics-cert-dir.")
+    if not (flags.config_file or flags.config_text or flags.endpoint or flags.pool_name or flags.endpoint_selector):
+        raise ConfigError("nothing to route to. Give --endpoint, --pool-name, --endpoint-selector or --config-file.")
 
 
 def _routing(parser: GoFlags) -> None:
@@ -78,7 +95,7 @@ def _routing(parser: GoFlags) -> None:
         default=os.environ.get("NAMESPACE") or None,
         help="its namespace (default: $NAMESPACE)",
     )
-    add("--pool-group", choices=["inference.networking.k8s.io"], help=argparse.SUPPRESS)
+    add("--pool-group", type=_pool_group, help=argparse.SUPPRESS)
     add("--endpoint-selector", metavar="SELECTOR", help="pods by label, with no InferencePool")
     add("--endpoint-target-ports", type=comma_list(_port), action="extend", metavar="PORTS", help="those pods' ports")
     add("--config-file", type=Path, metavar="FILE", help="our configuration or an EndpointPickerConfig; reloaded")
@@ -135,6 +152,7 @@ def _process(parser: GoFlags) -> None:
     add = parser.add_argument_group("The process").add_argument
     usual = Options()
     add("--ha-enable-leader-election", type=switch, default=False, metavar="", help="only the Lease holder is ready")
+    add("--leader-service", metavar="NAME", help="elect a leader, which points this Service at itself")
     add("--state-dir", type=Path, metavar="DIR", help="where rollouts keep their state, off Kubernetes")
     for name, default_s, what in (
         ("shutdown-delay", usual.shutdown_delay_s, "after SIGTERM, take new requests for this long"),
@@ -151,6 +169,12 @@ def _process(parser: GoFlags) -> None:
 
 def _endpoint(written: str) -> str:
     parse_endpoint(written)
+    return written
+
+
+def _pool_group(written: str) -> str:
+    if written != POOL_GROUP:
+        raise ValueError(f"only {POOL_GROUP} is supported. `epp doctor` says how to move a pool there")
     return written
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from epp.config import Config
 from epp.documents import ConfigError, Document, read_document
+from epp.goepp.translation import translate
 from epp.watched_file import WatchedFile
 
 SOURCE_KEYS = {"endpoints", "endpointsFile", "inferencePool", "pods"}
@@ -56,6 +57,14 @@ def parse_config(content: bytes, source: str, folder: Path, given: Given = Given
     document = read_document(content, source)
     if not isinstance(document.data, dict):
         raise document.error("expected keys such as `pools`")
+    if document.kind == "EndpointPickerConfig":
+        document = replace(document, data=translate(document, given.pool_name or DEFAULT_POOL, given.metrics))
+        if "endpointsFile" in document.data["pools"][0]:
+            given = replace(given, pool_name=None)  # The Go EPP demands the flag even then.
+        elif not given.source:
+            raise ConfigError(f"{source} names no endpoints. Give --endpoint, --pool-name or --endpoint-selector.")
+    elif document.kind:
+        raise document.error(f"a {document.kind} is not a configuration. For OME or HyperPod, see `epp import`")
     data = document.data | {"pools": _pools(document, given)} | dict.fromkeys(given.switches, True)
     config = replace(document, data=data).convert(Config)
     return map_paths(config, lambda _, path: str(folder / os.path.expanduser(path)))  # noqa: PTH111

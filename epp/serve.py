@@ -2,36 +2,53 @@
 
 import logging
 import os
+import sys
 from argparse import Namespace
 
 import uvloop
 
 from epp.config import Config
 from epp.documents import ConfigError, read_file
-from epp.flags import ADMIN_TOKEN_VARIABLE, IGNORED_SWITCHES, IGNORED_VALUES, TLS_VERSIONS, parse_flags
+from epp.flags import (
+    ADMIN_TOKEN_VARIABLE,
+    IGNORED_SWITCHES,
+    IGNORED_VALUES,
+    METRIC_NAME_FLAGS,
+    TLS_VERSIONS,
+    parse_flags,
+)
 from epp.loading import Given, current, load_config
+from epp.logs import set_up_logging
 from epp.options import Options, Tls
 from epp.picker import Picker
+from epp.scrape.engines import ENGINES
+from routing.schema import to_plain
 
 log = logging.getLogger(__name__)
 
 
 def serve(arguments: list[str]) -> None:
     flags = parse_flags(arguments)
-    logging.basicConfig(level=flags.log_level.upper())
-    _refuse_conflicts(flags)
-    for name, why in (IGNORED_SWITCHES | IGNORED_VALUES).items():
-        if getattr(flags, name.replace("-", "_")) is not None:
-            log.info("Ignoring --%s: %s", name, why)
+    as_json = flags.log_format == "json" if flags.log_format else not sys.stderr.isatty()
+    set_up_logging(logging.getLevelNamesMapping()[flags.log_level.upper()], as_json)
+    reasons = IGNORED_SWITCHES | IGNORED_VALUES
+    if ignored := [f"--{name} ({why})" for name, why in reasons.items() if _value(flags, name) is not None]:
+        log.info("Ignoring %s", ", ".join(ignored))
     config = load_config(flags.config_file, given_by(flags), flags.config_text)
     uvloop.run(Picker(options_from(flags, current(config)), config).run_as_process())
 
 
 def given_by(flags: Namespace) -> Given:
+    skip_verify = flags.model_server_metrics_https_insecure_skip_verify
+    if skip_verify is None and flags.model_server_metrics_scheme == "https":
+        skip_verify = True  # As the Go EPP does: certificates rarely name a pod's IP.
+    names = {key: name for flag, key in METRIC_NAME_FLAGS.items() if (name := _value(flags, flag))}
     metrics = {
         "scheme": flags.model_server_metrics_scheme,
         "path": flags.model_server_metrics_path,
         "port": flags.model_server_metrics_port or None,
+        "insecureSkipVerify": skip_verify,
+        "names": [to_plain(ENGINES[0]) | names] if names else None,  # The others stay vLLM's.
     }
     switches = {"ignoreSubsetHint": flags.disable_endpoint_subset_filter, "conformance": flags.conformance}
     ports = list(dict.fromkeys(flags.endpoint_target_ports or ()))
@@ -47,8 +64,9 @@ def given_by(flags: Namespace) -> Given:
 
 def options_from(flags: Namespace, config: Config) -> Options:
     on_kubernetes = any(pool.on_kubernetes for pool in config.pools)
-    if flags.ha_enable_leader_election and not on_kubernetes:
-        log.info("Ignoring --ha-enable-leader-election: no pool is on Kubernetes")
+    elects = flags.ha_enable_leader_election or bool(flags.leader_service)
+    if elects and not on_kubernetes:
+        log.info("Electing no leader: no pool is on Kubernetes")
     tls = Tls(flags.cert_path, TLS_VERSIONS[flags.tls_min_version], tuple(flags.tls_cipher_suites))
     return Options(
         host=flags.host,
@@ -63,11 +81,16 @@ def options_from(flags: Namespace, config: Config) -> Options:
         metrics_auth=flags.metrics_endpoint_auth and on_kubernetes,  # Only an API server can check the token.
         metrics_tls=flags.metrics_cert_dir and Tls(flags.metrics_cert_dir, tls.min_version, tls.cipher_suites),
         metrics_client_ca=flags.metrics_client_ca_file,
-        leader_election=flags.ha_enable_leader_election and on_kubernetes,
+        leader_election=elects and on_kubernetes,
+        leader_service=flags.leader_service if on_kubernetes else None,
         state_dir=flags.state_dir,
         shutdown_delay_s=flags.shutdown_delay,
         drain_timeout_s=flags.drain_timeout,
     )
+
+
+def _value(flags: Namespace, name: str) -> object:
+    return getattr(flags, name.replace("-", "_"))
 
 
 def _admin_token(flags: Namespace) -> str | None:
@@ -77,16 +100,3 @@ def _admin_token(flags: Namespace) -> str | None:
     if not (token and token.isascii() and token.isprintable()):
         raise ConfigError(f"{flags.admin_token_file}: expected the admin token, as one line of ASCII.")
     return token
-
-
-def _refuse_conflicts(flags: Namespace) -> None:
-    if flags.config_file and flags.config_text:
-        raise ConfigError("give --config-file or --config-text, not both.")
-    if flags.endpoint_selector and (flags.pool_name or flags.endpoint):
-        raise ConfigError("--endpoint-selector goes with neither --pool-name nor --endpoint. Keep one.")
-    if flags.endpoint_selector and not flags.endpoint_target_ports:
-        raise ConfigError("--endpoint-selector needs --endpoint-target-ports, such as 8000.")
-    if flags.metrics_client_ca_file and not flags.metrics_cert_dir:
-        raise ConfigError("--metrics-client-ca-file needs --metrics-cert-dir.")
-    if not (flags.config_file or flags.config_text or flags.endpoint or flags.pool_name or flags.endpoint_selector):
-        raise ConfigError("nothing to route to. Give --endpoint, --pool-name, --endpoint-selector or --config-file.")

@@ -12,6 +12,8 @@ Scorer = Literal[
 ]  # fmt: skip
 Picker = Literal["MaxScore", "WeightedRandom", "Random"]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+AboveZero = Annotated[float, Meta(gt=0)]
+HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 class PrefixAffinity(Settings, frozen=True, tag=True):
@@ -20,22 +22,22 @@ class PrefixAffinity(Settings, frozen=True, tag=True):
     threshold: Fraction = 0.8
     exploration: Fraction = 0
     max_penalty: Duration = Duration(18)  # 0: no backlog is too long.
-    prefill_tokens_per_second: Annotated[float, Meta(gt=0)] = 15928
+    prefill_tokens_per_second: AboveZero = 15928
 
 
 class Below(Settings, frozen=True, tag=True):
     """Keeps the endpoints that are below every limit given."""
 
-    queued_requests: Weight | None = None
-    running_requests: Weight | None = None
-    active_requests: Weight | None = None
-    pending_tokens: Weight | None = None
-    kv_cache_use: Weight | None = None
+    queued_requests: AboveZero | None = None
+    running_requests: AboveZero | None = None
+    active_requests: AboveZero | None = None
+    pending_tokens: AboveZero | None = None
+    kv_cache_use: AboveZero | None = None
     if_none: Literal["KeepAll", "Refuse"] = "KeepAll"
 
 
 class Session(Settings, frozen=True):
-    header: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+$")] = "x-session-token"
+    header: HeaderName = "x-session-token"
     # Token: the picker writes the header on each response, and the client sends it back. Id: the client makes it up.
     carries: Literal["Token", "Id"] = "Token"
 

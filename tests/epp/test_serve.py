@@ -1,0 +1,161 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from epp.documents import ConfigError
+from epp.flags import parse_flags
+from epp.loading import current, load_config
+from epp.options import Options, Tls
+from epp.serve import given_by, options_from
+from tests.support.processes import EPP, running
+
+POOL = ["--pool-name", "chat"]
+QUIET = "--host 127.0.0.1 --grpc-port 0 --grpc-health-port off --metrics-port off --admin-port off --shutdown-delay 0"
+
+
+@pytest.fixture(autouse=True)
+def _bare_environment(monkeypatch):
+    for name in "NAMESPACE", "EPP_ADMIN_TOKEN", "EPP_CONFORMANCE":
+        monkeypatch.delenv(name, raising=False)
+
+
+def read(*arguments):
+    """What `epp serve` would run with."""
+    flags = parse_flags(list(map(str, arguments)))
+    config = current(load_config(flags.config_file, given_by(flags), flags.config_text))
+    return options_from(flags, config), config
+
+
+def test_the_defaults_are_the_go_epps_with_our_algorithm():
+    options, config = read(*POOL)
+    assert options == replace(Options(), host="", tls=Tls(), metrics_auth=True)
+    assert (config.pools[0].inference_pool, config.pools[0].traffic.algorithm) == ("chat", "Auto")
+    assert not config.conformance
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--pool-name", "chat", "--secure-serving=false", "--v=4"],
+        ["", "--pool-name=chat", "", "--secure-serving=0", "-v", "4", "--cert-path", "", ""],
+        ["-poolName", "chat", "-secureServing=False", "-v4"],
+        ["--secure-serving", "--pool-name", "chat", "--secure-serving=f", "--zap-log-level", "debug"],
+    ],
+)
+def test_every_spelling_that_go_takes_means_the_same(arguments):
+    flags = parse_flags(arguments)
+    assert (flags.pool_name, flags.secure_serving, flags.log_level, flags.cert_path) == ("chat", False, "debug", None)
+
+
+def test_config_text_may_open_with_a_document_marker():
+    assert read(*POOL, "--config-text", "---\nrevealEndpoint: true")[1].reveal_endpoint
+
+
+def test_flags_that_ask_for_protection_are_honoured():
+    suites = "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256", "TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384"
+    options, _ = read(
+        *POOL,
+        *f"--cert-path /c --tls-min-version VersionTLS13 --tls-cipher-suites {','.join(suites)}".split(),
+        *["--metrics-cert-dir", "/m", "--metrics-client-ca-file", "/ca"],
+    )
+    assert options.tls == Tls(Path("/c"), "1.3", suites)
+    assert (options.metrics_tls.cert_dir, options.metrics_client_ca) == (Path("/m"), Path("/ca"))
+
+
+def test_tokens_and_elections_apply_on_kubernetes_only():
+    on, _ = read(*POOL, "--leader-service", "picker")
+    off, _ = read("--endpoint", "127.0.0.1:1", "--ha-enable-leader-election")
+    assert (on.metrics_auth, on.leader_election, off.metrics_auth, off.leader_election) == (True, True, False, False)
+    assert not read(*POOL, "--metrics-endpoint-auth=false")[0].metrics_auth
+
+
+def test_the_admin_token_comes_from_a_file_or_the_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("EPP_ADMIN_TOKEN", "from-environment")
+    (file := tmp_path / "token").write_bytes(b"\xef\xbb\xbffrom-file\r\n")
+    assert read(*POOL)[0].admin_token == "from-environment"
+    assert read(*POOL, "--admin-token-file", file)[0].admin_token == "from-file"
+    file.write_text("\n")
+    with pytest.raises(ConfigError, match="expected the admin token"):
+        read(*POOL, "--admin-token-file", file)
+
+
+def test_conformance_is_turned_on_by_a_flag_or_the_environment(monkeypatch):
+    assert read(*POOL, "--conformance")[1].conformance
+    for value, expected in ("true", True), ("false", False):
+        monkeypatch.setenv("EPP_CONFORMANCE", value)
+        assert read(*POOL)[1].conformance is expected
+
+
+def test_a_selector_and_the_older_metrics_flags_reach_the_pool(monkeypatch):
+    monkeypatch.setenv("NAMESPACE", "models")
+    _, config = read(
+        *["--endpoint-selector", "app=a,env in (b,c)", "--endpoint-target-ports", "8000,8001,8000"],
+        *["--model-server-metrics-scheme=https", "--total-queued-requests-metric", "jobs", "--lora-info-metric", ""],
+    )
+    [pool] = config.pools
+    assert (pool.pods.selector, pool.pods.ports, pool.namespace) == ("app=a,env in (b,c)", (8000, 8001), "models")
+    assert (pool.metrics.scheme, pool.metrics.insecure_skip_verify) == ("https", True)
+    assert (pool.metrics.names[0].queued, pool.metrics.names[0].running) == ("jobs", "vllm:num_requests_running")
+
+
+def test_our_format_takes_its_pool_from_a_platforms_fixed_flags():
+    [pool] = read(*POOL, "--config-text", "pools: [{name: mine, warmUp: 5s}]")[1].pools
+    assert (pool.name, pool.inference_pool, pool.warm_up) == ("mine", "chat", 5)
+
+
+def test_paths_in_a_file_are_relative_to_it_even_behind_a_symlink(tmp_path):
+    (tmp_path / "..data").mkdir()
+    (tmp_path / "..data/epp.yaml").write_text(
+        "pools: [{name: a, endpointsFile: e.yaml, objectives: {aFile: 1}}]\ndataCapture: {directory: out}"
+    )
+    (tmp_path / "epp.yaml").symlink_to("..data/epp.yaml")
+    _, config = read("--config-file", tmp_path / "epp.yaml")
+    assert config.pools[0].endpoints_file == str(tmp_path / "e.yaml")
+    assert config.data_capture.directory == str(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to route to"),
+        (["--secure-servng=false"], "unknown flag --secure-servng. The nearest is --secure-serving"),
+        (["--secure-serving", "false"], "'false' belongs to no flag"),
+        (["--secure-serving=no"], "--secure-serving: 'no' is neither true nor false"),
+        (["--pool-name", "--v=1"], "--pool-name needs a value"),
+        (["--grpc-port", "70000"], "--grpc-port: '70000' is not a port"),
+        (["--drain-timeout", "soon"], "'soon' is not a duration"),
+        (["--endpoint", "https://a:1"], "--endpoint: .*plain HTTP"),
+        (["--pool-group", "inference.networking.x-k8s.io"], "epp doctor"),
+        (["--endpoint-selector", "app=a"], "needs --endpoint-target-ports"),
+        (["--config-file", "a", "--config-text", "b"], "not both"),
+        ([*POOL, "--metrics-client-ca-file", "ca"], "needs --metrics-cert-dir"),
+        ([*POOL, "--config-text", "pools: [{name: a, endpoints: []}]"], "both the flags and this file"),
+        (["--config-text", "{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig}"], "names no endpoints"),
+        (["--config-text", "kind: InferenceService"], "epp import"),
+        (["--config-text", "[a]"], "expected keys"),
+    ],
+)
+def test_a_bad_command_line_is_refused_with_its_cause(arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        read(*arguments)
+
+
+def test_help_needs_no_command_line_framework():
+    script = "import sys, atexit, epp.cli; atexit.register(lambda: print('cyclopts' in sys.modules)); epp.cli.main()"
+    lines = subprocess.check_output([sys.executable, "-c", script, "serve", "--help"], text=True).splitlines()
+    assert lines[0].startswith("usage: epp serve")
+    assert lines[-1] == "False"
+
+
+def test_flags_with_no_meaning_are_logged_once():
+    command = [*EPP, *QUIET.split(), "--endpoint", "127.0.0.1:1", "--tracing=true", "--refresh-metrics-interval", "1s"]
+    with running(
+        [*command, "--zap-encoder", "json", "--config-text", "pools: [{name: a, metrics: {enabled: false}}]"]
+    ) as picker:
+        picker.until(lambda: "--tracing" in picker.output)
+        [line] = [json.loads(line) for line in picker.output.splitlines() if "Ignoring" in line]
+    assert "--refresh-metrics-interval" in line["message"]

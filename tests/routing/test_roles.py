@@ -1,0 +1,91 @@
+from typing import get_args
+
+import pytest
+
+from routing.health import Verdict
+from routing.request import Reason
+from routing.settings import Algorithm
+from tests.support.routing import OK, Fleet, address, chat, endpoints, text
+
+ROLE = "llm-d.ai/role"
+
+
+def roles(prefill, decode):
+    return endpoints(prefill, **{ROLE: "prefill"}) + endpoints(decode, first=prefill, **{ROLE: "decode"})
+
+
+@pytest.mark.parametrize("algorithm", get_args(Algorithm))
+@pytest.mark.parametrize(("prefill", "decode"), [(2, 2), (1, 200), (200, 1)])
+def test_each_half_goes_to_its_role_under_every_algorithm_and_in_large_pools(algorithm, prefill, decode):
+    traffic = {"algorithm": algorithm, "prefill": {}}
+    if algorithm == "ConsistentHash":
+        traffic["consistentHash"] = {"type": "Header", "headers": [{"name": "x-user"}]}
+    fleet = Fleet(roles(prefill, decode), traffic=traffic)
+    for seed in range(20):
+        lease = fleet.serve(chat(text(seed), headers={"x-user": str(seed)}))
+        assert {endpoint.spec.labels[ROLE] for endpoint in lease.choice.ranked} == {"decode"}
+        assert lease.prefill.endpoint.spec.labels[ROLE] == "prefill"
+    assert fleet.pool.leased_requests == 0
+
+
+def test_the_prefiller_is_busy_until_the_first_token_and_is_chosen_by_its_cache():
+    fleet = Fleet(roles(4, 1), traffic={"prefill": {}})
+    lease = fleet.lease(chat(text(1)))
+    assert len(lease.prefill.endpoint.leases) == 1
+    lease.first_token()
+    assert not lease.prefill.endpoint.leases
+    assert {fleet.serve(chat(text(1))).prefill.endpoint for _ in range(10)} == {lease.prefill.endpoint}
+
+
+def test_short_cached_and_bodyless_requests_are_not_split():
+    fleet = Fleet(roles(1, 1), traffic={"prefill": {"minPromptTokens": 500, "minUncachedTokens": 100}})
+    split = [bool(fleet.serve(chat(prompt)).prefill) for prompt in (text(1, 1000), text(2), text(2))]
+    assert split == [False, True, False]
+    assert Fleet(roles(1, 1), traffic={"prefill": {}}).serve(chat()).prefill is None
+
+
+def test_with_no_working_prefiller_the_decoder_does_it_all():
+    fleet = Fleet(roles(1, 1), traffic={"prefill": {}})
+    for _ in range(3):
+        fleet.pool.judge(fleet.endpoint(0), Verdict.FAILED)
+    assert fleet.serve(chat(text(1))).prefill is None
+
+
+def test_with_no_decoder_the_pool_counts_as_empty_and_can_hold_until_one_comes():
+    assert Fleet(roles(2, 0), traffic={"prefill": {}}).send().decision.reason is Reason.NO_ENDPOINTS
+    fleet = Fleet(roles(2, 0), traffic={"prefill": {}}, queue={"emptyPoolTimeout": "60s"})
+    sent = fleet.send(chat(text(1)))
+    fleet.advance(30)
+    fleet.update(roles(2, 1))
+    fleet.advance(2)
+    assert sent.decision.endpoint.address == address(2)
+    sent.decision.release(OK)
+
+
+def test_both_halves_stay_on_one_side_of_a_split():
+    specs = [
+        *(spec for n, side in enumerate("ab") for spec in endpoints(1, n, revision=side, **{ROLE: "prefill"})),
+        *(spec for n, side in enumerate("ab") for spec in endpoints(1, 2 + n, revision=side)),
+    ]
+    fleet = Fleet(specs, traffic={"prefill": {}, "split": {"label": "revision", "weights": {"a": 1, "b": 1}}})
+    leases = [fleet.serve(chat(text(seed))) for seed in range(30)]
+    assert {(lease.prefill.endpoint.address, lease.endpoint.address) for lease in leases} == {
+        (address(0), address(2)),
+        (address(1), address(3)),
+    }
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ({"values": ["a"]}, [0]),
+        ({"values": ["a"], "orUnlabelled": True}, [0, 2]),
+        ({"operator": "NotIn", "values": ["a"]}, [1, 2]),
+        ({"operator": "Exists"}, [0, 1]),
+        ({"operator": "DoesNotExist"}, [2]),
+    ],
+)
+def test_a_selector_reads_labels_as_kubernetes_does(rule, expected):
+    specs = endpoints(1, tier="a") + endpoints(1, 1, tier="b") + endpoints(1, 2)
+    fleet = Fleet(specs, traffic={"algorithm": "RoundRobin", "selector": [{"key": "tier", **rule}]})
+    assert set(fleet.shares([chat()] * 6)) == set(map(address, expected))

@@ -1,0 +1,74 @@
+"""EndpointPickerConfigs with the plugins, weights and parameters that the platforms give the Go EPP."""
+
+GIE = "inference.networking.x-k8s.io/v1alpha1"
+VERSIONS = (GIE, "llm-d.ai/v1alpha1", "llm-d.ai/v1")
+BLEND = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
+
+
+def plugin(kind, name=None, **parameters):
+    return {"type": kind, **({"name": name} if name else {}), **({"parameters": parameters} if parameters else {})}
+
+
+def go_config(*plugins, profiles=None, version="llm-d.ai/v1alpha1", **blocks):
+    """A profile maps plugin names to weights or None. Those that are not among `plugins` are declared bare."""
+    declared = [plugin(entry) if isinstance(entry, str) else entry for entry in plugins]
+    names = {entry.get("name", entry["type"]) for entry in declared}
+    used = dict.fromkeys(name for members in (profiles or {}).values() for name in members)
+    return {
+        "apiVersion": version,
+        "kind": "EndpointPickerConfig",
+        "plugins": declared + [plugin(name) for name in used if name not in names],
+        "schedulingProfiles": [
+            {"name": name, "plugins": [{"pluginRef": ref, **({"weight": w} if w else {})} for ref, w in refs.items()]}
+            for name, refs in (profiles or {}).items()
+        ],
+        **blocks,
+    }
+
+
+LLM_D_CHART = go_config(
+    plugin("metrics-data-source", scheme="http", path="/metrics", insecureSkipVerify=True),
+    "core-metrics-extractor",
+    profiles={"default": BLEND},
+)
+LLM_D_PAYLOAD_AGNOSTIC = go_config(
+    "passthrough-parser",
+    profiles={"default": {"active-request-scorer": 1, "session-affinity-scorer": 1}},
+    requestHandler={"parsers": [{"pluginRef": "passthrough-parser"}]},
+)
+OPTIMIZED_BASELINE = go_config(
+    "approx-prefix-cache-producer",
+    "inflight-load-producer",
+    profiles={"default": {"prefix-cache-affinity-filter": None, "token-load-scorer": None}},
+)
+KSERVE = go_config(
+    "single-profile-handler",
+    profiles={"default": BLEND | {"no-hit-lru-scorer": 2, "max-score-picker": None}},
+)
+KSERVE_LORA = go_config(profiles={"default": BLEND | {"no-hit-lru-scorer": 2, "lora-affinity-scorer": 4}})
+KSERVE_PREFILL = go_config(
+    "disagg-headers-handler",
+    "always-disagg-pd-decider",
+    plugin("disagg-profile-handler", deciders={"prefill": "always-disagg-pd-decider"}),
+    profiles={
+        "prefill": {"prefill-filter": None, **BLEND, "max-score-picker": None},
+        "decode": {
+            "decode-filter": None,
+            "active-request-scorer": 2,
+            "prefix-cache-scorer": 3,
+            "max-score-picker": None,
+        },
+    },
+)
+KAITO = go_config(profiles={"default": BLEND}, version=GIE)
+KAITO_FROM_ZERO = go_config(
+    plugin("concurrency-detector", concurrencyMode="requests", maxConcurrency=1_000_000),
+    profiles={"default": BLEND},
+    version=GIE,
+    featureGates=["flowControl"],
+    flowControl={
+        "saturationDetector": {"pluginRef": "concurrency-detector"},
+        "maxBytes": "128Mi",
+        "defaultRequestTTL": "600s",
+    },
+)
