@@ -63,6 +63,17 @@ class Document:
             raise self.error(problem, (*at, *path, *(unknown.groups() if unknown else ()))) from None
         return settings
 
+    def get(self, kind: Any, at: tuple[str | int, ...], default: Any = None) -> Any:
+        """Like `convert`, for a part that may be absent."""
+        data = self.data
+        for depth, step in enumerate(at):
+            if isinstance(step, str) and not isinstance(data, dict):
+                raise self.error("expected keys and values", at[:depth])
+            if isinstance(step, str) and step not in data:
+                return default
+            data = data[step]
+        return self.convert(kind, at)
+
     def error(self, problem: str, at: tuple[str | int, ...] = ()) -> ConfigError:
         node, line = self.node, self.node.start_mark.line
         for step in at:
