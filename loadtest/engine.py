@@ -7,14 +7,15 @@ for its whole reply when it starts, so nothing is ever preempted.
 import heapq
 import math
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
+from operator import mul
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from loadtest.kv_cache import KvCache
+from routing.prefix_cache import PrefixCache
 from routing.schema import Settings
 
 Cost = Annotated[float, Meta(ge=0)]
@@ -62,7 +63,7 @@ PROFILES = {
 
 @dataclass(slots=True, eq=False)
 class Job:
-    blocks: Sequence[int]  # A hash for each whole block of the prompt. Equal hashes must mean an equal prefix.
+    blocks: list[int]  # A hash for each whole block of the prompt. Equal hashes must mean an equal prefix.
     prompt_tokens: int
     output_tokens: int
     owner: Any = None  # The caller's own.
@@ -90,7 +91,8 @@ class Engine:
         self.generation_tokens_total = 0
         self.cache_queried_tokens_total = 0
         self.cache_hit_tokens_total = 0
-        self._cache = KvCache(profile.kv_cache_tokens + profile.offload_tokens, block_tokens)
+        self._cache = PrefixCache(partial(mul, block_tokens))
+        self._block_tokens = block_tokens
         self._step = 0
         self._context_tokens = 0  # Of all decoding jobs.
         self._unwritten_tokens = 0  # Reserved for replies, and not generated yet.
@@ -107,7 +109,7 @@ class Engine:
     @property
     def kv_cache_used_fraction(self) -> float:
         """As in vLLM, blocks that only the prefix cache holds count as free."""
-        return (self._cache.pinned_tokens - self._unwritten_tokens) / self.profile.kv_cache_tokens
+        return (self._cache.pinned_size - self._unwritten_tokens) / self.profile.kv_cache_tokens
 
     def generated_tokens(self, job: Job) -> int:
         return 0 if job.first_step is None else min(job.output_tokens, self._step - job.first_step + 1)
@@ -199,11 +201,12 @@ class Engine:
     def _admit(self) -> bool:
         if not self.waiting or self.running_requests >= self.profile.max_running:
             return False
-        job = self.waiting[0]
-        room = self.profile.kv_cache_tokens - self._cache.pinned_tokens
-        cached = self._cache.pin(job.blocks, job.prompt_tokens + job.output_tokens, room)
-        if cached is None:
+        job, cache, profile = self.waiting[0], self._cache, self.profile
+        tokens = job.prompt_tokens + job.output_tokens
+        if cache.pinned_size + tokens - cache.match(job.blocks)[1] * self._block_tokens > profile.kv_cache_tokens:
             return False
+        cached = cache.pin(job.blocks, tokens) * self._block_tokens
+        cache.evict(profile.kv_cache_tokens + profile.offload_tokens)
         # The last token is always computed, for its logits.
         job.cached_tokens = job.prefilled_tokens = min(cached, job.prompt_tokens - 1)
         self.cache_queried_tokens_total += job.prompt_tokens
@@ -218,4 +221,5 @@ class Engine:
             del self.decoding[job]
             self._context_tokens -= job.prompt_tokens + generated
         self._unwritten_tokens -= job.output_tokens - generated
-        self._cache.unpin(job.blocks, job.prompt_tokens + job.output_tokens, job.prefilled_tokens + generated)
+        written = max(job.prefilled_tokens + generated, job.cached_tokens + 1)
+        self._cache.unpin(job.blocks, job.prompt_tokens + job.output_tokens, written)

@@ -1,42 +1,27 @@
-"""Which endpoint probably holds which prompt prefix.
-
-Each endpoint's cache is modelled as the engine runs it: least recently used first, and a prompt's tail before its
-head. So an endpoint that holds a block holds every block before it, and a chain can be searched by bisection.
-"""
+"""Which endpoint probably holds which prompt prefix. Each endpoint's cache is modelled as its engine runs it."""
 
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import count
 
 from routing.endpoint import Endpoint
-from routing.prompt import blocks_in, bytes_in
+from routing.lease import Lease
+from routing.prefix_cache import PrefixCache
+from routing.prompt import bytes_in
 
 MAX_BLOCKS = 1_000_000  # In a pool, shared equally among its endpoints.
 DEFAULT_CAPACITY_BYTES = 2_000_000  # Until the engine reports its size: about 500,000 tokens.
 
 
-@dataclass(slots=True, eq=False)
-class Run:
-    """Consecutive blocks of one prompt that were last used together."""
+class Cache(PrefixCache):
+    """Sizes are bytes of prompt."""
 
-    start: int
-    blocks: list[int]
-    used_at_s: float
-
-    @property
-    def size_bytes(self) -> int:
-        return bytes_in(self.start + len(self.blocks)) - bytes_in(self.start)
-
-
-class Cache:
     def __init__(self, bit: int) -> None:
+        super().__init__(bytes_in)
         self.bit = bit
         self.capacity_bytes = DEFAULT_CAPACITY_BYTES
-        self.size_bytes = 0
-        self.runs: OrderedDict[Run, None] = OrderedDict()  # Next to be evicted first.
-        self.run_of: dict[int, Run] = {}
+        self.stretch = 1.0  # How much larger than that its hits show it to be.
+        self.pins: dict[Lease, tuple[list[int], int]] = {}
 
 
 class PrefixIndex:
@@ -59,13 +44,13 @@ class PrefixIndex:
 
     def forget(self, endpoint: Endpoint) -> None:
         cache = self.caches[endpoint]
-        self._shrink(cache, 0)
+        while cache.pins:
+            _, (blocks, size_bytes) = cache.pins.popitem()
+            cache.unpin(blocks, size_bytes, size_bytes)
+        self._drop(cache, cache.evict(0))
 
     def held_blocks(self, endpoint: Endpoint, blocks: list[int]) -> int:
-        held = self.caches[endpoint].run_of
-        if not blocks or blocks[0] not in held:
-            return 0
-        return bisect_left(blocks, True, key=lambda block: block not in held)
+        return self.caches[endpoint].match(blocks)[0]
 
     def best_holders(self, blocks: list[int]) -> Iterator[Endpoint]:
         """The endpoints that hold any of the chain, longest match first."""
@@ -79,45 +64,42 @@ class PrefixIndex:
                 fresh ^= bit
                 yield self._endpoint_of[bit]
 
+    def pin(self, lease: Lease) -> int:
+        """The lease's endpoint starts on its prompt. Says how many bytes of it were cached there."""
+        cache, blocks = self.caches[lease.endpoint], lease.ticket.blocks
+        prompt_bytes = lease.ticket.request.prompt.size_bytes
+        if not cache.idle and cache.blocks >= MAX_BLOCKS // len(self.caches):
+            return min(prompt_bytes, bytes_in(cache.match(blocks)[0]))
+        cache.pins[lease] = pin = blocks, max(prompt_bytes, bytes_in(len(blocks)))
+        return min(prompt_bytes, bytes_in(self._pin(cache, *pin)))
+
+    def unpin(self, lease: Lease, now_s: float, reply_bytes: int = 0) -> None:
+        """The reply stays in the cache beside the prompt."""
+        cache = self.caches.get(lease.endpoint)
+        if cache and (pin := cache.pins.pop(lease, None)):
+            cache.unpin(*pin, pin[1] + reply_bytes, now_s)
+            self._shrink(cache)
+
     def touch(self, endpoint: Endpoint, blocks: list[int], now_s: float) -> None:
-        """The endpoint has just used this prompt."""
-        cache = self.caches[endpoint]
-        if not blocks:
-            return
-        held = self._take_from_runs(cache, blocks)
+        """The endpoint has used this prompt, and is done with it."""
+        cache, size_bytes = self.caches[endpoint], bytes_in(len(blocks))
+        self._pin(cache, blocks, size_bytes)
+        cache.unpin(blocks, size_bytes, size_bytes, now_s)
+        self._shrink(cache)
+
+    def _pin(self, cache: Cache, blocks: list[int], size_bytes: int) -> int:
+        held = cache.pin(blocks, size_bytes)
         holders, bit = self._holders, cache.bit
         for block in blocks[held:]:
             holders[block] = holders[block] | bit if block in holders else bit
-        run = Run(0, blocks.copy(), now_s)
-        cache.runs[run] = None
-        cache.run_of.update(dict.fromkeys(blocks, run))
-        cache.size_bytes += bytes_in(len(blocks)) - bytes_in(held)
-        self._shrink(cache, cache.capacity_bytes)
+        self._shrink(cache)
+        return held
 
-    @staticmethod
-    def _take_from_runs(cache: Cache, blocks: list[int]) -> int:
-        """Takes the chain's blocks out of the runs that have them, and says how many there were."""
-        at = 0
-        while at < len(blocks) and (run := cache.run_of.get(blocks[at])):
-            shared = bisect_left(blocks, True, lo=at, key=lambda block: cache.run_of.get(block) is not run) - at
-            del run.blocks[:shared]
-            at = run.start = at + shared
-            if not run.blocks:
-                del cache.runs[run]
-        return at
+    def _shrink(self, cache: Cache) -> None:
+        self._drop(cache, cache.evict(cache.capacity_bytes * cache.stretch, MAX_BLOCKS // len(self.caches)))
 
-    def _shrink(self, cache: Cache, capacity_bytes: int) -> None:
-        max_blocks = MAX_BLOCKS // len(self.caches)
-        while cache.size_bytes > capacity_bytes or len(cache.run_of) > max_blocks:
-            run = next(iter(cache.runs))
-            end = run.start + len(run.blocks)
-            fits = blocks_in(max(0, bytes_in(end) - (cache.size_bytes - capacity_bytes)))
-            keep = max(run.start, min(fits, end, end - (len(cache.run_of) - max_blocks)))
-            for block in run.blocks[keep - run.start :]:
-                del cache.run_of[block]
-                if others := self._holders.pop(block) ^ cache.bit:
-                    self._holders[block] = others
-            del run.blocks[keep - run.start :]
-            cache.size_bytes -= bytes_in(end) - bytes_in(keep)
-            if not run.blocks:
-                del cache.runs[run]
+    def _drop(self, cache: Cache, blocks: list[int]) -> None:
+        holders, bit = self._holders, cache.bit
+        for block in blocks:
+            if others := holders.pop(block) ^ bit:
+                holders[block] = others

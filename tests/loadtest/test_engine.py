@@ -1,10 +1,6 @@
-import random
-from collections import OrderedDict
-
 import pytest
 
 from loadtest.engine import Engine, Job, Profile
-from loadtest.kv_cache import KvCache
 
 BLOCK = 16
 
@@ -80,27 +76,3 @@ def test_abort_frees_everything_and_caches_only_what_was_computed():
     assert (engine.running_requests, engine.kv_cache_used_fraction, engine.begin()) == (0, 0, None)
     run(engine, again := job(2, 20_000))
     assert again.cached_tokens == 8080
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_runs_behave_as_single_blocks_would(seed):
-    rng, cache, idle, running = random.Random(seed), KvCache(60, 1), OrderedDict(), []
-    for _ in range(1500):
-        pinned = {block for chain in running for block in chain}
-        assert cache.pinned_tokens == len(pinned)
-        if running and rng.random() < 0.5:
-            chain = running.pop(rng.randrange(len(running)))
-            cache.unpin(chain, len(chain), len(chain))
-            idle |= {block: None for block in reversed(chain) if not any(block in other for other in running)}
-            continue
-        path = [rng.random() < 0.2 for _ in range(rng.randint(1, 20))]
-        chain = [hash(tuple(path[: n + 1])) for n in range(len(path))]
-        fits = len(pinned | set(chain)) <= 60
-        expected = sum(block in pinned or block in idle for block in chain) if fits else None
-        assert cache.pin(chain, len(chain), 60 - len(pinned)) == expected
-        if fits:
-            running.append(chain)
-            for block in chain:
-                idle.pop(block, None)
-            while len(idle) + len(pinned | set(chain)) > 60:
-                idle.popitem(last=False)

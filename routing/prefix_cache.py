@@ -1,0 +1,135 @@
+"""One engine's KV cache: running requests pin their blocks, and the rest go least recently used first, tail first.
+
+So a cache that holds a block holds every block before it. Blocks are kept in runs, and the work for a prompt hardly
+grows with its length. Sizes are in whatever unit `size_of` gives.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """Consecutive blocks of a chain that were last used together."""
+
+    start: int
+    blocks: list[int]
+    size: int  # Beyond the blocks, it may count a reply or part of a block, which no later prompt can match.
+    users: int = 0
+    used_at_s: float = 0.0
+
+
+class PrefixCache:
+    def __init__(self, size_of: Callable[[int], int]) -> None:
+        """`size_of` gives the size of a chain's first so many blocks."""
+        self.size = 0
+        self.pinned_size = 0
+        self.blocks = 0
+        self.idle: OrderedDict[Run, None] = OrderedDict()  # Next to be evicted first.
+        self.run_from: dict[int, Run] = {}  # By the hash of its first block.
+        self._size_of = size_of
+
+    def match(self, chain: list[int]) -> tuple[int, int]:
+        """How many of the chain's blocks are held, and how many of those are pinned."""
+        held = pinned = 0
+        while held < len(chain) and (run := self.run_from.get(chain[held])):
+            held = _end_of_match(run, chain)
+            if run.users:
+                pinned = held
+        return held, pinned
+
+    def pin(self, chain: list[int], size: int) -> int:
+        """Holds a request's chain, and room for `size` in all. Says how many blocks were there. Call `evict` next."""
+        held = pinned = 0
+        while held < len(chain) and (run := self.run_from.get(chain[held])):
+            held = _end_of_match(run, chain)
+            if run.users:
+                pinned = held
+            head = self._split(run, held)
+            self.idle.pop(head, None)
+            head.users += 1
+        held_size = self._size_of(held)
+        if held < len(chain):
+            self.run_from[chain[held]] = Run(held, chain[held:], self._size_of(len(chain)) - held_size, users=1)
+        self.pinned_size += size - self._size_of(pinned)
+        self.size += size - held_size
+        self.blocks += len(chain) - held
+        return held
+
+    def unpin(self, chain: list[int], size: int, written_size: int, now_s: float = 0.0) -> None:
+        """Undoes `pin`. The first `written_size` stays cached, and must cover whatever was cached before."""
+        at = start = 0
+        while at < len(chain):
+            run = self.run_from[chain[at]]
+            at += len(run.blocks)
+            run.users -= 1
+            if run.users:
+                start = at
+            else:
+                del self.run_from[run.blocks[0]]
+        start_size = self._size_of(start)
+        end = self._blocks_within(written_size, start, len(chain))
+        freed = Run(start, chain[start:end], max(0, written_size - start_size), used_at_s=now_s)
+        self.pinned_size -= size - start_size
+        self.size -= size - start_size - freed.size
+        self.blocks -= len(chain) - end
+        if freed.blocks:
+            self.run_from[chain[start]] = freed
+        self._keep(freed)
+
+    def evict(self, capacity: float, max_blocks: float = float("inf")) -> list[int]:
+        """Frees what it must and can, and gives the hashes of the blocks that went."""
+        evicted: list[int] = []
+        while self.idle and (self.size > capacity or self.blocks > max_blocks):
+            run = next(iter(self.idle))
+            start_size = self._size_of(run.start)
+            left = int(max(0, run.size - max(0, self.size - capacity))) if self.blocks <= max_blocks else 0
+            kept = self._blocks_within(start_size + left, run.start, run.start + len(run.blocks)) - run.start
+            if kept < len(run.blocks):
+                left = self._size_of(run.start + kept) - start_size
+                if not kept:
+                    del self.run_from[run.blocks[0]]
+                evicted += run.blocks[kept:]
+                self.blocks -= len(run.blocks) - kept
+                del run.blocks[kept:]
+            self.size -= run.size - left
+            run.size = left
+            if not left:
+                del self.idle[run]
+        return evicted
+
+    def _blocks_within(self, size: int, least: int, most: int) -> int:
+        if self._size_of(most) <= size:
+            return most
+        return bisect_right(range(most + 1), size, lo=least + 1, key=self._size_of) - 1
+
+    def _split(self, run: Run, at: int) -> Run:
+        """Gives the run's blocks before `at` a run of their own. The rest keeps its place in line."""
+        size = self._size_of(at) - self._size_of(run.start)
+        if size == run.size:
+            return run
+        head = self.run_from[run.blocks[0]] = Run(run.start, run.blocks[: at - run.start], size, run.users)
+        run.start, run.blocks, run.size = at, run.blocks[at - run.start :], run.size - size
+        if run.blocks:
+            self.run_from[run.blocks[0]] = run
+        elif len(self.idle) > 2 * self.blocks:
+            # Nothing else would bound the leftovers of one short prompt that is sent again and again.
+            del self.idle[run]
+            self._keep(run)
+        return head
+
+    def _keep(self, run: Run) -> None:
+        if not run.blocks and self.idle:
+            next(reversed(self.idle)).size += run.size
+        elif run.size:
+            self.idle[run] = None
+
+
+def _end_of_match(run: Run, chain: list[int]) -> int:
+    start, blocks = run.start, run.blocks
+    end = min(start + len(blocks), len(chain))
+    if blocks[end - start - 1] == chain[end - 1]:
+        return end
+    return bisect_left(range(end), True, lo=start + 1, key=lambda at: blocks[at - start] != chain[at])
