@@ -37,7 +37,7 @@ async def serving(
     # Not `serve`, which would take over the process's signals and wake ten times a second.
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
-    listener = await asyncio.to_thread(_listen, host, port, flag)
+    listener = await asyncio.to_thread(listen, host, port, flag)
     await server.startup([listener])
     try:
         yield listener.getsockname()[1]
@@ -45,7 +45,7 @@ async def serving(
         await server.shutdown()
 
 
-def _listen(host: str, port: int, flag: str) -> socket.socket:
+def listen(host: str, port: int, flag: str) -> socket.socket:
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:

@@ -27,7 +27,7 @@ class Observability:
     def __init__(self, options: Options, context: Context, is_ready: Callable[[], bool]) -> None:
         router = context.router
         self._options, self._context = options, context
-        self._scraper, self._lag = Scraper(router), LoopLag()
+        self.scraper, self._lag = Scraper(router), LoopLag()
         self._counts, self._decisions = RequestCounts(router), Decisions(router)
         router.observers += [self._counts, self._decisions]
         context.turned_away += [self._counts.turned_away, self._decisions.turned_away]
@@ -40,15 +40,15 @@ class Observability:
         publish_endpoints(metrics, router)
         publish_requests_in_progress(metrics, router, self._counts.flows)
         publish_process(metrics, context, self._lag)
-        metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self._scraper.failures.items, ("pool",))
+        metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self.scraper.failures.items, ("pool",))
 
         self.admin = AdminServer(options)
-        self._status = Status(router, self._scraper, self._counts, self._decisions, self.admin.notes, is_ready)
+        self._status = Status(router, self.scraper, self._counts, self._decisions, self.admin.notes, is_ready)
         self.admin.route("/api/status", self._report)
         self.admin.route("/api/explain", self._explain)
 
     def follow_fleet(self) -> None:
-        self._scraper.follow_fleet()
+        self.scraper.follow_fleet()
         self._counts.follow_fleet()
         self._counts.flows.configure(tenant.name for tenant in self._context.config.tenants)
 
@@ -65,7 +65,7 @@ class Observability:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._scraper.run())
+            tasks.create_task(self.scraper.run())
             tasks.create_task(self._lag.run())
 
     async def _report(self, _: Request) -> object:

@@ -37,6 +37,7 @@ class Decision:
     state: str
     choice: Choice | None = None
     endpoint: Endpoint | None = None
+    prefill_on: Endpoint | None = None
     cached_bytes: int = 0
     first_token_at_s: float | None = None
     released_at_s: float | None = None
@@ -70,7 +71,7 @@ class Decision:
         decision = cls.of(lease.ticket, lease.booked_at_s, state)
         decision.choice, decision.endpoint, decision.cached_bytes = lease.choice, lease.endpoint, lease.cached_bytes
         decision.first_token_at_s, decision.released_at_s = lease.first_token_at_s, lease.released_at_s
-        decision.outcome = outcome
+        decision.outcome, decision.prefill_on = outcome, lease.prefill.endpoint if lease.prefill else None
         return decision
 
     @property

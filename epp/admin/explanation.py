@@ -43,7 +43,7 @@ def _facts(decision: Decision, now_s: float) -> Iterator[tuple[str, str]]:
         yield "Chosen", f"{d.choice.ranked[0].name}, by {d.choice.by}"
         if d.endpoint is not d.choice.ranked[0]:
             yield "Served by", f"{d.endpoint.name}, which the proxy used instead"
-        if d.choice.prefill_on:
-            yield "Prefill on", d.choice.prefill_on.name
+        if d.prefill_on:
+            yield "Prefill on", d.prefill_on.name
         yield "First token", f"predicted {seconds(d.choice.expected_ttft_s)}, observed {seconds(d.ttft_s)}"
         yield "Cache hit", f"predicted {percent(d.expected_cached)}, observed {percent(d.cached)}"
