@@ -11,7 +11,6 @@ from routing.health import Verdict
 from routing.lease import Choice, Lease, Observer, Ticket
 from routing.placement import Placement
 from routing.prefix_index import PrefixIndex
-from routing.prompt import bytes_in
 from routing.recent import Recent
 from routing.request import Outcome, Reason, Refusal
 from routing.rewrites import Rewrites
@@ -176,8 +175,6 @@ class Pool:
         self._give_back(lease)
         if lease.prefill:
             lease.prefill.release(Outcome())
-        if outcome.succeeded and lease.endpoint in self.index.caches:
-            self.index.touch(lease.endpoint, lease.ticket.blocks, lease.released_at_s)
         self.queue.poke()
         self.policy.released(lease, outcome)
         for observer in self._observers:
@@ -239,13 +236,14 @@ class Pool:
         endpoint.health.booked(now_s)
         self.leased_requests += 1
         self.leased_bytes += size_bytes
-        lease.cached_bytes = min(size_bytes, bytes_in(self.index.held_blocks(endpoint, ticket.blocks)))
-        self.index.touch(endpoint, ticket.blocks, now_s)
+        lease.cached_bytes = self.index.pin(lease)
         if lease.first_token_at_s is None:
             endpoint.pending_bytes += lease.uncached_bytes
 
     def _give_back(self, lease: Lease) -> None:
         del lease.endpoint.leases[lease]
+        reply_tokens = lease.outcome.output_tokens if lease.outcome else 0
+        self.index.unpin(lease, self.clock(), int(reply_tokens * self.bytes_per_token))
         if lease.first_token_at_s is None:
             lease.endpoint.pending_bytes -= lease.uncached_bytes
         lease.endpoint.unscraped_leases.discard(lease)
