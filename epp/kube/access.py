@@ -33,12 +33,11 @@ class _Review(Fields, frozen=True):
 # Creating a review stores nothing.
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "tokenreviews", _Review)
 ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "subjectaccessreviews", _Review)
-OWN_ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "selfsubjectaccessreviews", _Review)
 
 
 async def is_allowed(api: Api, question: Mapping[str, object]) -> bool:
-    """`question` is a SubjectAccessReview's spec. With no `user`, it is about ourselves."""
-    review = await api.create(ACCESS_REVIEWS if "user" in question else OWN_ACCESS_REVIEWS, None, {"spec": question})
+    """`question` is a SubjectAccessReview's spec."""
+    review = await api.create(ACCESS_REVIEWS, None, {"spec": question})
     return review.status.allowed
 
 

@@ -90,12 +90,15 @@ class Api:
             ) from None
         self.default_namespace = os.environ.get("NAMESPACE") or config.namespace
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._http.aclose()
+
+    async def read(self, path: str, fields: type[T]) -> T:
+        return await self._call("GET", path, fields)
 
     async def get(self, kind: Kind[T], namespace: str | None, name: str) -> T | None:
         try:
-            return await self._call("GET", kind.path(namespace, name), kind.fields)
+            return await self.read(kind.path(namespace, name), kind.fields)
         except ApiError as error:
             if error.status == 404:
                 return None
@@ -144,7 +147,7 @@ class Api:
         self, kind: Kind[T], namespace: str, version: str, for_s: int, **query: str
     ) -> AsyncIterator[tuple[T, bool]]:
         """Each changed object, and whether it is gone. Ends after `for_s`, or sooner if the server so decides."""
-        params = {**query, "watch": "true", "resourceVersion": version, "timeoutSeconds": for_s}
+        params = {**query, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(for_s)}
         timeout = httpx2.Timeout(self._http.timeout.connect, read=for_s * 1.2)
         with _as_api_error():
             async with self._http.stream("GET", kind.path(namespace), params=params, timeout=timeout) as response:
@@ -176,13 +179,20 @@ def _credentials() -> lightkube.KubeConfig:
     if not files:
         return lightkube.KubeConfig.from_env()
     # Of several files, kubectl skips the missing ones, and takes each entry from the first that has it.
-    merged, *others = map(lightkube.KubeConfig.from_file, [file for file in files if file.exists()] or files)
+    merged, *others = map(_kubeconfig, [file for file in files if file.exists()] or files)
     for other in others:
         merged.current_context = merged.current_context or other.current_context
         merged.clusters = other.clusters | merged.clusters
         merged.contexts = other.contexts | merged.contexts
         merged.users = other.users | merged.users
     return merged
+
+
+def _kubeconfig(file: Path) -> lightkube.KubeConfig:
+    """Any of its lists may be absent or null."""
+    written = msgspec.convert(yaml.safe_load(file.read_bytes()) or {}, dict[str, Any])
+    lists = {key: written.get(key) or [] for key in ("clusters", "contexts", "users")}
+    return lightkube.KubeConfig.from_dict(written | lists, file)
 
 
 async def _check(response: httpx2.Response) -> None:

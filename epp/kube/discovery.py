@@ -162,5 +162,5 @@ def _with_ome_weights(settings: PoolConfig, service: OmeService, component: str)
     }
     if not weights:
         return settings
-    split = Split(OME_REVISION_LABEL, weights, settings.traffic.split and settings.traffic.split.key)
+    split = Split(OME_REVISION_LABEL, weights, settings.traffic.split.key if settings.traffic.split else None)
     return structs.replace(settings, traffic=structs.replace(settings.traffic, split=split), rollout=None)

@@ -20,7 +20,7 @@ from msgspec import structs
 
 from epp.documents import ConfigError
 from epp.kube.api import Api, ApiError, Fields, Kind
-from epp.kube.objects import SERVICES, Object, Version
+from epp.kube.objects import ENDPOINT_SLICES, SERVICE_LABEL, SERVICES, Version
 from routing.schema import to_plain
 
 LEASE_DURATION_S = 8
@@ -43,7 +43,6 @@ class _Lease(Fields, frozen=True):
 
 
 LEASES = Kind("coordination.k8s.io/v1", "leases", _Lease)
-ENDPOINT_SLICES = Kind("discovery.k8s.io/v1", "endpointslices", Object)
 
 
 class Election:
@@ -121,7 +120,7 @@ class Election:
         service = await self._api.get(SERVICES, self._namespace, name)
         if service is None:
             raise ApiError(f"there is no Service {name}, which --leader-service names")
-        labels = {"kubernetes.io/service-name": name, "endpointslice.kubernetes.io/managed-by": "inference-picker"}
+        labels = {SERVICE_LABEL: name, "endpointslice.kubernetes.io/managed-by": "inference-picker"}
         owner = {"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.metadata.uid}
         endpoint_slice = {
             "apiVersion": ENDPOINT_SLICES.api_version,

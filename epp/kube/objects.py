@@ -11,6 +11,7 @@ from routing.endpoint import EndpointSpec
 
 POOL_GROUP = "inference.networking.k8s.io"
 ALPHA_GROUP = "inference.networking.x-k8s.io"
+SERVICE_LABEL = "kubernetes.io/service-name"
 SETTINGS_ANNOTATION = "inference-picker/settings"
 
 
@@ -54,18 +55,32 @@ class _PodStatus(Fields, frozen=True):
     container_statuses: tuple[_ContainerStatus, ...] = ()
 
 
+class _ContainerPort(Fields, frozen=True):
+    container_port: int
+    name: str = ""
+
+
+class _Container(Fields, frozen=True):
+    ports: tuple[_ContainerPort, ...] = ()
+
+
 class _PodSpec(Fields, frozen=True):
+    containers: tuple[_Container, ...] = ()
     node_name: str = ""
     service_account_name: str = "default"
 
 
 class Pod(Object, frozen=True):
-    spec: _PodSpec = _PodSpec()
     status: _PodStatus = _PodStatus()
+
+    @property
+    def is_serving(self) -> bool:
+        is_ready = _Condition("Ready", "True") in self.status.conditions
+        return is_ready and bool(self.status.ip) and not self.metadata.deletion_timestamp
 
     def endpoints(self, ports: tuple[int, ...]) -> list[EndpointSpec]:
         metadata, status = self.metadata, self.status
-        if not status.ip or metadata.deletion_timestamp or _Condition("Ready", "True") not in status.conditions:
+        if not self.is_serving:
             return []
         active = metadata.annotations.active_ports
         if active is None:
@@ -76,6 +91,14 @@ class Pod(Object, frozen=True):
             for rank, port in enumerate(ports)
             if active is None or str(port) in map(str.strip, active.split(","))
         ]
+
+
+class PodWithSpec(Pod, frozen=True):
+    spec: _PodSpec = _PodSpec()
+
+    def port_number(self, port: int | str) -> int | None:
+        named = {port.name: port.container_port for container in self.spec.containers for port in container.ports}
+        return port if isinstance(port, int) else named.get(port)
 
 
 class _Port(Fields, frozen=True):
@@ -162,7 +185,16 @@ class Service(Object, frozen=True):
     spec: _ServiceSpec
 
 
+class _SliceEndpoint(Fields, frozen=True):
+    addresses: tuple[str, ...]
+
+
+class EndpointSlice(Object, frozen=True):
+    endpoints: tuple[_SliceEndpoint, ...] | None = None
+
+
 PODS = Kind("v1", "pods", Pod)
+ENDPOINT_SLICES = Kind("discovery.k8s.io/v1", "endpointslices", EndpointSlice)
 SERVICES = Kind("v1", "services", Service)
 POOLS = Kind(f"{POOL_GROUP}/v1", "inferencepools", InferencePool)
 OME_SERVICES = Kind("ome.io/v1beta1", "inferenceservices", OmeService)

@@ -28,4 +28,4 @@ async def connect(monkeypatch):
 
     yield connect
     for client in clients:
-        await client.close()
+        await client.aclose()

@@ -22,6 +22,7 @@ ALPHA_GROUP = "inference.networking.x-k8s.io"
 READ = ["get", "list", "watch"]
 # All that a picker must have.
 LEAST_RIGHTS = [{"apiGroups": ["", POOL_GROUP], "resources": ["pods", "inferencepools"], "verbs": READ}]
+MAY_READ_METRICS = [{"nonResourceURLs": ["/metrics"], "verbs": ["get"]}]
 _CLUSTER_KINDS = {"CustomResourceDefinition", "Namespace", "ClusterRole", "ClusterRoleBinding"}
 _ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 

@@ -1,0 +1,85 @@
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from epp.documents import ConfigError
+from epp.kube.access import MetricsGuard
+from epp.kube.config_map_store import ConfigMapStore
+from epp.kube.objects import PODS
+from epp.rollouts.store import StoreError
+from tests.support.kube import MAY_READ_METRICS
+
+MAY_REVIEW = [
+    {
+        "apiGroups": ["authentication.k8s.io", "authorization.k8s.io"],
+        "resources": ["tokenreviews", "subjectaccessreviews"],
+        "verbs": ["create"],
+    }
+]
+
+
+async def test_several_kubeconfigs_are_merged_as_kubectl_does(namespace, connect, tmp_path):
+    environment = namespace.environment()
+    whole = json.loads(Path(environment["KUBECONFIG"]).read_text())
+    (tmp_path / "first").write_text(json.dumps({"current-context": "test", "contexts": whole["contexts"]}))
+    (tmp_path / "second").write_text(json.dumps(whole | {"current-context": "other", "contexts": None}))
+    files = os.pathsep.join(str(tmp_path / name) for name in ("missing", "first", "second"))
+    api = connect({"KUBECONFIG": files, "NAMESPACE": ""})
+    assert api.default_namespace == namespace.name
+    assert await api.get(PODS, namespace.name, "absent") is None
+
+
+@pytest.mark.parametrize("content", [None, "", "[", "words", "kind: Config", "current-context: gone"])
+async def test_an_unusable_kubeconfig_is_a_plain_error(connect, tmp_path, content):
+    if content is not None:
+        (tmp_path / "config").write_text(content)
+    with pytest.raises(ConfigError, match="point KUBECONFIG at a working kubeconfig"):
+        connect({"KUBECONFIG": str(tmp_path / "config"), "NAMESPACE": ""})
+
+
+async def test_a_rotated_token_file_is_read_again(namespace, connect, tmp_path):
+    environment, token_file = namespace.environment(), tmp_path / "token"
+    config = json.loads(Path(environment["KUBECONFIG"]).read_text())
+    config["users"][0]["user"] = {"tokenFile": str(token_file)}
+    Path(environment["KUBECONFIG"]).write_text(json.dumps(config))
+    token_file.write_text("expired")
+    api = connect(environment)
+    with pytest.raises(Exception, match="Unauthorized"):
+        await api.list(PODS, namespace.name)
+    token_file.write_text(namespace.server.token + "\n")
+    assert (await api.list(PODS, namespace.name))[0] == []
+
+
+async def test_of_replicas_that_save_one_version_exactly_one_wins(namespace, connect):
+    store = ConfigMapStore(connect(namespace.environment()), namespace.name, "pool")
+    assert await store.load() is None
+    version = None
+    for step in range(2):
+        saved = await asyncio.gather(*(store.save(f"{step} by {replica}", version) for replica in range(4)))
+        stored = await store.load()
+        assert saved.count(True) == 1
+        assert stored.content == f"{step} by {saved.index(True)}"
+        version = stored.version
+    namespace.delete("v1", "ConfigMap", "pool-rollout-state")
+    assert not await store.save("late", version)
+
+
+async def test_the_store_leaves_another_config_map_of_its_name_alone(namespace, connect):
+    namespace.apply("v1", "ConfigMap", "pool-rollout-state", data={"theirs": "kept"})
+    store = ConfigMapStore(connect(namespace.environment()), namespace.name, "pool")
+    with pytest.raises(StoreError, match="not the picker's"):
+        await store.load()
+    assert not await store.save("{}", None)
+
+
+async def test_metrics_need_a_real_token_with_the_right_and_answers_are_remembered(namespace, connect):
+    scraper = namespace.account([], "scraper", cluster_rules=MAY_READ_METRICS)
+    picker = namespace.account(cluster_rules=MAY_REVIEW)
+    guard = MetricsGuard(connect(namespace.environment(picker)))
+    answers = [await guard.status_for(token) for token in (scraper, picker, "made up", "", "é")]
+    assert answers == [200, 403, 401, 401, 401]
+    namespace.delete("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", f"{namespace.name}-picker")
+    assert await guard.status_for(scraper) == 200
