@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint lock proto
+.PHONY: demo test lint lock generated
 
 demo: $(READY)
 	$(BIN)/epp demo
@@ -20,7 +20,8 @@ lock: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
 		--no-header --no-annotate --quiet --output-file requirements.lock
 
-proto: $(READY)
+generated: $(READY)
+	$(BIN)/epp check --schema > docs/configuration.schema.json
 	$(BIN)/python -m grpc_tools.protoc -Iepp/extproc=proto --python_out=. --pyi_out=. proto/ext_proc.proto
 
 $(BIN)/uv:

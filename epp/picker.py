@@ -10,13 +10,18 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from epp.capture.recorder import Recorder
 from epp.config import Config, PoolConfig
 from epp.documents import ConfigError
 from epp.extproc.context import Context
 from epp.extproc.exchange import Exchange
 from epp.fleet import Fleet
 from epp.listed_source import watch_listed
+from epp.observability import Observability
 from epp.options import Options
+from epp.rollouts.file_store import FileStore, default_state_dir
+from epp.rollouts.service import Rollouts
+from epp.rollouts.store import StateStore
 from epp.transport.server import ExtProcServer
 from epp.watched_file import WatchedFile
 from routing.pool import PoolSnapshot
@@ -40,13 +45,37 @@ class Picker:
         self.context = Context(self.router, config)
         self.fleet = Fleet(self.router, config, self._watch_pool)
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
-        self.services: list[Service] = [self.fleet.run, self._follow_config]
         self.listening = asyncio.Event()
         self.stopping = asyncio.Event()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
+
+        rollouts = Rollouts(self.context, self.fleet, self._rollout_store)
+        recorder = Recorder(self.context, self.fleet)
+        self.observability = Observability(options, self.context, self.is_ready)
+        self.admin, self.metrics = self.observability.admin, self.observability.metrics
+        self.fleet.after_change.append(self.observability.follow_fleet)
+        rollouts.publish(self.admin, self.metrics)
+        recorder.publish(self.metrics)
+        self.services: list[Service] = [
+            self.fleet.run,
+            self._follow_config,
+            self.observability.run,
+            rollouts.run,
+            recorder.run,
+        ]
+
+        if options.metrics_auth:
+            self.observability.check_token = self.cluster.may_read_metrics
         self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None
         if self._election:
             self.services.append(partial(self._election.run, self.fleet.synced, self.stopping))
+        self._link = None
+        if config.store:
+            from epp.replicas.link import Link
+
+            self._link = Link(self.router, config.store)
+            self._link.publish(self.metrics)
+            self.services.append(self._link.run)
 
     @property
     def config(self) -> Config:
@@ -56,7 +85,14 @@ class Picker:
     def cluster(self) -> "Cluster":
         from epp.kube.cluster import Cluster
 
-        return Cluster()
+        cluster = Cluster()
+        self.metrics.gauge(
+            "epp_kubernetes_sync_age_seconds",
+            "Seconds since the API server last told of the pool or its pods.",
+            lambda: {(pool,): age_s for pool, age_s in cluster.seconds_since_sync().items()},
+            labels=("pool",),
+        )
+        return cluster
 
     def is_ready(self) -> bool:
         is_standby = self._election and not self._election.may_be_ready
@@ -65,7 +101,7 @@ class Picker:
     async def run(self) -> None:
         """Serves until `stopping` is set, then drains."""
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with self.observability.listening(), asyncio.TaskGroup() as tasks:
                 await self.server.start()
                 running = [tasks.create_task(service()) for service in self.services]
                 self.listening.set()
@@ -90,9 +126,21 @@ class Picker:
     def _watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
         return self.cluster.watch_pool(pool) if pool.on_kubernetes else watch_listed(pool)
 
+    def _rollout_store(self, pool: PoolConfig) -> StateStore:
+        if pool.on_kubernetes:
+            return self.cluster.rollout_store(pool)
+        if self._link:
+            from epp.replicas.rollout_store import ValkeyStore
+
+            return ValkeyStore(self._link.client, self._link.store, pool.name)
+        config_path = self._config_file.path if self._config_file else None
+        return FileStore(self.options.state_dir or default_state_dir(config_path, self.options.grpc_port), pool.name)
+
     async def _follow_config(self) -> None:
         if self._config_file:
             async for config in self._config_file.changes():
+                if config.store != self.config.store:
+                    log.warning("The change to `store` takes effect at the next start")
                 self.context.config = config
                 self.fleet.configure(config)
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class WatchedFile(Generic[T]):
     def __init__(self, path: Path, parse: Callable[[bytes], T]) -> None:
         """Reads the file now, and raises ConfigError if it is bad."""
-        self._path = path
+        self.path = path
         self._parse = parse
         self._content: bytes | None = read_file(path)
         self.value = parse(self._content)
@@ -34,15 +34,15 @@ class WatchedFile(Generic[T]):
                 continue
             self._content = content
             try:
-                self.value = await asyncio.to_thread(lambda: self._parse(self._content or read_file(self._path)))
+                self.value = await asyncio.to_thread(lambda: self._parse(self._content or read_file(self.path)))
             except ConfigError as cause:
                 log.error("Keeping the last good version. %s", cause)
             else:
-                log.info("Reloaded %s", self._path)
+                log.info("Reloaded %s", self.path)
                 yield self.value
 
     def _read(self) -> bytes | None:
         try:
-            return read_file(self._path)
+            return read_file(self.path)
         except ConfigError:
             return None

@@ -12,6 +12,7 @@ from valkey import ValkeyError
 from valkey.asyncio import Valkey
 
 from epp.documents import read_file
+from epp.metrics.page import Metrics
 from epp.replicas.settings import Store
 from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
 from routing.router import Router
@@ -43,12 +44,18 @@ class Link:
     def __init__(self, router: Router, store: Store) -> None:
         self.client = connect(store)
         self.connected: bool | None = None
-        self._url = store.url
+        self.store = store
         self._stream = f"epp:{store.group}:events:1"
         self._pending = asyncio.Event()
         self._last_id: bytes | None = None
         self.replication = Replication(router, uuid.uuid4().hex[:12], self._pending.set)
         router.observers.append(self.replication)
+
+    def publish(self, metrics: Metrics) -> None:
+        metrics.gauge(
+            "epp_store_connected", "1 while state is shared through the store.", lambda: int(bool(self.connected))
+        )
+        metrics.gauge("epp_store_peers", "Other replicas heard from lately.", lambda: len(self.replication.peers))
 
     async def run(self) -> None:
         try:
@@ -100,12 +107,12 @@ class Link:
                 # Hearing ourselves proves both directions, which a read-only store would not.
                 if not self.connected and batch.replica == self.replication.name:
                     self.connected = True
-                    log.info("Sharing state with other replicas through %s", self._url)
+                    log.info("Sharing state with other replicas through %s", self.store.url)
 
     def _lost(self, cause: Exception) -> None:
         if self.connected is not False:
             self.connected = False
-            log.warning("The store at %s is away, so this picker routes on its own view: %s", self._url, cause)
+            log.warning("The store at %s is away, so this picker routes on its own view: %s", self.store.url, cause)
 
 
 def _time_ms(entry_id: bytes) -> int:
