@@ -1,0 +1,120 @@
+"""Gateways as plain processes, sharing state through a real Valkey."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+
+from epp.replicas.link import connect
+from epp.replicas.rollout_store import ValkeyStore
+from epp.replicas.settings import Store
+from epp.rollouts.store import StoreError
+from tests.support.certificates import write_pair
+from tests.support.processes import free_port, running, until
+from tests.support.stack import chat_body, model_servers, pool_of, stack
+from tests.support.tools import program
+
+
+@contextmanager
+def valkey(port, *flags):
+    with running([program("valkey-server"), "--bind", "127.0.0.1", "--save", "", "--port", port, *flags]) as process:
+        process.until(lambda: "Ready to accept" in process.output)
+        yield process
+
+
+def gauge(front, name):
+    return sum(
+        float(line.split()[-1]) for line in front.metrics().splitlines() if line.startswith((f"{name} ", name + "{"))
+    )
+
+
+def document(number):
+    return f"Document {number}. " * 1500
+
+
+@contextmanager
+def steady_load(front):
+    """Yields the statuses so far."""
+    statuses, stop = [], threading.Event()
+
+    def send(user):
+        for turn in range(2000):
+            if stop.wait(0.02):
+                return
+            statuses.append(front.chat(f"user {user}, turn {turn}", stream=True).status_code)
+
+    with ThreadPoolExecutor() as threads:
+        users = [threads.submit(send, user) for user in range(3)]
+        try:
+            yield statuses
+        finally:
+            stop.set()
+    for user in users:
+        user.result()
+
+
+def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
+    port = free_port()
+    with ExitStack() as started:
+        store = started.enter_context(valkey(port))
+        servers = started.enter_context(model_servers(4))
+        slow = started.enter_context(model_servers(1, models=["slow"], speed=0.1))
+
+        def replica():
+            pools = pool_of(servers), pool_of(slow, "slow", models=["slow"])
+            front = started.enter_context(stack(*pools, store={"url": f"redis://127.0.0.1:{port}"}))
+            until(lambda: gauge(front, "epp_store_connected"))
+            return front
+
+        first = replica()
+        homes = [first.chat(document(number)).headers["x-served-by"] for number in range(8)]
+        issued = [first.client.post("/v1/responses", json={"model": "demo", "input": f"{n}"}) for n in range(6)]
+
+        second = replica()
+        assert [second.chat(document(number)).headers["x-served-by"] for number in range(8)] == homes
+        for response in issued:
+            body = {"model": "demo", "input": "more", "previous_response_id": response.json()["id"]}
+            assert second.client.post("/v1/responses", json=body).status_code == 200
+
+        def leases_seen():
+            return gauge(second, "epp_endpoint_in_flight_requests")
+
+        long_reply = chat_body(model="slow", stream=True, max_tokens=5000)
+        with first.client.stream("POST", "/v1/chat/completions", json=long_reply) as doomed:
+            until(lambda: leases_seen() == 1)
+            with steady_load(second) as statuses:
+                first.picker.kill()
+                until(lambda: gauge(second, "epp_store_peers") == 0)
+                store.kill()
+                until(lambda: gauge(second, "epp_store_connected") == 0)
+                so_far = len(statuses)
+                until(lambda: len(statuses) > so_far + 20)
+                started.enter_context(valkey(port))
+                until(lambda: gauge(second, "epp_store_connected"))
+            with pytest.raises(httpx.TransportError):
+                doomed.read()
+        assert set(statuses) == {200}
+        until(lambda: leases_seen() == 0)
+        assert "routes on its own view" in second.picker.output
+
+
+async def test_rollout_state_is_swapped_only_by_who_saw_it_last_over_tls_with_a_password(tmp_path):
+    port, password = free_port(), tmp_path / "password"
+    password.write_text("s3cret\n")
+    certificate, key = write_pair(tmp_path) / "tls.crt", tmp_path / "tls.key"
+    tls = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    with valkey(0, *tls, "--requirepass", "s3cret"):
+        settings = Store(f"rediss://127.0.0.1:{port}", str(password), str(certificate))
+        async with connect(settings) as client:
+            store = ValkeyStore(client, settings, "chat")
+            assert await store.load() is None
+            assert [await store.save(content, None) for content in ("one", "two")] == [True, False]
+            seen = await store.load()
+            assert [await store.save(content, seen.version) for content in ("three", "four")] == [True, False]
+            assert (await store.load()).content == "three"
+        for wrong in Store(settings.url, str(password)), Store(settings.url, None, str(certificate)):
+            async with connect(wrong) as client:
+                with pytest.raises(StoreError):
+                    await ValkeyStore(client, wrong, "chat").load()
