@@ -47,7 +47,7 @@ groups:
       summary: Endpoint {{ $labels.endpoint }} of pool {{ $labels.pool }} is set aside.
       description: It refuses connections or keeps failing requests, and gets only probes.
   - alert: PickerCannotScrape
-    expr: sum by (namespace, pool) (rate(epp_scrape_failures_total[1m])) > 0
+    expr: sum by (namespace, pool) (rate(epp_scrape_failures_total[2m])) > 0
     for: 10m
     labels: {severity: warning}
     annotations:

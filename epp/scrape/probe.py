@@ -2,11 +2,10 @@
 
 import asyncio
 import ssl
-from contextlib import aclosing
 from functools import lru_cache
 from pathlib import Path
 
-import httpx
+import httpcore
 from h2.exceptions import H2Error
 
 from epp.config import PoolConfig
@@ -21,7 +20,7 @@ TIMEOUT_S = 3.0
 MAX_PAGE_BYTES = 4 * 2**20
 # vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
 KEEP_ALIVE_S = 4.7
-_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Or httpx would load every authority for each endpoint.
+_NETWORK_ERRORS = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException, H2Error, OSError)
 
 
 class NotConnected(ScrapeError):
@@ -39,52 +38,49 @@ class Probe:
         self._is_serving_port = port == serving_port
         protocol = settings.app_protocol or (pool.app_protocol if self._is_serving_port else "http")
         self._h2c = protocol == "kubernetes.io/h2c" and settings.scheme == "http"
-        self.url = f"{settings.scheme}://{join_address(host, port)}{settings.path}"
-        self._request = httpx.Request("GET", self.url, extensions={"timeout": {"connect": CONNECT_TIMEOUT_S}})
-        self._transport: httpx.AsyncHTTPTransport | None = None
+        self._authority = join_address(host, port)  # httpcore's own Host header would lose IPv6's brackets.
+        self.url = f"{settings.scheme}://{self._authority}{settings.path}"
+        self._connection: httpcore.AsyncConnectionPool | None = None
 
     async def read(self) -> Load:
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 return read_load(await self._fetch(), self._settings.names)
-        except (httpx.TransportError, H2Error, OSError, ConfigError) as cause:
+        except (*_NETWORK_ERRORS, ConfigError) as cause:
             await self.close()
             raise self._explained(cause) from None
 
     async def close(self) -> None:
-        transport, self._transport = self._transport, None
-        if transport:
-            await transport.aclose()
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.aclose()
 
     async def _fetch(self) -> bytes:
-        # A transport each: a shared one looks through all its connections for every request.
-        self._transport = self._transport or httpx.AsyncHTTPTransport(
-            verify=await self._tls(),
-            http1=not self._h2c,
-            http2=self._h2c,
-            limits=httpx.Limits(max_connections=1, keepalive_expiry=KEEP_ALIVE_S),
-        )
-        async with aclosing(await self._transport.handle_async_request(self._request)) as response:
+        if not self._connection:
+            tls = await asyncio.to_thread(tls_context, self._settings) if self._settings.scheme == "https" else None
+            # One each: a shared pool looks through all its connections for every request.
+            self._connection = httpcore.AsyncConnectionPool(
+                tls, max_connections=1, keepalive_expiry=KEEP_ALIVE_S, http1=not self._h2c, http2=self._h2c
+            )
+        headers, timeouts = [("host", self._authority)], {"timeout": {"connect": CONNECT_TIMEOUT_S}}
+        async with self._connection.stream("GET", self.url, headers=headers, extensions=timeouts) as response:
             page = bytearray()
-            async for piece in response.aiter_raw():
+            async for piece in response.aiter_stream():
                 page += piece
                 if len(page) > MAX_PAGE_BYTES:
                     raise ScrapeError(f"the page is larger than {MAX_PAGE_BYTES // 2**20} MiB")
-        if response.status_code != 200:
-            raise ScrapeError(f"the answer was {response.status_code}. Check that the engine has metrics turned on")
+        if response.status != 200:
+            raise ScrapeError(f"the answer was {response.status}. Check that the engine has metrics turned on")
         return bytes(page)
-
-    async def _tls(self) -> ssl.SSLContext:
-        if self._settings.scheme == "http":
-            return _NO_TLS
-        return await asyncio.to_thread(tls_context, self._settings)
 
     def _explained(self, error: BaseException) -> ScrapeError:
         if isinstance(error, TimeoutError):
             return ScrapeError(f"no whole answer in {TIMEOUT_S:g} s")
         if _stems_from(error, ConnectionRefusedError):
             return (PortClosed if self._is_serving_port else NotConnected)("the connection was refused")
-        unheard = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and not _stems_from(error, ssl.SSLError)
+        unheard = isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout) and not _stems_from(
+            error, ssl.SSLError
+        )
         return (NotConnected if unheard else ScrapeError)(str(error)[:300] or type(error).__name__)
 
 

@@ -1,0 +1,61 @@
+import json
+import logging
+import subprocess
+import sys
+
+from epp.logs import LINES_PER_WINDOW, WINDOW_S, RepeatLimit, TextLines
+
+SET_UP = "import asyncio, logging, uvloop, epp.logs; epp.logs.set_up_logging(); log = logging.getLogger('test')\n"
+
+
+def lines_of(script):
+    errors = subprocess.run([sys.executable, "-c", SET_UP + script], capture_output=True, text=True, check=True).stderr
+    return [json.loads(line) for line in errors.splitlines()]
+
+
+def record(message="again", line=1, at_s=0.0):
+    return logging.makeLogRecord({"msg": message, "lineno": line, "created": at_s, "levelname": "INFO"})
+
+
+def test_each_line_is_one_json_object_and_the_last_is_written_before_exit():
+    (line,) = lines_of(r"log.warning('Pool %s', 'a\nb', extra={'endpoint': 'x'})")
+    assert line.pop("time").endswith("+00:00")
+    assert line == {"level": "warning", "logger": "test", "message": "Pool a\nb", "endpoint": "x"}
+
+
+def test_an_exception_shows_where_it_came_from_but_not_what_it_quotes():
+    lines = lines_of("""
+prompt = 'SEC' + 'RET'
+async def fail(text): int(text)
+async def main():
+    asyncio.create_task(fail(prompt))
+    asyncio.get_running_loop().call_soon(int, prompt)
+    await asyncio.sleep(0.01)
+asyncio.run(main())
+uvloop.run(main())
+""")
+    assert [line["trace"].splitlines()[-1] for line in lines] == ["ValueError"] * 4
+    assert "in fail" in str(lines)
+    assert "SECRET" not in str(lines)
+
+
+def test_repeats_from_one_place_are_thinned_and_then_counted():
+    limit = RepeatLimit()
+    assert sum(limit.filter(record()) for _ in range(100)) == LINES_PER_WINDOW
+    assert limit.filter(record(line=2))
+    later = record(at_s=WINDOW_S)
+    assert limit.filter(later)
+    assert later.repeats_left_out == 100 - LINES_PER_WINDOW
+
+
+def test_a_text_line_stays_one_line():
+    assert TextLines().format(record("model a\nerror \x1b[2J")).endswith(r"model a\nerror \x1b[2J")
+
+
+def test_a_pipe_that_nobody_reads_stops_neither_the_work_nor_the_exit():
+    flood = "for n in range(5000): log.handle(logging.LogRecord('test', 30, 'f', n, 'x' * 1000, (), None))"
+    with subprocess.Popen([sys.executable, "-c", SET_UP + flood], stderr=subprocess.PIPE) as process:
+        try:
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
