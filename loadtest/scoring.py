@@ -113,7 +113,7 @@ def score(workload: Workload, records: Sequence[Record], cold_prefill_s: Callabl
         worst_tenth_turns=_mean(turns[: math.ceil(len(turns) / 10)]),
         error_fraction=errors.total() / max(1, len(sent)),
         errors=dict(errors.most_common()),
-        side_fractions={side: requests / len(sent) for side, requests in sorted(sides.items())},
+        side_fractions={side: requests / sides.total() for side, requests in sorted(sides.items())},
     )
 
 

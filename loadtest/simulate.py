@@ -1,7 +1,7 @@
 """`epp simulate`: policies and configuration files side by side, on a virtual clock."""
 
 import re
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -135,14 +135,12 @@ def run_once(traffic: Traffic, name: str, scenario: Scenario, strategy: Strategy
 
 
 def _run_all(executor: Executor, traffic: Traffic, trials: list[tuple[Entrant, float]]) -> list[Run]:
-    once = partial(run_once, traffic)
+    def start(entrant: Entrant, strategy: Strategy, load: float) -> list[Future[Run]]:
+        once = partial(run_once, traffic, entrant.name, entrant.scenario, strategy, load)
+        return [executor.submit(once, seed) for seed in traffic.seed]
+
     started = [
-        {
-            variant: [
-                executor.submit(once, entrant.name, entrant.scenario, strategy, load, seed) for seed in traffic.seed
-            ]
-            for variant, strategy in entrant.variants.items()
-        }
+        {variant: start(entrant, strategy, load) for variant, strategy in entrant.variants.items()}
         for entrant, load in trials
     ]
     runs = []

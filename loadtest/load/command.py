@@ -68,9 +68,7 @@ def load(
     exit_on_sigterm()
     try:
         for amount, seed in product(loads, traffic.seed):
-            runs.extend(
-                measure(urlsplit(url).netloc, url, asked.of(traffic, amount, seed), profile, traffic.warm_up, swarm)
-            )
+            runs.extend(measure(None, url, asked.of(traffic, amount, seed), profile, traffic.warm_up, swarm))
     except KeyboardInterrupt:
         status = 0 if swarm.web else INTERRUPTED
     finally:

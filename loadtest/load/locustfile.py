@@ -55,7 +55,7 @@ class Client(Protocol):
 
 class Player(User):
     abstract = True
-    go: "AsyncResult[dict[str, Any]]"
+    go: "AsyncResult[Any]"
     enough: Event
 
     def open_client(self, salt: int) -> Client:
@@ -64,12 +64,13 @@ class Player(User):
     @task
     def play(self) -> None:
         Player.go, Player.enough = AsyncResult(), Event()
-        self.plan, problem = plan_of(self.environment), None
+        problem = None
         try:
+            self.plan = plan_of(self.environment)
             workload = self.plan.traffic().build(self.plan.load, self.plan.seed)
             self.client = self.open_client(self.environment.parsed_options.salt)
             self._play_share(workload)
-        except ConfigError as error:
+        except (ConfigError, msgspec.ValidationError) as error:
             problem = str(error)
         except Exception as error:
             logging.exception("A player failed")
@@ -82,7 +83,7 @@ class Player(User):
 
     def _play_share(self, workload: workloads.Workload) -> None:
         self._tell("ready")
-        share = Player.go.get()
+        share: Any = Player.go.get()
         self._started_at, playing = time.monotonic(), Group()
         try:
             for number in range(share["number"], len(workload.users), share["of"]):
@@ -190,7 +191,7 @@ class Conductor(LoadTestShape):
     def _on_ready(self, msg: Any, **_: Any) -> None:
         self._ready.append(msg.node_id)
         if len(self._ready) == self._players:
-            self._report(msgspec.json.encode(Started(plan_of(self._environment))))
+            self._report(msgspec.json.encode(Started(self._environment.host, plan_of(self._environment))))
             for number, node in enumerate(self._ready):
                 self._environment.runner.send_message("go", {"number": number, "of": self._players}, node)
 
@@ -220,5 +221,6 @@ class Conductor(LoadTestShape):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-events.init_command_line_parser.add_listener(add_options)
-events.init.add_listener(connect)
+_hooks: Any = events  # Locust leaves them untyped.
+_hooks.init_command_line_parser.add_listener(add_options)
+_hooks.init.add_listener(connect)

@@ -1,5 +1,7 @@
 """What passes between `epp load` and its Locust processes."""
 
+import math
+
 import msgspec
 
 from loadtest.options import Traffic
@@ -21,6 +23,10 @@ class Plan(msgspec.Struct, kw_only=True):
     session_ids: bool = False
     hide_lengths: bool = False
     request_timeout: float = 600
+
+    def __post_init__(self) -> None:
+        if not all(0 <= number < math.inf for number in (self.load, self.duration, self.request_timeout)):
+            raise ValueError("the load and the times must be numbers from 0 up")
 
     def of(self, traffic: Traffic, load: float, seed: int) -> "Plan":
         return msgspec.structs.replace(
@@ -54,6 +60,7 @@ def flag_of(field: str) -> str:
 
 
 class Started(msgspec.Struct, tag=True):
+    url: str
     plan: Plan
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 import msgspec
 from cyclopts import Parameter, validators
@@ -65,7 +66,7 @@ def worker_command(master_address: str) -> list[str]:
 
 
 def measure(
-    name: str,
+    name: str | None,
     url: str,
     plan: Plan,
     profile: Profile,
@@ -78,7 +79,7 @@ def measure(
         try:
             for event in events:
                 if isinstance(event, Started):
-                    tally = _Tally(name, event.plan, profile, warm_up_s)
+                    tally = _Tally(name or urlsplit(event.url).netloc, event.plan, profile, warm_up_s)
                     status.update("Running")
                 elif isinstance(event, Ended):
                     if event.problem:

@@ -12,7 +12,7 @@ from loadtest.scoring import Record, Score, cache_hit_fraction, capacity, quanti
 from loadtest.workloads import Source, Workload
 
 Origin = Literal["simulated", "measured"]
-TIME_SLICES = 40
+TIME_SLICES = 24
 ALL_ENDPOINTS = "all"
 
 

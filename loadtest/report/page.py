@@ -95,7 +95,7 @@ def _ttft_distributions(rows: list[Row], colors: dict[str, str]) -> str:
     return _data_url(figure)
 
 
-def _over_time(run: Run) -> str:
+def _over_time(run: Run, rivals: list[Row]) -> str:
     figure = Figure((10.5, 2.2), layout="constrained")
     in_flight, hits = figure.subplots(1, 2)
     times = [(at + 0.5) * run.score.until_s / TIME_SLICES for at in range(TIME_SLICES)]
@@ -113,7 +113,9 @@ def _over_time(run: Run) -> str:
     for axes, title in (in_flight, "Requests in flight"), (hits, "Cache hits"):
         axes.axvspan(0, run.score.from_s, color="#f1f3f5", zorder=0)
         axes.set(title=title, xlabel="Seconds", xlim=(0, run.score.until_s or 1), ylim=(0, None))
-    in_flight.yaxis.set_major_locator(MaxNLocator(5))
+    peaks = [max(timeline.in_flight) for row in rivals for timeline in row.runs[0].endpoints.values()]
+    in_flight.set_ylim(0, 1.05 * max([1, *peaks]))  # One scale for all at this load.
+    in_flight.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     _in_percent(hits)
     return _data_url(figure)
 

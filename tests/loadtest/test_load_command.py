@@ -1,0 +1,205 @@
+import json
+import os
+import signal
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from epp.documents import ConfigError
+from loadtest.engine import Profile
+from loadtest.load.chat_client import ChatClient, read_stream
+from loadtest.load.command import load
+from loadtest.load.plan import Plan
+from loadtest.load.runner import LOCUST
+from loadtest.scoring import Record
+from loadtest.workloads import BUILT_IN
+from tests.support.processes import EPP, free_port, listens, running, until
+from tests.support.stack import model_servers
+
+CAPTURES = Path(__file__).parents[1] / "captures"
+BRIEF = ["--workload=hot-prefix", "--load=12", "--duration=1.5", "--warm-up=0", "--max-output-tokens=5"]
+BRIEF_REQUESTS = len(BUILT_IN["hot-prefix"].workload(12, seconds=1.5).users)
+WITH_KEY = os.environ | {"EPP_API_KEY": "sk-test"}
+
+
+@pytest.fixture
+def server():
+    with model_servers() as [server]:
+        yield server
+
+
+@pytest.fixture
+def epp_load(tmp_path):
+    @contextmanager
+    def start(*flags, **options):
+        def finish(status=0):
+            assert process.wait(120) == status, process.output
+            return json.loads((tmp_path / "r.json").read_text())["runs"]
+
+        with running([*EPP, "load", *flags, "--json", tmp_path / "r.json"], **options) as process:
+            process.finish = finish
+            yield process
+
+    return start
+
+
+def chats(server):
+    return [request for request in server.received if request.method == "POST"]
+
+
+def test_a_master_and_two_workers_send_each_request_once(server, epp_load):
+    meeting = f"127.0.0.1:{free_port()}"
+    swarm = ["--workers=1", "--remote-workers=1", "--listen", meeting, "--require=goodput>1000"]
+    with (
+        epp_load(f"http://{server.address}/v1/", *BRIEF, *swarm, env=WITH_KEY) as master,
+        running([*EPP, "load", "--join", meeting], env=WITH_KEY) as worker,
+    ):
+        [run] = master.finish(status=3)
+        worker.wait(60)
+        assert "Measured: hot-prefix" in master.output
+    assert len({request.body for request in chats(server)}) == len(chats(server)) == BRIEF_REQUESTS
+    assert (run["origin"], run["score"]["requests"], run["score"]["errors"]) == ("measured", BRIEF_REQUESTS, {})
+    assert run["score"]["cache_hit_fraction"] > 0.3
+    assert list(run["endpoints"]) == [server.address]
+    assert {request.headers["authorization"] for request in server.received} == {"Bearer sk-test"}
+
+
+def test_a_closed_loop_names_its_conversations_and_hides_its_lengths_when_asked(server, epp_load, tmp_path):
+    (trace := tmp_path / "agents.jsonl").write_text('{"turns": [[300, 3, 0, -1, 0], [400, 4, 0, 0, 300]]}')
+    flags = ["--workload", trace, "--load=1", "--duration=3", "--warm-up=0", "--session-ids", "--hide-lengths"]
+    with epp_load(f"http://{server.address}", *flags) as process:
+        process.finish()
+    opening, follow_up, another = chats(server)[:3]
+    assert opening.headers["x-session-id"] == follow_up.headers["x-session-id"] != another.headers["x-session-id"]
+    first, second = json.loads(opening.body), json.loads(follow_up.body)
+    assert first["max_tokens"] == second["max_tokens"]
+    assert [message["role"] for message in second["messages"]] == ["user", "assistant", "user"]
+    assert second["messages"][0] == first["messages"][0]
+
+
+def test_an_open_loop_keeps_sending_to_a_server_that_hangs_and_fails_the_run(server, epp_load):
+    server.fail("hang")
+    with epp_load(f"http://{server.address}", *BRIEF, "--model=demo", "--request-timeout=1") as process:
+        [run] = process.finish(status=1)
+    assert run["score"]["errors"] == {"no end within 1 s": BRIEF_REQUESTS}
+
+
+def test_a_stalled_generator_is_reported_and_its_delay_counts(server, epp_load):
+    with epp_load(f"http://{server.address}", *BRIEF, "--model=demo") as process:
+        process.until(lambda: chats(server))
+        [locust] = psutil.Process(process.pid).children()
+        locust.suspend()
+        with pytest.raises(psutil.TimeoutExpired):
+            locust.wait(2)
+        locust.resume()
+        [run] = process.finish()
+    assert "the generator was the limit" in run["warnings"][0]
+    assert run["score"]["p99_ttft_s"] > 1
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_the_load_ends_with_the_command(server, epp_load, how):
+    with epp_load(f"http://{server.address}", *BRIEF[:2], "--warm-up=0", "--max-output-tokens=2") as process:
+        process.until(lambda: len(chats(server)) > 8)
+        [locust] = psutil.Process(process.pid).children()
+        process.send_signal(how)
+        until(lambda: not locust.is_running() or locust.status() == psutil.STATUS_ZOMBIE)
+        if how == signal.SIGINT:
+            assert "stopped after" in process.finish(status=130)[0]["warnings"][-1]
+
+
+def test_the_web_page_is_on_loopback_and_cannot_send_the_key_elsewhere(server, epp_load):
+    page = f"http://127.0.0.1:{(port := free_port())}"
+
+    def stopped():
+        return httpx.get(f"{page}/stats/requests").json()["state"] == "stopped"
+
+    with (
+        model_servers() as [other],
+        epp_load(f"http://{server.address}", *BRIEF, "--web", port, env=WITH_KEY) as process,
+    ):
+        process.until(lambda: chats(server) and stopped())
+        assert not listens(port, "127.0.0.2")
+        httpx.post(f"{page}/swarm", data={"host": f"http://{other.address}", "load": "20"}).raise_for_status()
+        process.until(lambda: chats(other) and stopped())
+        process.send_signal(signal.SIGINT)
+        runs = process.finish()
+    assert [(run["name"], run["load"]) for run in runs] == [(server.address, 12), (other.address, 20)]
+    assert not any("authorization" in request.headers for request in other.received)
+
+
+def test_the_ext_proc_user_speaks_straight_to_a_picker(server, epp_load, tmp_path):
+    pool = {
+        "name": "main",
+        "endpoints": [{"address": server.address, "labels": {"revision": "v1"}}],
+        "traffic": {"split": {"label": "revision", "weights": {"v1": 1}}},
+    }
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"pools": [pool], "revealEndpoint": True}))
+    quiet = [
+        "--host=127.0.0.1",
+        "--secure-serving=false",
+        "--grpc-health-port=off",
+        "--metrics-port=off",
+        "--admin-port=off",
+    ]
+    with running([*EPP, "serve", *quiet, "--config-file", config, "--grpc-port", port := free_port()]) as picker:
+        picker.until(lambda: listens(port))
+        with epp_load(f"grpc://127.0.0.1:{port}", *BRIEF) as process:
+            [run] = process.finish()
+    assert (run["score"]["requests"], run["score"]["errors"]) == (BRIEF_REQUESTS, {})
+    assert (list(run["endpoints"]), run["score"]["side_fractions"]) == ([server.address], {"v1": 1})
+
+
+def test_the_locustfile_works_with_plain_locust(server):
+    flags = [flag for flag in BRIEF if flag != "--warm-up=0"]
+    with running([*LOCUST, "--headless", "-H", f"http://{server.address}", *flags]) as locust:
+        assert locust.wait(120) == 0
+        assert "first token" in locust.output
+    assert len(chats(server)) == BRIEF_REQUESTS
+
+
+def test_the_comparison_sets_a_real_run_through_the_gateway_beside_the_simulator(tmp_path):
+    with running([sys.executable, "-m", "loadtest.compare", "epp", *BRIEF, "--json", tmp_path / "r.json"]) as process:
+        assert process.wait(150) == 0
+    runs = json.loads((tmp_path / "r.json").read_text())["runs"]
+    found = [(run["origin"], run["score"]["requests"], run["score"]["errors"]) for run in runs]
+    assert found == [("simulated", BRIEF_REQUESTS, {}), ("measured", BRIEF_REQUESTS, {})]
+
+
+def test_a_server_that_is_not_there_is_named(epp_load):
+    with epp_load(url := f"http://127.0.0.1:{free_port()}", *BRIEF) as process:
+        assert process.wait(120) == 1
+        assert process.output.startswith(f"epp: {url}/v1/models: ")
+
+
+def test_a_missing_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "locust", None)
+    with pytest.raises(ConfigError, match=r"pip install 'inference-picker\[loadtest\]'"):
+        load("http://127.0.0.1:1")
+
+
+@pytest.mark.parametrize("fault", ["error", "busy", "garbage", "cut"])
+def test_a_bad_reply_is_an_error(server, fault):
+    server.fail(fault)
+    record = Record(0, 0, 1)
+    turn = BUILT_IN["unique"].workload(1).users[0].turns[0]
+    ChatClient(f"http://{server.address}", Plan(model="demo"), 0, None).send(turn, record, lambda: 1)
+    assert record.error
+    assert not record.is_good(Profile().cold_prefill_s)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "llama-cpp"])
+def test_real_engines_streams_are_read_wherever_they_are_cut(engine):
+    stream = (CAPTURES / engine / "chat-stream-usage.sse").read_bytes()
+    usage = json.loads(stream.split(b"data: ")[-2])["usage"]
+    unread, record = iter(stream), Record(0, 0, 1)
+    assert (
+        read_stream((bytes([byte]) for byte in unread), record, lambda: len(stream) - unread.__length_hint__()) is None
+    )
+    assert (record.input_tokens, record.output_tokens) == (usage["prompt_tokens"], usage["completion_tokens"])
+    assert stream[: record.first_token_s].count(b"data:") == 2  # The first event names only the role.
+    assert read_stream(iter([stream[: record.first_token_s]]), Record(0, 0, 1), lambda: 0) == "the stream ended early"
