@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from epp.config import Config
-from epp.documents import ConfigError, read_document, read_file
+from epp.documents import ConfigError, read_file
 from epp.json_schema import json_schema
 from epp.listed_source import endpoints_file
-from epp.loading import DEFAULT_POOL, Given, current, load_config, map_paths
+from epp.loading import map_paths, read_config
 from epp.scrape.probe import tls_context
 from routing.schema import to_plain
 
@@ -37,9 +37,7 @@ def check(file: Path | None = None, /, *, pool_name: str | None = None, schema: 
     if not file:
         raise ConfigError("give the file to check, or --schema.")
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    if read_document(read_file(file), str(file)).kind == "EndpointPickerConfig":
-        pool_name = pool_name or DEFAULT_POOL  # It leaves the pool to the flags.
-    config = current(load_config(file, Given(pool_name=pool_name)))
+    config = read_config(file, pool_name)
     map_paths(config, _check_file)
     for pool in config.pools:
         tls_context(pool.metrics)

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from msgspec import Struct, structs
 
 from epp.config import Config
-from epp.documents import ConfigError, Document, read_document
+from epp.documents import ConfigError, Document, read_document, read_file
 from epp.goepp.translation import translate
 from epp.watched_file import WatchedFile
 
 SOURCE_KEYS = {"endpoints", "endpointsFile", "inferencePool", "pods"}
+GO_KIND = "EndpointPickerConfig"
 DEFAULT_POOL = "default"
 
 T = TypeVar("T")
@@ -49,6 +50,13 @@ def load_config(file: Path | None, given: Given = Given(), text: str | None = No
     return parse_config(os.fsencode(text or "{}"), "--config-text" if text else "flags", Path.cwd(), given)
 
 
+def read_config(file: Path, pool_name: str | None = None) -> Config:
+    """For a command that only looks at a file. An EndpointPickerConfig leaves its pool to flags, so one stands in."""
+    if read_document(read_file(file), str(file)).kind == GO_KIND:
+        pool_name = pool_name or DEFAULT_POOL
+    return current(load_config(file, Given(pool_name=pool_name)))
+
+
 def current(config: Config | WatchedFile[Config]) -> Config:
     return config.value if isinstance(config, WatchedFile) else config
 
@@ -57,7 +65,7 @@ def parse_config(content: bytes, source: str, folder: Path, given: Given = Given
     document = read_document(content, source)
     if not isinstance(document.data, dict):
         raise document.error("expected keys such as `pools`")
-    if document.kind == "EndpointPickerConfig":
+    if document.kind == GO_KIND:
         document = replace(document, data=translate(document, given.pool_name or DEFAULT_POOL, given.metrics))
         if "endpointsFile" in document.data["pools"][0]:
             given = replace(given, pool_name=None)  # The Go EPP demands the flag even then.

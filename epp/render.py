@@ -4,3 +4,4 @@ from cyclopts import App
 
 app = App(name="render")
 app.command("epp.gateway.standalone:render", name="envoy", help="Print an Envoy configuration for `epp serve`.")
+app.command("epp.agentgateway:render", name="agentgateway", help="Print an agentgateway configuration for `epp serve`.")

@@ -104,14 +104,7 @@ class Plugin:
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         """A parameter as `kind`. A key with dots leads into nested ones."""
-        steps, block = key.split("."), self.parameters
-        for depth, step in enumerate(steps):
-            if not isinstance(block, dict):
-                raise self.error("expected keys and values", *steps[:depth])
-            if step not in block:
-                return default
-            block = block[step]
-        return self.document.convert(kind, (*self.at, "parameters", *steps))
+        return self.document.get(kind, (*self.at, "parameters", *key.split(".")), default)
 
     def require(self, key: str, kind: Any) -> Any:
         if key not in self.parameters:

@@ -1,0 +1,1 @@
+"""`epp import`: a serving platform's manifest as our configuration and an InferencePool."""
