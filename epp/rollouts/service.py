@@ -181,6 +181,7 @@ def _status(runner: Runner) -> Status:
     ]
     if present and not any(revision.endpoints and revision.traffic for revision in revisions):
         problem = "No revision with weight has an endpoint: bring the stable one back, or use `promote --force`."
-    summary = " ".join(filter(None, [rollout.describe(state, runner.plan), problem]))
+    gone = "The canary has no endpoints, so it gets none." if state.run and state.run.revision not in present else None
+    summary = " ".join(filter(None, [rollout.describe(state, runner.plan), gone, problem]))
     phase = "Failed" if problem else rollout.phase_of(state, runner.plan)
     return Status(runner.name, phase, summary, revisions, state.results, state)

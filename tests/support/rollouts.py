@@ -1,4 +1,14 @@
-"""Rollout settings, as they are written in a configuration file."""
+"""Rollout settings, as they are written in a configuration file, and a real Prometheus to judge by."""
+
+import json
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from tests.support.processes import free_port, running
+from tests.support.tools import program
 
 ERRORS = {"name": "errors", "measure": "ErrorRate", "operator": "LTE", "threshold": "0.05"}
 PACE = {"name": "pace", "measure": "TimePerOutputToken", "relativeToStable": True, "operator": "LT", "threshold": 2}
@@ -17,3 +27,15 @@ def analysed(traffic, *metrics, bake=None, **fields):
 
 def manual(traffic):
     return {"traffic": traffic, "capacity": 1, "pause": {}}
+
+
+@contextmanager
+def prometheus(*targets):
+    """Scrapes each `host:port` five times a second. Gives its address."""
+    listen = f"127.0.0.1:{free_port()}"
+    job = {"job_name": "picker", "scrape_interval": "200ms", "static_configs": [{"targets": targets}]}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        with running([program("prometheus"), f"--web.listen-address={listen}"], cwd=folder) as process:
+            process.until(lambda: httpx.get(f"http://{listen}/-/ready").is_success)
+            yield f"http://{listen}"

@@ -1,0 +1,124 @@
+"""The moments at which a revision could slip past the rollout: start-up, a reload and a change of endpoints."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+
+from epp.config import Config
+from epp.documents import ConfigError
+from epp.options import Options
+from epp.picker import Picker
+from routing.schema import from_plain
+from tests.support.processes import free_port
+from tests.support.rollouts import ALL, canary, manual
+from tests.support.routing import Sent, chat
+
+ADDRESSES = [f"127.0.0.1:{free_port()}" for _ in range(5)]
+HELD = canary(manual(0), ALL)
+VERSION_1 = Path(__file__).with_name("state_v1.json").read_text()
+
+
+def config(*revisions, **settings):
+    listed = [{"address": ADDRESSES[n], "labels": {"revision": r} if r else {}} for n, r in enumerate(revisions)]
+    return from_plain(
+        {"pools": [{"name": "chat", "endpoints": listed, "metrics": {"enabled": False}, **settings}]}, Config
+    )
+
+
+class Watched(Picker):
+    """Routes a burst at the very moment of each change, and notes which revisions got any of it."""
+
+    def __init__(self, folder, config):
+        ports = {"grpc_port": 0, "health_port": None, "metrics_port": None, "admin_port": 0}
+        super().__init__(Options(**ports, state_dir=folder, shutdown_delay_s=0), config)
+        self.served = asyncio.Queue()
+        self.fleet.after_change.append(lambda: self.served.put_nowait(self._burst()))
+
+    def _burst(self):
+        leases = [Sent(self.router, chat()).decision for _ in range(50)]
+        return {lease.endpoint.spec.labels.get("revision") for lease in leases if hasattr(lease, "endpoint")}
+
+    async def reload(self, config):
+        self.context.config = config
+        self.fleet.configure(config)
+        while self.router.pools["chat"].settings != config.pools[0] or not self.served.empty():
+            served = await self.served.get()
+        return served
+
+
+@asynccontextmanager
+async def started(folder, config):
+    picker = Watched(folder, config)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(picker.run())
+        await picker.fleet.synced.wait()
+        try:
+            yield picker
+        finally:
+            picker.stopping.set()
+
+
+async def test_the_saved_state_is_in_force_for_the_first_request(tmp_path):
+    (tmp_path / "rollout-chat.json").write_text(VERSION_1)
+    async with started(tmp_path, config("v0", "v1", "v2", "v2", "v4", rollout=HELD)) as picker:
+        assert await picker.served.get() == {"v1"}
+
+
+@pytest.mark.parametrize("stable", ["v1", None])
+async def test_a_reload_may_bring_the_rollout_and_its_canary_at_once(tmp_path, stable):
+    async with started(tmp_path, config(stable)) as picker:
+        assert await picker.reload(config(stable, "a", "a", rollout=HELD)) == {stable}
+        assert await picker.reload(config(stable, "a", "a")) == {stable, "a"}
+
+
+async def test_a_pool_that_starts_empty_takes_its_first_revision_as_stable(tmp_path):
+    async with started(tmp_path, config(rollout=HELD)) as picker:
+        assert await picker.reload(config("v1", rollout=HELD)) == {"v1"}
+        assert await picker.reload(config("v1", "a", "a", rollout=HELD)) == {"v1"}
+
+
+@pytest.mark.parametrize(
+    ("saved", "revisions", "complaint"),
+    [(None, ["v1", "v2"], "stableRevision"), ("{", ["v1"], "damaged"), ('{"version": 2}', ["v1"], "newer release")],
+)
+async def test_a_picker_that_cannot_know_the_state_does_not_start(tmp_path, saved, revisions, complaint):
+    if saved:
+        (tmp_path / "rollout-chat.json").write_text(saved)
+    with pytest.raises(ConfigError, match=f"`rollout` of pool chat.*{complaint}"):
+        await Watched(tmp_path, config(*revisions, rollout=HELD)).run()
+
+
+async def test_with_no_usable_store_a_rollout_is_refused_by_name_and_a_split_still_works(tmp_path):
+    (not_a_folder := tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=r"`rollout` of pool chat.*--state-dir"):
+        await Watched(not_a_folder, config("v1", rollout=HELD)).run()
+    split = {"split": {"label": "revision", "weights": {"v2": 1}}}
+    async with started(not_a_folder, config("v1", "v2", traffic=split)) as picker:
+        assert await picker.served.get() == {"v2"}
+
+
+async def test_a_reload_that_brings_a_rollout_with_no_store_keeps_the_revision_that_served(tmp_path):
+    (not_a_folder := tmp_path / "file").touch()
+    async with started(not_a_folder, config("v1")) as picker:
+        assert await picker.reload(config("v1", "a", "a", rollout={})) == {"v1"}
+        while "--state-dir" not in picker.admin.notes["rollout"]("chat"):
+            await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "complaint"),
+    [
+        ({"action": "explode"}, 400, "Not a rollout command"),
+        ({"action": "pause", "pool": "other"}, 404, "one of those with a rollout: chat"),
+        ({"action": "rollback"}, 409, "no rollout is under way"),
+        ({"action": "promote", "force": "v9"}, 409, "no endpoint has the revision 'v9'"),
+    ],
+)
+async def test_a_command_that_does_not_fit_is_refused_with_the_cause(tmp_path, command, status, complaint):
+    async with started(tmp_path, config("v1", rollout=HELD)) as picker, httpx.AsyncClient() as client:
+        response = await client.post(f"{picker.admin.url}api/rollouts/command", json=command)
+        assert response.status_code == status
+        assert complaint in response.text
