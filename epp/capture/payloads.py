@@ -12,9 +12,10 @@ from epp.capture.settings import Payloads
 _REDACTED = b"[redacted]"
 _CREDENTIAL_HEADER = re.compile(r"authorization|api[-_]?key|token|secret")
 # Bodies carry credentials too, such as those for an MCP server. The value may have been cut by the size limit.
-_CREDENTIAL_FIELD = re.compile(
-    rb'("(?i:(?:x-)?api[-_]?key|authorization(?:_token)?|access_token|client_secret)"\s*:\s*")(?:[^"\\]++|\\.)*+'
-)
+_CREDENTIAL_NAME = re.compile(rb'"(?i:(?:x-)?api[-_]?key|authorization(?:_token)?|access_token|client_secret)"')
+_CREDENTIAL_FIELD = re.compile(rb'(%b\s*:\s*")(?:[^"\\]++|\\.)*+' % _CREDENTIAL_NAME.pattern)
+# A search holds the interpreter's lock, and so the event loop, until it returns.
+_SEARCHED_BYTES = 2**16
 # Clients that need no key send one like EMPTY, which is also a word that prompts may hold.
 _SHORTEST_SECRET = 8
 
@@ -33,7 +34,9 @@ def payload(
     truncated = len(content) > limit
     for secret in secrets:
         content = content.replace(secret, _REDACTED)
-    content = _CREDENTIAL_FIELD.sub(rb"\1" + _REDACTED, content)
+    starts = range(0, len(content), _SEARCHED_BYTES)
+    if any(_CREDENTIAL_NAME.search(content, start, start + _SEARCHED_BYTES + 32) for start in starts):
+        content = _CREDENTIAL_FIELD.sub(rb"\1" + _REDACTED, content)
     if truncated:
         content = content[:limit]
     media_type = content_type.partition(";")[0].strip().lower()

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from epp.fleet import config_of
-from epp.rollouts import promql
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StateStore, StoreError
 from routing import rollout
@@ -161,7 +160,9 @@ class Runner:
             return None  # A replica that saw more of the traffic may know better.
         self._sampled_at_s = now_s
         if queries := [metric for metric in analysis.metrics if metric.query]:
-            results += await promql.query_all(plan.prometheus, queries, self._placeholders(pool, state, run))
+            from epp.rollouts.promql import query_all  # Its HTTP client would slow every start.
+
+            results += await query_all(plan.prometheus, queries, self._placeholders(pool, state, run))
 
         def judge(latest: State) -> State:
             still_ours = latest.run == run and rollout.running_analysis(latest, self.plan) == analysis

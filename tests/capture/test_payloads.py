@@ -1,0 +1,14 @@
+import pytest
+
+from epp.capture.payloads import payload
+from epp.capture.settings import PayloadLimit, Payloads
+
+
+@pytest.mark.parametrize("edge", [1024, 2**16])
+def test_a_credential_is_removed_wherever_it_falls(edge):
+    settings = Payloads(enabled=True, payload_config=PayloadLimit(1 if edge == 1024 else 0))
+    for before in range(edge - 60, edge):
+        content = b" " * before + b'"authorization_token": "QQQQQQQQ", "error": "ZZZZZZZZ"'
+        data = payload("INPUT", content, "Application/JSON; charset=utf-8", [b"ZZZZZZZZ"], settings).data
+        assert data.startswith(" ")
+        assert not {"Q", "Z"} & set(data)
