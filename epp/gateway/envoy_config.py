@@ -10,6 +10,7 @@ from cyclopts import Parameter, validators
 
 from epp.documents import ConfigError
 from epp.extproc import headers as names
+from epp.extproc.local_replies import error
 from epp.options import LOOPBACK
 from epp.scrape.settings import AppProtocol
 from routing.address import split_address
@@ -17,18 +18,21 @@ from routing.address import split_address
 Json = dict[str, Any]
 BodyMode = Literal["FULL_DUPLEX_STREAMED", "BUFFERED", "NONE"]
 PortNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
+Switch = Annotated[bool, Parameter(negative=())]
 
-PICKER = "picker"
+PICKER = "_picker"  # No pool can have this name.
 EXT_PROC = "envoy.filters.http.ext_proc"
 # Engines also have routes that load adapters, reset caches or put them to sleep.
 INFERENCE_PATHS = (
-    r"/v1/(models|chat/completions|completions|embeddings|messages(/count_tokens)?|responses(/[\w-]+(/cancel|/input_items)?)?"
-    r"|audio/(speech|transcriptions|translations)|images/(generations|edits))"
-    r"|(/v[12])?/(rerank|score)|/(classify|pooling|tokenize|detokenize)"
+    r"/v1/(models|chat/completions|completions|embeddings)",
+    r"/v1/messages(/count_tokens)?",
+    r"/v1/responses(/[\w-]+(/cancel|/input_items)?)?",
+    r"/v1/audio/(speech|transcriptions|translations)",
+    r"/v1/images/(generations|edits)",
+    r"(/v[12])?/(rerank|score)|/(classify|pooling|tokenize|detokenize)",
 )
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
-_RETRIES = 7  # As many as the picker can offer fallbacks.
 _CONNECT_TIMEOUT = "2s"
 
 
@@ -39,8 +43,8 @@ def listen_ip(host: str) -> str:
         raise ConfigError(f"--host: {host!r} is not an IP address. Use 0.0.0.0 or :: for every interface.") from None
 
 
-def typed(name: str, **fields: object) -> Json:
-    return {"@type": f"type.googleapis.com/envoy.{name}", **fields}
+def typed(kind: str, /, **fields: object) -> Json:
+    return {"@type": f"type.googleapis.com/envoy.{kind}", **fields}
 
 
 def extension(name: str, kind: str, **fields: object) -> Json:
@@ -53,6 +57,10 @@ def socket_address(host: str, port: int) -> Json:
 
 def metadata_key(key: str) -> Json:
     return {"key": names.LB_NAMESPACE, "path": [{"key": key}]}
+
+
+def from_file(path: Path) -> Json:
+    return {"path_config_source": {"path": str(path)}}
 
 
 def load_assignment(name: str, addresses: Iterable[str]) -> Json:
@@ -105,20 +113,37 @@ def picker_cluster(address: str, tls: bool = False, window_bytes: int | None = N
     return picker
 
 
-def forward(max_body_bytes: int, match: Json, **destination: str) -> Json:
+def forward(max_body_bytes: int, only_if: Json | None = None, **destination: str) -> Json:
     """A route to model servers. Only requests that never reached a server are tried again."""
     retries = {
         "retry_on": "connect-failure,refused-stream,reset-before-request",
-        "num_retries": _RETRIES,
+        "num_retries": 0,  # The picker raises it to the number of its fallbacks, so Envoy never chooses by itself.
         "retry_back_off": {"base_interval": "0.001s"},
     }
     # Envoy's default timeout of 15 s would cut streams.
     action = {**destination, "timeout": "0s", "retry_policy": retries}
+    match = {"prefix": "/", **(only_if or {})}
     return {"match": match, "route": action, "request_body_buffer_limit": max_body_bytes}
 
 
-def path_match(any_path: bool) -> Json:
-    return {"prefix": "/"} if any_path else {"safe_regex": {"regex": INFERENCE_PATHS}}
+def _answer(match: Json, status: int, body: bytes) -> Json:
+    """A route that Envoy answers without the picker."""
+    skipped = typed("extensions.filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+    content_type = {"header": {"key": "content-type", "value": "application/json"}}
+    return {
+        "match": match,
+        "direct_response": {"status": status, "body": {"inline_string": body.decode()}},
+        "response_headers_to_add": [content_type | {"append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}],
+        "typed_per_filter_config": {EXT_PROC: skipped},
+    }
+
+
+def _refuse_other_paths() -> Json:
+    # Several patterns, since Envoy limits the size of each.
+    patterns = [{"safe_regex": {"regex": rf"({path})(\?.*)?"}} for path in INFERENCE_PATHS]
+    none_of_them = [{"name": ":path", "string_match": pattern, "invert_match": True} for pattern in patterns]
+    refusal = error(404, "path_not_forwarded", "Only inference paths are forwarded, unless --all-paths is given.")
+    return _answer({"prefix": "/", "headers": none_of_them}, refusal.status, refusal.body)
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,13 +151,14 @@ class Listener:
     host: str
     port: int
     body_mode: BodyMode = "FULL_DUPLEX_STREAMED"
-    certificate: Path | None = None  # A file that names the certificate and its key, as `tls_secret` does.
+    certificate: Path | None = None  # A file that holds Envoy's secret named `public`.
     trusted_proxies: int = 0
+    all_paths: bool = False
 
     def serving(self, routes: list[Json], max_body_bytes: int) -> Json:
         chain: Json = {"filters": [self._connection_manager(routes)]}
         if self.certificate:
-            secret = {"name": "public", "sds_config": {"path_config_source": {"path": str(self.certificate)}}}
+            secret = {"name": "public", "sds_config": from_file(self.certificate)}
             context = {"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]}
             kind = "transport_sockets.tls.v3.DownstreamTlsContext"
             chain["transport_socket"] = extension("tls", kind, common_tls_context=context)
@@ -141,22 +167,17 @@ class Listener:
             address["socket_address"]["ipv4_compat"] = True
         # With reuse_port a second gateway would share the port in silence, and take half of the requests.
         listener = {"name": "public", "address": address, "enable_reuse_port": False, "filter_chains": [chain]}
+        listener["connection_balance_config"] = {"exact_balance": {}}
         if self.body_mode == "BUFFERED":
             listener["per_connection_buffer_limit_bytes"] = max_body_bytes
         return listener
 
     def _connection_manager(self, routes: list[Json]) -> Json:
-        not_forwarded = {
-            "match": {"prefix": "/"},
-            "direct_response": {"status": 404},
-            "typed_per_filter_config": {
-                EXT_PROC: typed("extensions.filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
-            },
-        }
+        own_routes = [_answer({"path": "/health"}, 200, b"{}")] + ([] if self.all_paths else [_refuse_other_paths()])
         host = {
             "name": "models",
             "domains": ["*"],
-            "routes": [*routes, not_forwarded],
+            "routes": [*own_routes, *routes],
             # The next hop may be another gateway, or a sidecar that would obey these.
             "request_headers_to_remove": [names.POOL, names.DESTINATION],
         }
@@ -193,6 +214,7 @@ class Listener:
             "filters.http.ext_proc.v3.ExternalProcessor",
             grpc_service={"envoy_grpc": {"cluster_name": PICKER}},
             failure_mode_allow=False,
+            mutation_rules={"allow_expression": {"regex": "x-envoy-max-retries"}},
             message_timeout="30s",
             processing_mode={
                 "request_header_mode": "SEND",

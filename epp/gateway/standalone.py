@@ -6,16 +6,14 @@ Any other address that the picker names is connected to directly.
 
 import re
 from pathlib import Path
-from typing import Annotated
 
 import yaml
-from cyclopts import Parameter
 
 from epp.config import BodyLimits, Config, PoolConfig, listed_endpoints, parse_endpoint
 from epp.documents import ConfigError
 from epp.extproc.headers import DESTINATION, LB_NAMESPACE
 from epp.gateway import envoy_config as envoy
-from epp.gateway.envoy_config import BodyMode, Json, Listener, PortNumber
+from epp.gateway.envoy_config import BodyMode, Json, Listener, PortNumber, Switch
 from epp.listed_source import _is_ip as is_ip
 from epp.loading import Given, current, load_config
 from epp.options import LOOPBACK
@@ -35,7 +33,7 @@ def render(
     secure_serving: bool = True,
     app_protocol: AppProtocol | None = None,
     body_mode: BodyMode = "FULL_DUPLEX_STREAMED",
-    all_paths: Annotated[bool, Parameter(negative=())] = False,
+    all_paths: Switch = False,
 ) -> None:
     """Print an Envoy configuration for `epp serve`.
 
@@ -65,22 +63,20 @@ def render(
         to_picker = envoy.picker_cluster(join_address(*parse_endpoint(picker)), secure_serving)
     except ValueError as cause:
         raise ConfigError(f"--picker: {cause}.") from None
-    listener = Listener(envoy.listen_ip(host), port, body_mode)
-    print(yaml.safe_dump(bootstrap(listener, to_picker, config, app_protocol, all_paths), sort_keys=False), end="")
+    listener = Listener(envoy.listen_ip(host), port, body_mode, all_paths=all_paths)
+    print(yaml.safe_dump(bootstrap(listener, to_picker, config, app_protocol), sort_keys=False), end="")
 
 
-def bootstrap(
-    listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None, all_paths: bool
-) -> Json:
+def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None) -> Json:
     limit = int((config.limits if config else BodyLimits()).max_body_bytes)
-    paths, routes, clusters = envoy.path_match(all_paths), [], [to_picker]
+    routes, clusters = [], [to_picker]
     for pool in config.pools if config else ():
         if addresses := _listed_ips(pool):
             name = f"pool-{pool.name}"
             members = envoy.load_assignment(name, addresses)
             clusters.append(envoy.pool_cluster(name, pool.app_protocol, load_assignment=members))
             # A route for each address, since Envoy limits the size of a pattern.
-            routes += [envoy.forward(limit, paths | _first_choice_is(address), cluster=name) for address in addresses]
+            routes += [envoy.forward(limit, _first_choice_is(address), cluster=name) for address in addresses]
     direct = {"metadata_key": envoy.metadata_key(DESTINATION)}
     protocol = protocol or _unlisted_protocol(config)
     clusters.append(
@@ -88,7 +84,7 @@ def bootstrap(
             _UNLISTED, protocol, type="ORIGINAL_DST", lb_policy="CLUSTER_PROVIDED", original_dst_lb_config=direct
         )
     )
-    routes.append(envoy.forward(limit, paths, cluster=_UNLISTED))
+    routes.append(envoy.forward(limit, cluster=_UNLISTED))
     return {"static_resources": {"listeners": [listener.serving(routes, limit)], "clusters": clusters}}
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import socket
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -11,9 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, cast
 
-import hypercorn
-import hypercorn.asyncio
 import msgspec
+from hypercorn import Config
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.asyncio.tcp_server import TCPServer
+from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
@@ -42,6 +43,8 @@ _REPLIES: dict[str, type[replies.Reply]] = {
     "/v1/messages": replies.Message,
     "/v1/responses": replies.Response,
 }
+# Hypercorn can schedule 1,000 streams on a connection.
+_HTTP = Config.from_mapping(h2_max_concurrent_streams=900, keep_alive_max_requests=sys.maxsize)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,8 @@ class ModelServer:
         self.open_requests = 0
         self._new_engine = partial(PacedEngine, profile or Profile(), block_tokens, speed, flush_s)
         self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
+        self._connections: dict[tuple[Any, ...], asyncio.StreamWriter] = {}  # By peer.
+        self._tasks: set[asyncio.Task[None]] = set()
         self._rng = random.Random(0)
         self._fault_changed = asyncio.Event()
         self._stored: Recent[str, tuple[bytes, replies.Reply]] = Recent(STORED_RESPONSES)
@@ -111,36 +116,44 @@ class ModelServer:
     @asynccontextmanager
     async def running(self) -> AsyncIterator["ModelServer"]:
         """Leaving cuts every connection, as a crash would. Entering again gives the same port and an empty cache."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        listener = socket.create_server((self.host, self.port), family=family, backlog=4096)
-        self.port = listener.getsockname()[1]
-        config = hypercorn.Config.from_mapping(
-            bind=f"fd://{listener.detach()}",
-            backlog=4096,
-            errorlog=None,
-            graceful_timeout=0,
-            h2_max_concurrent_streams=900,  # Its priority tree holds 1,000.
-            keep_alive_max_requests=sys.maxsize,
-        )
-        stop = asyncio.Event()
+        listener = await asyncio.start_server(self._connected, self.host, self.port, backlog=4096)
+        self.port = listener.sockets[0].getsockname()[1]
         engine = asyncio.create_task(self.engine.run())
-        server = asyncio.create_task(hypercorn.asyncio.serve(cast(Any, self._asgi), config, shutdown_trigger=stop.wait))
         try:
             yield self
         finally:
-            stop.set()
+            listener.close()
+            for connection in self._connections.values():
+                connection.transport.abort()
             engine.cancel()
-            await server
             self.engine = self._new_engine()
             self._stored.clear()
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=1)
+
+    async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # One connection of hypercorn's, since its whole server can only stop politely.
+        peer, loop = tuple(writer.get_extra_info("peername") or ())[:2], asyncio.get_running_loop()
+        self._connections[peer] = writer
+        self._tasks.add(task := cast(asyncio.Task[None], asyncio.current_task()))
+        try:
+            await TCPServer(
+                ASGIWrapper(cast(Any, self._asgi)), loop, _HTTP, WorkerContext(None), {}, reader, writer
+            ).run()
+        finally:
+            self._connections.pop(peer, None)
+            self._tasks.discard(task)
 
     async def _asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_work = scope.get("method") == "POST"
+        is_work = scope["method"] == "POST"
         self.open_requests += is_work
         try:
             await self._app(scope, receive, send)
-        except* (ClientDisconnect, ConnectionAbortedError):
-            pass  # The server closes a connection whose response was left unfinished.
+        except* ClientDisconnect:
+            pass
+        except* ConnectionAbortedError:
+            if connection := self._connections.get(scope["client"]):
+                connection.close()
         finally:
             self.open_requests -= is_work
 

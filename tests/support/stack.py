@@ -95,6 +95,12 @@ class Front:
     def chat(self, text="hello", headers=None, **fields):
         return self.client.post("/v1/chat/completions", json=chat_body(text, **fields), headers=headers)
 
+    def is_listening(self):
+        return listens(self.port)
+
+    def admin(self, route, **query):
+        return httpx.get(f"http://127.0.0.1:{self.admin_port}/api/{route}", params=query).json()
+
     def metrics(self):
         return httpx.get(f"http://127.0.0.1:{self.metrics_port}/metrics").text
 
@@ -134,7 +140,9 @@ def _front(pools, settings):
 def envoy(picker_port, port, config=None, body_mode="FULL_DUPLEX_STREAMED", protocol=None, tls=False):
     """Envoy as `epp render envoy` sets it up, with 64 KiB windows towards any picker. It goes where it is told."""
     to_picker = picker_cluster(f"127.0.0.1:{picker_port}", tls, window_bytes=65536)
-    bootstrap = standalone.bootstrap(Listener("127.0.0.1", port, body_mode), to_picker, config, protocol, True)
+    bootstrap = standalone.bootstrap(
+        Listener("127.0.0.1", port, body_mode, all_paths=True), to_picker, config, protocol
+    )
     flags = ["--concurrency", 1, "--disable-hot-restart", "--log-level", "warn", "--config-yaml", json.dumps(bootstrap)]
     with running([get_envoy_path(), *flags]) as process:
         process.until(lambda: listens(port))
@@ -151,7 +159,7 @@ def stack(*pools, flags=(), env=None, body_mode="FULL_DUPLEX_STREAMED", **settin
         config = current(load_config(front.config_file, Given()))
         with running(command, env=env) as front.picker, envoy(grpc_port, front.port, config, body_mode) as front.envoy:
             front.picker.until(lambda: listens(grpc_port))
-            front.picker.until(lambda: "not loaded a pool" not in front.client.get("/health").text)
+            front.picker.until(lambda: front.admin("status")["ready"])
             yield front
 
 

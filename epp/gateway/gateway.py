@@ -1,0 +1,62 @@
+"""Joins a picker to an Envoy of its own: each starts, learns of changes and stops in step with the other."""
+
+import asyncio
+import signal
+
+from epp.extproc.headers import POOL
+from epp.gateway import envoy_config
+from epp.gateway.certificate import Certificate
+from epp.gateway.clusters import CLUSTERS_FILE, Clusters
+from epp.gateway.envoy_config import Json, Listener
+from epp.gateway.envoy_process import EnvoyProcess
+from epp.gateway.models import Models
+from epp.options import LOOPBACK
+from epp.picker import Picker
+from routing.address import join_address
+
+
+class Gateway:
+    def __init__(
+        self, picker: Picker, envoy: EnvoyProcess, listener: Listener, certificate: Certificate | None
+    ) -> None:
+        self.picker = picker
+        self.ready = asyncio.Event()
+        self._envoy = envoy
+        self._listener = listener
+        self._certificate = certificate
+        self._models = Models(picker.context)
+        picker.context.gateway = True
+        picker.fleet.before_change.append(Clusters(envoy).update)
+        picker.fleet.after_change.append(self._models.pools_changed)
+        picker.services += [self._models.run, self._run_envoy]
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self._certificate else 'http'}://{join_address(self._listener.host, self._listener.port)}"
+
+    async def _run_envoy(self) -> None:
+        # The public port opens last, so that whoever finds it open gets a true answer.
+        await self.picker.fleet.synced.wait()
+        await self._models.polled.wait()
+        async with asyncio.TaskGroup() as tasks:
+            if self._certificate:
+                await self._certificate.hand_to(self._envoy)
+                tasks.create_task(self._certificate.follow(self._envoy))
+            tasks.create_task(self._envoy.run(self._bootstrap()))
+            await self._envoy.started()
+            self.ready.set()
+            await self.picker.stopping.wait()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait for open streams.
+            await self._envoy.ask("/drain_listeners?graceful", "POST")
+
+    def _bootstrap(self) -> Json:
+        limit = int(self.picker.config.limits.max_body_bytes)
+        models = envoy_config.forward(limit, cluster_header=POOL)
+        to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
+        return {
+            "static_resources": {
+                "listeners": [self._listener.serving([models], limit)],
+                "clusters": [to_picker],
+            },
+            "dynamic_resources": {"cds_config": envoy_config.from_file(self._envoy.folder / CLUSTERS_FILE)},
+        }
