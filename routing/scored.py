@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from routing.pool import Pool
 
 REMEMBERED_SESSIONS = 100_000
-# Beyond this times the mean load, plus `affinityMargin` requests, a cached prefix earns an endpoint nothing.
+# Beyond this times the mean of the picker's requests, plus `affinityMargin`, a cached prefix earns an endpoint nothing.
 AFFINITY_LOAD_FACTOR = 1.25
 
 
@@ -66,11 +66,11 @@ def token_load(signals: Signals, settings: Scoring, memory: Memory) -> list[floa
 
 def prefix(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
     # The Go EPP has no such bound. There a hot prefix's 3 outweighs the longest queue's 2, and pins one endpoint.
-    bound = AFFINITY_LOAD_FACTOR * sum(signals.all_requests) / len(signals.endpoints) + settings.affinity_margin
+    bound = AFFINITY_LOAD_FACTOR * sum(signals.active_requests) / len(signals.endpoints) + settings.affinity_margin
     weight, length = settings.match_length_weight, signals.prompt_tokens / settings.match_length_scale_tokens
     return [
         (1 - weight) * share + weight * min(1, share * length) ** 2 if requests <= bound else 0
-        for share, requests in zip(signals.matched_share, signals.all_requests, strict=True)
+        for share, requests in zip(signals.matched_share, signals.active_requests, strict=True)
     ]
 
 

@@ -7,7 +7,7 @@ ones, plus the picker's own leases, so a silent endpoint never wins on that acco
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from routing.endpoint import Endpoint, Load, requests_in_flight
+from routing.endpoint import Endpoint, Load
 from routing.lease import Ticket
 from routing.prompt import bytes_in
 
@@ -37,11 +37,6 @@ class Signals:
     @cached_property
     def active_requests(self) -> list[int]:
         return [len(endpoint.leases) for endpoint in self.endpoints]
-
-    @cached_property
-    def all_requests(self) -> list[int]:
-        """The picker's own and everyone else's."""
-        return requests_in_flight(self.endpoints, self.pool.clock())
 
     @cached_property
     def kv_cache_use(self) -> list[float]:
