@@ -1,66 +1,56 @@
-"""The ext-proc listener."""
+"""The picker's two gRPC ports: ext-proc with health, and health alone in plaintext."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from typing import Protocol
 
-import grpc
-
+from epp.documents import ConfigError
 from epp.extproc.context import Stream
-from epp.extproc.exchange import Exchange, ProtocolError
-from epp.options import Options
-from routing.address import join_address
+from epp.options import Options, Tls
+from epp.transport.calls import Handler, Held, Methods
+from epp.transport.h2_listener import H2Listener
+from epp.transport.health import EXT_PROC, health_methods
 
-SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+PROCESS = f"/{EXT_PROC}/Process"
 
 
-class _Outbox(asyncio.Queue[bytes | None]):
-    def send(self, message: bytes) -> None:
-        self.put_nowait(message)
+class Listener(Protocol):
+    async def start(self, host: str, port: int, flag: str, tls: Tls | None) -> int:
+        """Gives the port that it got."""
 
-    def finish(self) -> None:
-        self.put_nowait(None)
+    async def stop(self, timeout_s: float) -> None:
+        """Takes no new streams, and cuts those still open when the time is up."""
 
 
 class ExtProcServer:
     def __init__(
-        self, options: Options, open_exchange: Callable[[Stream], Exchange], is_ready: Callable[[], bool]
+        self, options: Options, open_exchange: Callable[[Stream], Handler], is_ready: Callable[[], bool]
     ) -> None:
         self._options = options
-        self._open_exchange = open_exchange
-        self._is_ready = is_ready
+        self.held = Held()
         self.port = options.grpc_port
+        self.health_port = options.health_port
+        self._main = self._listener({PROCESS: open_exchange, **health_methods(is_ready)}, self.held)
+        self._probes = self._listener(health_methods(is_ready), Held())
 
     async def start(self) -> None:
-        self._server = grpc.aio.server(
-            options=[("grpc.max_receive_message_length", -1), ("grpc.max_send_message_length", -1)]
-        )
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            "Process": grpc.stream_stream_rpc_method_handler(self._process)
-        }
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        self.port = self._server.add_insecure_port(join_address(self._options.host or "::", self.port))
-        await self._server.start()
+        options = self._options
+        self.port = await self._main.start(options.host, self.port, "--grpc-port", options.tls)
+        if self.health_port is not None:
+            try:
+                self.health_port = await self._probes.start(options.host, self.health_port, "--grpc-health-port", None)
+            except ConfigError:
+                await self._main.stop(0)
+                raise
 
     async def drain(self, timeout_s: float) -> None:
-        await self._server.stop(timeout_s)
+        """The health port answers to the end, so that a liveness probe does not cut the drain short."""
+        await self._main.stop(timeout_s)
+        if self.health_port is not None:
+            await self._probes.stop(0)
 
-    async def _process(self, messages: AsyncIterator[bytes], _: object) -> AsyncIterator[bytes]:
-        outbox = _Outbox()
-        exchange = self._open_exchange(outbox)
+    def _listener(self, methods: Methods, held: Held) -> Listener:
+        if self._options.transport == "h2":
+            return H2Listener(methods, held)
+        from epp.transport.grpcio_listener import GrpcioListener  # grpcio costs start-up time, memory and threads.
 
-        async def read() -> None:
-            try:
-                async for message in messages:
-                    exchange.receive(message)
-            except ProtocolError:
-                pass
-            finally:
-                outbox.finish()
-
-        reader = asyncio.create_task(read())
-        try:
-            while (reply := await outbox.get()) is not None:
-                yield reply
-        finally:
-            reader.cancel()
-            exchange.close()
+        return GrpcioListener(methods, held)

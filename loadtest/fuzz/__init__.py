@@ -1,0 +1,1 @@
+"""Checks the parsers that we wrote against independent ones, on generated input."""
