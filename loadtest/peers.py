@@ -96,14 +96,16 @@ def check_go_epp_is_confined() -> None:
         )
 
 
-def _go_epp(launch: Launch) -> Commands:
-    """Its built-in blend, with endpoints from a file, behind our Envoy configuration."""
+def go_epp_command(
+    program: str, endpoints: Sequence[str], folder: Path, grpc_port: int, metrics_port: int, tls: bool
+) -> list[object]:
+    """Its built-in blend, with endpoints from a file that is written in `folder`."""
     check_go_epp_is_confined()
     listed = [
         {"name": f"server-{number}", "address": host, "port": str(port)}
-        for number, (host, port) in enumerate(map(split_address, launch.endpoints))
+        for number, (host, port) in enumerate(map(split_address, endpoints))
     ]
-    (endpoints_file := launch.folder / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
+    (endpoints_file := folder / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
     weights = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
     discovery = {"type": "file-discovery", "parameters": {"path": str(endpoints_file)}}
     config = {
@@ -115,15 +117,23 @@ def _go_epp(launch: Launch) -> Commands:
         ],
         "dataLayer": {"discovery": {"pluginRef": "file-discovery"}},
     }
+    ports = [f"--grpc-port={grpc_port}", f"--grpc-health-port={free_port()}", f"--metrics-port={metrics_port}"]
+    off = [f"--{flag}=false" for flag in ("tracing", "enable-pprof", "metrics-endpoint-auth")]
+    return [program, "--pool-name=pool", f"--config-text={json.dumps(config)}", f"--secure-serving={tls}", *ports, *off]
+
+
+def envoy_command(port: int, grpc_port: int, tls: bool) -> list[object]:
+    """An Envoy that goes wherever the picker on `grpc_port` says."""
+    listener = Listener(LOOPBACK, port, "FULL_DUPLEX_STREAMED")
+    bootstrap = standalone.bootstrap(listener, picker_cluster(f"{LOOPBACK}:{grpc_port}", tls), None, "http", False)
+    flags = ["--concurrency", 1, "--disable-hot-restart", "--log-level", "warn"]
+    return [get_envoy_path(), *flags, "--config-yaml", json.dumps(bootstrap)]
+
+
+def _go_epp(launch: Launch) -> Commands:
     grpc_port = free_port()
-    ports = [f"--grpc-port={grpc_port}", f"--grpc-health-port={free_port()}", f"--metrics-port={free_port()}"]
-    off = [f"--{flag}=false" for flag in ("secure-serving", "tracing", "enable-pprof", "metrics-endpoint-auth")]
-    listener = Listener(LOOPBACK, launch.port, "FULL_DUPLEX_STREAMED")
-    bootstrap = standalone.bootstrap(listener, picker_cluster(f"{LOOPBACK}:{grpc_port}"), None, "http", False)
-    return [
-        [launch.program, "--pool-name=pool", f"--config-text={json.dumps(config)}", *ports, *off],
-        [get_envoy_path(), "--disable-hot-restart", "--log-level", "warn", "--config-yaml", json.dumps(bootstrap)],
-    ]
+    picker = go_epp_command(launch.program, launch.endpoints, launch.folder, grpc_port, free_port(), tls=False)
+    return [picker, envoy_command(launch.port, grpc_port, tls=False)]
 
 
 def _rust_flags(launch: Launch) -> list[object]:

@@ -16,9 +16,10 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 
 from epp.documents import ConfigError
+from epp.logs import printable
 from epp.options import LOOPBACK
 from loadtest.engine import Profile
-from loadtest.load.plan import Answered, Ended, Event, Plan, Started
+from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Event, Plan, Started
 from loadtest.processes import child, free_port
 from loadtest.report.model import Run
 from loadtest.scoring import quantile
@@ -26,6 +27,8 @@ from routing.address import split_address
 
 LOCUST = [sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("locustfile.py")), "--loglevel=WARNING"]
 MAX_LATE_S = 0.1
+# By how an error starts. A run that opens with one of these would only repeat it.
+_SET_UP_ERRORS = {"HTTP 401": f"Put a key in ${API_KEY_VARIABLE}.", "HTTP 404": "Check the URL and --model."}
 _COUNT = Parameter(validator=validators.Number(gte=0))
 
 
@@ -129,6 +132,8 @@ class _Tally:
         self._good = self._failed = 0
 
     def add(self, answer: Answered) -> None:
+        if not self._answers and (hint := _SET_UP_ERRORS.get((answer.record.error or "")[:8])):
+            raise ConfigError(f"the first request failed: {printable(answer.record.error or '')}. {hint}")
         self._answers.append(answer)
         self._good += answer.record.is_good(self._profile.cold_prefill_s)
         self._failed += not answer.record.succeeded

@@ -176,6 +176,12 @@ def test_a_server_that_is_not_there_is_named(epp_load):
         assert process.output.startswith(f"epp: {url}/v1/models: ")
 
 
+def test_an_unknown_model_ends_the_run_at_once(server, epp_load):
+    with epp_load(f"http://{server.address}", "--workload=hot-prefix", "--model=absent") as process:
+        assert process.wait(120) == 1
+        assert "Check the URL and --model" in process.output
+
+
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "locust", None)
     with pytest.raises(ConfigError, match=r"pip install 'inference-picker\[loadtest\]'"):
