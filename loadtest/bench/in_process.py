@@ -1,0 +1,137 @@
+"""What single features add to a request, through the assembled picker with no transport."""
+
+import asyncio
+import statistics
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from epp.admin.decisions import Decisions
+from epp.config import Config
+from epp.extproc.exchange import Exchange
+from epp.extproc.ext_proc_pb2 import HeaderMap, HeaderValue, HttpBody, HttpHeaders, ProcessingRequest
+from epp.keys import ApiKey, Keyring, hash_of
+from epp.options import Options
+from epp.picker import Picker
+from loadtest.bench.bodies import chat_bodies
+from loadtest.bench.cases import KB, MB
+from loadtest.model_server.server import DEFAULT_MODEL
+from routing.schema import from_plain
+
+ROUNDS = 9
+WARM_UP_REQUESTS = 6000  # Enough for keys to have reached nearly every hash ring.
+_KEY = "bench-key"
+
+
+@dataclass(frozen=True)
+class Setup:
+    endpoints: int = 8
+    body_bytes: int = KB
+    traffic: dict[str, Any] = field(default_factory=dict)
+    keys: bool = False
+    explains: bool = True
+    capture: dict[str, Any] | None = None
+
+
+_ROUND_ROBIN = {"algorithm": "RoundRobin"}
+_HASH_AND_SPLIT = {
+    "algorithm": "ConsistentHash",
+    "consistentHash": {"type": "Header", "headers": [{"name": "x-request-id"}]},
+    "split": {"label": "revision", "weights": {"0": 90, "1": 10}},
+}
+_ON = {"enabled": True}
+# Each is timed in turn with the setup that it is measured against, if it has one.
+COMPARISONS: dict[str, tuple[Setup, Setup | None]] = {
+    "Auto, 8 endpoints": (Setup(), None),
+    "Auto, 100 endpoints": (Setup(100), None),
+    "Auto, 1,000 endpoints": (Setup(1000), None),
+    "Scored, 1,000 endpoints": (Setup(1000, traffic={"algorithm": "Scored"}), None),
+    "Auto, 400 KB": (Setup(body_bytes=400 * KB), None),
+    "Auto, 4 MB": (Setup(body_bytes=4 * MB), None),
+    "Hashing and a split, 8 endpoints": (Setup(traffic=_HASH_AND_SPLIT), Setup(traffic=_ROUND_ROBIN)),
+    "Hashing and a split, 1,000 endpoints": (Setup(1000, traffic=_HASH_AND_SPLIT), Setup(1000, traffic=_ROUND_ROBIN)),
+    "Keys and explanations": (Setup(keys=True), Setup(explains=False)),
+    "Access log": (Setup(capture={"loadBalancer": _ON}), Setup()),
+    "Payload capture, 1 KB": (Setup(capture={"modelPod": _ON}), Setup()),
+    "Payload capture, 400 KB": (Setup(body_bytes=400 * KB, capture={"modelPod": _ON}), Setup(body_bytes=400 * KB)),
+}
+
+
+class _Nowhere:
+    def send(self, message: bytes) -> None: ...
+
+    def finish(self) -> None:
+        raise RuntimeError("the picker refused a benchmark request")
+
+
+async def compare(setup: Setup, baseline: Setup | None, seed: int) -> dict[str, float]:
+    """Medians, in microseconds of the whole process's CPU for each request."""
+    batch = max(10, min(1000, 20 * MB // setup.body_bytes))
+    async with AsyncExitStack() as stack:
+        runs = [
+            (await stack.enter_async_context(_running(one)), _requests(one.body_bytes, seed))
+            for one in (setup, baseline)
+            if one
+        ]
+        for _ in range(WARM_UP_REQUESTS // 1000):
+            for picker, requests in runs:
+                await _cpu_us(picker, requests, batch)
+        rounds = [[await _cpu_us(picker, requests, batch) for picker, requests in runs] for _ in range(ROUNDS)]
+    figures = {"request_us": statistics.median(costs[0] for costs in rounds)}
+    return figures | ({"added_us": statistics.median(costs[0] - costs[1] for costs in rounds)} if baseline else {})
+
+
+async def _cpu_us(picker: Picker, requests: Iterator[list[bytes]], batch: int) -> float:
+    prepared = [next(requests) for _ in range(batch)]
+    began_s = time.process_time()
+    for messages in prepared:
+        exchange = Exchange(picker.context, _Nowhere())
+        for message in messages:
+            exchange.receive(message)
+        exchange.close()
+    await asyncio.sleep(0.1)  # Capture's writer thread catches up.
+    return (time.process_time() - began_s) / batch * 1e6
+
+
+def _requests(body_bytes: int, seed: int) -> Iterator[list[bytes]]:
+    def headers(pairs: dict[str, str]) -> HttpHeaders:
+        values = [HeaderValue(key=name.encode(), raw_value=value.encode()) for name, value in pairs.items()]
+        return HttpHeaders(headers=HeaderMap(headers=values))
+
+    json = {"content-type": "application/json"}
+    reply = HttpBody(body=b'{"text":"%s","usage":{"completion_tokens":60}}' % (b"token " * 60), end_of_stream=True)
+    for number, body in zip(count(), chat_bodies(body_bytes, False, seed)):
+        own = {"x-request-id": f"{seed}-{number}", "content-length": str(len(body)), "authorization": f"Bearer {_KEY}"}
+        messages = [
+            ProcessingRequest(
+                request_headers=headers({":method": "POST", ":path": "/v1/chat/completions"} | json | own)
+            ),
+            ProcessingRequest(request_body=HttpBody(body=body, end_of_stream=True)),
+            ProcessingRequest(response_headers=headers({":status": "200"} | json)),
+            ProcessingRequest(response_body=reply),
+        ]
+        yield [message.SerializeToString() for message in messages]
+
+
+@asynccontextmanager
+async def _running(setup: Setup) -> AsyncIterator[Picker]:
+    """Its endpoints are only names: nothing scrapes them or connects to them."""
+    endpoints = [{"address": f"127.0.0.1:{n + 1}", "labels": {"revision": str(n % 2)}} for n in range(setup.endpoints)]
+    pool = {"name": "bench", "endpoints": endpoints, "traffic": setup.traffic, "metrics": {"enabled": False}}
+    with tempfile.TemporaryDirectory() as folder:
+        capture = setup.capture and {"directory": folder, **setup.capture}
+        options = Options(grpc_port=0, health_port=None, metrics_port=None, admin_port=None, shutdown_delay_s=0)
+        picker = Picker(options, from_plain({"pools": [pool], "dataCapture": capture}, Config))
+        if not setup.explains:
+            picker.router.observers[:] = [one for one in picker.router.observers if not isinstance(one, Decisions)]
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(picker.run())
+            await picker.fleet.synced.wait()
+            if setup.keys:
+                picker.context.keyring = Keyring([ApiKey("bench", hash_of(_KEY), models=(DEFAULT_MODEL,))])
+            yield picker
+            picker.stopping.set()

@@ -1,0 +1,90 @@
+"""Starts what is measured. Both pickers stand behind the same Envoy; the Rust routers are whole proxies."""
+
+import json
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from epp.documents import ConfigError
+from epp.options import LOOPBACK
+from loadtest import peers
+from loadtest.bench.cases import Case
+from loadtest.processes import child, free_port
+from routing.address import split_address
+
+PICKERS = ("epp", "epp-grpcio", "go-epp")
+START_TIMEOUT_S = 60
+
+
+@dataclass(frozen=True)
+class Subject:
+    port: int
+    process: psutil.Process
+    envoy: psutil.Process | None = None
+    metrics_port: int | None = None
+    ready_after_s: float | None = None
+
+
+def can_run(name: str, case: Case) -> bool:
+    if name in PICKERS:
+        return name != "go-epp" or not case.pool
+    return not (case.pool or case.tls or case.scraped)
+
+
+@contextmanager
+def started(name: str, program: str, case: Case, endpoints: Sequence[str]) -> Iterator[Subject]:
+    """Blocks, so call it off the event loop that serves the endpoints."""
+    if name not in PICKERS:
+        with peers.router(name, program, endpoints, kv_cache_tokens=0) as running:
+            yield Subject(
+                split_address(running.url.removeprefix("http://"))[1], psutil.Process(running.processes[0].pid)
+            )
+        return
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        log = stack.enter_context((folder / "log").open("wb"))
+        port, grpc_port, metrics_port = free_port(), free_port(), free_port()
+        if name == "go-epp":
+            command = peers.go_epp_command(program, endpoints, folder, grpc_port, metrics_port, case.tls)
+        else:
+            command = _our_command(name, case, endpoints, grpc_port, metrics_port)
+        began_s = time.monotonic()
+        picker = stack.enter_context(child(command, stdout=log, stderr=log))
+        _wait_for(grpc_port, folder / "log")
+        ready_after_s = time.monotonic() - began_s
+        envoy = stack.enter_context(child(peers.envoy_command(port, grpc_port, case.tls), stdout=log, stderr=log))
+        _wait_for(port, folder / "log")
+        yield Subject(port, psutil.Process(picker.pid), psutil.Process(envoy.pid), metrics_port, ready_after_s)
+
+
+def _our_command(name: str, case: Case, endpoints: Sequence[str], grpc_port: int, metrics_port: int) -> list[object]:
+    config = {"pools": [{"name": "bench", "endpoints": endpoints, **case.pool}]}
+    flags = {
+        "host": LOOPBACK,
+        "config-text": json.dumps(config),
+        "transport": "grpcio" if name == "epp-grpcio" else "h2",
+        "secure-serving": str(case.tls).lower(),
+        "grpc-port": grpc_port,
+        "grpc-health-port": free_port(),
+        "metrics-port": metrics_port,
+        "admin-port": free_port(),
+        "shutdown-delay": 0,
+        "drain-timeout": "1s",
+    }
+    return [sys.executable, "-m", "epp", *(f"--{flag}={value}" for flag, value in flags.items())]
+
+
+def _wait_for(port: int, log: Path) -> None:
+    deadline_s = time.monotonic() + START_TIMEOUT_S
+    while time.monotonic() < deadline_s:
+        with suppress(ConnectionError), socket.create_connection((LOOPBACK, port)):
+            return
+        time.sleep(0.01)
+    raise ConfigError(f"nothing listens after {START_TIMEOUT_S} s:\n{log.read_text(errors='replace')[-2000:]}")
