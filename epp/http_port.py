@@ -1,8 +1,5 @@
 """An ASGI application on one port of the picker's own event loop."""
 
-import asyncio
-import os
-import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,7 +7,7 @@ from contextlib import asynccontextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-from epp.documents import ConfigError
+from epp.transport.sockets import listen
 
 MAX_CONNECTIONS = 256
 SHUTDOWN_S = 1
@@ -37,19 +34,9 @@ async def serving(
     # Not `serve`, which would take over the process's signals and wake ten times a second.
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
-    listener = await asyncio.to_thread(listen, host, port, flag)
+    listener = listen(host, port, flag)
     await server.startup([listener])
     try:
         yield listener.getsockname()[1]
     finally:
         await server.shutdown()
-
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    both = not host and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=both)
-    except OSError as cause:
-        reason = os.strerror(cause.errno) if cause.errno and cause.errno > 0 else cause.strerror
-        raise ConfigError(f"Cannot listen on {host or '*'}:{port}: {reason}. Choose another with {flag}.") from None

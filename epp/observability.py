@@ -21,6 +21,7 @@ from epp.metrics.process import LoopLag, publish_process
 from epp.metrics.requests import RequestCounts
 from epp.options import Options
 from epp.scrape.scraper import Scraper
+from epp.transport.tls import server_context
 
 
 class Observability:
@@ -28,7 +29,7 @@ class Observability:
         router = context.router
         self._options, self._context = options, context
         self.scraper, self._lag = Scraper(router), LoopLag()
-        self._counts, self._decisions = RequestCounts(router), Decisions(router)
+        self._counts, self._decisions = RequestCounts(context), Decisions(router)
         router.observers += [self._counts, self._decisions]
         context.turned_away += [self._counts.turned_away, self._decisions.turned_away]
 
@@ -50,7 +51,6 @@ class Observability:
     def follow_fleet(self) -> None:
         self.scraper.follow_fleet()
         self._counts.follow_fleet()
-        self._counts.flows.configure(tenant.name for tenant in self._context.config.tenants)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -88,6 +88,4 @@ async def _nobody_can_check(_: str) -> int:
 def _metrics_tls(options: Options) -> ssl.SSLContext | None:
     if not options.metrics_tls:
         return None
-    from epp.transport.tls import server_context
-
     return server_context(options.metrics_tls, ["http/1.1"], options.metrics_client_ca)

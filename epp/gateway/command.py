@@ -19,11 +19,11 @@ from epp.gateway.certificate import SECRET_FILE, Certificate
 from epp.gateway.envoy_config import Listener, PortNumber, Switch, listen_ip
 from epp.gateway.envoy_process import envoy_process
 from epp.gateway.gateway import Gateway
-from epp.http_port import listen
 from epp.loading import Given, current, load_config
 from epp.logs import set_up_logging
 from epp.options import LOOPBACK, Options, Transport
 from epp.picker import Picker
+from epp.transport.sockets import listen
 from epp.watched_file import WatchedFile
 
 _USUAL = Options()

@@ -4,12 +4,11 @@ Clients choose most of these, so the number of flows is bounded. Configured name
 """
 
 from collections import Counter
-from collections.abc import Iterable
 
+from epp.extproc.context import Context
 from epp.metrics.page import Histogram, Labels
 from routing.lease import Ticket
 from routing.request import DEFAULT_TENANT
-from routing.router import Router
 
 MAX_FLOWS = 200  # Each is about 50 KB of the page.
 MAX_LABEL_CHARACTERS = 200
@@ -46,8 +45,8 @@ class Flow:
 
 
 class Flows:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._flows: dict[tuple[str, str, str, int], Flow] = {}
         self._models: set[str] = set()
         self._tenants: set[str] = set()
@@ -55,10 +54,10 @@ class Flows:
     def all(self) -> list[Flow]:
         return list(self._flows.values())
 
-    def configure(self, tenants: Iterable[str]) -> None:
-        self._tenants = {DEFAULT_TENANT, *tenants}
+    def follow_config(self) -> None:
+        self._tenants = {DEFAULT_TENANT, *(tenant.name for tenant in self._context.config.tenants)}
         self._models = {""}
-        for pool in self._router.pools.values():
+        for pool in self._context.router.pools.values():
             self._models.update(pool.settings.models)
             for rule in pool.settings.model_rewrites:
                 self._models.update(match.model.value for match in rule.matches)
@@ -77,7 +76,8 @@ class Flows:
             return name if configured or (has_room and len(name) <= MAX_LABEL_CHARACTERS) else OTHER
 
         model, target = (label(m, m in self._models or m in adapters) for m in (ticket.request.model, ticket.model))
-        tenant = label(ticket.request.tenant, ticket.request.tenant in self._tenants)
+        named_by_key = bool(self._context.keyring and ticket.pool)
+        tenant = label(ticket.request.tenant, named_by_key or ticket.request.tenant in self._tenants)
         key = model, target, tenant, ticket.priority
         if key not in self._flows:
             self._flows[key] = Flow((model, target, tenant, str(ticket.priority)))

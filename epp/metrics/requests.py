@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
+from epp.extproc.context import Context
 from epp.extproc.local_replies import LocalReply, status_of
 from epp.fleet import config_of
 from epp.metrics.flows import DURATION_S, FLOW_LABELS, TTFT_S, WAIT_S, Flow, Flows
@@ -11,7 +12,6 @@ from epp.metrics.page import Histogram, Labels, Metrics
 from routing.endpoint import Endpoint
 from routing.lease import Lease, Observer, Ticket
 from routing.request import Outcome, Reason, Refusal, Request
-from routing.router import Router
 
 PICK_S = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 OUTCOMES = ("ok", "client_error", "server_error", "abandoned")
@@ -53,9 +53,9 @@ class SideCounts:
 
 
 class RequestCounts(Observer):
-    def __init__(self, router: Router) -> None:
-        self._router = router
-        self.flows = Flows(router)
+    def __init__(self, context: Context) -> None:
+        self._router = context.router
+        self.flows = Flows(context)
         self.sides: defaultdict[tuple[str, str], SideCounts] = defaultdict(SideCounts)  # By pool and side.
         self.picks: dict[Endpoint, defaultdict[str, int]] = {}  # Then by target model.
         self.refusals: Counter[tuple[str, str]] = Counter()  # By pool and reason.
@@ -70,6 +70,7 @@ class RequestCounts(Observer):
 
     def follow_fleet(self) -> None:
         """Drops the series of departed endpoints and sides. New counters start at zero, for `rate`'s sake."""
+        self.flows.follow_config()
         pools = self._router.pools.values()
         for name in self._router.pools:
             self.refusals.update({(name, reason.value): 0 for reason in _POOL_REASONS})

@@ -71,6 +71,14 @@ async def test_waits_refusals_and_departures_are_explained():
         assert "refused with 413, request_too_large" in (await explain(admin, "large"))[1]
 
 
+async def test_half_a_character_in_a_model_name_breaks_no_report():
+    desk = Observed()
+    desk.post(rb'{"model": "a\ud800", "prompt": "hello"}').exchange.close()
+    async with desk.admin() as admin:
+        assert len((await admin.get("/api/status")).json()["decisions"]) == 1
+    assert (await desk.page())("llm_d_epp_request_total") == 1
+
+
 async def test_only_the_last_decisions_are_remembered():
     desk = Observed(traffic={"algorithm": "Random"})
     for n in range(REMEMBERED_DECISIONS + 1):
@@ -153,7 +161,7 @@ def test_beyond_loopback_it_will_not_start_without_a_token(host):
 
 async def test_a_port_that_is_taken_names_the_flag_that_moves_it():
     async with Observed().admin() as first:
-        with pytest.raises(ConfigError, match=r"already in use.*--admin-port"):
+        with pytest.raises(ConfigError, match=r"is in use.*--admin-port"):
             async with Observed(options={"admin_port": first.base_url.port}).admin():
                 pass
 

@@ -1,0 +1,250 @@
+import asyncio
+import shutil
+import ssl
+import subprocess
+from collections import Counter
+
+import httpx
+import pytest
+
+from epp.keys import Keyring
+from epp.metrics import flows
+from epp.metrics import page as page_module
+from epp.metrics.aliases import ALIASES
+from epp.metrics.flows import MAX_FLOWS
+from epp.options import Tls
+from routing.lease import Choice, Ticket
+from routing.request import Outcome, Usage
+from tests.support.certificates import write_pair
+from tests.support.observed import Observed
+from tests.support.routing import address, chat, endpoints, text
+
+SPLIT = {"split": {"label": "revision", "weights": {"v1": 3, "v2": 1}}}
+REWRITE = {"name": "up", "matches": [{"model": {"value": "chat"}}], "targets": [{"modelRewrite": "llama"}]}
+
+
+def stream(desk, request, status=200):
+    lease = desk.fleet.lease(request)
+    desk.fleet.advance(0.25)
+    lease.first_token()
+    desk.fleet.advance(1)
+    lease.release(Outcome(status, True, Usage(1000, 11, 900), response_bytes=500))
+
+
+async def test_a_request_is_counted_under_both_families_of_names():
+    desk = Observed(modelRewrites=[REWRITE])
+    for tenant in "ab":
+        stream(desk, chat(text(1), model="chat", tenant=tenant))
+    page, models = await desk.page(), {"model_name": "chat", "target_model_name": "llama"}
+    assert page("llm_d_epp_request_total", **models, fairness_id="a", priority="0") == 1
+    assert [(s.labels, s.value) for s in page.series("inference_objective_request_total")] == [
+        (models | {"priority": "0"}, 2)
+    ]
+    assert page("inference_objective_request_duration_seconds_bucket", le="1") == 0
+    assert page("inference_objective_request_duration_seconds_bucket", le="1.25") == 2
+    assert page("llm_d_epp_request_size_bytes_bucket", le="1.048576e+06") == 2
+    assert page("llm_d_epp_request_ttft_seconds_sum", streaming="true") == 0.5
+    assert page("llm_d_epp_request_streaming_tpot_seconds_sum") == pytest.approx(0.2)
+    assert page("inference_objective_prompt_cached_tokens_sum") == 1800
+    assert page("inference_extension_prefix_indexer_hit_ratio_sum") == 1
+    assert page("inference_extension_scheduler_attempts_total", status="success", port="8000") == 2
+    assert page("inference_extension_model_rewrite_decisions_total", model_rewrite_name="up") == 2
+
+
+async def test_every_alias_is_of_a_metric_that_exists():
+    page = await Observed().page()
+    for name, (older, _) in ALIASES.items():
+        assert f"# TYPE llm_d_epp_{name} " in page.text
+        assert f"# TYPE {older} " in page.text
+
+
+async def test_absent_usage_is_not_counted_as_zero():
+    desk = Observed()
+    desk.fleet.serve()
+    page = await desk.page()
+    assert page("llm_d_epp_request_duration_seconds_count") == 1
+    assert page("llm_d_epp_request_input_tokens_count") is None
+
+
+async def test_the_queue_and_demand_show_with_no_endpoints_and_return_to_zero():
+    desk = Observed(0, queue={"emptyPoolTimeout": 600})
+    assert (await desk.page())("llm_d_epp_flow_control_queue_size") == 0
+    sent = [desk.fleet.send(chat(text(n, 100))) for n in range(12)]
+    page = await desk.page()
+    assert page("llm_d_epp_flow_control_queue_size", inference_pool="chat") == page("epp_demand_requests") == 12
+    assert page("inference_extension_flow_control_queue_bytes") == 1200
+    sent.pop().ticket.cancel()
+    desk.update(1)
+    desk.fleet.advance(2)
+    page = await desk.page()
+    assert page("llm_d_epp_flow_control_queue_size") == 0
+    assert page("epp_demand_requests") == page("inference_objective_running_requests") == 11
+    waits = "llm_d_epp_flow_control_request_queue_duration_seconds_count"
+    assert (page(waits, outcome="Dispatched"), page(waits, outcome="EvictedContextCancelled")) == (11, 1)
+
+
+async def test_another_replicas_lease_is_load_but_no_request_or_demand():
+    desk = Observed()
+    lease = desk.fleet.pool.book(Ticket(chat(), 0, None), Choice([desk.fleet.endpoint(0)], ""), shadow=True)
+    page = await desk.page()
+    assert (page("epp_endpoint_in_flight_requests"), page("epp_demand_requests")) == (1, 0)
+    lease.first_token()
+    lease.release(Outcome(200, True))
+    page = await desk.page()
+    assert (page("llm_d_epp_request_total"), page("epp_side_requests_total")) == (None, 0)
+
+
+async def test_refusals_are_counted_by_reason_wherever_they_happen():
+    desk = Observed(0, config={"limits": {"maxBodyBytes": 200}}, models=["llama"])
+    desk.post()
+    desk.post(b"x" * 201)
+    desk.fleet.send(chat(model="unheard-of"))
+    page = await desk.page()
+    refusals = {s.labels["reason"]: s.value for s in page.series("epp_refusals_total") if s.value}
+    assert refusals == {"no_endpoints": 1, "request_too_large": 1, "model_not_found": 1}
+    errors = {s.labels["error_code"] for s in page.series("inference_objective_request_error_total")}
+    assert errors == {"ServiceUnavailable", "BadRequest", "NotFound"}
+    assert "unheard-of" not in page.text
+
+
+async def test_each_side_has_its_own_outcomes_and_an_empty_one_is_counted():
+    desk = Observed(endpoints(1, revision="v1") + endpoints(1, first=1, revision="v2"), traffic=SPLIT)
+    sides = Counter()
+    for _ in range(40):
+        lease = desk.fleet.lease()
+        sides[lease.ticket.side] += 1
+        lease.release(Outcome(500 if lease.ticket.side == "v2" else 200, True))
+    page = await desk.page()
+    assert page("epp_side_requests_total", side="v1", outcome="ok") == sides["v1"] > 0
+    assert page("epp_side_requests_total", side="v2", outcome="server_error") == sides["v2"] > 0
+    assert page("epp_side_duration_seconds_count") == sides["v1"]
+    assert (page("epp_split_share", side="v2"), page("epp_empty_side_total")) == (0.25, 0)
+    desk.update(endpoints(1, revision="v1"))
+    moved = sum(desk.fleet.serve().ticket.side_was_empty for _ in range(40))
+    assert (await desk.page())("epp_empty_side_total") == moved > 0
+
+
+async def test_missing_keys_and_a_proxy_that_goes_elsewhere_are_counted():
+    hashing = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}}
+    desk = Observed(traffic=hashing)
+    keyed = desk.fleet.lease(chat(text(1), headers={"x-user": "u"}))
+    keyed.served_by(keyed.choice.ranked[1].address)
+    desk.fleet.lease(chat()).served_by(address(9))
+    page = await desk.page()
+    assert [page("epp_requests_without_key_total", key=key) for key in ("hash", "prefix")] == [1, 1]
+    assert [page("epp_served_elsewhere_total", by=by) for by in ("fallback", "not_offered")] == [1, 1]
+
+
+async def test_a_stale_endpoint_leaves_the_pools_figures_and_a_departed_one_the_page():
+    desk = Observed()
+    desk.fleet.scrape(0, queued=10)
+    desk.fleet.advance(60)
+    desk.fleet.scrape(1, queued=2, kv_cache_used_fraction=0.5)
+    lingering = [desk.fleet.lease() for _ in range(30)]
+    page = await desk.page()
+    assert (page("inference_pool_ready_pods", name="chat"), page("inference_pool_average_queue_size")) == (1, 2)
+    assert page("epp_endpoint_scrape_age_seconds", endpoint=address(0)) == 60
+    assert page("inference_pool_per_pod_queue_size", model_server_pod=address(1)) == 2
+    desk.update(endpoints(1, first=1))
+    assert (await desk.page())("epp_demand_requests") == 30
+    for lease in lingering:
+        lease.release(Outcome(200, True))
+    assert address(0) not in (await desk.page()).text
+
+
+async def test_clients_cannot_grow_the_page_and_configured_names_keep_their_own():
+    desk = Observed(modelRewrites=[REWRITE], config={"tenants": [{"name": "paying", "nominal": 1}]})
+    for n in range(3000):
+        desk.fleet.serve(chat(model=f"m{n}", tenant=f"t{n}"))
+    desk.fleet.serve(chat(model="chat", tenant="paying"))
+    page = await desk.page()
+    assert len(page.series("llm_d_epp_request_total")) == MAX_FLOWS + 2
+    assert page("llm_d_epp_request_total", model_name="other", fairness_id="other") == 3000 - MAX_FLOWS
+    assert page("llm_d_epp_request_total", model_name="chat", fairness_id="paying") == 1
+
+
+async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none(monkeypatch):
+    monkeypatch.setattr(flows, "MAX_FLOWS", 0)
+    desk = Observed()
+    desk.context.keyring = Keyring([])
+    desk.post(headers={"x-llm-d-inference-fairness-id": "claimed"})
+    desk.fleet.serve(chat(tenant="from-a-key"))
+    tenants = {sample.labels["fairness_id"] for sample in (await desk.page()).series("llm_d_epp_request_total")}
+    assert tenants == {"other", "from-a-key"}
+
+
+async def test_a_clients_text_stays_one_label_value():
+    desk, name = Observed(), 'a"} 1\nfake_metric{x="\\ü'
+    desk.fleet.serve(chat(model=name))
+    desk.fleet.serve(chat(model="x" * 5000))
+    models = {sample.labels["model_name"] for sample in (await desk.page()).series("llm_d_epp_request_total")}
+    assert models == {name, "other"}
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
+async def test_promtool_finds_no_fault_in_the_page_beyond_the_go_epps_own_names():
+    desk = Observed(modelRewrites=[REWRITE])
+    stream(desk, chat(text(1), model="chat"))
+    lint = subprocess.run(
+        ["promtool", "check", "metrics"], input=(await desk.page()).text, text=True, capture_output=True
+    )
+    assert [line for line in lint.stderr.splitlines() if not line.startswith(("inference_", "llm_d_"))] == []
+
+
+async def test_requests_and_fleet_changes_go_on_while_the_page_is_written(monkeypatch):
+    monkeypatch.setattr(page_module, "SLICE_S", 0)
+    desk = Observed(20)
+    writing, turns = asyncio.create_task(desk.page()), 0
+    while not writing.done():
+        turns += 1
+        lease = desk.fleet.lease(chat(model=f"m{min(turns // 20, 15)}"))
+        desk.update(endpoints(20, first=turns % 5))
+        if turns % 50:
+            lease.release(Outcome(400 if turns % 3 else 200, True))
+        await asyncio.sleep(0)
+    assert turns > 100
+    assert writing.result()("epp_endpoints") == 20
+
+
+async def test_others_publish_with_one_line():
+    desk = Observed()
+    desk.observability.metrics.gauge("epp_connected", "Help.", lambda: True)
+    desk.observability.metrics.gauge("epp_unknown", "Help.", lambda: None)
+    desk.observability.metrics.counter("epp_drops_total", "Help.", lambda: {("full",): 3}, ("reason",))
+    page = await desk.page()
+    assert (page("epp_connected"), page("epp_unknown"), page("epp_drops_total", reason="full")) == (1, None, 3)
+
+
+async def test_with_authentication_on_only_a_checked_token_opens_the_page():
+    async def check(token):
+        return 200 if token == "good" else 403
+
+    async def statuses(observability):
+        async with observability.listening(), httpx.AsyncClient() as client:
+            url = f"http://127.0.0.1:{observability.metrics_port}/metrics"
+            headers = [{}, {"authorization": "Bearer bad"}, {"authorization": "Bearer good"}]
+            return [(await client.get(url, headers=each)).status_code for each in headers]
+
+    observability = Observed(options={"metrics_auth": True}).observability
+    assert await statuses(observability) == [401, 503, 503]
+    observability.check_token = check
+    assert await statuses(observability) == [401, 403, 200]
+
+
+async def test_the_metrics_port_serves_tls_and_asks_for_a_clients_certificate(tmp_path):
+    server, client = write_pair(tmp_path / "server"), write_pair(tmp_path / "client")
+    observability = Observed(
+        options={"metrics_tls": Tls(server), "metrics_client_ca": client / "tls.crt"}
+    ).observability
+
+    async def get(with_certificate):
+        tls = ssl.create_default_context(cafile=server / "tls.crt")
+        if with_certificate:
+            tls.load_cert_chain(client / "tls.crt", client / "tls.key")
+        async with httpx.AsyncClient(verify=tls) as http:
+            return await http.get(f"https://127.0.0.1:{observability.metrics_port}/metrics")
+
+    async with observability.listening():
+        assert "epp_endpoints" in (await get(with_certificate=True)).text
+        with pytest.raises((httpx.TransportError, ssl.SSLError)):
+            await get(with_certificate=False)
