@@ -86,7 +86,7 @@ class _Resolver:
 
     async def specs(self, endpoints: list[EndpointConfig]) -> tuple[EndpointSpec, ...]:
         parsed = [parse_endpoint(endpoint.address) for endpoint in endpoints]
-        names = list({host for host, _ in parsed if not _is_ip(host)})
+        names = list({host for host, _ in parsed if not is_ip(host)})
         self._known = dict(zip(names, await asyncio.gather(*map(self._look_up, names)), strict=True))
         specs = {
             join_address(ip, port): EndpointSpec(join_address(ip, port), endpoint.labels, endpoint.name)
@@ -106,7 +106,7 @@ class _Resolver:
         return sorted({str(entry[4][0]) for entry in ipv4 or found})
 
 
-def _is_ip(host: str) -> bool:
+def is_ip(host: str) -> bool:
     try:
         ipaddress.ip_address(host)
     except ValueError:

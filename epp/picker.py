@@ -16,6 +16,7 @@ from epp.documents import ConfigError
 from epp.extproc.context import Context
 from epp.extproc.exchange import Exchange
 from epp.fleet import Fleet
+from epp.keys_file import KeyFollower
 from epp.listed_source import watch_listed
 from epp.observability import Observability
 from epp.options import Options
@@ -43,6 +44,7 @@ class Picker:
         config = config.value if isinstance(config, WatchedFile) else config
         self.router = Router(time.monotonic, random.Random(), self._wake_at)
         self.context = Context(self.router, config)
+        self.keys = KeyFollower(self.context)
         self.fleet = Fleet(self.router, config, self._watch_pool)
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
         self.listening = asyncio.Event()
@@ -59,6 +61,7 @@ class Picker:
         self.services: list[Service] = [
             self.fleet.run,
             self._follow_config,
+            self.keys.run,
             self.observability.run,
             rollouts.run,
             recorder.run,

@@ -16,10 +16,11 @@ log = logging.getLogger(__name__)
 
 
 class WatchedFile(Generic[T]):
-    def __init__(self, path: Path, parse: Callable[[bytes], T]) -> None:
-        """Reads the file now, and raises ConfigError if it is bad."""
+    def __init__(self, path: Path, parse: Callable[[bytes], T], if_bad: T | None = None) -> None:
+        """Reads the file now, and raises ConfigError if it is bad. `if_bad` stands in for a later bad version."""
         self.path = path
         self._parse = parse
+        self._if_bad = if_bad
         self._content: bytes | None = read_file(path)
         self.value = parse(self._content)
 
@@ -36,10 +37,14 @@ class WatchedFile(Generic[T]):
             try:
                 self.value = await asyncio.to_thread(lambda: self._parse(self._content or read_file(self.path)))
             except ConfigError as cause:
-                log.error("Keeping the last good version. %s", cause)
+                if self._if_bad is None:
+                    log.error("Keeping the last good version. %s", cause)
+                    continue
+                log.error("Nothing in this file counts until it is mended. %s", cause)
+                self.value = self._if_bad
             else:
                 log.info("Reloaded %s", self.path)
-                yield self.value
+            yield self.value
 
     def _read(self) -> bytes | None:
         try:

@@ -1,6 +1,6 @@
 """Where one request can go right now: subset, pin, split, health, room, and then the algorithm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,7 @@ from routing.address import canonical
 from routing.callers import StickyDraw
 from routing.endpoint import Endpoint
 from routing.hashing import HashRings
-from routing.lease import Choice, Ticket
+from routing.lease import Choice, Lease, Ticket
 from routing.request import Reason, Refusal
 from routing.roles import selected
 from routing.saturation import is_saturated
@@ -125,6 +125,16 @@ class Placement:
         return (
             blend(Signals(pool, ticket, candidates), prefill.scored, self._prefill_memory, []) if candidates else None
         )
+
+    def offer(self, lease: Lease, count: int) -> Sequence[Endpoint]:
+        """What the proxy may try, in order. When a side of the split runs out, the others that have weight follow."""
+        ranked, ticket = lease.choice.ranked[:count], lease.ticket
+        if len(ranked) == count or not self.split or ticket.request.subset is not None or self._pinned(ticket):
+            return ranked
+        others = [name for name, weight in self.split.weights.items() if weight and name != ticket.side]
+        spares = (e for name in others if name in self.sides for e in self.sides[name].endpoints)
+        usable = (e for e in spares if not e.health.set_aside and self._has_slot(e))
+        return [*ranked, *islice(usable, count - len(ranked))]
 
     def _has_slot(self, endpoint: Endpoint) -> bool:
         limit = self._pool.settings.limits.max_concurrent_requests

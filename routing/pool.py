@@ -139,7 +139,7 @@ class Pool:
         """Load and cache follow the endpoint that served. A proxy takes a fallback when the first choice fails."""
         chosen = lease.endpoint
         if served := self.endpoints.get(address):
-            if served in lease.choice.ranked:
+            if served in lease.choice.ranked or served in self.placement.offer(lease, len(self.endpoints)):
                 self.judge(chosen, Verdict.FAILED)
             self._give_back(lease)
             lease.endpoint = served

@@ -17,8 +17,8 @@ _USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,200})"')
 # Responses and Messages streams open with events of their own, and put each event on three lines.
 _FIRST_TOKEN = {Api.RESPONSES: b'.delta"', Api.MESSAGES: b'_delta"'}
-# How Envoy and agentgateway begin the 503 that they write when they cannot reach the endpoint.
-_PROXY_ERRORS = (b"upstream connect error", b"upstream call failed")
+# The 503s of Envoy and agentgateway when they cannot reach the endpoint, and of another gateway that has none.
+_NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy upstream|"code":"no_endpoints"')
 _decode_json_prefix = json.JSONDecoder().raw_decode
 
 
@@ -51,7 +51,7 @@ class ResponseWatch:
 
     def finish(self, complete: bool) -> None:
         if self._status == 503:
-            self._lease.answered(Verdict.FAILED if self._head.startswith(_PROXY_ERRORS) else Verdict.BUSY)
+            self._lease.answered(Verdict.FAILED if _NOBODY_THERE.search(self._head) else Verdict.BUSY)
         events = self._lines // (3 if self._api in _FIRST_TOKEN else 2) if self._event_stream else 0
         self._lease.release(Outcome(self._status, complete, self._usage(), events, self._size))
 

@@ -178,8 +178,11 @@ class Exchange:
         fallbacks = self._context.config.fallbacks
         if fallbacks is None:
             fallbacks = GATEWAY_FALLBACKS if self._context.gateway else 0
-        destination = ",".join([endpoint.address for endpoint in lease.choice.ranked[: 1 + fallbacks]])
+        offered = lease.pool.placement.offer(lease, 1 + fallbacks)
+        destination = ",".join([endpoint.address for endpoint in offered])
         headers = self._own_headers(lease)
+        if len(offered) > 1:
+            headers[names.MAX_RETRIES] = str(len(offered) - 1)
         if (changed or (duplex and body)) and "content-length" in self._request.headers:
             headers["content-length"] = str(len(body))  # In full-duplex mode the proxy has removed it.
         unwanted = names.CONTROL.union(KEY_HEADERS) if self._key else names.CONTROL

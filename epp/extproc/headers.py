@@ -17,6 +17,7 @@ PREFILLER = "x-prefiller-host-port"
 POOL = "x-epp-pool"
 MODEL_NAME = "x-gateway-model-name"
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
+MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"

@@ -14,7 +14,7 @@ from epp.documents import ConfigError
 from epp.extproc.headers import DESTINATION, LB_NAMESPACE
 from epp.gateway import envoy_config as envoy
 from epp.gateway.envoy_config import BodyMode, Json, Listener, PortNumber, Switch
-from epp.listed_source import _is_ip as is_ip
+from epp.listed_source import is_ip
 from epp.loading import Given, current, load_config
 from epp.options import LOOPBACK
 from epp.scrape.settings import AppProtocol
