@@ -59,11 +59,14 @@ class Placement:
             self._everyone = Side(endpoints)
         groups: dict[str | None, list[Endpoint]] = {}
         for endpoint in endpoints if split else ():
-            groups.setdefault(endpoint.spec.labels.get(split.label, "") if split else None, []).append(endpoint)
+            groups.setdefault(self.side_of(endpoint), []).append(endpoint)
         self.sides = {
             name: side if (side := self.sides.get(name)) and side.endpoints == members else Side(members)
             for name, members in groups.items()
         }
+
+    def side_of(self, endpoint: Endpoint) -> str | None:
+        return endpoint.spec.labels.get(self.split.label, "") if self.split else None
 
     def place(self, ticket: Ticket, may_hold: bool) -> Choice | Wait | Refusal:
         pool, now_s = self._pool, self._pool.clock()
@@ -79,7 +82,7 @@ class Placement:
 
         pinned = self._pinned(ticket)
         if pinned and in_subset(pinned.ranked[0]):
-            ticket.side = pinned.ranked[0].spec.labels.get(self.split.label, "") if self.split else None
+            ticket.side = self.side_of(pinned.ranked[0])
             return pinned if self._has_slot(pinned.ranked[0]) else Wait.SLOT
         side = self._side(ticket, self.split, in_subset, now_s) if self.split else self._everyone
         if side is None:

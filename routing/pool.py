@@ -142,7 +142,8 @@ class Pool:
             if served in lease.choice.ranked or served in self.placement.offer(lease, len(self.endpoints)):
                 self.judge(chosen, Verdict.FAILED)
             self._give_back(lease)
-            lease.endpoint = served
+            lease.endpoint, lease.ticket.side = served, self.placement.side_of(served)
+            self.remember_draws(lease.ticket)
             self._take(lease)
         for observer in (self.policy, *self._observers):
             observer.moved(lease, chosen)

@@ -248,3 +248,12 @@ def test_a_follow_up_goes_to_the_endpoint_that_issued_its_response():
         first.issued(f"resp_{number}")
         assert fleet.serve(chat(previous_response_id=f"resp_{number}")).endpoint is first.endpoint
     assert fleet.serve(chat(previous_response_id="resp_unknown")).choice.by == "RoundRobin"
+
+
+def test_a_request_that_another_side_served_counts_for_that_side():
+    fleet = Fleet(revisions(v1=1, v2=1), traffic=split(v1=1, v2=1))
+    lease = fleet.lease(chat(text(1)))
+    [_, spare] = fleet.pool.placement.offer(lease, 2)
+    lease.served_by(spare.address)
+    assert lease.ticket.side == spare.spec.labels["revision"]
+    assert fleet.serve(chat(text(1) + b"next", len(text(1)))).endpoint is spare
