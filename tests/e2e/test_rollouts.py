@@ -9,9 +9,10 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from tests.support.processes import EPP, running, until
+from tests.support.processes import EPP, free_port, running, until
 from tests.support.rollouts import ALL, ERRORS, PACE, analysed, canary, manual, prometheus
 from tests.support.stack import model_servers, stack
+from tests.support.tools import program
 
 QUICK = {"interval": "500ms", "minRequests": 8}
 CLIENTS = 6
@@ -146,3 +147,15 @@ def test_an_operator_steers_it_and_each_decision_survives_a_kill(servers, flags)
                 assert not servers[1].received
                 assert "Promoted v2" in command(front, "promote", "--force=v2")[1]
                 assert serving(front) == {new}
+
+
+def test_replicas_that_share_a_valkey_follow_the_one_that_saw_the_canary_fail(servers):
+    servers[1].fail("error")
+    port, shared = free_port(), pool(servers, canary(analysed(50, **QUICK), ALL, stable="v1"))
+    store = {"url": f"redis://127.0.0.1:{port}"}
+    with stack(shared, store=store) as busy, stack(shared, store=store) as idle:
+        until_it_says(busy, "cannot go on")
+        assert serving(busy) == {servers[0].address}
+        with running([program("valkey-server"), "--bind", "127.0.0.1", "--save", "", "--port", port]), load(busy):
+            until_it_says(idle, "Rolled back v2")
+        assert serving(idle) == {servers[0].address}
