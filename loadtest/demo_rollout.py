@@ -18,10 +18,12 @@ from routing.schema import from_plain
 
 Canary = Literal["healthy", "failing", "slow"]
 
-USERS = 8
+USERS = 24
+REPLY_TOKENS = 100  # Long enough that the pace is the server's, and not that of a busy machine.
 STABLE_ALONE_S = 2.0
 _ANALYSIS = {
-    "interval": "2s",
+    "interval": "3s",
+    "minRequests": 10,
     "failureLimit": 2,
     "metrics": [
         {"name": "errors", "measure": "ErrorRate", "operator": "LTE", "threshold": 0.05},
@@ -33,7 +35,8 @@ _STEPS = [{"traffic": traffic, "pause": {"duration": "5s"}, "analysis": _ANALYSI
 
 async def show_rollout(canary: Canary, flags: Flags) -> None:
     async with AsyncExitStack() as running:
-        old, new = [[await running.enter_async_context(ModelServer().running()) for _ in range(2)] for _ in range(2)]
+        servers = [await running.enter_async_context(ModelServer(flush_s=0.5).running()) for _ in range(4)]
+        old, new = servers[:2], servers[2:]
         for server in new:
             server.fail("error" if canary == "failing" else None, share=0.3)
             server.engine.slowdown = 3 if canary == "slow" else 1
@@ -73,7 +76,7 @@ async def _send_traffic(gateway: Gateway) -> None:
         while not gateway.picker.stopping.is_set():
             messages = [{"role": "user", "content": f"What is special about the number {random.randrange(10**6)}?"}]
             with suppress(httpx.TransportError):
-                body = {"model": DEFAULT_MODEL, "messages": messages, "max_tokens": 16, "stream": True}
+                body = {"model": DEFAULT_MODEL, "messages": messages, "max_tokens": REPLY_TOKENS, "stream": True}
                 await client.post("/v1/chat/completions", json=body)
             await asyncio.sleep(random.uniform(0, 0.2))
 
