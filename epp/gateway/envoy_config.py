@@ -88,7 +88,7 @@ def cluster(name: str, protocol: AppProtocol, http2: Json | None = None, **field
     }
 
 
-def pool_cluster(name: str, protocol: AppProtocol, **members: object) -> Json:
+def pool_cluster(name: str, protocol: AppProtocol, **members: Any) -> Json:
     """Tries the picker's list in order, reports which endpoint served, and never leaves its own members."""
     fallback = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
     policy = extension(

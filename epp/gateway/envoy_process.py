@@ -68,7 +68,11 @@ class EnvoyProcess:
             "--log-level": "warn",
             "--log-format": "%v",
         }
-        arguments = [self._program, "--disable-hot-restart", *(str(word) for pair in flags.items() for word in pair)]
+        arguments = [
+            str(self._program),
+            "--disable-hot-restart",
+            *(str(word) for pair in flags.items() for word in pair),
+        ]
         # In a session of its own, so that Ctrl-C reaches only the picker, which lets open streams finish.
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(

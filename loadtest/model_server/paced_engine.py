@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 
 from loadtest.engine import Engine, Job, Profile
 
@@ -16,7 +16,7 @@ class PacedEngine(Engine):
         self._flush_s = flush_s
         self._has_work = asyncio.Event()
 
-    def submit(self, blocks: Sequence[int], prompt_tokens: int, output_tokens: int) -> Job:
+    def submit(self, blocks: list[int], prompt_tokens: int, output_tokens: int) -> Job:
         job = Job(blocks, prompt_tokens, output_tokens, owner=asyncio.Event())
         self.add(job)
         self._has_work.set()

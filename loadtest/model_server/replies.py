@@ -120,7 +120,7 @@ class Embedding(Completion):
 class Message(Reply):
     def opening(self) -> bytes:
         usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
-        message = self.whole() | {"content": [], "stop_reason": None, "usage": usage}
+        message: Json = self.whole() | {"content": [], "stop_reason": None, "usage": usage}
         block = {"type": "text", "text": ""}
         return _event("message_start", message=message) + _event("content_block_start", content_block=block, index=0)
 
@@ -160,7 +160,7 @@ class Response(Reply):
     _OPENING_EVENTS = 4
 
     def greeting(self) -> bytes:
-        begun = self.whole() | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: Json = self.whole() | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         kinds = enumerate(("response.created", "response.in_progress"))
         return b"".join(_event(kind, response=begun, sequence_number=number) for number, kind in kinds)
 

@@ -83,6 +83,7 @@ def test_the_anthropic_client_streams_from_each_model(front, received, key, mode
     assert [(request.http_version, key in str(request.headers)) for request in received()] == [(version, False)] * 2
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The client frowns on plain completions.
 def test_completions_and_embeddings_pass(client):
     assert client.completions.create(model="large", prompt="Once", max_tokens=2).choices[0].text == " the fox"
     assert len(client.embeddings.create(model="small", input="fox", encoding_format="float").data[0].embedding) == 4

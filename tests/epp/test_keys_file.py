@@ -1,0 +1,138 @@
+"""The keys file, the command that edits it, and a picker that follows it."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from epp import keys_file, watched_file
+from epp.config import Config, PoolConfig
+from epp.documents import ConfigError
+from epp.extproc.context import Context
+from epp.gateway.keys_command import create, list_keys, revoke
+from epp.keys_file import KeyFollower, parse_keys
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "keys.yaml"
+
+
+@pytest.fixture
+def secret(file, capsys):
+    create("web", file=file)
+    return capsys.readouterr().out.strip()
+
+
+def names_in(file):
+    return [key.name for key in parse_keys("keys", file.read_bytes())]
+
+
+def test_the_file_is_versioned_private_and_holds_no_key(file, secret):
+    assert file.read_text().startswith("version: 1\n")
+    assert secret[4:] not in file.read_text()
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["null", "007", "a: b", "~", "- é"])
+def test_a_name_that_yaml_could_misread_stays_as_it_is(file, name):
+    create(name, file=file)
+    assert names_in(file) == [name]
+
+
+def test_keys_are_listed_and_revoked(file, secret, capsys):
+    create("batch", file=file, tenant="ops", priority=-1, model=("a", "b"))
+    revoke("web", file=file)
+    capsys.readouterr()
+    list_keys(file=file)
+    assert capsys.readouterr().out == "NAME   TENANT  PRIORITY  MODELS\nbatch  ops     -1        a, b\n"
+
+
+def test_a_mistake_leaves_the_file_alone(file, secret):
+    before = file.read_bytes()
+    for mistake, complaint in (
+        (lambda: create("web", file=file), "already has"),
+        (lambda: create("new", model=("",), file=file), "not empty"),
+        (lambda: revoke("wbe", file=file), "has no key named"),
+        (lambda: create("new", file=file.parent / "absent" / "keys.yaml"), "cannot write"),
+    ):
+        with pytest.raises(ConfigError, match=complaint):
+            mistake()
+    assert file.read_bytes() == before
+
+
+def test_commands_at_the_same_time_lose_no_key(file):
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda name: create(name, file=file), "abcdefgh"))
+    assert sorted(names_in(file)) == list("abcdefgh")
+
+
+def test_a_later_version_is_refused():
+    with pytest.raises(ConfigError, match="version"):
+        parse_keys("keys", b"version: 2\nkeys: []")
+
+
+def context_with(file):
+    return Context(None, Config((PoolConfig("main", endpoints=()),), api_keys_file=str(file)))
+
+
+def test_a_picker_does_not_start_without_its_keys(file):
+    with pytest.raises(ConfigError, match="No such file"):
+        KeyFollower(context_with(file))
+
+
+class Followed:
+    def __init__(self, file, secret):
+        self.context, self._secret = context_with(file), secret
+        self.follower = KeyFollower(self.context)
+
+    def name_file(self, path):
+        self.context.config = replace(self.context.config, api_keys_file=path and str(path))
+
+    async def comes_to_admit(self, whom):
+        async with asyncio.timeout(20):
+            while self._admitted() != whom:
+                await asyncio.sleep(0.01)
+
+    def _admitted(self):
+        if not self.context.keyring:
+            return "anyone"
+        return "the key" if self.context.keyring.find({"x-api-key": self._secret}) else "nobody"
+
+
+@pytest.fixture
+async def followed(file, secret, monkeypatch):
+    for module in keys_file, watched_file:
+        monkeypatch.setattr(module, "POLL_S", 0.01)
+    followed = Followed(file, secret)
+    task = asyncio.create_task(followed.follower.run())
+    await followed.comes_to_admit("the key")
+    yield followed
+    task.cancel()
+
+
+@pytest.mark.parametrize("content", [None, b"", b"keys: [", b"version: 1\nkeys: [{name: web}]"])
+async def test_a_bad_or_missing_file_admits_nobody_until_it_is_mended(followed, file, content):
+    good = file.read_bytes()
+    file.unlink()
+    if content is not None:
+        file.write_bytes(content)
+    await followed.comes_to_admit("nobody")
+    file.write_bytes(good)
+    await followed.comes_to_admit("the key")
+
+
+async def test_the_configuration_can_turn_keys_off_and_on_and_name_another_file(followed, file):
+    followed.name_file(None)
+    await followed.comes_to_admit("anyone")
+    followed.name_file(file.with_name("other"))
+    await followed.comes_to_admit("nobody")
+    file.rename(file.with_name("other"))
+    await followed.comes_to_admit("the key")
+
+
+async def test_a_reload_cannot_open_a_gateway_that_needs_keys(followed):
+    followed.follower.required = True
+    followed.name_file(None)
+    await followed.comes_to_admit("nobody")

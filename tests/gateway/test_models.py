@@ -1,0 +1,87 @@
+"""The merged model list, and adapters, as learned from the pools' servers."""
+
+import asyncio
+import json
+import random
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+
+from epp.config import Config
+from epp.extproc.context import Context
+from epp.gateway import models
+from loadtest.model_server.server import ModelServer
+from routing.endpoint import EndpointSpec
+from routing.pool import PoolSnapshot
+from routing.request import Request
+from routing.router import Router
+from routing.schema import from_plain
+from tests.support.processes import free_port
+from tests.support.stack import pool_of
+
+
+@pytest.fixture
+async def polling(monkeypatch):
+    """Starts the servers, and gives the context once they have been asked."""
+    monkeypatch.setattr(models, "POLL_S", 0.02)
+
+    async def start(*servers, also=(), **settings):
+        for server in servers:
+            await running.enter_async_context(server.running())
+        pool = pool_of(servers, **settings)
+        config = from_plain({"pools": [pool | {"endpoints": [*also, *pool["endpoints"]]}]}, Config)
+        context = Context(Router(time.monotonic, random.Random(0), lambda _: None), config)
+        context.router.update([PoolSnapshot(p, tuple(map(EndpointSpec, p.endpoints))) for p in config.pools])
+        follower = models.Models(context)
+        running.callback(asyncio.create_task(follower.run()).cancel)
+        follower.pools_changed()
+        await follower.polled.wait()
+        return context
+
+    async with AsyncExitStack() as running:
+        yield start
+
+
+def listed(context):
+    return [card["id"] for card in json.loads(context.list_models(None).body)["data"]]
+
+
+async def comes_to_list(context, names):
+    async with asyncio.timeout(20):
+        while listed(context) != names:
+            await asyncio.sleep(0.01)
+
+
+async def test_a_pool_for_any_model_lists_what_its_servers_have_and_its_rewrites(polling):
+    rewrite = {"matches": [{"model": {"value": "alias"}}], "targets": [{"modelRewrite": "a"}]}
+    context = await polling(ModelServer(["a"]), ModelServer(["a", "b"]), modelRewrites=[rewrite])
+    assert listed(context) == ["a", "b", "alias"]
+
+
+async def test_an_adapter_routes_from_when_it_is_loaded_until_it_is_unloaded(polling):
+    server = ModelServer(["base"])
+    context = await polling(server, models=["base"])
+    for adapters in ["sql"], []:
+        server.adapters = adapters
+        await comes_to_list(context, ["base", *adapters])
+        assert bool(context.router.pool_for(Request(model="sql"))) == bool(adapters)
+
+
+async def test_an_adapter_of_a_model_that_the_pool_does_not_offer_stays_hidden(polling):
+    assert listed(await polling(ModelServer(["private", "public"], adapters=["sql"]), models=["public"])) == ["public"]
+
+
+async def test_every_server_gets_its_turn_though_the_first_are_dead(polling):
+    dead = [f"127.0.0.1:{free_port()}" for _ in range(models.ASKED_PER_POLL + 1)]
+    context = await polling(ModelServer(["base"], adapters=["sql"]), also=dead, models=["base"])
+    await comes_to_list(context, ["base", "sql"])
+
+
+async def test_a_lone_pool_that_tells_nothing_answers_the_client_itself(polling):
+    assert (await polling(also=[f"127.0.0.1:{free_port()}"])).list_models is None
+
+
+async def test_different_models_in_one_pool_get_a_warning(polling, caplog):
+    await polling(ModelServer(["a"]), ModelServer(["b"]))
+    assert "no model in common" in caplog.text

@@ -1,0 +1,115 @@
+"""The simulated server keeps to what real vLLM was recorded doing."""
+
+import json
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import httpx
+import pytest
+
+from epp.scrape.engines import read_load
+from tests.support.processes import running, until
+from tests.support.stack import chat_body, model_servers
+
+CAPTURES = Path(__file__).parents[1] / "captures" / "vllm"
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+def server():
+    with model_servers() as [server]:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with httpx.Client(base_url=f"http://{server.address}", timeout=30) as client:
+        yield client
+
+
+def events(stream):
+    return [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: {")]
+
+
+def key_paths(value, path=""):
+    if isinstance(value, list):
+        return {found for item in value for found in key_paths(item, path)}
+    if isinstance(value, dict):
+        return {found for key, item in value.items() for found in key_paths(item, f"{path}.{key}")}
+    return {path}
+
+
+@pytest.mark.parametrize(
+    ("path", "capture"),
+    [(CHAT, "chat-stream-usage"), ("/v1/completions", "completions-stream-usage")]
+    + [(f"/v1/{api}", f"{api}-stream") for api in ("messages", "responses")],
+)
+def test_a_stream_has_vllms_events_and_no_fields_of_its_own(client, path, capture):
+    def kinds(stream):
+        return [kind for kind, _ in groupby(event.get("type") or event["object"] for event in events(stream))]
+
+    real = (CAPTURES / f"{capture}.sse").read_text()
+    simulated = client.post(path, json=chat_body(stream=True, stream_options={"include_usage": True})).text
+    assert kinds(simulated) == kinds(real)
+    assert ("[DONE]" in simulated) == ("[DONE]" in real)
+    assert key_paths(events(simulated)) <= key_paths(events(real))
+
+
+def test_a_second_turn_finds_the_first_in_the_cache_and_the_metrics_agree(client):
+    client.post(CHAT, json=chat_body("abcd" * 1000))
+    usage = client.post(CHAT, json=chat_body("abcd" * 1000 + "more" * 100)).json()["usage"]
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (1100, 992)
+    load = read_load(client.get("/metrics").content, ())
+    assert (load.cache_queried_tokens_total, load.cache_hit_tokens_total, load.kv_cache_tokens) == (2100, 992, 466_944)
+
+
+@pytest.mark.parametrize(("told", "tokens", "reason"), [(7, 7, "stop"), (70, 50, "length"), (None, 50, "length")])
+def test_the_reply_ends_where_min_tokens_says(client, told, tokens, reason):
+    reply = client.post(CHAT, json=chat_body(min_tokens=told, max_tokens=50)).json()
+    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (tokens, reason)
+
+
+def test_rendered_tokens_share_a_prefix_as_the_prompts_do(client):
+    short, long = (client.post(f"{CHAT}/render", json=chat_body(text)).json() for text in ("one two ", "one two six."))
+    assert (len(long["token_ids"]), long["token_ids"][:2]) == (3, short["token_ids"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"),
+    [({"model": "other"}, 404), ({"max_tokens": 10**6}, 400), ({"max_tokens": "many"}, 400), ({"max_tokens": -1}, 400)],
+)
+def test_a_bad_request_gets_vllms_error(client, fields, status):
+    response = client.post(CHAT, json=chat_body(**fields))
+    assert response.status_code == response.json()["error"]["code"] == status
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_the_engine(server, client, stream):
+    server.engine.slowdown = 10**6
+    with pytest.raises(httpx.ReadTimeout):
+        client.post(CHAT, json=chat_body(stream=stream), timeout=0.3)
+    until(lambda: server.received and server.open_requests == server.engine.running_requests == 0)
+
+
+def test_a_cut_stream_breaks_off(server, client):
+    server.fail("cut")
+    with pytest.raises(httpx.RemoteProtocolError):
+        client.post(CHAT, json=chat_body(stream=True))
+
+
+def test_a_restart_keeps_the_port_and_loses_the_cache(server, client):
+    client.post(CHAT, json=chat_body("abcd" * 100))
+    server.kill()
+    server.start()
+    assert (
+        client.post(CHAT, json=chat_body("abcd" * 100)).json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    )
+
+
+def test_several_run_as_one_process():
+    with running([sys.executable, "-m", "loadtest.model_server", 0, 0, "--model", "m", "--flush-ms", 50]) as process:
+        process.until(lambda: process.output.count("\n") == 2)
+        for address in process.output.split():
+            response = httpx.post(f"http://{address}{CHAT}", json=chat_body(model="m", stream=True))
+            assert (response.headers["x-served-by"], len(events(response.text))) == (address, 5)
