@@ -17,6 +17,7 @@ from epp.gateway.envoy_config import Switch
 from epp.gateway.gateway import Gateway
 from epp.logs import printable
 from epp.options import Options
+from loadtest.demo_rollout import Canary, show_rollout
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
 from loadtest.prompts import Transcript
 from routing.lease import Lease, Observer
@@ -28,15 +29,17 @@ TURNS = 6
 LINES_PER_S = 20  # Under a load test, the rest are left out.
 
 
-def demo(*, traffic: Switch = False, flags: Flags = DEFAULT_FLAGS) -> None:
+def demo(*, traffic: Switch = False, rollout: Canary | None = None, flags: Flags = DEFAULT_FLAGS) -> None:
     """Run the gateway over simulated model servers.
 
     Parameters
     ----------
     traffic
         Hold some conversations with it, to watch on the live page.
+    rollout
+        Roll out a second revision that is healthy, failing or slow, under traffic.
     """
-    uvloop.run(_run(traffic, flags))
+    uvloop.run(show_rollout(rollout, flags) if rollout else _run(traffic, flags))
 
 
 async def _run(traffic: bool, flags: Flags) -> None:

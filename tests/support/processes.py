@@ -64,7 +64,7 @@ class Process(subprocess.Popen):
 
 
 @contextmanager
-def running(command, **options):
+def running(command, quiet=False, **options):
     """Kills the process and its children on leaving, and prints its output, which pytest shows for a failure."""
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = Process(command, log, **options)
@@ -78,4 +78,5 @@ def running(command, **options):
                     with suppress(psutil.NoSuchProcess):
                         child.kill()
             process.wait()
-            print(f"--- {' '.join(process.args)[:200]}\n{process.output[-8000:]}")
+            if not quiet:
+                print(f"--- {' '.join(process.args)[:200]}\n{process.output[-8000:]}")
