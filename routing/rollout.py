@@ -237,6 +237,7 @@ def make_stable(state: State, revision: str) -> State:
         rolled_back=tuple(name for name in state.rolled_back if name != revision),
         ended_in="Stable",
         message=f"Promoted {named(revision)}.",
+        results=(),
     )
 
 
