@@ -11,6 +11,7 @@ import yaml
 from epp.config import Config
 from epp.documents import ConfigError, read_file
 from epp.json_schema import json_schema
+from epp.keys_file import parse_keys
 from epp.listed_source import endpoints_file
 from epp.loading import map_paths, read_config
 from epp.scrape.probe import tls_context
@@ -48,6 +49,8 @@ def check(file: Path | None = None, /, *, pool_name: str | None = None, schema: 
 def _check_file(key: str, path: str) -> str:
     if key == "endpointsFile":
         endpoints_file(path)
+    elif key == "apiKeysFile":
+        parse_keys(path, read_file(Path(path)))
     elif key.endswith("File"):
         read_file(Path(path))
     return path

@@ -81,10 +81,11 @@ def _disaggregated(plugins: Plugins, handler: Plugin, members: dict[str, Members
         handler.get(f"profiles.{stage}", str) or handler.get(f"{stage}Profile", str) or stage
         for stage in ("decode", "prefill")
     )
-    if decode not in members:
-        raise handler.error(f"there is no profile named {decode}. Add it to `schedulingProfiles`")
     when = _when_to_split(plugins, handler)
-    if when is None or prefill not in members:
+    for name in [decode] if when is None else [decode, prefill]:
+        if name not in members:
+            raise handler.error(f"there is no profile named {name}. Add it to `schedulingProfiles`")
+    if when is None:
         return members[decode], None
     return members[decode], Prefill(_selector(members[prefill]), _scoring(plugins, members[prefill]), **when)
 

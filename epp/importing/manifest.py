@@ -1,17 +1,16 @@
 """A manifest that remembers which of its fields were used, so that the rest can be listed."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
-
-from msgspec import Meta
+from typing import Any
 
 from epp.documents import ConfigError, Document
 from epp.scrape.settings import Port
 
 At = tuple[str | int, ...]
 # It becomes a label's value, and with a suffix a Service's name.
-_ObjectName = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?\Z")]
+_OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?")
 USUAL_PORT = 8080  # Of both platforms.
 
 
@@ -46,8 +45,8 @@ class Manifest:
 
     @property
     def name(self) -> str:
-        if not (name := self.peek("metadata.name", _ObjectName)):
-            raise self.error("add the key `metadata.name`")
+        if not _OBJECT_NAME.fullmatch(name := self.peek("metadata.name", str, "")):
+            raise self.error("give a name of up to 63 lower-case letters, digits, dots and dashes", "metadata.name")
         return str(name)
 
     def peek(self, path: str | At, kind: Any = Any, default: Any = None) -> Any:

@@ -209,6 +209,7 @@ def test_ignored_parameters_are_logged_once(caplog):
         (go_config("disagg-profile-handler"), "no profile named decode"),
         (go_config(plugin("disagg-profile-handler", deciders={"encode": "x"}), profiles=PD), "deciders.encode: not s"),
         (go_config(plugin("disagg-profile-handler", deciders="x"), profiles=PD), "deciders: expected keys"),
+        (go_config(plugin("pd-profile-handler", threshold=0), profiles={"decode": {}}), "no profile named prefill"),
         (go_config(featureGates=["flowcontrol"]), "unknown gate flowcontrol"),
         (go_config(flowControl={"enableEviction": True}), "`enableEviction` is not supported"),
         (go_config(requestHandler={"rejectClientPromptIDs": True}), "`rejectClientPromptIDs` is not supported"),

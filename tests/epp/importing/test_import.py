@@ -142,7 +142,7 @@ def test_the_object_is_found_among_others_and_in_a_list(imported):
     [
         ([OME, ENDPOINT], "holds llama, qwen. Choose one with --name"),
         ([OME | {"apiVersion": "serving.kserve.io/v1beta1"}], "nothing to import"),
-        ([OME | {"metadata": {}}], "add the key `metadata.name`"),
+        ([OME | {"metadata": {}}], "metadata.name: give a name"),
         ([OME | {"spec": []}], "spec: expected keys"),
         (
             [changed(OME, traffic={"algorithm": "ConsistentHash"})],
