@@ -67,7 +67,8 @@ class LaneStream:
             outlet.pieces += _message_head(size << 8, 0, self._id, 0, size - 5), message
         else:
             self._queue = self._queue or deque()
-            self._queue += PREFIX.pack(0, len(message)), memoryview(message)
+            prefix = PREFIX.pack(0, len(message))
+            self._queue += (prefix, memoryview(message)) if size > MAX_FRAME_BYTES else (prefix + message,)
             self._held.unsent_bytes += size
             self._ask_for_turn()
         if not outlet.flush_due:
