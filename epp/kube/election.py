@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 class _LeaseSpec(Fields, frozen=True):
     holder_identity: str = ""
-    lease_duration_seconds: int = LEASE_DURATION_S
+    lease_duration_seconds: int = 0
     acquire_time: str | None = None
     renew_time: str | None = None
     lease_transitions: int = 0
@@ -82,6 +82,7 @@ class Election:
             await self._release()
 
     async def _round(self, stopping: asyncio.Event) -> None:
+        asked_at_s = time.monotonic()  # A slow answer tells nothing of the time that it took.
         lease = await self._api.get(LEASES, self._namespace, self._name)
         spec = lease.spec if lease else _LeaseSpec()
         if self._seen is None or self._seen[0] != lease:
@@ -94,12 +95,12 @@ class Election:
                 stopping.set()
                 return
             # By our own clock: the holder's timestamps come from another.
-            if time.monotonic() - self._seen[1] < spec.lease_duration_seconds:
+            if asked_at_s - self._seen[1] < spec.lease_duration_seconds:
                 return
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         if spec.holder_identity != self._identity:
             spec = _LeaseSpec(self._identity, acquire_time=now, lease_transitions=spec.lease_transitions + bool(lease))
-        if await self._write(lease, structs.replace(spec, renew_time=now)):
+        if await self._write(lease, structs.replace(spec, renew_time=now, lease_duration_seconds=LEASE_DURATION_S)):
             if not self.is_leader:
                 log.info("Leading, as %s", self._identity)
             self.is_leader = True

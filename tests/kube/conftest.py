@@ -1,7 +1,8 @@
 import pytest
 
 from epp.kube.api import Api
-from tests.support.kube import api_server
+from tests.support.kube import Wire, api_server
+from tests.support.stack import model_servers
 
 
 @pytest.fixture(scope="session")
@@ -29,3 +30,19 @@ async def connect(monkeypatch):
     yield connect
     for client in clients:
         await client.aclose()
+
+
+@pytest.fixture
+async def wire(server):
+    wire = Wire(server)
+    await wire.open()
+    yield wire
+    wire.cut()
+
+
+@pytest.fixture
+def model(namespace):
+    """A model server that is also the namespace's one pod."""
+    with model_servers() as [model]:
+        namespace.pod("model", model.host, {"revision": "v1"})
+        yield model

@@ -11,20 +11,14 @@ from epp.kube.objects import PODS
 from routing.schema import from_plain
 from tests.support.kube import (
     ALPHA_GROUP,
+    CRD_SOURCES,
     LEAST_RIGHTS,
     POOL_GROUP,
-    UPSTREAM_CRDS,
     crd,
+    eventually,
     pool_crd,
     upstream_crd,
 )
-from tests.support.processes import free_port, until
-
-SOURCES = ["own", "upstream"] if UPSTREAM_CRDS.exists() else ["own"]
-
-
-async def eventually(condition, timeout_s=30):
-    return await asyncio.to_thread(until, condition, timeout_s)
 
 
 class Followed:
@@ -56,44 +50,6 @@ def follow(namespace, connect):
             task.cancel()
 
     return follow
-
-
-class Wire:
-    """A TCP relay to the API server, which can be cut or made to swallow what open connections carry."""
-
-    def __init__(self, server):
-        self.port, self._server_port = free_port(), server.port
-        self.url = f"https://127.0.0.1:{self.port}"
-        self._writers, self._silenced = set(), set()
-
-    async def open(self):
-        self._listener = await asyncio.start_server(self._relay, "127.0.0.1", self.port)
-
-    def cut(self):
-        self._listener.close()
-        for writer in self._writers:
-            writer.transport.abort()
-
-    def silence(self):
-        self._silenced |= self._writers
-
-    async def _relay(self, reader, writer):
-        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._server_port)
-        self._writers |= {writer, server_writer}
-        await asyncio.gather(self._copy(reader, server_writer), self._copy(server_reader, writer))
-
-    async def _copy(self, reader, writer):
-        while data := await reader.read(2**16):
-            if writer not in self._silenced:
-                writer.write(data)
-
-
-@pytest.fixture
-async def wire(server):
-    wire = Wire(server)
-    await wire.open()
-    yield wire
-    wire.cut()
 
 
 async def test_only_ready_matching_pods_that_are_not_leaving_are_endpoints(namespace, follow):
@@ -233,7 +189,7 @@ async def test_a_watch_from_a_forgotten_version_gets_410_and_lists_again(server,
     assert statuses == [410]
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", CRD_SOURCES)
 async def test_objectives_and_rewrites_of_both_groups_apply_once_their_crds_exist(server, namespace, follow, source):
     def rule(group, kind, name, pool="pool", **spec):
         namespace.apply(f"{group}/v1alpha2", kind, name, spec={"poolRef": {"name": pool}, **spec})
@@ -304,7 +260,7 @@ async def test_omes_published_weights_replace_our_own_rollout(server, namespace,
         await pool.shows(lambda snapshot: snapshot.settings.traffic.split.weights == {"def0": 100})
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", CRD_SOURCES)
 async def test_a_stale_crd_is_warned_of_and_its_upgrade_is_followed(server, namespace, follow, caplog, source):
     stale, current = (
         pool_crd(stale=version == "v1.3.0")

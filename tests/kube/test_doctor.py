@@ -5,15 +5,9 @@ import subprocess
 import pytest
 
 from epp.kube.examination import Examination
-from tests.support.kube import ALPHA_GROUP, LEAST_RIGHTS, POOL_GROUP, UPSTREAM_CRDS, crd, pool_crd, upstream_crd
+from tests.support.kube import ALPHA_GROUP, CRD_SOURCES, LEAST_RIGHTS, POOL_GROUP, crd, pool_crd, upstream_crd
 from tests.support.processes import EPP, free_port, until
-from tests.support.stack import H2C, model_servers
-
-
-@pytest.fixture(scope="module")
-def model():
-    with model_servers() as [model]:
-        yield int(model.address.rpartition(":")[2])
+from tests.support.stack import H2C
 
 
 @pytest.fixture
@@ -21,8 +15,7 @@ def picker_port(namespace, model):
     """A namespace with nothing wrong in it."""
     with socket.create_server(("127.0.0.1", 0)) as picker:
         port = picker.getsockname()[1]
-        namespace.pool(model)
-        namespace.pod("model", "127.0.0.1")
+        namespace.pool(model.port)
         namespace.account()
         container = {"name": "main", "image": "none", "ports": [{"name": "grpc", "containerPort": port}]}
         namespace.pod("picker", "127.0.0.1", {"app": "picker"}, serviceAccountName="picker", containers=[container])
@@ -70,7 +63,7 @@ async def test_what_the_user_may_not_read_is_not_checked_and_is_no_problem(names
     assert any("the picker of pool pool" in what and "forbidden" in what for what in unchecked)
 
 
-@pytest.mark.parametrize("source", ["own", "upstream"] if UPSTREAM_CRDS.exists() else ["own"])
+@pytest.mark.parametrize("source", CRD_SOURCES)
 async def test_a_stale_crd(server, examine, source):
     def publishes_app_protocol():
         return '"appProtocol"' in server.http.get(f"/openapi/v3/apis/{POOL_GROUP}/v1").text
@@ -94,11 +87,11 @@ async def test_a_pool_only_in_the_dropped_group(server, namespace, examine):
 
 
 async def test_a_pool_with_no_pod_to_serve_or_a_bad_annotation(namespace, model, examine):
-    namespace.pool(model, selector={"app": "typo"})
+    namespace.pool(model.port, selector={"app": "typo"})
     await one_problem(examine, "app=typo, matches no pod")
-    namespace.pool(model, settings="traffic: {algorithm: Best}")
+    namespace.pool(model.port, settings="traffic: {algorithm: Best}")
     await one_problem(examine, "'Best' is not allowed")
-    namespace.pool(model)
+    namespace.pool(model.port)
     namespace.pod("model", "127.0.0.1", ready=False)
     await one_problem(examine, "No pod of pool pool is Ready")
 
@@ -110,7 +103,7 @@ async def test_missing_rights_for_what_the_pool_uses(server, namespace, model, e
     namespace.apply("llm-d.ai/v1alpha2", "InferenceObjective", "chat", spec={"poolRef": {"name": "pool"}})
     await one_problem(examine, "picker may not list or watch inferenceobjectives.llm-d.ai")
     server.uninstall(definition)
-    namespace.pool(model, settings="rollout: {}")
+    namespace.pool(model.port, settings="rollout: {}")
     problems, _ = await examine()
     assert ["configmaps" in problem for problem in problems] == [True, True]
 
@@ -121,9 +114,9 @@ async def test_a_picker_reference_that_leads_nowhere(namespace, model, examine):
         ({"name": "picker", "port": {"number": 9003}}, "port 9003, but the TCP ports of its Service are: 9002"),
         ({"name": "picker", "kind": "Backend"}, "names no Service"),
     ):
-        namespace.pool(model, endpointPickerRef=reference)
+        namespace.pool(model.port, endpointPickerRef=reference)
         await one_problem(examine, words)
-    namespace.pool(model)
+    namespace.pool(model.port)
     for spec, words in (
         ({"target": "typo"}, "no port is named typo"),
         ({"target": free_port()}, "nothing listens on port"),

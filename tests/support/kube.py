@@ -1,10 +1,13 @@
 """A real API server and etcd on loopback. No controller or kubelet runs, so tests play their parts."""
 
+import asyncio
 import itertools
 import json
 import os
 import secrets
 import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from tests.support.processes import free_port, running, until
 from tests.support.tools import program
 
 UPSTREAM_CRDS = Path(__file__).parents[2].parent / "shared" / "crds"
+CRD_SOURCES = ["own", "upstream"] if UPSTREAM_CRDS.exists() else ["own"]
 POOL_GROUP = "inference.networking.k8s.io"
 ALPHA_GROUP = "inference.networking.x-k8s.io"
 READ = ["get", "list", "watch"]
@@ -219,3 +223,56 @@ class Namespace:
         role = {"apiGroup": group, "kind": kind, "name": name}
         self.apply(f"{group}/v1", kind, name, rules=rules)
         self.apply(f"{group}/v1", f"{kind}Binding", name, subjects=subjects, roleRef=role)
+
+
+@contextmanager
+def in_a_loop(action, threads=1):
+    """Yields the results so far. On leaving, raises what any call raised."""
+    results, stop = [], threading.Event()
+
+    def repeat():
+        while not stop.wait(0.02):
+            results.append(action())
+
+    with ThreadPoolExecutor(threads) as pool:
+        loops = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield results
+        finally:
+            stop.set()
+        for loop in loops:
+            loop.result()
+
+
+async def eventually(condition, timeout_s=30):
+    return await asyncio.to_thread(until, condition, timeout_s)
+
+
+class Wire:
+    """A TCP relay to the API server, which can be cut or made to swallow what open connections carry."""
+
+    def __init__(self, server):
+        self.port, self._server_port = free_port(), server.port
+        self.url = f"https://127.0.0.1:{self.port}"
+        self._writers, self._silenced = set(), set()
+
+    async def open(self):
+        self._listener = await asyncio.start_server(self._relay, "127.0.0.1", self.port)
+
+    def cut(self):
+        self._listener.close()
+        for writer in self._writers:
+            writer.transport.abort()
+
+    def silence(self):
+        self._silenced |= self._writers
+
+    async def _relay(self, reader, writer):
+        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._server_port)
+        self._writers |= {writer, server_writer}
+        await asyncio.gather(self._copy(reader, server_writer), self._copy(server_reader, writer))
+
+    async def _copy(self, reader, writer):
+        while data := await reader.read(2**16):
+            if writer not in self._silenced:
+                writer.write(data)

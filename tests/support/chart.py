@@ -1,0 +1,128 @@
+"""Installs the Helm chart, and plays the kubelet for its pods: containers run as processes on loopback."""
+
+import base64
+import json
+import os
+import re
+import ssl
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.support.extproc import Reply, request_headers
+from tests.support.processes import free_port, running
+from tests.support.tools import program
+
+CHART = Path(__file__).parents[2] / "deploy" / "chart"
+REQUIRED = {"image": {"repository": "example.invalid/epp"}, "pool": {"selector": {"app": "model"}}}
+# A pod has a network of its own. These processes have only loopback to keep to.
+ON_LOOPBACK = ["--host=$(LOOPBACK)", "--admin-port=off"]
+
+
+def helm(namespace, *arguments, **values):
+    values = REQUIRED | values | {"pool": REQUIRED["pool"] | values.get("pool", {})}
+    with tempfile.TemporaryDirectory() as home:
+        environment = namespace.environment() | {f"HELM_{part}_HOME": home for part in ("CACHE", "CONFIG", "DATA")}
+        command = [program("helm"), *map(str, arguments), "--values=-"]
+        return subprocess.run(command, input=json.dumps(values), env=environment, capture_output=True, text=True)
+
+
+class Release:
+    """Its name, and so its pool's, is `pool`."""
+
+    def __init__(self, namespace, **values):
+        self.namespace = namespace
+        self.ports = {name: free_port() for name in ("grpc", "health", "metrics")}
+        self.upgrade(**values)
+
+    def upgrade(self, **values):
+        done = helm(
+            self.namespace, "upgrade", "--install", "pool", CHART, ports=self.ports, extraArgs=ON_LOOPBACK, **values
+        )
+        assert done.returncode == 0, done.stderr
+        self.spec = self.namespace.get("apps/v1", "Deployment", "pool-epp")["spec"]["template"]["spec"]
+
+    @contextmanager
+    def pod(self, number=1):
+        with tempfile.TemporaryDirectory() as root:
+            pod = Pod(self, number, Path(root))
+            with pod.running("epp") as pod.picker:
+                yield pod
+
+
+class Pod:
+    def __init__(self, release, number, root):
+        self.name, self.host = f"pool-epp-{number}", f"127.0.0.{number}"
+        self.ip = f"192.0.2.{number}"  # Only ever written down: an EndpointSlice refuses loopback.
+        self._release, self._root, namespace = release, root, release.namespace
+        self.containers = {c["name"]: c for c in release.spec.get("initContainers", []) + release.spec["containers"]}
+        self._fields = {"metadata.name": self.name, "metadata.namespace": namespace.name, "status.podIP": self.ip}
+        self._environment = namespace.server.environment(namespace.token(release.spec["serviceAccountName"]))
+        for volume in release.spec["volumes"]:
+            (root / volume["name"]).mkdir()
+            for source in volume["projected"]["sources"] if "projected" in volume else [volume]:
+                for path, content in self._files_of(source).items():
+                    (root / volume["name"] / path).write_bytes(content)
+        for file in (root / "config").glob("*.yaml"):
+            file.write_text(self.as_mounted("epp", file.read_text()))
+
+    def _files_of(self, source):
+        get = self._release.namespace.get
+        if "configMap" in source:
+            return {
+                key: text.encode() for key, text in get("v1", "ConfigMap", source["configMap"]["name"])["data"].items()
+            }
+        if secret := source.get("secret"):
+            data = get("v1", "Secret", secret.get("name") or secret["secretName"])["data"]
+            items = secret.get("items") or [{"key": key, "path": key} for key in data]
+            return {item["path"]: base64.b64decode(data[item["key"]]) for item in items}
+        return {}
+
+    def as_mounted(self, container, text):
+        """Mounting takes root, so each mount's path is replaced by the folder that holds its volume."""
+        folders = {m["mountPath"]: str(self._root / m["name"]) for m in self.containers[container]["volumeMounts"]}
+        return re.sub(f"({'|'.join(folders)})(?![\\w-])", lambda found: folders[found[1]], text)
+
+    def running(self, name, command=None):
+        """The container's own command, or another one inside it."""
+        container = self.containers[name]
+        variables = {v["name"]: self._fields[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in container.get("env", [])}
+        command = command or container.get("command", ["epp"]) + container["args"]
+        command = [self.as_mounted(name, part).replace("$(LOOPBACK)", self.host) for part in command]
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        return running(command, env=self._environment | variables | {"PATH": path})
+
+    def passes(self, probe):
+        target = self.containers["epp"][f"{probe}Probe"]["grpc"]
+        return is_serving(f"{self.host}:{target['port']}", target["service"])
+
+    def pick(self):
+        address = self.host, self._release.ports["grpc"]
+        return pick(*address, tls="--secure-serving=true" in self.containers["epp"]["args"])
+
+
+def is_serving(address, service):
+    with grpc.insecure_channel(address) as channel, suppress(grpc.RpcError):
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=10)
+        return reply.status == reply.SERVING
+    return False
+
+
+def pick(host, port, tls=False):
+    """The endpoint that a picker chooses for a request with no body."""
+    if tls:
+        served = ssl.get_server_certificate((host, port)).encode()
+        name = x509.load_pem_x509_certificate(served).subject.rfc4514_string().removeprefix("CN=")
+        trusted = grpc.ssl_channel_credentials(served)
+        channel = grpc.secure_channel(f"{host}:{port}", trusted, [("grpc.ssl_target_name_override", name)])
+    else:
+        channel = grpc.insecure_channel(f"{host}:{port}")
+    with channel:
+        process = channel.stream_stream("/envoy.service.ext_proc.v3.ExternalProcessor/Process")
+        return Reply(next(process(iter([bytes(request_headers("/health", end=True))]), timeout=30))).destination
