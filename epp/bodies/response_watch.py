@@ -14,6 +14,7 @@ from routing.request import Outcome, Usage
 
 KEPT_BYTES = 4096
 _USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
+_EVENT_END = re.compile(rb"\n\r?\n")
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,200})"')
 # Responses and Messages streams open with events of their own, and put each event on three lines.
 _FIRST_TOKEN = {Api.RESPONSES: b'.delta"', Api.MESSAGES: b'_delta"'}
@@ -74,7 +75,7 @@ class ResponseWatch:
                 _count(details, "cached_tokens") if isinstance(details, dict) else None,
             )
         # Anthropic may count the input only in the opening event, and leaves the cached part out of that count.
-        inputs = usage if "input_tokens" in usage else _last_usage(self._head.partition(b"\n\n")[0])
+        inputs = usage if "input_tokens" in usage else _last_usage(_EVENT_END.split(self._head, 1)[0])
         fresh, cached = _count(inputs, "input_tokens"), _count(inputs, "cache_read_input_tokens")
         total = None if fresh is None else fresh + (cached or 0) + (_count(inputs, "cache_creation_input_tokens") or 0)
         return Usage(total, _count(usage, "output_tokens"), cached)
