@@ -119,6 +119,8 @@ class Placement:
         alone = Signals(pool, ticket, [decoder])
         if alone.prompt_tokens < prefill.min_prompt_tokens or alone.uncached_tokens[0] < prefill.min_uncached_tokens:
             return None
+        if (subset := ticket.request.subset) is not None:
+            candidates = [e for e in candidates if e.address in subset or e.host in subset]
         if pool.troubled:
             candidates = [e for e in candidates if e.health.accepts(pool.clock())]
         if self.split:  # Another revision's KV cache may not fit this one's engine.
