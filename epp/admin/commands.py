@@ -30,11 +30,18 @@ def status(*, json: Json = False, admin: Admin = THIS_MACHINE) -> None:
     for pool in report["pools"]:
         _print_pool(console, pool)
     rows = [
-        [d["id"], d["model"], d["endpoint"], seconds(d["ttft_s"]), f"{d['status'] or ''} {d['state']}".strip()]
+        [
+            d["id"],
+            d["model"],
+            d["endpoint"],
+            seconds(d["waited_s"] or None),
+            seconds(d["ttft_s"]),
+            f"{d['status'] or ''} {d['state']}".strip(),
+        ]
         for d in report["decisions"]
     ]
     if rows:
-        console.print(_table(["Recent requests", "Model", "Endpoint", "First token", "Result"], rows))
+        console.print(_table(["Recent requests", "Model", "Endpoint", "Waited", "First token", "Result"], rows))
 
 
 def explain(request_id: str, /, *, json: Json = False, admin: Admin = THIS_MACHINE) -> None:
@@ -63,12 +70,12 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
     facts = {
         "requests": f"{pool['in_flight']} in flight, {waiting}, {pool['finished']} finished, {pool['refused']} refused",
         "lately": f"{percent(pool['expected_cached'])} expected cache hits, "
-        f"median first token {seconds(pool['median_ttft_s'])}",
+        f"median first token {seconds(pool['median_ttft_s'])} with the wait",
         **({"split": ", ".join(sides)} if sides else {}),
         **pool["notes"],
     }
     console.print(
-        _table([f"Pool {pool['name']}", f"{pool['algorithm']}, {pool['endpoint_count']} endpoints"], facts.items())
+        _table([f"Pool {pool['name']}", f"{pool['algorithm']}, endpoints: {pool['endpoint_count']}"], facts.items())
     )
     rows = [
         [

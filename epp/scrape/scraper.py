@@ -111,7 +111,8 @@ class Scraper:
             elif not isinstance(error, NotConnected):
                 pool.reached(endpoint, True)
             if str(error) != target.problem:
-                log.warning("Cannot scrape %s, so its load is judged by requests in flight: %s", probe.url, error)
+                effect = "judged by its requests in flight" if endpoint.health.reachable else "set aside"
+                log.warning("Cannot scrape %s, so the endpoint is %s: %s", probe.url, effect, error)
             target.problem = str(error)
         except Exception:
             log.exception("Scraping %s failed", probe.url)  # Whatever an endpoint sends, routing goes on.

@@ -18,7 +18,7 @@ class Sample(NamedTuple):
     value: float
 
     def label(self, name: str) -> str:
-        found = _label_pattern(name).search(b"," + self.labels)
+        found = _label_pattern(name).match(self.labels)
         return found[1].decode(errors="replace") if found else ""
 
 
@@ -66,4 +66,5 @@ def _number(text: bytes) -> float:
 
 @lru_cache(maxsize=1024)
 def _label_pattern(name: str) -> re.Pattern[bytes]:
-    return re.compile(rb', ?%b="((?:[^"\\]|\\.)*)"' % re.escape(name.encode()))
+    # Whole labels are skipped, so that text inside a value is never taken for a name.
+    return re.compile(rb'(?:[^"]*+"(?:[^"\\]|\\.)*+", ?)*?%b="((?:[^"\\]|\\.)*+)"' % re.escape(name.encode()))

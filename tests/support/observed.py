@@ -57,9 +57,12 @@ class Observed(Desk):
             yield client
 
 
+def picker_of(*pools):
+    return started(Picker(Options(**ANY_PORTS), from_plain({"pools": pools}, Config)))
+
+
 @asynccontextmanager
-async def picker_of(*pools):
-    picker = Picker(Options(**ANY_PORTS), from_plain({"pools": pools}, Config))
+async def started(picker):
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(picker.run())
         await picker.fleet.synced.wait()

@@ -58,7 +58,7 @@ function tiles(history) {
     tile("In flight", each("in_flight"), count),
     tile("Waiting in the picker", each("waiting"), count),
     tile("Expected cache hits", each("expected_cached"), percent),
-    tile("Median first token", each("median_ttft_s"), seconds),
+    tile("Median first token, with wait", each("median_ttft_s"), seconds),
     tile("Refused a second", perSecond("refused"), rate),
   );
 }
@@ -84,7 +84,7 @@ const problem = (text) => text && Object.assign(h("small", text), { title: text 
 const note = (title, ...text) => h("p", h("small", title, " "), ...text);
 
 function poolSection(pool) {
-  const about = [pool.algorithm, `${count(pool.endpoint_count)} endpoints`, pool.models.join(", ") || "any model"];
+  const about = [pool.algorithm, `endpoints: ${count(pool.endpoint_count)}`, `models: ${pool.models.join(", ") || "any"}`];
   const side = (s) => h("span.side", s.side, " ", bar(s.observed), h("small", ` of ${percent(s.share)} wanted`));
   return h(
     "section",

@@ -146,3 +146,7 @@ def test_a_damaged_page_gives_a_load_or_our_own_error(at, junk, cut_short):
 def test_settings_that_could_not_work_are_refused(written, fix):
     with pytest.raises(Exception, match=fix):
         from_plain(written, Scrape)
+
+
+def test_a_label_is_not_looked_for_inside_anothers_value():
+    assert load_of('jobs{model="x,state=",state="a"} 7\n', MetricNames("jobs{state=a}")) == Load(7, 0)
