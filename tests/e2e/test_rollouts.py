@@ -159,3 +159,8 @@ def test_replicas_that_share_a_valkey_follow_the_one_that_saw_the_canary_fail(se
         with running([program("valkey-server"), "--bind", "127.0.0.1", "--save", "", "--port", port]), load(busy):
             until_it_says(idle, "Rolled back v2")
         assert serving(idle) == {servers[0].address}
+
+
+def test_the_demo_shows_a_failing_canary_being_rolled_back():
+    with running([*EPP, "demo", "--rollout=failing", "--port=0", "--admin-port=0", "--metrics-port=0"]) as demo:
+        demo.until(lambda: "Rolled back v2" in demo.output, timeout_s=120)
