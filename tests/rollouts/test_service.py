@@ -1,7 +1,6 @@
 """The moments at which a revision could slip past the rollout: start-up, a reload and a change of endpoints."""
 
 import asyncio
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 import httpx
@@ -12,6 +11,7 @@ from epp.documents import ConfigError
 from epp.options import Options
 from epp.picker import Picker
 from routing.schema import from_plain
+from tests.support import observed
 from tests.support.processes import free_port
 from tests.support.rollouts import ALL, canary, manual
 from tests.support.routing import Sent, chat
@@ -49,16 +49,8 @@ class Watched(Picker):
         return served
 
 
-@asynccontextmanager
-async def started(folder, config):
-    picker = Watched(folder, config)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(picker.run())
-        await picker.fleet.synced.wait()
-        try:
-            yield picker
-        finally:
-            picker.stopping.set()
+def started(folder, config):
+    return observed.started(Watched(folder, config))
 
 
 async def test_the_saved_state_is_in_force_for_the_first_request(tmp_path):
