@@ -16,6 +16,9 @@ REMEMBER_ALLOWED_S = 60.0
 REMEMBER_OTHERS_S = 5.0
 CONCURRENT_REVIEWS = 4
 REVIEW_TIMEOUT_S = 5.0
+TOKEN_CHECK_FIX = (
+    "Bind the ClusterRole system:auth-delegator to the picker's service account, or pass --metrics-endpoint-auth=false."
+)
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,7 @@ class _Review(Fields, frozen=True):
 # Creating a review stores nothing.
 TOKEN_REVIEWS = Kind("authentication.k8s.io/v1", "tokenreviews", _Review)
 ACCESS_REVIEWS = Kind("authorization.k8s.io/v1", "subjectaccessreviews", _Review)
+REVIEWS = (TOKEN_REVIEWS, ACCESS_REVIEWS)
 
 
 async def is_allowed(api: Api, question: Mapping[str, object]) -> bool:
@@ -77,13 +81,8 @@ class MetricsGuard:
         except ApiError as error:
             if str(error) != self._problem:
                 self._problem = str(error)
-                fix = (
-                    " Bind the ClusterRole system:auth-delegator to the picker's service account,"
-                    " or pass --metrics-endpoint-auth=false."
-                )
-                log.error(
-                    "Metrics are closed, since tokens cannot be checked: %s.%s", error, fix * (error.status == 403)
-                )
+                fix = f" {TOKEN_CHECK_FIX}" if error.status == HTTPStatus.FORBIDDEN else ""
+                log.error("Metrics are closed, since tokens cannot be checked: %s.%s", error, fix)
             return HTTPStatus.SERVICE_UNAVAILABLE
         self._problem = ""
         return HTTPStatus.OK if allowed else HTTPStatus.FORBIDDEN

@@ -45,12 +45,16 @@ class _Lease(Fields, frozen=True):
 LEASES = Kind("coordination.k8s.io/v1", "leases", _Lease)
 
 
+def lease_name(namespace: str, pool: str) -> str:
+    return f"epp-{namespace}-{pool}.llm-d.ai"
+
+
 class Election:
     def __init__(self, api: Api, namespace: str, pool: str, service: str | None) -> None:
         self.is_leader = False
         self._api = api
         self._namespace = namespace
-        self._name = f"epp-{namespace}-{pool}.llm-d.ai"
+        self._name = lease_name(namespace, pool)
         self._service = service
         # A pod's name lets its restarted container go on as leader at once.
         self._identity = os.environ.get("POD_NAME") or f"{socket.gethostname()}_{uuid.uuid4()}"

@@ -1,6 +1,7 @@
 """What `epp doctor` looks for in a namespace. A check that cannot be made is reported, and the others go on."""
 
 import asyncio
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,11 +13,12 @@ from msgspec import structs
 from epp.config import PoolConfig
 from epp.documents import ConfigError
 from epp.kube import pod_checks
-from epp.kube.access import is_allowed
+from epp.kube.access import REVIEWS, TOKEN_CHECK_FIX, is_allowed
 from epp.kube.annotation import annotated
 from epp.kube.api import Api, ApiError, Fields, Kind, label_selector
 from epp.kube.config_map_store import CONFIG_MAPS, config_map_name
 from epp.kube.discovery import OME_SERVICE_LABEL, STALE_CRD, STALE_CRD_FIX
+from epp.kube.election import LEASES, lease_name
 from epp.kube.objects import (
     ALPHA_GROUP,
     ENDPOINT_SLICES,
@@ -124,12 +126,13 @@ class Examination:
         with self._checking(f"the picker of pool {name}"):
             pickers = await self._check_picker(pool)
         with self._checking(f"the rights of pool {name}'s picker"):
-            accounts = {self._account} if self._account else {pod.spec.service_account_name for pod in pickers}
+            command_lines = {pod.spec.service_account_name: pod.command_lines for pod in pickers}
+            accounts = [self._account] if self._account else sorted(command_lines)
             if not accounts:
                 what = f"the rights of pool {name}'s picker, since none of its pods was found."
                 self._findings.append(Finding(what, "Give --service-account.", is_problem=False))
-            for account in sorted(accounts):
-                await self._check_rights(pool, config, account)
+            for account in accounts:
+                await self._check_rights(pool, config, account, command_lines.get(account))
 
     async def _check_model_servers(self, pool: InferencePool, config: PoolConfig) -> None:
         name, selector = pool.metadata.name, label_selector(pool.spec.selector.match_labels)
@@ -194,7 +197,7 @@ class Examination:
         ips = {ip for found in slices for endpoint in found.endpoints or () for ip in endpoint.addresses}
         return [pod for ip in sorted(ips) for pod in await self._list(_WHOLE_PODS, fieldSelector=f"status.podIP={ip}")]
 
-    async def _check_rights(self, pool: InferencePool, config: PoolConfig, account: str) -> None:
+    async def _check_rights(self, pool: InferencePool, config: PoolConfig, account: str, flags: str | None) -> None:
         name, follow = pool.metadata.name, ("list", "watch")
         needed: list[tuple[Kind[Any], str, tuple[str, ...]]] = [(PODS, "", follow), (POOLS, name, follow)]
         for kind in OBJECTIVES + REWRITES:
@@ -207,6 +210,13 @@ class Examination:
             needed.append((OME_SERVICES, ome_service, follow))
         elif config.rollout:
             needed += [(CONFIG_MAPS, "", ("create",)), (CONFIG_MAPS, config_map_name(name), ("get", "update"))]
+        if flags and re.search(r"-ha-enable-leader-election(?!=[fF0])|-leader-service", flags):
+            needed += [(LEASES, "", ("create",)), (LEASES, lease_name(self._namespace, name), ("get", "update"))]
+        checks_tokens = flags and not re.search(r"-metrics-endpoint-auth=[fF0]|-metrics-port[= ]off", flags)
+        if checks_tokens and not all([await self._may(account, "create", kind) for kind in REVIEWS]):
+            self._problem(
+                f"The service account {account} may not check tokens, so metrics are closed.", TOKEN_CHECK_FIX
+            )
         for kind, object_name, verbs in needed:
             if missing := [verb for verb in verbs if not await self._may(account, verb, kind, object_name)]:
                 self._problem(
@@ -215,8 +225,9 @@ class Examination:
                     f"verbs: [{', '.join(missing)}]}}",
                 )
 
-    async def _may(self, account: str, verb: str, kind: Kind[Any], name: str) -> bool:
-        what = {"namespace": self._namespace, "verb": verb, "group": kind.group, "resource": kind.plural, "name": name}
+    async def _may(self, account: str, verb: str, kind: Kind[Any], name: str = "") -> bool:
+        namespace = "" if kind in REVIEWS else self._namespace
+        what = {"namespace": namespace, "verb": verb, "group": kind.group, "resource": kind.plural, "name": name}
         groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{self._namespace}"]
         user = f"system:serviceaccount:{self._namespace}:{account}"
         return await is_allowed(self._api, {"user": user, "groups": groups, "resourceAttributes": what})
@@ -260,4 +271,4 @@ class Examination:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:NAMES_SHOWN]) + f" and {len(names) - NAMES_SHOWN} more" * (len(names) > NAMES_SHOWN)
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {len(names) - NAMES_SHOWN} more" if names[NAMES_SHOWN:] else "")

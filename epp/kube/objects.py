@@ -62,6 +62,8 @@ class _ContainerPort(Fields, frozen=True):
 
 class _Container(Fields, frozen=True):
     ports: tuple[_ContainerPort, ...] = ()
+    command: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()
 
 
 class _PodSpec(Fields, frozen=True):
@@ -95,6 +97,10 @@ class Pod(Object, frozen=True):
 
 class PodWithSpec(Pod, frozen=True):
     spec: _PodSpec = _PodSpec()
+
+    @property
+    def command_lines(self) -> str:
+        return " ".join(word for container in self.spec.containers for word in container.command + container.args)
 
     def port_number(self, port: int | str) -> int | None:
         named = {port.name: port.container_port for container in self.spec.containers for port in container.ports}

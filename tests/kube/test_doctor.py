@@ -17,10 +17,14 @@ def picker_port(namespace, model):
         port = picker.getsockname()[1]
         namespace.pool(model.port)
         namespace.account()
-        container = {"name": "main", "image": "none", "ports": [{"name": "grpc", "containerPort": port}]}
-        namespace.pod("picker", "127.0.0.1", {"app": "picker"}, serviceAccountName="picker", containers=[container])
+        picker_pod(namespace, "picker", port, "--metrics-endpoint-auth=false")
         service(namespace)
         yield port
+
+
+def picker_pod(namespace, name, port, *flags):
+    container = {"name": "main", "image": "none", "args": flags, "ports": [{"name": "grpc", "containerPort": port}]}
+    namespace.pod(name, "127.0.0.1", {"app": "picker"}, serviceAccountName="picker", containers=[container])
 
 
 def service(namespace, target="grpc", **spec):
@@ -106,6 +110,14 @@ async def test_missing_rights_for_what_the_pool_uses(server, namespace, model, e
     namespace.pool(model.port, settings="rollout: {}")
     problems, _ = await examine()
     assert ["configmaps" in problem for problem in problems] == [True, True]
+
+
+async def test_missing_rights_for_what_the_pickers_flags_ask(namespace, picker_port, examine):
+    namespace.delete("v1", "Pod", "picker")
+    picker_pod(namespace, "elects", picker_port, "--ha-enable-leader-election")
+    (tokens, *leases), _ = await examine()
+    assert "may not check tokens" in tokens
+    assert ["leases.coordination.k8s.io" in problem for problem in leases] == [True, True]
 
 
 async def test_a_picker_reference_that_leads_nowhere(namespace, model, examine):

@@ -15,7 +15,8 @@ import grpc
 from cryptography import x509
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.extproc import Reply, request_headers
+from tests.support.extproc import request_headers
+from tests.support.picker_client import exchange
 from tests.support.processes import free_port, running
 from tests.support.tools import program
 
@@ -123,6 +124,5 @@ def pick(host, port, tls=False):
         channel = grpc.secure_channel(f"{host}:{port}", trusted, [("grpc.ssl_target_name_override", name)])
     else:
         channel = grpc.insecure_channel(f"{host}:{port}")
-    with channel:
-        process = channel.stream_stream("/envoy.service.ext_proc.v3.ExternalProcessor/Process")
-        return Reply(next(process(iter([bytes(request_headers("/health", end=True))]), timeout=30))).destination
+    with channel, exchange(channel, request_headers("/health", end=True)) as (_, replies):
+        return next(replies).destination
