@@ -9,7 +9,8 @@ from cyclopts import Parameter
 from epp.config import Config, parse_endpoint
 from epp.documents import ConfigError
 from epp.extproc import headers as names
-from epp.gateway.envoy_config import INFERENCE_PATHS, Json, PortNumber
+from epp.gateway.envoy_config import INFERENCE_PATHS, Json
+from epp.gateway.parameters import PortNumber
 from epp.loading import read_config
 from epp.options import LOOPBACK
 from epp.scrape.settings import AppProtocol

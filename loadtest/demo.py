@@ -13,8 +13,8 @@ from epp.admin.decisions import Decision
 from epp.admin.words import percent, seconds
 from epp.config import Config, EndpointConfig, PoolConfig
 from epp.gateway.command import DEFAULT_FLAGS, Flags, run_gateway
-from epp.gateway.envoy_config import Switch
 from epp.gateway.gateway import Gateway
+from epp.gateway.parameters import Switch
 from epp.logs import printable
 from epp.options import Options
 from loadtest.demo_rollout import Canary, show_rollout

@@ -1,24 +1,17 @@
 """Envoy's configuration, as plain data: the parts that the gateway and `epp render envoy` share."""
 
-import ipaddress
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from cyclopts import Parameter, validators
-
-from epp.documents import ConfigError
 from epp.extproc import headers as names
 from epp.extproc.local_replies import error
-from epp.options import LOOPBACK
 from epp.scrape.settings import AppProtocol
 from routing.address import split_address
 
 Json = dict[str, Any]
 BodyMode = Literal["FULL_DUPLEX_STREAMED", "BUFFERED", "NONE"]
-PortNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
-Switch = Annotated[bool, Parameter(negative=())]
 
 PICKER = "_picker"  # No pool can have this name.
 EXT_PROC = "envoy.filters.http.ext_proc"
@@ -33,14 +26,8 @@ INFERENCE_PATHS = (
 )
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
+MAX_CLIENT_CONNECTIONS = 50_000
 _CONNECT_TIMEOUT = "2s"
-
-
-def listen_ip(host: str) -> str:
-    try:
-        return LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host.strip("[]")))
-    except ValueError:
-        raise ConfigError(f"--host: {host!r} is not an IP address. Use 0.0.0.0 or :: for every interface.") from None
 
 
 def typed(kind: str, /, **fields: object) -> Json:
@@ -111,6 +98,18 @@ def picker_cluster(address: str, tls: bool = False, window_bytes: int | None = N
         context = "transport_sockets.tls.v3.UpstreamTlsContext"
         picker["transport_socket"] = extension("tls", context, common_tls_context={"alpn_protocols": ["h2"]})
     return picker
+
+
+def bootstrap(listener: Json, clusters: list[Json]) -> Json:
+    connections = extension(
+        "envoy.resource_monitors.global_downstream_max_connections",
+        "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
+        max_active_downstream_connections=MAX_CLIENT_CONNECTIONS,
+    )
+    return {
+        "static_resources": {"listeners": [listener], "clusters": clusters},
+        "overload_manager": {"resource_monitors": [connections]},
+    }
 
 
 def forward(max_body_bytes: int, only_if: Json | None = None, **destination: str) -> Json:
@@ -190,6 +189,7 @@ class Listener:
             "http",
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
             stat_prefix="public",
+            http_protocol_options={"accept_http_10": True},  # What nginx speaks to its upstreams, unless told.
             normalize_path=True,
             merge_slashes=True,
             use_remote_address=True,

@@ -14,7 +14,7 @@ import httpx
 import msgspec
 
 from epp.documents import ConfigError
-from epp.gateway.envoy_config import Json, extension
+from epp.gateway.envoy_config import Json
 from epp.gateway.files import replace_file
 
 POLL_S = 0.02
@@ -49,17 +49,7 @@ class EnvoyProcess:
 
     async def run(self, bootstrap: Json) -> None:
         """Runs until it is cancelled, and raises ConfigError if Envoy ends first."""
-        monitor = "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig"
-        connections = extension(
-            "envoy.resource_monitors.global_downstream_max_connections",
-            monitor,
-            max_active_downstream_connections=50_000,
-        )
-        own = {
-            "node": {"id": "epp", "cluster": "epp"},
-            "admin": {"address": {"pipe": {"path": self._socket}}},
-            "overload_manager": {"resource_monitors": [connections]},
-        }
+        own = {"node": {"id": "epp", "cluster": "epp"}, "admin": {"address": {"pipe": {"path": self._socket}}}}
         flags = {
             "--config-path": await self.write("bootstrap.json", bootstrap | own),
             "--concurrency": min(MAX_WORKERS, os.cpu_count() or 1),

@@ -53,10 +53,7 @@ class Gateway:
         limit = int(self.picker.config.limits.max_body_bytes)
         models = envoy_config.forward(limit, cluster_header=POOL)
         to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
-        return {
-            "static_resources": {
-                "listeners": [self._listener.serving([models], limit)],
-                "clusters": [to_picker],
-            },
-            "dynamic_resources": {"cds_config": envoy_config.from_file(self._envoy.folder / CLUSTERS_FILE)},
+        pools = {"cds_config": envoy_config.from_file(self._envoy.folder / CLUSTERS_FILE)}
+        return envoy_config.bootstrap(self._listener.serving([models], limit), [to_picker]) | {
+            "dynamic_resources": pools
         }

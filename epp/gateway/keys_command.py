@@ -14,6 +14,7 @@ from cyclopts import App, Parameter
 
 from epp.documents import ConfigError, read_file
 from epp.gateway.files import replace_file
+from epp.gateway.parameters import Repeated
 from epp.keys import ApiKey, hash_of
 from epp.keys_file import KeysFile, parse_keys
 from epp.logs import printable
@@ -27,7 +28,7 @@ app = App(name="keys")
 
 @app.command
 def create(
-    name: str, *, file: File = DEFAULT_FILE, tenant: str | None = None, priority: int = 0, model: tuple[str, ...] = ()
+    name: str, *, file: File = DEFAULT_FILE, tenant: str | None = None, priority: int = 0, model: Repeated = ()
 ) -> None:
     """Make a key and print it. Only its hash is kept, so it cannot be shown again.
 

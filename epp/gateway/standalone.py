@@ -7,13 +7,14 @@ Any other address that the picker names is connected to directly.
 import re
 from pathlib import Path
 
-import yaml
+import msgspec.yaml
 
 from epp.config import BodyLimits, Config, PoolConfig, listed_endpoints, parse_endpoint
 from epp.documents import ConfigError
 from epp.extproc.headers import DESTINATION, LB_NAMESPACE
 from epp.gateway import envoy_config as envoy
-from epp.gateway.envoy_config import BodyMode, Json, Listener, PortNumber, Switch
+from epp.gateway.envoy_config import BodyMode, Json, Listener
+from epp.gateway.parameters import PortNumber, Repeated, Switch, listen_ip
 from epp.listed_source import is_ip
 from epp.loading import Given, current, load_config
 from epp.options import LOOPBACK
@@ -26,7 +27,7 @@ _UNLISTED = "unlisted"
 def render(
     *,
     config_file: Path | None = None,
-    endpoint: tuple[str, ...] = (),
+    endpoint: Repeated = (),
     host: str = LOOPBACK,
     port: PortNumber = 8080,
     picker: str = f"{LOOPBACK}:9002",
@@ -63,8 +64,8 @@ def render(
         to_picker = envoy.picker_cluster(join_address(*parse_endpoint(picker)), secure_serving)
     except ValueError as cause:
         raise ConfigError(f"--picker: {cause}.") from None
-    listener = Listener(envoy.listen_ip(host), port, body_mode, all_paths=all_paths)
-    print(yaml.safe_dump(bootstrap(listener, to_picker, config, app_protocol), sort_keys=False), end="")
+    listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
+    print(msgspec.yaml.encode(bootstrap(listener, to_picker, config, app_protocol)).decode(), end="")
 
 
 def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None) -> Json:
@@ -85,7 +86,7 @@ def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protoc
         )
     )
     routes.append(envoy.forward(limit, cluster=_UNLISTED))
-    return {"static_resources": {"listeners": [listener.serving(routes, limit)], "clusters": clusters}}
+    return envoy.bootstrap(listener.serving(routes, limit), clusters)
 
 
 def _listed_ips(pool: PoolConfig) -> list[str]:

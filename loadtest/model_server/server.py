@@ -86,8 +86,7 @@ class ModelServer:
         self.open_requests = 0
         self._new_engine = partial(PacedEngine, profile or Profile(), block_tokens, speed, flush_s)
         self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
-        self._connections: dict[tuple[Any, ...], asyncio.StreamWriter] = {}  # By peer.
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._rng = random.Random(0)
         self._fault_changed = asyncio.Event()
         self._stored: Recent[str, tuple[bytes, replies.Reply]] = Recent(STORED_RESPONSES)
@@ -116,35 +115,31 @@ class ModelServer:
     @asynccontextmanager
     async def running(self) -> AsyncIterator["ModelServer"]:
         """Leaving cuts every connection, as a crash would. Entering again gives the same port and an empty cache."""
-        listener = await asyncio.start_server(self._connected, self.host, self.port, backlog=4096)
+        worker = WorkerContext(None)
+        listener = await asyncio.start_server(partial(self._connected, worker), self.host, self.port, backlog=4096)
         self.port = listener.sockets[0].getsockname()[1]
         engine = asyncio.create_task(self.engine.run())
         try:
             yield self
         finally:
             listener.close()
+            engine.cancel()
             for connection in self._connections.values():
                 connection.transport.abort()
-            engine.cancel()
+            await worker.terminated.set()
+            if self._connections:
+                await asyncio.wait(self._connections, timeout=1)
             self.engine = self._new_engine()
             self._stored.clear()
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=1)
 
-    async def _connected(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _connected(self, worker: WorkerContext, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # One connection of hypercorn's, since its whole server can only stop politely.
-        peer, loop = tuple(writer.get_extra_info("peername") or ())[:2], asyncio.get_running_loop()
-        self._connections[peer] = writer
-        self._tasks.add(task := cast(asyncio.Task[None], asyncio.current_task()))
-        try:
-            await TCPServer(
-                ASGIWrapper(cast(Any, self._asgi)), loop, _HTTP, WorkerContext(None), {}, reader, writer
-            ).run()
-        finally:
-            self._connections.pop(peer, None)
-            self._tasks.discard(task)
+        app, loop = ASGIWrapper(cast(Any, partial(self._asgi, writer))), asyncio.get_running_loop()
+        task = loop.create_task(TCPServer(app, loop, _HTTP, worker, {}, reader, writer).run())
+        self._connections[task] = writer
+        task.add_done_callback(self._connections.pop)
 
-    async def _asgi(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _asgi(self, connection: asyncio.StreamWriter, scope: Scope, receive: Receive, send: Send) -> None:
         is_work = scope["method"] == "POST"
         self.open_requests += is_work
         try:
@@ -152,8 +147,7 @@ class ModelServer:
         except* ClientDisconnect:
             pass
         except* ConnectionAbortedError:
-            if connection := self._connections.get(scope["client"]):
-                connection.close()
+            connection.close()
         finally:
             self.open_requests -= is_work
 

@@ -109,7 +109,7 @@ def test_killing_a_server_fails_only_the_requests_on_it(front_for, protocol):
         until(lambda: len(doomed.received) == len(survivor.received) == 2)
         doomed.kill()
         survivor.fail(None)
-        assert sorted(request.result().status_code >= 500 for request in held) == [False, False, True, True]
+        assert sorted(request.result().status_code for request in held) == [200, 200, 503, 503]
         assert [front.chat().status_code for _ in range(10)] == [200] * 10
         assert len(survivor.received) == 12  # What may have reached one server is not sent to another.
 
@@ -140,6 +140,14 @@ def test_a_client_that_leaves_frees_the_server(front_for):
             next(response.iter_lines())
         until(lambda: server.open_requests == 0)
         assert explained(front, response)["state"] == "cut short"
+
+
+def test_a_body_limit_that_is_raised_counts_at_once():
+    with model_servers() as [server], gateway(pool_of([server]), limits={"maxBodyBytes": "1k"}) as front:
+        assert front.chat(padding="x" * 2000).status_code == 413
+        front.configure(pool_of([server]))
+        until(lambda: front.chat(padding="x" * 2000).status_code == 200)
+        assert front.chat(padding="x" * 9_000_000).status_code == 200
 
 
 def test_a_pool_changes_its_protocol_and_its_endpoints_under_load():

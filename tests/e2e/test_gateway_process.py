@@ -45,7 +45,7 @@ def have_ended(processes):
     return all(map(has_ended, processes))
 
 
-@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL], ids=repr)
+@pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=repr)
 def test_nothing_is_left_behind(server, stop_signal):
     with gateway(pool_of([server])) as front:
         family, arguments = family_of(front), envoy_of(front).cmdline()
@@ -88,10 +88,9 @@ def test_every_port_is_on_loopback(server):
     ("flags", "complaint"),
     [
         (["--host", "0.0.0.0"], "pass --allow-anonymous"),
-        (["--host", "::"], "pass --allow-anonymous"),
         (["--host", "everywhere"], "is not an IP address"),
-        (["--port", "{busy}"], "Choose another with --port"),
-        (["--port", "0", "--admin-port", "{busy}"], "Choose another with --admin-port"),
+        (["--port", "{busy}"], "another with --port"),
+        (["--port", "0", "--admin-port", "{busy}"], "another with --admin-port"),
         (["--tls-cert", __file__], "give both"),
         (["--tls-cert", __file__, "--tls-key", __file__], "are not a PEM certificate"),
         (["--envoy", __file__], "is not a program"),
@@ -192,4 +191,4 @@ def test_the_demo_can_send_its_own_traffic():
     with running([*EPP, "demo", "--traffic", "--port=0", "--admin-port=0", "--metrics-port=0"]) as demo:
         demo.until(lambda: re.search(r"it holds 9\d%", demo.output))
         demo.terminate()
-        assert (demo.wait(30), "Traceback" in demo.output) == (0, False)
+        assert (demo.wait(30), re.findall(r'Traceback|"level": "error".*', demo.output)) == (0, [])

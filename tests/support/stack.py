@@ -99,7 +99,7 @@ class Front:
         return listens(self.port)
 
     def admin(self, route, **query):
-        return httpx.get(f"http://127.0.0.1:{self.admin_port}/api/{route}", params=query).json()
+        return httpx.get(f"http://127.0.0.1:{self.admin_port}/api/{route}", params=query, verify=False).json()
 
     def metrics(self):
         return httpx.get(f"http://127.0.0.1:{self.metrics_port}/metrics").text
