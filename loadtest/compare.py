@@ -67,7 +67,7 @@ def compare(
                 runs.extend(measure(label, router.url, plan.of(traffic, load, seed), scenario.profile, traffic.warm_up))
     finally:
         if any(run.origin == "measured" for run in runs):
-            setup = f"{scenario.endpoints} simulated servers of {engine}; rows not marked simulated ran in real time"
+            setup = f"{scenario.endpoints} x {engine}, simulated; rows not marked simulated ran in real time"
             output.deliver(Report.of(traffic.source, setup, runs))
 
 

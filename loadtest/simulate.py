@@ -66,7 +66,7 @@ class Fleet:
 
     def describe(self, endpoints: int) -> str:
         changes = [f"{action} {text}" for action in ("slow", "kill", "add") for text in getattr(self, action)]
-        return ", ".join([f"{endpoints} endpoints of {self.engine}", *changes])
+        return ", ".join([f"{endpoints} x {self.engine}", *changes])
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,13 @@ def load(
     swarm: Swarm = Swarm(),  # noqa: B008
     output: Output = Output(),  # noqa: B008
 ) -> None:
-    """Send a workload to a gateway, with Locust. An API key is taken from EPP_API_KEY.
+    """Send a workload to a gateway, with Locust.
 
     Parameters
     ----------
     url
-        An OpenAI-compatible server, or grpc://HOST:PORT for a picker's ext-proc port without TLS.
+        An OpenAI-compatible server, or grpc://HOST:PORT for a picker's ext-proc port without TLS. An API key is taken
+        from EPP_API_KEY.
     model
         Default: the first that the server lists.
     session_ids
