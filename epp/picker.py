@@ -47,6 +47,7 @@ class Picker:
         self.keys = KeyFollower(self.context)
         self.fleet = Fleet(self.router, config, self._watch_pool)
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
+        self.context.unsent_bytes = lambda: self.server.held.unsent_bytes
         self.listening = asyncio.Event()
         self.stopping = asyncio.Event()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
@@ -124,6 +125,9 @@ class Picker:
         # Requests leave no cycles behind, so the collector has little to find, and each run of it stalls every stream.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
+        # glibc keeps twice its largest freed block (32 MiB at most) for reuse. Freeing one now spares large bodies
+        # the page faults of fresh memory, a third of their cost.
+        bytes(31 * 2**20)
         await self.run()
 
     def _watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:

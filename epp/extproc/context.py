@@ -41,4 +41,5 @@ class Context:
     # Hear of requests that were answered before they reached the router.
     turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)
     buffered_bytes: int = 0
+    unsent_bytes: Callable[[], int] = lambda: 0  # A body stays in the transport until the proxy has read it.
     open_exchanges: int = 0

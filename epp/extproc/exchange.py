@@ -139,7 +139,7 @@ class Exchange:
             self._request.subset = subset
         if self._buffered_bytes > context.config.limits.max_body_bytes:
             self._answer(self._too_large())
-        elif context.buffered_bytes > context.config.limits.max_buffered_bytes:
+        elif context.buffered_bytes + context.unsent_bytes() > context.config.limits.max_buffered_bytes:
             self._answer(_OUT_OF_BUFFER)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
             self._route(kind)
