@@ -1,5 +1,6 @@
 """Free ports, child processes that never outlive their test, and waiting without fixed sleeps."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -64,10 +65,13 @@ class Process(subprocess.Popen):
 
 
 @contextmanager
-def running(command, quiet=False, **options):
+def running(command, quiet=False, env=None, **options):
     """Kills the process and its children on leaving, and prints its output, which pytest shows for a failure."""
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        process = Process(command, log, **options)
+    with (
+        tempfile.NamedTemporaryFile(suffix=".log") as log,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,  # What is killed cannot tidy up.
+    ):
+        process = Process(command, log, env={**(os.environ if env is None else env), "TMPDIR": scratch}, **options)
         try:
             yield process
         finally:
