@@ -46,6 +46,7 @@ class Seen:
     headers: dict[str, str] = field(default_factory=dict)
     reset: int | None = None
     ended: bool = False
+    abandoned: bool = False  # We reset it, so frames that were on their way may still come.
     credit_given: int = 0  # Both on top of the initial window, less what has been used.
     credit_got: int = 0
 
@@ -129,6 +130,7 @@ class RawClient:
         self.write(frames.WindowUpdateFrame(stream_id, size))
 
     def reset(self, stream_id: int) -> None:
+        self.streams[stream_id].ended = self.streams[stream_id].abandoned = True
         self.write(frames.RstStreamFrame(stream_id, error_code=8))
 
     async def settle(self) -> None:
@@ -157,7 +159,7 @@ class RawClient:
         seen = self.streams[frame.stream_id]
         if isinstance(frame, frames.DataFrame):
             assert seen.headers, "DATA came before the headers"
-            assert not seen.ended, "DATA came after the end"
+            assert seen.abandoned or not seen.ended, "DATA came after the end"
             seen.data += frame.data
             for account, initial in (seen, self.window), (self.streams[0], DEFAULT_WINDOW):
                 account.credit_given -= len(frame.data)
@@ -165,7 +167,7 @@ class RawClient:
             assert len(frame.data) <= MAX_FRAME
         elif isinstance(frame, frames.HeadersFrame):
             seen.headers |= {str(name): str(value) for name, value in self._decoder.decode(frame.data)}
-            seen.ended = "END_STREAM" in frame.flags
+            seen.ended |= "END_STREAM" in frame.flags
         elif isinstance(frame, frames.RstStreamFrame):
             seen.reset, seen.ended = frame.error_code, True
         elif isinstance(frame, frames.WindowUpdateFrame):

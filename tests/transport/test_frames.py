@@ -124,20 +124,21 @@ async def test_open_streams_outlive_the_peers_goaway(lane):
     assert await echoes(client, stream)
 
 
-async def test_ten_thousand_requests_share_a_connection_and_are_reset_at_once(lane):
-    await lane.start()
-    client = await lane.raw()
+async def test_thousands_of_requests_share_a_connection_and_are_reset_at_once(rig):
+    await rig.start()
+    client = await rig.raw()
     request = framed(bytes(request_headers())) + framed(bytes(request_body(chat_body())))
-    streams = [client.open() for _ in range(10_500)]
+    streams = [client.open() for _ in range(10_500 if rig.transport == "h2" else 3200)]
     for stream in streams:
-        client.data(stream, request)
-    await client.settle()
-    assert lane.fleet.pool.leased_requests == len(streams)
+        await client.send(stream, request)
+    await client.until(lambda: client.streams[streams[-1]].messages)
+    await eventually(lambda: rig.fleet.pool.leased_requests == len(streams))
     assert Reply(client.streams[streams[-1]].messages[0]).destination
     for stream in streams:
         client.reset(stream)
     await client.settle()
-    assert (lane.fleet.pool.leased_requests, lane.server.held, client.go_aways) == (0, Held(), [])
+    await eventually(lambda: rig.fleet.pool.leased_requests == 0 and rig.server.held == Held())
+    assert not client.go_aways
 
 
 async def test_a_repeated_header_block_follows_the_hpack_table(lane):
@@ -244,7 +245,7 @@ async def test_a_peer_that_never_reads_its_socket_is_no_longer_read(lane):
 
 
 async def test_a_peer_that_vanishes_loses_its_streams_and_a_quiet_one_keeps_them(lane, monkeypatch):
-    monkeypatch.setattr(connection, "KEEPALIVE_S", 0.3)
+    monkeypatch.setattr(connection, "KEEPALIVE_S", 0.7)
     quiet = await echoing(lane)
     gone = await lane.raw()
     kept, _ = quiet.open(), gone.open()

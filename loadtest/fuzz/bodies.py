@@ -1,0 +1,125 @@
+"""Request reading, the model rewrite and response watching, against the standard library's JSON parser."""
+
+import json
+from random import Random
+from typing import Any, cast
+
+from epp.bodies.apis import Api
+from epp.bodies.model_name import NameRestorer, with_model
+from epp.bodies.request_reader import read_body
+from epp.bodies.response_watch import ResponseWatch
+from loadtest.fuzz.inputs import Members, cut, damaged, json_object, text, written
+from routing.lease import Lease
+from routing.request import Outcome, Request, Usage
+
+
+def _read(body: bytes, api: Api = Api.CHAT) -> Request:
+    read_body(request := Request(), api, body, ["system"])
+    return request
+
+
+def requests(rng: Random) -> None:
+    body, api = written(json_object(rng), rng).encode(), rng.choice(list(Api))
+    request, parsed = _read(body, api), json.loads(body)
+    assert request.model == (parsed["model"] if isinstance(parsed.get("model"), str) else ""), body
+    assert request.streamed == (parsed.get("stream") is True), body
+    _read(damaged(body, rng), api)
+    _read(b'{"messages":' + b'[{"content":' * rng.choice([10, 400, 5000]), api)
+
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text(rng)} for n in range(rng.choice([3, 5]))]
+    first, second = (_read(json.dumps({"messages": said}).encode()).prompt for said in (turns[:-2], turns))
+    assert second.previous_turn_key == first.turn_key
+    assert second.blocks[: len(first.blocks) - 1] == first.blocks[:-1]
+
+
+def rewrite(rng: Random) -> None:
+    members, name = json_object(rng), text(rng)
+    members.insert(rng.randint(0, len(members)), ("model", text(rng)))
+    pieces = [(key, written(key, rng), value, written(value, rng)) for key, value in members]
+    body = ("{" + ",".join(f"{key}:{value}" for _, key, _, value in pieces) + "}").encode()
+    new = json.dumps(name, ensure_ascii=False)
+    expected = ",".join(
+        f"{raw_key}:{raw.replace(raw.strip(), new) if key == 'model' and isinstance(value, str) else raw}"
+        for key, raw_key, value, raw in pieces
+    )
+    assert with_model(body, name) == f"{{{expected}}}".encode(), body
+
+    broken = damaged(body, rng)
+    changed = with_model(broken, name)
+    try:
+        before = json.loads(broken, object_pairs_hook=Members)
+    except ValueError:
+        return
+    if changed != broken:
+        renamed = [(key, name if key == "model" and isinstance(value, str) else value) for key, value in before]
+        assert json.loads(changed, object_pairs_hook=Members) == renamed, broken
+
+
+class _Lease:
+    """Notes what a watch reports."""
+
+    def __init__(self) -> None:
+        self.response_id: str | None = None
+        self.first_tokens = 0
+        self.outcome = Outcome()
+
+    def answered(self, _verdict: object) -> None:
+        pass
+
+    def first_token(self) -> None:
+        self.first_tokens += 1
+
+    def issued(self, response_id: str) -> None:
+        self.response_id = response_id
+
+    def release(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+def _watched(pieces: list[bytes], api: Api, streamed: bool) -> _Lease:
+    lease = _Lease()
+    watch = ResponseWatch(cast(Lease, lease), api, 200, streamed)
+    for piece in pieces:
+        watch.feed(piece)
+    watch.finish(complete=True)
+    return lease
+
+
+def _events(api: Api, tokens: list[str], usage: Usage, model: str) -> list[dict[str, Any]]:
+    sent, made, cached = usage.input_tokens or 0, usage.output_tokens, usage.cached_tokens or 0
+    if api is Api.MESSAGES:
+        opening = {"model": model, "usage": {"input_tokens": sent - cached, "cache_read_input_tokens": cached}}
+        deltas = [{"type": "content_block_delta", "delta": {"text": token}} for token in tokens]
+        return [{"type": "message_start", "message": opening}, *deltas, {"usage": {"output_tokens": made}}]
+    if api is Api.RESPONSES:
+        counts = {"input_tokens": sent, "output_tokens": made, "input_tokens_details": {"cached_tokens": cached}}
+        deltas = [{"type": "response.output_text.delta", "delta": token} for token in tokens]
+        whole = {"id": "resp_1", "model": model, "output": "".join(tokens), "usage": counts}
+        return [{"response": {"id": "resp_1", "model": model, "usage": None}}, *deltas, {"response": whole}]
+    counts = {"prompt_tokens": sent, "completion_tokens": made, "prompt_tokens_details": {"cached_tokens": cached}}
+    running = [{"model": model, "text": token, "usage": {"completion_tokens": n}} for n, token in enumerate(tokens)]
+    return [*running, {"model": model, "usage": counts}]
+
+
+def responses(rng: Random) -> None:
+    api, tokens = rng.choice([Api.CHAT, Api.RESPONSES, Api.MESSAGES]), [text(rng) for _ in range(rng.randint(1, 30))]
+    usage = Usage(rng.randint(50, 10**6), len(tokens), rng.randrange(50))
+    streamed = api is not Api.CHAT or rng.random() < 0.7
+    separators, line_end = rng.choice([(",", ":"), (", ", ": ")]), rng.choice(["\n", "\r\n"])
+
+    def reply(model: str) -> bytes:
+        events = _events(api, tokens, usage, model)
+        if not streamed:
+            return json.dumps({"choices": tokens, **events[-1]}, separators=separators).encode()
+        lines = [f"data: {json.dumps(event, separators=separators)}{line_end * 2}" for event in events]
+        return "".join(line if api is Api.CHAT else f"event: any{line_end}{line}" for line in lines).encode()
+
+    data = reply("served")
+    seen = _watched(cut(data, rng), api, streamed)
+    assert (seen.outcome.usage, seen.first_tokens) == (usage, streamed), (seen.outcome.usage, usage, data)
+    assert seen.response_id == ("resp_1" if api is Api.RESPONSES else None)
+    restorer = NameRestorer("served", "asked", streamed)
+    restored = b"".join(restorer.feed(piece, last=False) for piece in cut(data, rng)) + restorer.feed(b"", last=True)
+    assert restored == reply("asked")
+    broken = damaged(data, rng)
+    assert vars(_watched([broken], api, streamed)) == vars(_watched(cut(broken, rng), api, streamed))
