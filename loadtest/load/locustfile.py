@@ -118,13 +118,14 @@ class Player(User):
             record.error = f"no end within {self.plan.request_timeout:g} s"
         record.ended_s = self.clock()
         self._tell("answered", msgspec.json.encode(Answered(record, late_s)))
-        times_s = {"whole reply": record.ended_s - record.sent_s}
-        if record.succeeded:
-            times_s |= {"first token": record.ttft_s, "each token": record.decode_s / max(1, record.output_tokens - 1)}
-        for name, seconds in times_s.items():
-            self.environment.events.request.fire(
-                request_type="chat", name=name, response_time=seconds * 1000, response_length=0, exception=record.error
-            )
+        whole_ms = (record.ended_s - record.sent_s) * 1000
+        self.environment.events.request.fire(
+            request_type="chat", name="whole reply", response_time=whole_ms, response_length=0, exception=record.error
+        )
+        if record.succeeded:  # Straight into their rows, or Locust's total would count each request three times.
+            rows = self.environment.stats.entries
+            rows["first token", "chat"].log(record.ttft_s * 1000, 0)
+            rows["each token", "chat"].log(record.decode_s * 1000 / max(1, record.output_tokens - 1), 0)
 
     def _tell(self, kind: str, data: Any = None) -> None:
         self.environment.runner.send_message(kind, data)

@@ -1,6 +1,7 @@
 """Starts Locust's processes, and turns what they tell into runs of a report."""
 
 import os
+import socket
 import sys
 import tempfile
 import time
@@ -46,6 +47,8 @@ class Swarm:
 
     def commands(self, url: str, plan: Plan) -> list[list[str]]:
         """The master's first."""
+        if self.web:
+            _check_free("--web", LOOPBACK, self.web)
         master = [*LOCUST, f"--host={url}", "--only-summary", *plan.arguments()]
         master += ["--autostart", f"--web-host={LOOPBACK}", f"--web-port={self.web}"] if self.web else ["--headless"]
         if self.remote_workers and not self.listen:
@@ -54,6 +57,7 @@ class Swarm:
             return [master]
         address = self.listen or f"{LOOPBACK}:{free_port()}"
         host, port = _split(address)
+        _check_free("--listen", host, port)
         master += [
             "--master",
             f"--master-bind-host={host}",
@@ -160,6 +164,14 @@ class _Tally:
         if not ended.complete:
             run.warnings.append(f"stopped after {stopped_s:.0f} s. Requests that were still open are left out.")
         return run
+
+
+def _check_free(flag: str, host: str, port: int) -> None:
+    """Locust would start the run all the same."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as cause:
+        raise ConfigError(f"{flag}: {cause.strerror}.") from None
 
 
 def _split(address: str) -> tuple[str, int]:

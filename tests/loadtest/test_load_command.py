@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import sys
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from loadtest.engine import Profile
 from loadtest.load.chat_client import ChatClient, read_stream
 from loadtest.load.command import load
 from loadtest.load.plan import Plan
-from loadtest.load.runner import LOCUST
+from loadtest.load.runner import LOCUST, Swarm
 from loadtest.scoring import Record
 from loadtest.workloads import BUILT_IN
 from tests.support.processes import EPP, free_port, listens, running, until
@@ -159,6 +160,7 @@ def test_the_locustfile_works_with_plain_locust(server):
     with running([*LOCUST, "--headless", "-H", f"http://{server.address}", *flags]) as locust:
         assert locust.wait(120) == 0
         assert "first token" in locust.output
+        assert re.search(rf"Aggregated +{BRIEF_REQUESTS} ", locust.output)
     assert len(chats(server)) == BRIEF_REQUESTS
 
 
@@ -180,6 +182,11 @@ def test_an_unknown_model_ends_the_run_at_once(server, epp_load):
     with epp_load(f"http://{server.address}", "--workload=hot-prefix", "--model=absent") as process:
         assert process.wait(120) == 1
         assert "Check the URL and --model" in process.output
+
+
+def test_a_taken_web_port_is_refused_before_anything_is_sent(server):
+    with pytest.raises(ConfigError, match="--web: Address already in use"):
+        Swarm(web=int(server.address.rpartition(":")[2])).commands(f"http://{server.address}", Plan())
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
