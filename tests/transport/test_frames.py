@@ -4,10 +4,12 @@ import asyncio
 import gzip
 import struct
 
+import msgspec
 import pytest
 from h2.errors import ErrorCodes
 from hyperframe import frame as frames
 
+from epp.config import BodyLimits
 from epp.transport import connection, messages
 from epp.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, Held, Status
 from epp.transport.health import EXT_PROC
@@ -275,3 +277,16 @@ async def test_an_idle_peer_that_ignores_goaway_does_not_hold_up_the_drain(lane,
     monkeypatch.setattr(connection, "LINGER_S", 0.05)
     await echoing(lane)
     await asyncio.wait_for(lane.server.drain(600), 30)
+
+
+async def test_bodies_that_the_proxy_has_not_read_count_against_the_buffer_limit(rig):
+    rig.context.config = msgspec.structs.replace(rig.context.config, limits=BodyLimits(max_buffered_bytes=10**6))
+    rig.context.unsent_bytes = lambda: rig.server.held.unsent_bytes
+    await rig.start()
+    client, statuses = await rig.raw(), []
+    request = framed(bytes(request_headers())) + framed(bytes(request_body(chat_body("x" * 450_000))))
+    for _ in range(3):
+        await client.send(stream := client.open(), request)
+        await client.until(lambda seen=client.streams[stream]: seen.messages)
+        statuses.append(Reply(client.streams[stream].messages[0]).status)
+    assert statuses == [None, None, 503]
