@@ -65,8 +65,9 @@ def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_
         "service": {"name": "default/models", "port": _SERVICE_PORT},
         "policies": {"inferenceRouting": {"endpointPicker": {"backend": "/picker"}, "destinationMode": "passthrough"}},
     }
+    paths = [{"pathPrefix": "/"}] if all_paths else [{"regex": pattern} for pattern in INFERENCE_PATHS]
     route = {
-        "matches": [{"path": {"pathPrefix": "/"} if all_paths else {"regex": f"({INFERENCE_PATHS})"}}],
+        "matches": [{"path": path} for path in paths],
         "policies": {"requestHeaderModifier": {"remove": [*names.STEERING, *names.MODEL_REWRITE]}},
         "backends": [models],
     }

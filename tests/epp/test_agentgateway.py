@@ -1,6 +1,7 @@
 """What agentgateway needs, with no binary: its configuration, and its way of speaking ext-proc."""
 
 import json
+import re
 
 import grpc
 import pytest
@@ -83,6 +84,12 @@ def test_the_configuration_follows_the_pools_protocol_and_the_pickers_tls(render
     assert [file["services"][0]["appProtocols"] for file in (h2c, plain)] == [{8000: "Http2"}, {8000: "Http11"}]
     assert "backendTLS" in h2c["backends"][0]["policies"]
     assert plain["backends"] == [{"name": "picker", "host": "[::1]:9"}]
+
+
+def test_inference_paths_are_routed_and_control_paths_are_not(rendered):
+    [route] = rendered(go_configs.KSERVE)["binds"][0]["listeners"][0]["routes"]
+    paths = ["/v1/chat/completions", "/v1/messages", "/sleep"]
+    assert [p for p in paths if any(re.fullmatch(match["path"]["regex"], p) for match in route["matches"])] == paths[:2]
 
 
 def test_what_agentgateway_cannot_follow_is_refused(rendered):

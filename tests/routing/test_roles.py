@@ -51,6 +51,12 @@ def test_with_no_working_prefiller_the_decoder_does_it_all():
     assert fleet.serve(chat(text(1))).prefill is None
 
 
+def test_the_proxys_subset_narrows_the_prefillers_too():
+    fleet = Fleet(roles(8, 1), traffic={"prefill": {}})
+    assert fleet.serve(chat(text(1), subset=frozenset(map(address, [3, 8])))).prefill.endpoint is fleet.endpoint(3)
+    assert fleet.serve(chat(text(1), subset=frozenset([address(8)]))).prefill is None
+
+
 def test_with_no_decoder_the_pool_counts_as_empty_and_can_hold_until_one_comes():
     assert Fleet(roles(2, 0), traffic={"prefill": {}}).send().decision.reason is Reason.NO_ENDPOINTS
     fleet = Fleet(roles(2, 0), traffic={"prefill": {}}, queue={"emptyPoolTimeout": "60s"})
