@@ -1,28 +1,32 @@
 """Changes the `model` value of a request or a reply, and no other byte."""
 
 import re
+from itertools import islice
 
 import msgspec
 
 from epp.bodies.request_reader import UNREADABLE, read_members
 
 MAX_HELD_BYTES = 16 * 2**20  # A reply, or one line of a stream, beyond this passes unchanged.
+MAX_MODEL_KEYS = 10_000  # At any depth. A body with more counts as unreadable.
 
 # Inside a JSON string a quote is escaped, so these match only object keys, though at any depth.
 _KEY = re.compile(rb'"model"(?=\s*:)')
 _ESCAPED_KEY = re.compile(
     rb'"(?:m|\\u006[dD])(?:o|\\u006[fF])(?:d|\\u0064)(?:e|\\u0065)(?:l|\\u006[cC])"(?=\s*:)',
 )
-_STRING_VALUE = re.compile(rb'\s*:\s*("(?:[^"\\]|\\.)*+")')
+_STRING_VALUE = re.compile(rb'\s*:\s*("(?:[^"\\]++|\\.)*+")')
 _MARK = "\0model at "
 
 
 def model_keys(body: bytes) -> list[int]:
     """Where each top-level `model` key ends. Raises one of UNREADABLE if the body is not a JSON object."""
     pattern = _ESCAPED_KEY if b"\\u006" in body else _KEY
+    ends = {str(key.end()) for key in islice(pattern.finditer(body), MAX_MODEL_KEYS + 1)}
+    if len(ends) > MAX_MODEL_KEYS:
+        raise msgspec.DecodeError("too many `model` keys")
     # Give every such key a name that holds its own position, and let the parser say which are at the top.
     marked = pattern.sub(lambda key: b'"\\u0000model at %d"' % key.end(), body)
-    ends = {str(key.end()) for key in pattern.finditer(body)}
     positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
     return sorted(int(position) for position in positions if position in ends)
 

@@ -5,7 +5,6 @@ Prompt text stays as the JSON bytes it came in. It is only hashed, so there is n
 
 import re
 from collections.abc import Collection
-from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -22,10 +21,15 @@ _LIST, _STRING = b'["'
 # An image costs the engine about a thousand tokens, however many bytes carry it.
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
 # Coding agents change this line on every call, and engines drop it.
-_BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n])*(?:\\n)?')
+_BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n]){0,4096}+(?:\\n)?')
 _SPOKEN_BY_MODEL = {"assistant", "function_call", "reasoning"}
 # Bounds the work on one request. Later items count in the prompt's size, but not in its key.
 MAX_ITEMS = 5000
+MAX_CONTENT_DEPTH = 3  # Each level of lists is parsed again. Messages, their parts, and a tool result's parts.
+# Parsed, `{}` takes sixty times its size. Braces and colons bound objects and keys, and are quick to count.
+MAX_BRACES = 250_000
+MAX_COLONS = 1_000_000
+MAX_VALUE_BYTES = 4096  # Of a name or an id, which outlives the body. A longer one counts as absent.
 
 
 class _Item(msgspec.Struct, gc=False):
@@ -53,14 +57,14 @@ class _Item(msgspec.Struct, gc=False):
 
 
 class _Fields(msgspec.Struct, gc=False):
-    model: Any = None
-    stream: Any = None
-    max_tokens: Any = None
-    max_completion_tokens: Any = None
-    max_output_tokens: Any = None
-    user: Any = None
-    prompt_cache_key: Any = None
-    previous_response_id: Any = None
+    model: Raw = _ABSENT
+    stream: Raw = _ABSENT
+    max_tokens: Raw = _ABSENT
+    max_completion_tokens: Raw = _ABSENT
+    max_output_tokens: Raw = _ABSENT
+    user: Raw = _ABSENT
+    prompt_cache_key: Raw = _ABSENT
+    previous_response_id: Raw = _ABSENT
     cache_salt: Raw = _ABSENT
     tools: Raw = _ABSENT
     functions: Raw = _ABSENT
@@ -77,7 +81,13 @@ class _Body(_Fields, gc=False):
 _read_body = msgspec.json.Decoder(_Body).decode
 _read_fields = msgspec.json.Decoder(_Fields).decode
 _read_items = msgspec.json.Decoder(list[_Item]).decode
-read_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_read_members = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def read_members(body: bytes) -> dict[str, Raw]:
+    if len(body) > MAX_COLONS and body.count(b":") > MAX_COLONS:
+        raise msgspec.DecodeError("too many keys")
+    return _read_members(body)
 
 
 def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection[str] = ()) -> None:
@@ -86,29 +96,34 @@ def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection
     if request.headers.get("content-type", "").startswith("multipart/"):
         request.model = form_model(request.headers["content-type"], body)
         return
+    crowded = len(body) > 3 * MAX_BRACES and body.count(b"{") > MAX_BRACES
     try:
         try:
-            fields: _Fields = _read_body(body)
+            fields = _read_fields(body) if crowded else _read_body(body)
         except msgspec.ValidationError:
             fields = _read_fields(body)  # Messages of a shape we do not know still come with a model.
         request.model = _text(fields.model) or ""
-        request.streamed = fields.stream is True
-        limit = fields.max_completion_tokens or fields.max_tokens or fields.max_output_tokens
+        request.streamed = _value(fields.stream) is True
+        limit = _value(fields.max_completion_tokens) or _value(fields.max_tokens) or _value(fields.max_output_tokens)
         request.max_output_tokens = limit if type(limit) is int and 0 < limit < 2**31 else None
         request.session = request.session or _text(fields.prompt_cache_key) or _text(fields.user)
         request.previous_response_id = request.previous_response_id or _text(fields.previous_response_id)
         if wanted_fields:
             members = read_members(body)
-            found = {name: msgspec.json.decode(members[name]) for name in wanted_fields if name in members}
+            found = {name: _value(members[name]) for name in wanted_fields if name in members}
             request.body_fields = {name: str(value) for name, value in found.items() if type(value) in (str, int)}
-        if api is not Api.OTHER:
+        if api is not Api.OTHER and not crowded:
             request.prompt = _prompt(fields)
     except UNREADABLE:
         pass
 
 
-def _text(value: object) -> str | None:
-    return value if type(value) is str else None
+def _value(raw: Raw) -> object:
+    return msgspec.json.decode(raw) if 0 < len(raw) <= MAX_VALUE_BYTES else None
+
+
+def _text(raw: Raw) -> str | None:
+    return value if type(value := _value(raw)) is str else None
 
 
 def _prompt(fields: _Fields) -> Prompt:
@@ -138,17 +153,17 @@ class _PromptText:
         self.pieces_before_last_reply: int | None = None
         self._items_left = MAX_ITEMS
 
-    def add_content(self, content: Raw) -> None:
+    def add_content(self, content: Raw, depth: int = 0) -> None:
         first_byte = memoryview(content)[0]
-        if first_byte == _LIST and self._items_left > 0:
+        if first_byte == _LIST and self._items_left > 0 and depth < MAX_CONTENT_DEPTH:
             try:
-                self.add_items(_read_items(content))
+                self.add_items(_read_items(content), depth + 1)
             except msgspec.ValidationError:  # Strings or token ids.
                 self.pieces.append(content)
         elif first_byte in (_STRING, _LIST):
             self.pieces.append(content)
 
-    def add_items(self, items: list[_Item]) -> None:
+    def add_items(self, items: list[_Item], depth: int = 1) -> None:
         pieces, replying = self.pieces, False
         read, self._items_left = items[: max(0, self._items_left)], self._items_left - len(items)
         for item in read:
@@ -159,7 +174,7 @@ class _PromptText:
             if item.role:
                 pieces.append(item.role.encode())
             if content := item.content or item.output:
-                self.add_content(content)
+                self.add_content(content, depth)
             pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input, item.tool_calls))
             if item.type and (media := _media(item)):
                 pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)

@@ -41,5 +41,7 @@ class Context:
     # Hear of requests that were answered before they reached the router.
     turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)
     buffered_bytes: int = 0
+    # How to refuse each body that is still arriving, and when it began. The oldest is first.
+    uploads: dict[Callable[[LocalReply], None], float] = field(default_factory=dict)
     unsent_bytes: Callable[[], int] = lambda: 0  # A body stays in the transport until the proxy has read it.
     open_exchanges: int = 0

@@ -22,6 +22,8 @@ from routing.lease import Lease, Ticket
 from routing.request import Refusal, Request
 
 GATEWAY_FALLBACKS = 2
+SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
+_TINY_PIECE_BYTES = 1024
 _UNSUPPORTED_MODE = error(
     500,
     "unsupported_body_mode",
@@ -91,6 +93,7 @@ class Exchange:
             return
         self._state = _State.DONE
         self._context.open_exchanges -= 1
+        self._context.uploads.pop(self._answer, None)
         self._take_body()
         ticket, relay, self._ticket, self._relay = self._ticket, self._relay, None, None
         if ticket:
@@ -132,21 +135,37 @@ class Exchange:
                 self._stream.send(replies.UNCHANGED[kind])
             return
         piece = message.request_body.body
-        self._pieces.append(piece)
+        if self._pieces and len(self._pieces[-1]) + len(piece) < _TINY_PIECE_BYTES:
+            self._pieces[-1] += piece  # Kept apart, they would take many times the bytes that are counted.
+        else:
+            self._pieces.append(piece)
         self._buffered_bytes += len(piece)
         context.buffered_bytes += len(piece)
         if (subset := names.subset_hint(message)) is not None:
             self._request.subset = subset
         if self._buffered_bytes > context.config.limits.max_body_bytes:
             self._answer(self._too_large())
-        elif context.buffered_bytes + context.unsent_bytes() > context.config.limits.max_buffered_bytes:
+        elif not self._make_room():
             self._answer(_OUT_OF_BUFFER)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
             self._route(kind)
+        else:
+            context.uploads.setdefault(self._answer, context.router.clock())
+
+    def _make_room(self) -> bool:
+        """Otherwise a few stalled uploads would have every other request refused."""
+        context = self._context
+        while context.buffered_bytes + context.unsent_bytes() > context.config.limits.max_buffered_bytes:
+            refuse = next(iter(context.uploads), self._answer)
+            if refuse == self._answer or context.router.clock() - context.uploads[refuse] < SLOW_UPLOAD_S:
+                return False
+            refuse(_OUT_OF_BUFFER)
+        return True
 
     def _route(self, ended_by: str) -> None:
         context, request = self._context, self._request
         self._state, self._ended_by = _State.WAITING, ended_by
+        context.uploads.pop(self._answer, None)
         body = b"".join(self._pieces)
         self._pieces = [body]
         if body:

@@ -21,6 +21,7 @@ MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"
+MAX_NAME_CHARACTERS = 1024  # A tenant and a model are sent to other replicas, and remembered there.
 
 # The current spelling, then the older one.
 OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
@@ -55,8 +56,8 @@ def request_from(headers: dict[str, str]) -> Request:
         source_address=source or None,
         session=get("x-session-id") or None,
         previous_response_id=stored_response_id(path_of(headers)),
-        model_override=get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1]),
-        tenant=get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT,
+        model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
+        tenant=(get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
         objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),
     )
 
