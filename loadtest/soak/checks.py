@@ -1,0 +1,111 @@
+"""What must hold of each request, and of the picker over time."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from loadtest.soak.traffic import ALIAS, REWRITTEN_MODELS, UPLOAD_PATH, Answer, Call
+from loadtest.soak.witness import Visit
+
+# Envoy may send a request down a connection whose end it has not yet heard of.
+NOTICE_S = 0.5
+# Room for the picker's bounded memories, which are still filling after half an hour, and for the allocator.
+MAX_GROWTH_BYTES = 16 * 2**20
+MAX_GROWTH_FILES = 8
+SHOWN_PROBLEMS = 10
+
+
+class Check(Enum):
+    FAILURES = "no request fails but on a killed or faulty endpoint"
+    REQUEST_BYTES = "requests arrive once and unchanged"
+    REPLY_BYTES = "replies arrive unchanged"
+    LEASES = "leases and streams end at zero"
+    BUFFERS = "buffered bytes end at zero"
+    MEMORY = "memory stays flat"
+    FILES = "open files stay flat"
+    REPLACEMENTS = "each new configuration, certificate and picker takes over"
+    LOG = "no picker crashes or logs an error"
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    memory_bytes: int
+    files: int
+
+
+@dataclass
+class Findings:
+    requests: Counter[str] = field(default_factory=Counter)  # By how they ended.
+    events: Counter[str] = field(default_factory=Counter)
+    figures: list[str] = field(default_factory=list)
+    problems: dict[Check, list[str]] = field(default_factory=dict)
+
+    def fail(self, check: Check, detail: str) -> None:
+        self.problems.setdefault(check, []).append(detail)
+
+    def judge_request(
+        self, call: Call, answer: Answer, visits: Sequence[Visit], dropped_at_s: Mapping[str, Sequence[float]]
+    ) -> None:
+        """A hang or a stall excuses nothing, since it ends. Nor does a dead endpoint, since Envoy has fallbacks."""
+        visit = visits[-1] if visits else Visit(answer.endpoint or "no endpoint")
+        story = f"{call.id} ({call.path}, {call.model}, {len(call.body)} bytes) on {visit.endpoint}"
+        delivered = [seen.request for seen in visits if seen.request is not None]
+        name_for_body = _acceptable_bodies(call)
+        if len(delivered) > 1 or any(body not in name_for_body for body in delivered):
+            self.fail(Check.REQUEST_BYTES, f"{story} arrived as bodies of {[len(body) for body in delivered]} bytes")
+
+        is_servers = answer.status is not None and answer.status == visit.status
+        served_name = name_for_body.get(visit.request or b"", call.model)
+        due = visit.reply.replace(f'"model":"{served_name}"'.encode(), f'"model":"{call.model}"'.encode())
+        intact = visit.finished and answer.body == due if answer.complete else due.startswith(answer.body)
+        if is_servers and not intact:
+            self.fail(Check.REPLY_BYTES, f"{story} gave {len(answer.body)} bytes that are not the {len(due)} sent")
+
+        usual_status = 404 if call.path == UPLOAD_PATH else 200  # The simulated server transcribes nothing.
+        drops = dropped_at_s.get(visit.endpoint, ())
+        if answer.error is None and not answer.complete and answer.status in (None, usual_status):
+            ending = "client hung up"
+        elif answer.error is None and is_servers and visit.fault in ("error", "busy", "garbage"):
+            ending = "faulty endpoint's own answer"
+        elif answer.error is None and is_servers and answer.status == usual_status:
+            ending = "answered"
+        elif any(answer.sent_at_s - NOTICE_S <= at_s <= answer.ended_at_s for at_s in drops):
+            ending = "endpoint dropped the connection"
+        else:
+            ending = "unexplained"
+            self.fail(Check.FAILURES, f"{story}: {answer.status} {answer.error or bytes(answer.body[:200])!r}")
+        self.requests[ending] += 1
+
+    def judge_growth(self, name: str, samples: Sequence[Footprint]) -> None:
+        """Compares the second quarter's floor with the last's: work in flight lifts the peaks, and a leak the floor."""
+        quarter = len(samples) // 4
+        early, late = (
+            Footprint(min(sample.memory_bytes for sample in part), min(sample.files for sample in part))
+            for part in (samples[quarter : 2 * quarter], samples[-quarter:])
+        )
+        memory = f"{name} went from {early.memory_bytes / 2**20:.1f} to {late.memory_bytes / 2**20:.1f} MiB"
+        self.figures.append(f"{memory}, and from {early.files} to {late.files} open files")
+        if late.memory_bytes - early.memory_bytes > MAX_GROWTH_BYTES:
+            self.fail(Check.MEMORY, memory)
+        if late.files - early.files > MAX_GROWTH_FILES:
+            self.fail(Check.FILES, f"{name} went from {early.files} to {late.files}")
+
+    def report(self) -> str:
+        lines = [f"{self.requests.total()} requests: {_listed(self.requests)}", f"Events: {_listed(self.events)}"]
+        lines += self.figures
+        for check in Check:
+            problems = self.problems.get(check, [])
+            lines.append(f"FAILED  {check.value} ({len(problems)})" if problems else f"ok      {check.value}")
+            lines += [f"          {problem}" for problem in problems[:SHOWN_PROBLEMS]]
+        return "\n".join(lines)
+
+
+def _acceptable_bodies(call: Call) -> dict[bytes, str]:
+    """What an endpoint may receive, and the model that each names. A call's own `model` is its first member."""
+    names = REWRITTEN_MODELS if call.model == ALIAS else [call.model]
+    return {call.body.replace(call.model.encode(), name.encode(), 1): name for name in names}
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{name} {count}" for name, count in counts.most_common())

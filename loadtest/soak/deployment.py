@@ -1,0 +1,165 @@
+"""Envoy in front of `epp serve`, with what an operator can replace: the configuration, the certificate, the picker."""
+
+import asyncio
+import json
+import os
+import ssl
+import subprocess
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from epp.config import Config
+from epp.gateway import envoy_config, standalone
+from epp.gateway.envoy_config import PICKER, Json, Listener
+from epp.gateway.envoy_process import EnvoyProcess
+from epp.gateway.files import replace_file
+from epp.options import LOOPBACK, Tls
+from epp.transport.tls import Certificate
+from loadtest.processes import child, free_port
+from routing.address import join_address
+from routing.schema import from_plain
+
+TAKE_OVER_S = 60.0
+SHUTDOWN_DELAY_S = 2
+# Envoy would keep one connection for good, and never meet a new certificate.
+STREAMS_PER_CONNECTION = 100
+_PICKERS_FILE = "pickers.json"
+
+
+async def comes_true(condition: Callable[[], Awaitable[bool]], within_s: float = TAKE_OVER_S) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within_s):
+            while True:
+                with suppress(httpx.TransportError, OSError):
+                    if await condition():
+                        return True
+                await asyncio.sleep(0.2)
+    return False
+
+
+@dataclass
+class Replica:
+    grpc_port: int = field(default_factory=free_port)
+    admin_port: int = field(default_factory=free_port)
+    metrics_port: int = field(default_factory=free_port)
+    process: "subprocess.Popen[bytes]" = field(init=False)
+
+
+class Deployment:
+    """Each replacement says whether it took effect. What it starts ends with `stack`."""
+
+    def __init__(self, stack: AsyncExitStack, envoy: EnvoyProcess, epp: Sequence[str]) -> None:
+        self.port, self.folder = free_port(), envoy.folder
+        self._stack, self._envoy, self._epp = stack, envoy, epp
+        self._config_file, self._log_file = envoy.folder / "config.json", envoy.folder / "pickers.log"
+        self._client = httpx.AsyncClient(trust_env=False, verify=False)
+        stack.push_async_callback(self._client.aclose)
+
+    async def start(self, config: Json) -> None:
+        """Envoy learns of the endpoints in this configuration, and of no others."""
+        replace_file(self._config_file, json.dumps(config).encode())
+        self._write_certificate()
+        self.picker = self._start_picker()
+        await self._announce(self.picker)
+        to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.grpc_port), tls=True)
+        del to_picker["load_assignment"]
+        members = {"eds_config": envoy_config.from_file(self.folder / _PICKERS_FILE)}
+        to_picker |= {"type": "EDS", "eds_cluster_config": members}
+        [options] = to_picker["typed_extension_protocol_options"].values()
+        options["common_http_protocol_options"]["max_requests_per_connection"] = STREAMS_PER_CONNECTION
+        bootstrap = standalone.bootstrap(Listener(LOOPBACK, self.port), to_picker, from_plain(config, Config), None)
+        running = asyncio.create_task(self._envoy.run(bootstrap))
+        self._stack.push_async_callback(asyncio.wait, [running])
+        self._stack.callback(running.cancel)
+        if not await self._becomes_ready(self.picker):
+            raise RuntimeError(f"The picker did not start.\n{self._log_file.read_text()}")
+        await asyncio.wait_for(self._envoy.started(), TAKE_OVER_S)
+
+    async def replace_config(self, config: Json) -> bool:
+        async def in_force() -> bool:
+            seen = [(pool["algorithm"], pool["endpoint_count"]) for pool in (await self.status())["pools"]]
+            return seen == [(pool["traffic"]["algorithm"], len(pool["endpoints"])) for pool in config["pools"]]
+
+        replace_file(self._config_file, json.dumps(config).encode())
+        return await comes_true(in_force)
+
+    async def replace_certificate(self) -> bool:
+        async def is_served() -> bool:
+            served = await asyncio.to_thread(ssl.get_server_certificate, (LOOPBACK, self.picker.grpc_port), timeout=5)
+            return served == chain
+
+        chain = self._write_certificate()
+        return await comes_true(is_served)
+
+    async def replace_picker(self) -> bool:
+        """As in a rolling update: once the successor is ready, SIGTERM comes before the proxy has heard of it."""
+        old, new = self.picker, self._start_picker()
+        if not await self._becomes_ready(new):
+            return False
+        self.picker = new
+        old.process.terminate()
+        await self._announce(new)
+
+        async def has_ended() -> bool:
+            return old.process.poll() is not None
+
+        return await comes_true(has_ended) and old.process.returncode == 0
+
+    async def status(self, picker: Replica | None = None) -> Any:
+        return (await self._client.get(f"http://{LOOPBACK}:{(picker or self.picker).admin_port}/api/status")).json()
+
+    async def gauges(self, *names: str) -> list[float]:
+        page = (await self._client.get(f"http://{LOOPBACK}:{self.picker.metrics_port}/metrics")).text
+        lines = "\n".join(line for line in page.splitlines() if line.startswith(names))
+        values = {family.name: family.samples[0].value for family in text_string_to_metric_families(lines)}
+        return [values[name] for name in names]
+
+    def logged_errors(self) -> list[str]:
+        """Also any line that is not the log's own, such as a traceback."""
+        lines = self._log_file.read_text(errors="replace").splitlines()
+        return [line for line in lines if not line.startswith("{") or json.loads(line)["level"].lower() == "error"]
+
+    def _start_picker(self) -> Replica:
+        picker = Replica()
+        flags = {
+            "config-file": self._config_file,
+            "cert-path": self.folder / "tls",
+            "state-dir": self.folder / "state",
+            "host": LOOPBACK,
+            "grpc-port": picker.grpc_port,
+            "admin-port": picker.admin_port,
+            "metrics-port": picker.metrics_port,
+            "grpc-health-port": "off",
+            "shutdown-delay": f"{SHUTDOWN_DELAY_S}s",
+        }
+        command = [*self._epp, "serve", *(f"--{name}={value}" for name, value in flags.items())]
+        with self._log_file.open("ab") as log:
+            picker.process = self._stack.enter_context(child(command, stdout=log, stderr=log))
+        return picker
+
+    async def _becomes_ready(self, picker: Replica) -> bool:
+        async def is_ready() -> bool:
+            return bool((await self.status(picker))["ready"])
+
+        return await comes_true(is_ready)
+
+    async def _announce(self, picker: Replica) -> None:
+        members = envoy_config.load_assignment(PICKER, [join_address(LOOPBACK, picker.grpc_port)])
+        resource = envoy_config.typed("config.endpoint.v3.ClusterLoadAssignment", **members)
+        await self._envoy.write(_PICKERS_FILE, {"resources": [resource]})
+
+    def _write_certificate(self) -> str:
+        """Swaps a link to the pair's folder, as Kubernetes does for a mounted Secret."""
+        pair, folder = Certificate(Tls(), alpn=["h2"]).pair, self.folder / f"tls-{os.urandom(8).hex()}"
+        folder.mkdir()
+        (folder / "tls.crt").write_bytes(pair.chain)
+        (folder / "tls.key").write_bytes(pair.key)
+        link = folder.with_name("tls.new")
+        link.symlink_to(folder)
+        link.replace(link.with_name("tls"))
+        return pair.chain.decode()

@@ -1,0 +1,88 @@
+"""The soak passes on the picker, and each of its checks fails on a picker that deserves it."""
+
+import subprocess
+import sys
+
+import pytest
+
+from loadtest.soak import run
+from loadtest.soak.checks import Check, Findings, Footprint
+from loadtest.soak.traffic import Answer, Call
+from loadtest.soak.witness import Visit
+
+BROKEN_PICKER = """
+import logging, os, signal
+from epp.cli import main
+from epp.extproc.exchange import Exchange
+from epp.extproc.relay import Relay
+from routing.lease import Lease
+
+forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
+
+def forward_badly(self, lease, body, changed):
+    leaked.append((os.urandom(2**20), open(os.devnull)))
+    self._context.buffered_bytes += 1
+    forward(self, lease, body.replace(b"1e-07", b"1E-07"), changed)
+
+def route_badly(self, ended_by):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if self._request.id.endswith("7"):
+        raise RuntimeError("a fault")
+    route(self, ended_by)
+
+Exchange._forward, Exchange._route = forward_badly, route_badly
+Relay.echo = lambda self, chunk: echo(self, chunk.replace(b"fox", b"fix"))
+Lease.release = lambda self, outcome: None
+main()
+"""
+
+
+def test_a_short_soak_meets_every_fault_and_passes():
+    command = [sys.executable, "-m", "loadtest.soak", "--minutes", "0.12"]
+    soak = subprocess.run(command, capture_output=True, text=True, timeout=170)
+    assert soak.returncode == 0, soak.stdout + soak.stderr
+    for expected in "answered", "kill", "hang", "garbage", "cut", "new configuration", "new certificate", "new picker":
+        assert f" {expected} " in soak.stdout
+
+
+async def test_every_check_fails_on_a_picker_that_is_broken_in_every_way(monkeypatch):
+    monkeypatch.setattr(run, "SETTLE_S", 2)
+    findings = await run.Soak(6, seed=0, rate=30, epp=[sys.executable, "-c", BROKEN_PICKER]).run()
+    assert set(findings.problems) == set(Check), findings.report()
+
+
+CALL = Call("id", "/v1/completions", "plain", {}, b'{"model":"plain"}')
+CUT_OFF = {"status": 200, "body": b"da", "error": "reset"}
+FROM_ENVOY = {"status": 503, "endpoint": "a", "complete": True}
+
+
+def visit(**changes):
+    return Visit("a", **{"request": CALL.body, "status": 200, "reply": b"data", "finished": True} | changes)
+
+
+@pytest.mark.parametrize(
+    ("answer", "visits", "dropped_at_s", "failed"),
+    [
+        (CUT_OFF, [visit()], {"a": [15]}, None),
+        (CUT_OFF, [visit()], {"b": [15]}, Check.FAILURES),
+        (CUT_OFF, [visit()], {"a": [5, 25]}, Check.FAILURES),
+        (CUT_OFF, [visit(fault="stall")], {}, Check.FAILURES),
+        (FROM_ENVOY, [], {"a": [15]}, None),
+        (FROM_ENVOY, [], {"a": [5]}, Check.FAILURES),
+        (FROM_ENVOY, [visit(fault="error", status=500)], {}, Check.FAILURES),
+        ({"status": 500, "body": b"data", "complete": True}, [visit(status=500, fault="error")], {}, None),
+        ({"status": 500, "body": b"data", "complete": True}, [visit(status=500)], {}, Check.FAILURES),
+        ({"status": 200, "body": b"data", "complete": True}, [visit(finished=False)], {"a": [15]}, Check.REPLY_BYTES),
+        ({"status": 200, "body": b"data", "complete": True}, [visit(), visit()], {}, Check.REQUEST_BYTES),
+    ],
+)
+def test_only_what_its_own_endpoint_did_meanwhile_excuses_a_request(answer, visits, dropped_at_s, failed):
+    findings = Findings()
+    findings.judge_request(CALL, Answer(sent_at_s=10, ended_at_s=20, **answer), visits, dropped_at_s)
+    assert list(findings.problems) == ([failed] if failed else [])
+
+
+def test_warming_up_and_peaks_are_not_growth():
+    findings, cold, warm, busy = Findings(), Footprint(2**20, 5), Footprint(2**27, 30), Footprint(2**29, 300)
+    findings.judge_growth("It", [cold, cold, warm, warm, warm, busy, warm, busy])
+    assert not findings.problems
