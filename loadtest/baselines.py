@@ -1,10 +1,13 @@
 """Other routers' default policies, by their published formulas, to measure ours against.
 
-Each is given the product's own prefix index, sized to the engine's cache, which is better than most of them have.
+Each uses the product's prefix index, sized to the engine's cache. The real routers' indexes remember more than the
+cache holds, which under overload can do better, so they also run with an index four times that size.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from loadtest.prompts import BYTES_PER_TOKEN
@@ -24,6 +27,13 @@ class _Formula(Policy):
     """Sends each request at once to the endpoint of lowest cost."""
 
     shortlists = False
+
+    def __init__(self, pool: Pool, index_stretch: float = 1) -> None:
+        super().__init__(pool)
+        self._index_stretch = index_stretch
+
+    def booked(self, lease: Lease) -> None:
+        self.pool.index.caches[lease.endpoint].stretch = self._index_stretch
 
     def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice:
         figures: list[tuple[float, ...]] = [(cost,) for cost in self.costs(ticket, candidates)]
@@ -169,6 +179,15 @@ BASELINES = {
     "dynamo": Strategy(_PLAIN, Dynamo),
     "smg": Strategy(_PLAIN, Smg),
     "vllm-router": Strategy(_PLAIN, ClassicCacheAware),
+}
+BASELINES |= {
+    f"{name}-large-index": replace(BASELINES[name], policy=partial(formula, index_stretch=4))
+    for name, formula in {
+        "go-epp": GoEppBlend,
+        "llm-d": OptimizedBaseline,
+        "smg": Smg,
+        "vllm-router": ClassicCacheAware,
+    }.items()
 }
 # Flow control is judged by whichever of these caps does best on the workload.
 FLOW_CONTROL = {f"flow-control-{cap}": flow_control(cap) for cap in (2, 3, 5, 8, 12, 20, 32, 64, 132)}

@@ -1,0 +1,73 @@
+"""How likely a cached block is to be wanted again soon, given how long it has been idle. Learned from the traffic.
+
+A few blocks a second are watched, whether or not they stay cached, so the answer does not depend on past placements.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass
+from random import Random
+
+from routing.prompt import blocks_in
+
+AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)
+SOON_S = 60
+WATCHES = 1024
+WATCH_EVERY_S = 0.25
+REFIT_EVERY_S = 2.0
+DOUBT = 2.0
+
+
+@dataclass(slots=True)
+class _Watch:
+    block: int
+    weight: int
+    since_s: float
+    returned_after_s: float | None = None
+
+
+class Returns:
+    def __init__(self, rng: Random) -> None:
+        self._rng = rng
+        self._watches: deque[_Watch] = deque()
+        self._awaited: dict[int, _Watch] = {}
+        self._next_watch_s = self._next_fit_s = float("-inf")
+        self._chances = [0.0] * len(AGES_S)
+
+    def chance_after(self, idle_s: float) -> float:
+        return self._chances[bisect_right(AGES_S, idle_s) - 1]
+
+    def wanted(self, blocks: list[int], now_s: float) -> None:
+        for block in self._awaited.keys() & blocks:
+            watch = self._awaited.pop(block)
+            watch.returned_after_s = now_s - watch.since_s
+        if now_s >= self._next_fit_s:
+            self._next_fit_s = now_s + REFIT_EVERY_S
+            self._fit(now_s)
+
+    def fell_idle(self, blocks: list[int], size_bytes: int, now_s: float) -> None:
+        if now_s < self._next_watch_s or not blocks:
+            return
+        self._next_watch_s = max(self._next_watch_s, now_s - 2) + WATCH_EVERY_S
+        block = blocks[min(len(blocks) - 1, blocks_in(int(self._rng.random() * size_bytes)))]
+        if block not in self._awaited:
+            self._awaited[block] = watch = _Watch(block, size_bytes, now_s)
+            self._watches.append(watch)
+        if len(self._watches) > WATCHES and (oldest := self._watches.popleft()).returned_after_s is None:
+            del self._awaited[oldest.block]
+
+    def _fit(self, now_s: float) -> None:
+        """A life table: at each age, the share of the bytes that were still awaited that came back."""
+        returned, left = [0.0] * len(AGES_S), [0.0] * len(AGES_S)
+        for watch in self._watches:
+            if watch.returned_after_s is None:
+                left[bisect_right(AGES_S, now_s - watch.since_s) - 1] += watch.weight
+            else:
+                returned[bisect_right(AGES_S, watch.returned_after_s) - 1] += watch.weight
+        at_risk = sum(returned) + sum(left)
+        doubt = DOUBT * at_risk / max(1, len(self._watches)) + 1
+        staying = [1.0]
+        for came, censored in zip(returned, left, strict=True):
+            staying.append(staying[-1] * (1 - came / (at_risk - censored / 2 + doubt)))
+            at_risk -= came + censored
+        self._chances = [1 - staying[bisect_right(AGES_S, age + SOON_S)] / staying[n] for n, age in enumerate(AGES_S)]
