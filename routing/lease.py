@@ -1,7 +1,9 @@
 """A request's passage: a ticket becomes a lease or a refusal, and whoever observes the router hears each step."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from routing.endpoint import Endpoint
@@ -10,6 +12,8 @@ from routing.request import Outcome, Refusal, Request
 
 if TYPE_CHECKING:
     from routing.pool import Pool
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +36,10 @@ class Ticket:
     # Each step that narrowed the candidates: why some were left out, and those that remained.
     narrowed: list[tuple[str, Sequence[Endpoint]]] = field(default_factory=list)
     notes: Any = None  # The policy's own.
+
+    def in_subset(self, endpoint: Endpoint) -> bool:
+        subset = self.request.subset
+        return subset is None or endpoint.address in subset or endpoint.host in subset
 
     def decide(self, decision: "Lease | Refusal") -> None:
         on_decided, self.on_decided = self.on_decided, None
@@ -65,7 +73,8 @@ class Lease:
     choice: Choice
     endpoint: Endpoint
     booked_at_s: float
-    cached_bytes: int  # How much of the prompt the index expected the endpoint to hold.
+    offered: Sequence[Endpoint]  # What the proxy may try, in order.
+    cached_bytes: int = 0  # How much of the prompt the index expected the endpoint to hold.
     # Booked by another replica, or as the prefill half of a request: it is load, but not a request of our own.
     shadow: bool = False
     is_prefill: bool = False
@@ -79,12 +88,22 @@ class Lease:
     def uncached_bytes(self) -> int:
         return self.ticket.request.prompt.size_bytes - self.cached_bytes
 
+    def offer(self, count: int) -> Sequence[Endpoint]:
+        self.offered = self.choice.ranked[:count]
+        if missing := count - len(self.offered):
+            self.offered = [*self.offered, *islice(self.pool.placement.spares(self.ticket), missing)]
+        return self.offered
+
     def served_by(self, address: str) -> None:
         if address != self.endpoint.address and self.outcome is None:
             self.pool.move(self, address)
 
     def answered(self, verdict: Verdict) -> None:
-        self.pool.judge(self.endpoint, verdict)
+        if verdict is Verdict.NOT_FOUND:
+            self.pool.not_found.note(self, self.pool.clock())
+        # A server whose engine is dead may still list its models.
+        elif verdict is not Verdict.SERVED or not self.ticket.request.bodyless:
+            self.pool.judge(self.endpoint, verdict)
 
     def first_token(self) -> None:
         if self.first_token_at_s is None and self.outcome is None:
@@ -119,3 +138,12 @@ class Observer:
     def cancelled(self, ticket: Ticket) -> None: ...
 
     def scraped(self, pool: "Pool", endpoint: Endpoint) -> None: ...
+
+
+def tell(observers: Iterable[Observer], event: Callable[[Observer], None]) -> None:
+    """A fault in one observer must not strand a lease, stop the queue, or keep the news from the others."""
+    for observer in observers:
+        try:
+            event(observer)
+        except Exception:
+            log.exception("%s failed on a routing event", type(observer).__name__)

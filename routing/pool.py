@@ -8,13 +8,14 @@ from routing.algorithms import POLICIES, PolicyFactory
 from routing.callers import read_key
 from routing.endpoint import Endpoint, EndpointSpec, Load
 from routing.health import Verdict
-from routing.lease import Choice, Lease, Observer, Ticket
+from routing.lease import Choice, Lease, Observer, Ticket, tell
+from routing.not_found import NotFound
 from routing.placement import Placement
+from routing.prefillers import Prefillers
 from routing.prefix_index import PrefixIndex
 from routing.recent import Recent
-from routing.request import Outcome, Reason, Refusal
+from routing.request import Outcome, Refusal
 from routing.rewrites import Rewrites
-from routing.saturation import is_saturated
 from routing.settings import PoolSettings, Split
 from routing.wait_queue import WaitQueue
 
@@ -44,6 +45,7 @@ class Pool:
         self.wake_at = wake_at
         self.endpoints: dict[str, Endpoint] = {}
         self.troubled: set[Endpoint] = set()  # Those whose health needs a look; usually none.
+        self.not_found = NotFound()
         self.last_joined_at_s = float("-inf")
         self.leased_requests = 0
         self.leased_bytes = 0
@@ -54,6 +56,7 @@ class Pool:
         self.responses: Recent[str, tuple[str, str]] = Recent(REMEMBERED_RESPONSES)  # Id to address and model.
         self.rewrites = Rewrites(rng)
         self.placement = Placement(self)
+        self._prefillers = Prefillers(self)
         self.queue = WaitQueue(self)
         self._observers = observers
         self._steered: Split | None = None
@@ -65,17 +68,19 @@ class Pool:
         self.settings = snapshot.settings
         self.rewrites.configure(self.settings.model_rewrites)
         factory = POLICIES[self.settings.traffic.algorithm]
-        was_empty = not self.endpoints
         self._replace_endpoints({spec.address: spec for spec in snapshot.endpoints})
         if not self._policy_is_fixed and factory is not self._policy_factory:
             self._policy_factory, self.policy = factory, factory(self)
+            for ticket in self.queue:
+                ticket.notes = None
+        self._prefillers.regroup()
         self.steer(self._steered)
-        self.queue.pool_changed(was_empty)
 
     def steer(self, split: Split | None) -> None:
         """Puts a rollout's weights in place of the configured split."""
-        self._steered = split
+        self._steered, was_empty = split, not self.placement.in_service
         self.placement.regroup(split or self.settings.traffic.split)
+        self.queue.pool_changed(was_empty)
 
     def _replace_endpoints(self, specs: dict[str, EndpointSpec]) -> None:
         for endpoint in list(self.endpoints.values()):
@@ -104,29 +109,23 @@ class Pool:
             ticket.hash_key = read_key(traffic.consistent_hash, ticket, self.rng)
         split_key = traffic.split and traffic.split.key and read_key(traffic.split.key, ticket, self.rng)
         ticket.caller_key = split_key or ticket.hash_key or request.session
-        self.rewrites.apply(ticket)
-        if ticket.rewrite_name is not None and (issued := self.responses.get(request.previous_response_id or "")):
-            ticket.model = issued[1]
+        issued = self.responses.get(request.previous_response_id) if request.previous_response_id else None
+        self.rewrites.apply(ticket, issued[1] if issued else None)
         ticket.blocks = request.prompt.blocks_for(ticket.model)
-        if ticket.priority < 0 and self.endpoints and not self.settings.queue.flow_control and is_saturated(self):
-            self.refuse(ticket, Refusal(Reason.SATURATED, f"Pool {self.name} is saturated, and sheds this priority."))
-        else:
-            self.queue.admit(ticket)
+        self.queue.admit(ticket)
 
     def grant(self, ticket: Ticket, choice: Choice) -> None:
-        prefill = self.placement.place_prefill(ticket, choice.ranked[0])
+        prefill = self._prefillers.choose(ticket, choice.ranked[0])
         lease = self.book(ticket, choice)
         if prefill:
             lease.prefill = self.book(ticket, prefill, shadow=True, is_prefill=True)
         ticket.decide(lease)
 
     def book(self, ticket: Ticket, choice: Choice, shadow: bool = False, is_prefill: bool = False) -> Lease:
-        lease = Lease(self, ticket, choice, choice.ranked[0], self.clock(), 0, shadow, is_prefill)
+        lease = Lease(self, ticket, choice, choice.ranked[0], self.clock(), choice.ranked, 0, shadow, is_prefill)
         self._take(lease)
         self.remember_draws(ticket)
-        self.policy.booked(lease)
-        for observer in self._observers:
-            observer.booked(lease)
+        self._tell(lambda observer: observer.booked(lease))
         return lease
 
     def remember_draws(self, ticket: Ticket) -> None:
@@ -139,18 +138,20 @@ class Pool:
         """Load and cache follow the endpoint that served. A proxy takes a fallback when the first choice fails."""
         chosen = lease.endpoint
         if served := self.endpoints.get(address):
-            if served in lease.choice.ranked or served in self.placement.offer(lease, len(self.endpoints)):
-                self.judge(chosen, Verdict.FAILED)
+            # A proxy that goes elsewhere of its own accord says nothing against the first choice.
+            for tried in lease.offered[: lease.offered.index(served)] if served in lease.offered else ():
+                self.judge(tried, Verdict.FAILED)
             self._give_back(lease)
             lease.endpoint, lease.ticket.side = served, self.placement.side_of(served)
             self.remember_draws(lease.ticket)
             self._take(lease)
-        for observer in (self.policy, *self._observers):
-            observer.moved(lease, chosen)
+        self._tell(lambda observer: observer.moved(lease, chosen))
 
     def judge(self, endpoint: Endpoint, verdict: Verdict) -> None:
-        now_s = self.clock()
-        endpoint.health.answered(verdict, now_s)
+        now_s, health = self.clock(), endpoint.health
+        health.answered(verdict, now_s)
+        if verdict is Verdict.CUT and health.cuts_alone(other.health for other in self.placement.in_service):
+            health.answered(Verdict.BUSY, now_s)
         self._review(endpoint, now_s)
 
     def first_token(self, lease: Lease) -> None:
@@ -159,16 +160,13 @@ class Pool:
         lease.endpoint.unscraped_leases.discard(lease)
         if lease.prefill:
             lease.prefill.release(Outcome())
-        self.policy.first_token(lease)
-        for observer in self._observers:
-            observer.first_token(lease)
+        self._tell(lambda observer: observer.first_token(lease))
         self.queue.poke()
 
     def issued(self, lease: Lease, response_id: str) -> None:
         lease.response_id = response_id
         self.responses.remember(response_id, (lease.endpoint.address, lease.ticket.model))
-        for observer in self._observers:
-            observer.issued(lease)
+        self._tell(lambda observer: observer.issued(lease))
 
     def release(self, lease: Lease) -> None:
         outcome = lease.outcome or Outcome()
@@ -177,22 +175,18 @@ class Pool:
         if lease.prefill:
             lease.prefill.release(Outcome())
         self.queue.poke()
-        self.policy.released(lease, outcome)
-        for observer in self._observers:
-            observer.released(lease, outcome)
+        self._tell(lambda observer: observer.released(lease, outcome))
         # The lease may be kept for an explanation; the prompt's chain need not be.
         if not lease.is_prefill:
             lease.ticket.blocks = lease.ticket.request.prompt.blocks = []
 
     def refuse(self, ticket: Ticket, refusal: Refusal) -> None:
-        for observer in (self.policy, *self._observers):
-            observer.refused(ticket, refusal)
+        self._tell(lambda observer: observer.refused(ticket, refusal))
         ticket.decide(refusal)
 
     def cancel(self, ticket: Ticket) -> None:
         self.queue.discard(ticket)
-        for observer in (self.policy, *self._observers):
-            observer.cancelled(ticket)
+        self._tell(lambda observer: observer.cancelled(ticket))
 
     def scraped(self, endpoint: Endpoint, load: Load) -> None:
         if endpoint not in self.index.caches:
@@ -203,8 +197,7 @@ class Pool:
             self.index.caches[endpoint].capacity_bytes = int(load.kv_cache_tokens * self.bytes_per_token)
         endpoint.scraped(load, self.clock())
         self.reached(endpoint, True)
-        for observer in (self.policy, *self._observers):
-            observer.scraped(self, endpoint)
+        self._tell(lambda observer: observer.scraped(self, endpoint))
         self.queue.poke()
 
     def reached(self, endpoint: Endpoint, reachable: bool) -> None:
@@ -219,12 +212,11 @@ class Pool:
         issued = self.responses.get(response_id)
         return self.endpoints.get(issued[0]) if issued else None
 
-    def is_at_limit(self) -> bool:
-        limit = self.settings.limits.max_concurrent_requests
-        return limit is not None and all(len(endpoint.leases) >= limit for endpoint in self.endpoints.values())
+    def _tell(self, event: Callable[[Observer], None]) -> None:
+        tell((self.policy, *self._observers), event)
 
     def _review(self, endpoint: Endpoint, now_s: float) -> None:
-        if (endpoint.health.set_aside or endpoint.health.busy_until_s > now_s) and endpoint in self.index.caches:
+        if (endpoint.health.set_aside or endpoint.health.is_busy(now_s)) and endpoint in self.index.caches:
             self.troubled.add(endpoint)
         else:
             self.troubled.discard(endpoint)
@@ -234,7 +226,8 @@ class Pool:
         size_bytes = ticket.request.prompt.size_bytes
         endpoint.leases[lease] = None
         endpoint.unscraped_leases.add(lease)
-        endpoint.health.booked(now_s)
+        if not lease.shadow and not ticket.request.bodyless:  # Neither would tell us how a probe went.
+            endpoint.health.booked(now_s)
         self.leased_requests += 1
         self.leased_bytes += size_bytes
         lease.cached_bytes = self.index.pin(lease)

@@ -95,7 +95,7 @@ class Quotas(Observer):
             self._accounts[name].own.tokens = min(tokens, balances.get(name, tokens))
 
     def admit(self, ticket: Ticket) -> Refusal | None:
-        if not (account := self._account(ticket)):
+        if ticket.request.bodyless or not (account := self._account(ticket)):
             return None
         if buckets := account.buckets(self._clock()):
             self._charge(ticket, buckets)

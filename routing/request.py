@@ -12,9 +12,11 @@ DEFAULT_TENANT = "default-flow"  # The Go EPP's name for it.
 @dataclass(slots=True)
 class Request:
     id: str = ""
+    path: str = ""
     model: str = ""
     prompt: Prompt = field(default_factory=lambda: Prompt([], 0))
     body_bytes: int = 0
+    bodyless: bool = False  # It lists, fetches or cancels. That takes no GPU, so no limit or quota keeps it out.
     streamed: bool = False
     max_output_tokens: int | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -41,11 +43,12 @@ class Usage:
 
 @dataclass(slots=True)
 class Outcome:
-    status: int | None = None  # None: the stream ended before any answer.
+    status: int | None = None  # That of the error event, if a stream had one. None: it ended before any answer.
     complete: bool = False
     usage: Usage = Usage()
     streamed_events: int = 0
     response_bytes: int = 0
+    generated_text: bool = True  # Not vectors, sound or pictures, whose size says nothing of tokens.
 
     @property
     def succeeded(self) -> bool:
@@ -56,7 +59,7 @@ class Outcome:
         """Reported, or else estimated: a token for each streamed event, or for every four bytes of a whole reply."""
         if self.usage.output_tokens is not None:
             return self.usage.output_tokens
-        return self.streamed_events or self.response_bytes // 4
+        return self.streamed_events or (self.response_bytes // 4 if self.generated_text else 0)
 
 
 class Reason(Enum):

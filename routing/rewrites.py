@@ -25,7 +25,7 @@ class Rewrites:
             for model in [match.model.value for match in rule.matches] or [_ANY_MODEL]:
                 self.rules.setdefault(model, (rule.name, weights))
 
-    def apply(self, ticket: Ticket) -> None:
+    def apply(self, ticket: Ticket, earlier_model: str | None) -> None:
         """An exact match comes before a catch-all, the first rule before later ones, and any rule before the header."""
         request = ticket.request
         ticket.model = request.model
@@ -33,6 +33,8 @@ class Rewrites:
             return
         if rule := self.rules.get(request.model) or self.rules.get(_ANY_MODEL):
             ticket.rewrite_name, weights = rule
-            ticket.model = self.draw.choose(ticket, weights) or request.model
+            # A chain of stored responses keeps its target, unless the client now asks for another model.
+            kept = earlier_model if earlier_model in weights else None
+            ticket.model = kept or self.draw.choose(ticket, weights) or request.model
         elif request.model_override:
             ticket.model = request.model_override

@@ -106,11 +106,19 @@ def begin(settings: Rollout, serving: Sequence[EndpointSpec]) -> State:
     return State(label, stable)
 
 
-def stopgap(settings: Rollout, serving: Sequence[EndpointSpec]) -> State:
-    """What to route by while the rollout cannot begin: one revision, so that the pool is not down meanwhile."""
+def stopgap(settings: Rollout, serving: Sequence[EndpointSpec], earlier: Split | None) -> Split:
+    """What to route by while the rollout cannot begin. Unless told which revision is stable, it moves no traffic."""
     label = revision_label(settings, serving)
     found = revisions(label, serving)
-    return State(label, max(sorted(found), key=lambda r: (r == settings.stable_revision, found[r]), default=""))
+    if settings.stable_revision is not None and settings.stable_revision in found:
+        return Split(label, {settings.stable_revision: 100})
+    if earlier and reaches(earlier, serving):
+        return earlier
+    return Split(label, {name: 100 * count / len(serving) for name, count in found.items()} or {"": 100})
+
+
+def reaches(split: Split, endpoints: Iterable[EndpointSpec]) -> bool:
+    return any(map(split.weights.get, revisions(split.label, endpoints)))
 
 
 def split_of(state: State, present: Collection[str]) -> Split:

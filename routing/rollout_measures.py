@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from routing.endpoint import Endpoint
@@ -18,6 +18,7 @@ KEPT_TIMINGS = 2000
 # seconds. A canary that finishes other requests may only have a cold cache, or a long answer to write.
 PATIENCE, PATIENCE_WHEN_NONE_FINISH = (5, 10.0), (2, 2.0)
 HUNG_TO_FAIL = 3
+CUT_TO_COUNT = 5
 # What stands for the stable revision's slowest first token and whole reply until enough have been seen.
 ASSUMED_SLOWEST_S = {True: 30.0, False: 300.0}
 
@@ -31,6 +32,8 @@ class Tally:
 
     served: int = 0
     errors: int = 0
+    cut: int = 0  # Replies that stopped midway, by the endpoint's doing or the client's.
+    rejected: int = 0  # As the client's fault.
     first_token_s: deque[float] = field(default_factory=_timings)
     per_token_s: deque[float] = field(default_factory=_timings)
     whole_s: deque[float] = field(default_factory=_timings)
@@ -60,7 +63,7 @@ class Measures(Observer):
 
     def moved(self, lease: Lease, chosen: Endpoint) -> None:
         # The proxy's retry hid this failure from the client.
-        retried = lease.endpoint is not chosen and lease.endpoint in lease.choice.ranked
+        retried = lease.endpoint is not chosen and lease.endpoint in lease.offered
         if retried and (tally := self._tally_of(lease, chosen)):
             tally.errors += 1
 
@@ -73,7 +76,7 @@ class Measures(Observer):
         elif outcome.succeeded:
             tally.served += 1
             tally.whole_s.append(now_s - lease.booked_at_s)
-            writing_from_s, tokens = lease.booked_at_s, outcome.output_tokens
+            writing_from_s, tokens = lease.booked_at_s, outcome.output_tokens or 1
             if lease.first_token_at_s is not None:
                 tally.first_token_s.append(lease.first_token_at_s - lease.booked_at_s)
                 writing_from_s, tokens = lease.first_token_at_s, tokens - 1
@@ -81,6 +84,9 @@ class Measures(Observer):
                 tally.per_token_s.append((now_s - writing_from_s) / tokens)
         elif status < 400:
             tally.abandoned.append(_waited(lease, now_s))
+            tally.cut += status > 0
+        else:
+            tally.rejected += 1
 
     def results(self, pool: Pool, analysis: Analysis) -> list[Result]:
         """One for each metric with a `measure`, and a failure of its own if the canary cannot serve at all."""
@@ -89,11 +95,15 @@ class Measures(Observer):
         if stable.served + stable.errors < analysis.min_requests:
             stable = self._earlier_stable
         hung = list(self._hung(endpoints, canary, stable, analysis.min_requests))
-        results = [_measure(m, canary, stable, hung, analysis.min_requests) for m in analysis.metrics if m.measure]
+        # Hung requests that were given up on may be among the cut ones.
+        judged = replace(canary, errors=canary.errors + max(0, _cut_by_canary(canary, stable) - len(hung)))
+        results = [_measure(m, judged, stable, hung, analysis.min_requests) for m in analysis.metrics if m.measure]
         if all(endpoint.health.set_aside for endpoint in endpoints):
             results.append(Result("availability", False, "every endpoint is set aside for failing, or gone"))
         elif len(hung) >= HUNG_TO_FAIL and not canary.served:
             results.append(Result("availability", False, f"{len(hung)} requests hung, and none finished"))
+        elif canary.rejected >= analysis.min_requests and not canary.served and stable.served > stable.rejected:
+            results.append(Result("availability", False, f"all {canary.rejected} requests were answered with 4xx"))
         return results
 
     def _hung(self, endpoints: list[Endpoint], canary: Tally, stable: Tally, enough: int) -> Iterator[Waited]:
@@ -112,12 +122,23 @@ class Measures(Observer):
         return endpoint.spec.labels.get(self._label, "")
 
     def _tally_of(self, lease: Lease, endpoint: Endpoint) -> Tally | None:
-        ours = lease.pool.name == self._pool_name and not lease.shadow
+        ours = lease.pool.name == self._pool_name and not lease.shadow and not lease.ticket.request.bodyless
         return self._tallies.get(self._revision_of(endpoint)) if ours else None
 
 
 def _enough_to_keep(tally: Tally) -> int:
     return min(tally.served, KEPT_TIMINGS)
+
+
+def _cut_by_canary(canary: Tally, stable: Tally) -> int:
+    """Clients leave both revisions alike, so these are the cuts beyond the stable one's share and beyond chance."""
+    replies, stable_replies = canary.served + canary.cut, stable.served + stable.cut
+    if not replies or not stable_replies:
+        return 0
+    share = (canary.cut + stable.cut) / (replies + stable_replies)
+    deviation = math.sqrt(replies * share * (1 - share) * (1 + replies / stable_replies))
+    excess = canary.cut - replies * stable.cut / stable_replies
+    return round(excess) if canary.cut >= CUT_TO_COUNT and excess > 3 * deviation else 0
 
 
 def _waited(lease: Lease, now_s: float) -> Waited:

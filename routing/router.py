@@ -5,7 +5,7 @@ from functools import partial
 from random import Random
 
 from routing.algorithms import PolicyFactory
-from routing.lease import Lease, Observer, Ticket
+from routing.lease import Lease, Observer, Ticket, tell
 from routing.pool import Pool, PoolSnapshot
 from routing.quotas import Quotas
 from routing.request import Reason, Refusal, Request
@@ -41,6 +41,7 @@ class Router:
             self.pools[name] = earlier.pop(name) if name in earlier else self._new_pool(snapshot.settings)
             self.pools[name].update(snapshot)
         for pool in earlier.values():
+            pool.update(PoolSnapshot(pool.settings, ()))
             pool.queue.flush(Refusal(Reason.NO_ENDPOINTS, f"Pool {pool.name} was removed."))
         self.quotas.configure(tenants)
         pools = list(self.pools.values())
@@ -57,8 +58,7 @@ class Router:
         ticket = Ticket(request, self.clock(), on_decided, pool, request.model)
         if pool is None:
             refusal = self._unroutable(request)
-            for observer in self.observers:
-                observer.refused(ticket, refusal)
+            tell(self.observers, lambda observer: observer.refused(ticket, refusal))
             ticket.decide(refusal)
         elif over_quota := self.quotas.admit(ticket):
             pool.refuse(ticket, over_quota)

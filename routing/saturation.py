@@ -7,15 +7,16 @@ if TYPE_CHECKING:
 
 
 def saturation(pool: "Pool") -> float:
-    limits, endpoints = pool.settings.queue.saturation, pool.endpoints.values()
+    limits, endpoints = pool.settings.queue.saturation, pool.placement.in_service
     if not endpoints:
         return 1.0
     if limits.concurrent_requests or limits.concurrent_tokens:
         requests = pool.leased_requests / (limits.concurrent_requests or float("inf"))
         tokens = pool.leased_bytes / pool.bytes_per_token / (limits.concurrent_tokens or float("inf"))
         return max(requests, tokens) / len(endpoints)
-    # Requests that the policy holds would otherwise stand in the engines' queues.
-    held = pool.queue.held_by_choice / len(endpoints)
+    # Requests that the policy holds would otherwise stand in the engines' queues. Under flow control they cannot
+    # count, or they would shut the gate on themselves.
+    held = 0 if pool.settings.queue.flow_control else pool.queue.held_by_choice / len(endpoints)
     now_s = pool.clock()
     # Endpoints with no fresh scrape are left out: a metrics outage must not stop traffic.
     fullness = [

@@ -6,7 +6,7 @@ never refused for it: when its time is up, the queue is full or the picker stops
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count, islice, zip_longest
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from routing.lease import Choice, Ticket
 from routing.request import Reason, Refusal
+from routing.saturation import is_saturated
 
 if TYPE_CHECKING:
     from routing.pool import Pool
@@ -32,6 +33,7 @@ class Wait(Enum):
     SLOT = "an endpoint below maxConcurrentRequests"
     SATURATED = "the pool to be less saturated"
     EMPTY_POOL = "an endpoint to exist"
+    SETTLING = "the proxy to learn of the pool's first endpoint"
 
 
 @dataclass(slots=True, order=True)
@@ -42,6 +44,7 @@ class _Waiter:
     tenant: str = field(compare=False)
     wait: Wait = field(compare=False)
     deadline_s: float = field(compare=False, default=0.0)
+    was_held: bool = field(compare=False, default=False)  # There was room for it once, and the policy chose to wait.
 
 
 @dataclass(slots=True)
@@ -72,14 +75,19 @@ class WaitQueue:
 
     def admit(self, ticket: Ticket) -> None:
         pool = self._pool
+        if ticket.priority < 0 and not pool.settings.queue.flow_control and self._is_saturated_for(ticket):
+            pool.refuse(ticket, Refusal(Reason.SATURATED, f"Pool {pool.name} is saturated, and sheds this priority."))
+            return
         may_wait = not pool.draining and (ticket.request.proxy_waits or pool.settings.queue.hold_buffered)
         if self._changed and len(self) > self.held_by_choice:
             self._dispatch()  # Room that has just come free belongs to those who waited for it.
         settling = may_wait and self._waiters and pool.clock() < self._settled_at_s
-        wait = Wait.EMPTY_POOL if settling else self._try(ticket, may_wait and pool.settings.queue.max_wait > 0)
+        wait = Wait.SETTLING if settling else self._try(ticket, may_wait and pool.settings.queue.max_wait > 0)
         if wait and may_wait and self._patience_s(wait):
             self._add(ticket, wait)
             self._trim(ticket.priority)
+            if wait is Wait.SLOT and not pool.settings.queue.flow_control:
+                self._trim_to_max_queue_size()
             self._ask_for_tick()
         elif wait:
             pool.refuse(ticket, self._refusal(wait))
@@ -96,10 +104,10 @@ class WaitQueue:
 
     def pool_changed(self, was_empty: bool) -> None:
         pool = self._pool
-        if self._waiters and was_empty != (not pool.endpoints):
+        if self._waiters and was_empty != (not pool.placement.in_service):
             self._settled_at_s = pool.clock() + SETTLE_S if was_empty else float("-inf")
             for waiter in self._waiters.values():
-                self._set_wait(waiter, Wait.SATURATED if was_empty else Wait.EMPTY_POOL)
+                self._set_wait(waiter, Wait.SETTLING if was_empty else Wait.EMPTY_POOL)
             self._ask_for_tick()
         self.poke()
 
@@ -121,19 +129,26 @@ class WaitQueue:
 
     def _try(self, ticket: Ticket, may_hold: bool) -> Wait | None:
         """Decides the ticket, or says what it would wait for."""
-        result = self._pool.placement.place(ticket, may_hold)
+        pool, waiter = self._pool, self._waiters.get(ticket)
+        is_due = pool.draining or (waiter and waiter.was_held and not may_hold)
+        if pool.settings.queue.flow_control and not is_due and self._is_saturated_for(ticket):
+            return Wait.SATURATED
+        result = pool.placement.place(ticket, may_hold)
         if isinstance(result, Wait):
             return result
-        if waiter := self._waiters.get(ticket):
+        if waiter:
             self._remove(waiter, served=True)
         if isinstance(result, Choice):
-            self._pool.grant(ticket, result)
+            pool.grant(ticket, result)
         else:
-            self._pool.refuse(ticket, result)
+            pool.refuse(ticket, result)
         return None
 
+    def _is_saturated_for(self, ticket: Ticket) -> bool:
+        return bool(self._pool.placement.in_service) and not ticket.request.bodyless and is_saturated(self._pool)
+
     def _dispatch(self) -> None:
-        now_s = self._pool.clock()
+        now_s, placement = self._pool.clock(), self._pool.placement
         if now_s < self._settled_at_s:
             return
         self._changed = False
@@ -149,7 +164,10 @@ class WaitQueue:
             # One held by choice keeps that promise even while there happens to be no room.
             if wait is Wait.CHOICE and waiter.wait is not Wait.CHOICE:
                 self._set_wait(waiter, wait)
-            if wait is not Wait.CHOICE and (wait is not Wait.SLOT or self._pool.is_at_limit()):
+            # Those behind may want another side or endpoint, if any has a slot.
+            if wait is not Wait.CHOICE and not (
+                wait is Wait.SLOT and any(map(placement.has_slot, placement.in_service))
+            ):
                 break
         else:
             self._changed = sent > 0 and looked_at == LOOKAHEAD
@@ -172,36 +190,24 @@ class WaitQueue:
 
     def _trim(self, priority: int) -> None:
         """Brings the queue back within its bounds after a request of this priority has joined."""
-        queue, limits = self._pool.settings.queue, self._pool.settings.limits
+        queue = self._pool.settings.queue
         bounds = {band.priority: band for band in queue.bands}
         if bound := bounds.get(priority) or bounds.get(None):
             max_requests, max_bytes = bound.max_requests or queue.max_requests, bound.max_bytes or queue.max_bytes
             while (band := self._bands.get(priority)) and (band.requests > max_requests or band.size_bytes > max_bytes):
-                self._push_out(self._last_of(band))
+                self._push_out(_last_in(band.lines.values()))
         while len(self) > queue.max_requests or self.size_bytes > queue.max_bytes:
-            self._push_out(self._last_of(self._bands[min(self._bands)]))
-        if self._waits_for_slots() and len(self) - self.held_by_choice > limits.max_queue_size * len(
-            self._pool.endpoints
-        ):
-            lines = (line for _, band in sorted(self._bands.items()) for line in self._longest_first(band))
-            self._push_out(next(w for line in lines for w in reversed(line) if w.wait is not Wait.CHOICE))
+            self._push_out(_last_in(self._bands[min(self._bands)].lines.values()))
 
-    def _waits_for_slots(self) -> bool:
-        settings = self._pool.settings
-        return bool(
-            settings.limits.max_concurrent_requests
-            and not settings.queue.flow_control
-            and self._pool.endpoints
-            and self._pool.clock() >= self._settled_at_s
-        )
-
-    @staticmethod
-    def _longest_first(band: _Band) -> list[list[_Waiter]]:
-        return sorted(band.lines.values(), key=lambda line: (len(line), line[-1].serial), reverse=True)
-
-    def _last_of(self, band: _Band) -> _Waiter:
-        """The tenant with most in line makes room for the others."""
-        return self._longest_first(band)[0][-1]
+    def _trim_to_max_queue_size(self) -> None:
+        room = self._pool.settings.limits.max_queue_size * len(self._pool.placement.in_service)
+        if len(self) - self.held_by_choice <= room:
+            return
+        for _, band in sorted(self._bands.items()):
+            lines = [[waiter for waiter in line if not waiter.was_held] for line in band.lines.values()]
+            if any(lines):
+                self._push_out(_last_in(filter(None, lines)))
+                return
 
     def _push_out(self, waiter: _Waiter) -> None:
         wait = self._try(waiter.ticket, may_hold=False) if waiter.wait is Wait.CHOICE else waiter.wait
@@ -213,7 +219,8 @@ class WaitQueue:
         if self._pool.draining:
             return Refusal(Reason.SHUTTING_DOWN, "The picker is shutting down. Try again.")
         if wait is Wait.EMPTY_POOL:
-            return Refusal(Reason.NO_ENDPOINTS, f"Pool {name} has no ready endpoint.", retry_after_s=10)
+            which = " that its selector admits and that has weight" if self._pool.endpoints else ""
+            return Refusal(Reason.NO_ENDPOINTS, f"Pool {name} has no ready endpoint{which}.", retry_after_s=10)
         if wait is Wait.SLOT:
             message = f"Pool {name} is at maxConcurrentRequests and cannot queue the request."
             return Refusal(Reason.SATURATED, message, status=limits.overflow_status_code)
@@ -241,6 +248,7 @@ class WaitQueue:
     def _set_wait(self, waiter: _Waiter, wait: Wait) -> None:
         self.held_by_choice += (wait is Wait.CHOICE) - (waiter.wait is Wait.CHOICE)
         waiter.wait = wait
+        waiter.was_held |= wait is Wait.CHOICE
         waiter.ticket.waited_for = waiter.ticket.waited_for or wait.value
         since_s = waiter.ticket.arrived_at_s if wait is Wait.CHOICE else self._pool.clock()
         waiter.deadline_s = since_s + self._patience_s(wait)
@@ -271,3 +279,8 @@ class WaitQueue:
     def _ask_for_tick(self) -> None:
         if self._waiters:
             self._pool.wake_at(min(self._next_pass_s(), self._deadlines[0][0]))
+
+
+def _last_in(lines: Iterable[list[_Waiter]]) -> _Waiter:
+    """The tenant with most in line makes room for the others."""
+    return max(lines, key=lambda line: (len(line), line[-1].serial))[-1]

@@ -91,15 +91,15 @@ def read_members(body: bytes) -> dict[str, Raw]:
 
 
 def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection[str] = ()) -> None:
-    """Fills in what the body tells. One that cannot be read tells nothing, and is routed on load."""
+    """Fills in what the body tells. One that cannot be read is routed on load."""
     request.body_bytes = len(body)
     if request.headers.get("content-type", "").startswith("multipart/"):
         request.model = form_model(request.headers["content-type"], body)
         return
-    crowded = len(body) > 3 * MAX_BRACES and body.count(b"{") > MAX_BRACES
+    unread = len(body) > 3 * MAX_BRACES and body.count(b"{") > MAX_BRACES
     try:
         try:
-            fields = _read_fields(body) if crowded else _read_body(body)
+            fields = _read_fields(body) if unread else _read_body(body)
         except msgspec.ValidationError:
             fields = _read_fields(body)  # Messages of a shape we do not know still come with a model.
         request.model = _text(fields.model) or ""
@@ -112,10 +112,12 @@ def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection
             members = read_members(body)
             found = {name: _value(members[name]) for name in wanted_fields if name in members}
             request.body_fields = {name: str(value) for name, value in found.items() if type(value) in (str, int)}
-        if api is not Api.OTHER and not crowded:
+        if api is not Api.OTHER and not unread:
             request.prompt = _prompt(fields)
     except UNREADABLE:
-        pass
+        unread = True
+    if unread and api is not Api.OTHER:  # The server may read what we did not, so it still counts as load and quota.
+        request.prompt = Prompt([], len(body))
 
 
 def _value(raw: Raw) -> object:

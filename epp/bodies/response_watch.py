@@ -20,6 +20,10 @@ _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,200})"')
 _FIRST_TOKEN = {Api.RESPONSES: b'.delta"', Api.MESSAGES: b'_delta"'}
 # The 503s of Envoy and agentgateway when they cannot reach the endpoint, and of another gateway that has none.
 _NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy upstream|"code":"no_endpoints"')
+# A stream has its 200 before the engine has done anything, so a failure comes as an event.
+_ERROR_EVENT = re.compile(rb'(?:^|\n)(?:data: ?\{"error"|event: ?(?:error|response\.failed)\r?\n)[^\n]*')
+_ERROR_STATUS = re.compile(rb'"code": ?([45]\d\d)\b')
+_NOT_TEXT = Api.EMBEDDINGS, Api.OTHER
 _decode_json_prefix = json.JSONDecoder().raw_decode
 
 
@@ -35,10 +39,6 @@ class ResponseWatch:
         self._tail = bytearray()
         self._size = self._lines = 0
         self._awaited = _FIRST_TOKEN.get(api, b"data:") if event_stream and status < 400 else None
-        if status == 429:
-            lease.answered(Verdict.BUSY)
-        elif status != 503:  # Whose 503 it is shows only in its body.
-            lease.answered(Verdict.FAILED if status >= 500 and status != 501 else Verdict.SERVED)
 
     def feed(self, chunk: bytes) -> None:
         tail = self._tail
@@ -51,22 +51,38 @@ class ResponseWatch:
             del tail[:-KEPT_BYTES]
 
     def finish(self, complete: bool) -> None:
-        if self._status == 503:
-            self._lease.answered(Verdict.FAILED if _NOBODY_THERE.search(self._head) else Verdict.BUSY)
-        events = self._lines // (3 if self._api in _FIRST_TOKEN else 2) if self._event_stream else 0
-        self._lease.release(Outcome(self._status, complete, self._usage(), events, self._size))
+        status, events, tail = self._status, 0, bytes(self._tail[-KEPT_BYTES:])
+        if self._event_stream:
+            events = self._lines // (3 if self._api in _FIRST_TOKEN else 2)
+            complete = complete or tail.endswith(b"[DONE]\n\n")  # Clients need not wait for what follows.
+            status = _streamed_error(tail) or status
+        if verdict := self._verdict(status, complete):
+            self._lease.answered(verdict)
+        # A stored response that is fetched again repeats its usage.
+        usage = Usage() if self._lease.ticket.request.bodyless else self._usage(tail)
+        self._lease.release(Outcome(status, complete, usage, events, self._size, self._api not in _NOT_TEXT))
+
+    def _verdict(self, status: int, complete: bool) -> Verdict | None:
+        if status < 400:
+            return Verdict.SERVED if complete else Verdict.CUT
+        if status == 429 or (status == 503 and not _NOBODY_THERE.search(self._head)):
+            return Verdict.BUSY
+        if status in (404, 501):
+            return Verdict.NOT_FOUND
+        return Verdict.FAILED if status >= 500 else None
 
     def _read_opening(self, chunk: bytes) -> None:
         self._head += chunk[: KEPT_BYTES - len(self._head)]
         if self._awaited and self._awaited in self._tail:
             self._awaited = None
-            self._lease.first_token()
+            if not _streamed_error(self._head):
+                self._lease.first_token()
         may_name_itself = self._api is Api.RESPONSES and self._status < 400 and self._lease.response_id is None
         if may_name_itself and (found := _RESPONSE_ID.search(self._head)):
             self._lease.issued(found[1].decode(errors="replace"))
 
-    def _usage(self) -> Usage:
-        usage = _last_usage(bytes(self._tail[-KEPT_BYTES:]))
+    def _usage(self, tail: bytes) -> Usage:
+        usage = _last_usage(tail)
         if self._api is not Api.MESSAGES:
             details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
             return Usage(
@@ -79,6 +95,14 @@ class ResponseWatch:
         fresh, cached = _count(inputs, "input_tokens"), _count(inputs, "cache_read_input_tokens")
         total = None if fresh is None else fresh + (cached or 0) + (_count(inputs, "cache_creation_input_tokens") or 0)
         return Usage(total, _count(usage, "output_tokens"), cached)
+
+
+def _streamed_error(events: bytes) -> int | None:
+    # The plain searches are many times quicker than the pattern, and nearly always enough.
+    if (b"error" not in events and b".failed" not in events) or not (event := _ERROR_EVENT.search(events)):
+        return None
+    status = _ERROR_STATUS.search(event[0])
+    return int(status[1]) if status else 500
 
 
 def _last_usage(text: bytes) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _REDACTED = b"[redacted]"
 _CREDENTIAL_HEADER = re.compile(r"authorization|api[-_]?key|token|secret")
 # Bodies carry credentials too, such as those for an MCP server. The value may have been cut by the size limit.
 _CREDENTIAL_NAME = re.compile(rb'"(?i:(?:x-)?api[-_]?key|authorization(?:_token)?|access_token|client_secret)"')
-_CREDENTIAL_FIELD = re.compile(rb'(%b\s*:\s*")(?:[^"\\]++|\\.)*+' % _CREDENTIAL_NAME.pattern)
+_VALUE = re.compile(rb'\s*:\s*"((?:[^"\\]++|\\.)*+)')
 # A search holds the interpreter's lock, and so the event loop, until it returns.
 _SEARCHED_BYTES = 2**16
 # Clients that need no key send one like EMPTY, which is also a word that prompts may hold.
@@ -34,9 +34,7 @@ def payload(
     truncated = len(content) > limit
     for secret in secrets:
         content = content.replace(secret, _REDACTED)
-    starts = range(0, len(content), _SEARCHED_BYTES)
-    if any(_CREDENTIAL_NAME.search(content, start, start + _SEARCHED_BYTES + 32) for start in starts):
-        content = _CREDENTIAL_FIELD.sub(rb"\1" + _REDACTED, content)
+    content = _without_credential_fields(content)
     if truncated:
         content = content[:limit]
     media_type = content_type.partition(";")[0].strip().lower()
@@ -46,3 +44,14 @@ def payload(
         if media_type in map(str.lower, types.csv_content_types):
             return Payload(content_type, mode, content.decode(), "CSV", truncated)
     return Payload(content_type, mode, base64.b64encode(content).decode(), "BASE64", truncated)
+
+
+def _without_credential_fields(content: bytes) -> bytes:
+    pieces: list[bytes] = []
+    kept_to = 0
+    for start in range(0, len(content), _SEARCHED_BYTES):
+        for name in _CREDENTIAL_NAME.finditer(content, start, start + _SEARCHED_BYTES + 32):
+            if name.start() >= kept_to and (value := _VALUE.match(content, name.end())):
+                pieces += content[kept_to : value.start(1)], _REDACTED
+                kept_to = value.end()
+    return b"".join([*pieces, content[kept_to:]])

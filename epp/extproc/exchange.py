@@ -3,6 +3,7 @@
 It decides once and finishes once. However the stream ends, `close` cancels the wait or releases the lease.
 """
 
+import logging
 from enum import Enum, auto
 
 from google.protobuf.message import DecodeError
@@ -19,7 +20,7 @@ from epp.extproc.local_replies import LocalReply, error, header_safe, refused
 from epp.extproc.relay import Relay
 from epp.keys import INVALID_KEY, KEY_HEADERS, ApiKey
 from routing.lease import Lease, Ticket
-from routing.request import Refusal, Request
+from routing.request import Outcome, Refusal, Request
 
 GATEWAY_FALLBACKS = 2
 SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
@@ -32,6 +33,9 @@ _UNSUPPORTED_MODE = error(
 _OUT_OF_BUFFER = error(
     503, "buffer_full", "The picker holds limits.maxBufferedBytes of request bodies. Try again.", ("retry-after", "1")
 )
+_OWN_FAULT = error(500, "picker_fault", "A fault in the picker; see its log.")
+
+log = logging.getLogger(__name__)
 
 
 class ProtocolError(Exception):
@@ -108,18 +112,18 @@ class Exchange:
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
         headers = names.read_headers(message.request_headers)
-        path = names.path_of(headers)
-        self._api = api_of(path)
-        self._request = names.request_from(headers)
-        self._request.subset = names.subset_hint(message)
-        self._request.source_address = names.reported_source(message) or self._request.source_address
+        request = self._request = names.request_from(headers)
+        request.bodyless = message.request_headers.end_of_stream
+        request.subset = names.subset_hint(message)
+        request.source_address = names.reported_source(message) or request.source_address
+        self._api = api_of(request.path)
         self._key = context.keyring.find(headers) if context.keyring else None
         declared_bytes = headers.get("content-length", "")
         if context.keyring and not self._key:
             self._answer(INVALID_KEY)
-        elif context.list_models and path == "/v1/models" and headers.get(":method") == "GET":
+        elif context.list_models and request.path == "/v1/models" and headers.get(":method") == "GET":
             self._answer(context.list_models(self._key))
-        elif message.request_headers.end_of_stream or self._request_mode == NONE:
+        elif request.bodyless or self._request_mode == NONE:
             self._route("request_headers")
         elif declared_bytes.isdecimal() and float(declared_bytes) > context.config.limits.max_body_bytes:
             self._answer(self._too_large())
@@ -186,10 +190,16 @@ class Exchange:
             self._finish()
             return
         self._state = _State.ROUTED
-        body = self._take_body()
-        self._relay = Relay(self._context, self._stream, decision, self._api, self._response_mode, body)
-        rewritten = with_model(body, decision.ticket.model) if decision.ticket.model != self._request.model else body
-        self._forward(decision, rewritten, changed=rewritten is not body)
+        body, model = self._take_body(), decision.ticket.model
+        try:
+            self._relay = Relay(self._context, self._stream, decision, self._api, self._response_mode, body)
+            rewritten = with_model(body, model) if model != self._request.model else body
+            self._forward(decision, rewritten, changed=rewritten is not body)
+        except Exception:  # After a wait, the caller is the queue's timer or another stream, and neither may fail.
+            log.exception("Could not forward a request")
+            decision.release(Outcome(_OWN_FAULT.status))
+            self._stream.send(replies.immediate(_OWN_FAULT))
+            self._finish()
 
     def _forward(self, lease: Lease, body: bytes, changed: bool) -> None:
         send, ended_by = self._stream.send, self._ended_by
@@ -197,7 +207,7 @@ class Exchange:
         fallbacks = self._context.config.fallbacks
         if fallbacks is None:
             fallbacks = GATEWAY_FALLBACKS if self._context.gateway else 0
-        offered = lease.pool.placement.offer(lease, 1 + fallbacks)
+        offered = lease.offer(1 + fallbacks)
         destination = ",".join([endpoint.address for endpoint in offered])
         headers = self._own_headers(lease)
         if len(offered) > 1:

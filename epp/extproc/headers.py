@@ -47,15 +47,16 @@ def path_of(headers: dict[str, str]) -> str:
 
 
 def request_from(headers: dict[str, str]) -> Request:
-    get = headers.get
+    get, path = headers.get, path_of(headers)
     # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
     source = get("x-forwarded-for", "").rpartition(",")[2].strip()
     return Request(
         id=get(REQUEST_ID) or str(uuid.uuid4()),
+        path=path,
         headers=headers,
         source_address=source or None,
         session=get("x-session-id") or None,
-        previous_response_id=stored_response_id(path_of(headers)),
+        previous_response_id=stored_response_id(path),
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
         tenant=(get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
         objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),

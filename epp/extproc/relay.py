@@ -7,10 +7,12 @@ from epp.extproc import headers as names
 from epp.extproc import replies
 from epp.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
 from epp.extproc.context import Context, Stream
-from epp.extproc.ext_proc_pb2 import BUFFERED, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
+from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
 from epp.extproc.local_replies import header_safe
 from routing.lease import Lease
 from routing.request import Outcome
+
+_ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
 
 
 class Relay:
@@ -41,7 +43,7 @@ class Relay:
         if kind == "response_headers":
             self._on_headers(message)
         elif kind == "response_body":
-            last = message.response_body.end_of_stream or self._mode == BUFFERED
+            last = message.response_body.end_of_stream or self._mode in _ONE_PIECE
             self._on_body(message.response_body.body, last, carries_end=last)
         else:
             if self._mode == FULL_DUPLEX_STREAMED:
@@ -90,16 +92,16 @@ class Relay:
     def _on_body(self, chunk: bytes, last: bool, carries_end: bool) -> None:
         if self._watch:
             self._watch.feed(chunk)
-        if self._restorer:
-            chunk = self._restorer.feed(chunk, last)
+        restored = self._restorer.feed(chunk, last) if self._restorer else chunk
         if self._tap:
-            self._tap.feed(chunk)
+            self._tap.feed(restored)
         if self._mode == FULL_DUPLEX_STREAMED:
-            for reply in streamed_replies(RESPONSE_BODY_REPLY, chunk, carries_end):
+            for reply in streamed_replies(RESPONSE_BODY_REPLY, restored, carries_end):
                 self._send(reply)
-        elif self._restorer:
-            resized = self._mode == BUFFERED and self._declares_length
-            self._send(replies.proceed("response_body", [("content-length", str(len(chunk)))] * resized, body=chunk))
+        elif restored != chunk:
+            resized = self._mode in _ONE_PIECE and self._declares_length
+            length = [("content-length", str(len(restored)))] if resized else []
+            self._send(replies.proceed("response_body", length, body=restored))
         else:
             self._send(replies.UNCHANGED["response_body"])
         if last:

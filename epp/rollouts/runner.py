@@ -18,6 +18,7 @@ from routing.pool import Pool
 from routing.rollout import NotAllowed, Run, State
 from routing.rollout_measures import Measures
 from routing.rollout_settings import Canary, Rollout
+from routing.settings import Split
 
 TICK_S = 1.0
 SAVE_ATTEMPTS = 5
@@ -28,7 +29,15 @@ log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, name: str, settings: Rollout, store: StateStore, serving: Sequence[EndpointSpec]) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: Rollout,
+        store: StateStore,
+        serving: Sequence[EndpointSpec],
+        split: Split | None = None,
+    ) -> None:
+        """`serving` and `split` are the pool's from before the rollout."""
         self.name = name
         self.settings = settings
         self.state: State | None = None
@@ -37,6 +46,7 @@ class Runner:
         self.pool: Pool | None = None  # The router makes it after the state is first loaded.
         self._saved = SavedState(store)
         self._serving = self._endpoints = serving  # Those from before the rollout, and those of now.
+        self._earlier_split = split
         self._changing = asyncio.Lock()
         self._started_at_s = time.monotonic()
         self._sampled_at_s = float("-inf")
@@ -49,17 +59,21 @@ class Runner:
     def expect(self, settings: Rollout, endpoints: Sequence[EndpointSpec]) -> None:
         """Hears of a change before the router does."""
         self.settings, self._endpoints = settings, endpoints
-        before = rollout.stopgap(settings, self._serving)
-        if not self._serving or before.stable not in rollout.revisions(before.label, endpoints):
+        if not self._serving or not rollout.reaches(self._stopgap(), endpoints):
             self._serving = endpoints
         self.steer()
 
     def steer(self) -> None:
-        state = self.state or rollout.stopgap(self.settings, self._serving)
-        if self.pool:
-            present = rollout.revisions(state.label, (endpoint.spec for endpoint in self.pool.endpoints.values()))
-            if (split := rollout.split_of(state, present)) != self.pool.placement.split:
-                self.pool.steer(split)
+        if not (pool := self.pool):
+            return
+        if self.state:
+            present = rollout.revisions(self.state.label, (endpoint.spec for endpoint in pool.endpoints.values()))
+        split = rollout.split_of(self.state, present) if self.state else self._stopgap()
+        if split != pool.placement.split:
+            pool.steer(split)
+
+    def _stopgap(self) -> Split:
+        return rollout.stopgap(self.settings, self._serving, self._earlier_split)
 
     def present(self, state: State) -> Counter[str]:
         return rollout.revisions(state.label, self._endpoints)

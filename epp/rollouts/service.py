@@ -88,7 +88,9 @@ class Rollouts:
                 continue
             pool = self._router.pools.get(name)
             serving = [endpoint.spec for endpoint in pool.endpoints.values()] if pool else []
-            runner = Runner(name, settings, self._open_store(config_of(snapshot)), serving)
+            runner = Runner(
+                name, settings, self._open_store(config_of(snapshot)), serving, pool.placement.split if pool else None
+            )
             runner.expect(settings, snapshot.endpoints)
             await runner.attempt(lambda state: state)
             if runner.problem and self._must_stop_for(snapshot):

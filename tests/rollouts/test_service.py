@@ -100,6 +100,13 @@ async def test_a_reload_that_brings_a_rollout_with_no_store_keeps_the_revision_t
             await asyncio.sleep(0.01)
 
 
+@pytest.mark.parametrize(("weights", "serving"), [({"v1": 1, "v2": 0}, {"v1"}), (None, {"v1", "v2"})])
+async def test_a_rollout_that_cannot_tell_the_stable_revision_moves_no_traffic(tmp_path, weights, serving):
+    traffic = {"split": {"label": "revision", "weights": weights}} if weights else {}
+    async with started(tmp_path, config("v1", "v2", "v2", traffic=traffic)) as picker:
+        assert await picker.reload(config("v1", "v2", "v2", "v3", rollout=HELD)) == serving
+
+
 @pytest.mark.parametrize(
     ("command", "status", "complaint"),
     [

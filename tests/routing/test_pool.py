@@ -1,3 +1,4 @@
+import logging
 import random
 from collections import Counter
 
@@ -5,6 +6,7 @@ import pytest
 
 from routing.health import Verdict
 from routing.lease import Lease
+from routing.policy import Policy
 from routing.request import Outcome, Reason
 from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
@@ -148,6 +150,98 @@ def test_a_busy_answer_lowers_preference_briefly():
     assert fleet.shares([chat()] * 4) == {address(1): 4}
     fleet.advance(1)
     assert fleet.shares([chat()] * 4) == {address(0): 2, address(1): 2}
+
+
+def tries_of_a_black_hole(verdict, algorithm, **settings):
+    """Of 600 requests in ten minutes, those sent to an idle endpoint that always answers so, beside a loaded one."""
+    fleet, tries = Fleet(2, traffic={"algorithm": algorithm, **settings}), 0
+    for seed in range(600):
+        fleet.scrape(0)
+        fleet.scrape(1, running=5)
+        lease = fleet.lease(chat(text(seed, 300), headers={"x-user": str(seed)}))
+        tries += (is_hole := lease.endpoint is fleet.endpoint(0))
+        lease.answered(verdict if is_hole else Verdict.SERVED)
+        lease.release(Outcome(503, True) if is_hole else OK)
+        fleet.advance(1)
+    return tries
+
+
+@pytest.mark.parametrize("verdict", [Verdict.FAILED, Verdict.BUSY, Verdict.NOT_FOUND, Verdict.CUT])
+@pytest.mark.parametrize("algorithm", ["RoundRobin", "ConsistentHash", *LOAD_AWARE])
+def test_an_endpoint_that_serves_nothing_gets_only_a_trickle(verdict, algorithm):
+    hashing = {"consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}}
+    assert 10 < tries_of_a_black_hole(verdict, algorithm, **(hashing if algorithm == "ConsistentHash" else {})) < 50
+
+
+def test_an_endpoint_that_was_long_busy_is_back_a_second_after_it_serves():
+    fleet = Fleet(2, traffic={"algorithm": "RoundRobin"})
+    for _ in range(10):
+        fleet.advance(30)
+        fleet.pool.judge(fleet.endpoint(0), Verdict.BUSY)
+    fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
+    fleet.advance(1)
+    assert len(fleet.shares([chat()] * 4)) == 2
+
+
+def test_a_404_counts_only_against_its_own_model_and_path():
+    fleet = Fleet(2, traffic={"algorithm": "RoundRobin"})
+    for request in chat(model="lora", path="/a"), chat(previous_response_id="gone"), chat(model=""):
+        request.subset = frozenset([address(0)])
+        fleet.serve(request).answered(Verdict.NOT_FOUND)
+    assert fleet.shares([chat(model="lora", path="/a")] * 4) == {address(1): 4}
+    for request in chat(model="lora", path="/b"), chat(path="/a"), chat(), chat(model=""):
+        assert len(fleet.shares([request] * 4)) == 2
+
+
+@pytest.mark.parametrize("share_that_leaves", [0.2, 1])
+def test_clients_that_leave_set_no_endpoint_aside(share_that_leaves):
+    fleet, rng = Fleet(4), random.Random(1)
+    for _ in range(1000):
+        fleet.serve().answered(Verdict.CUT if rng.random() < share_that_leaves else Verdict.SERVED)
+        assert not fleet.pool.troubled
+
+
+def test_listing_models_neither_clears_failures_nor_uses_up_a_probe():
+    fleet = Fleet(1)
+    fail(fleet, 0)
+    fleet.advance(1)
+    fleet.serve(chat(bodyless=True)).answered(Verdict.SERVED)
+    assert fleet.endpoint(0).health.set_aside
+    assert fleet.endpoint(0).health.accepts(fleet.now)
+
+
+@pytest.mark.parametrize(("offered", "blamed"), [(1, []), (2, []), (3, [0, 1])])
+def test_only_endpoints_that_the_proxy_was_told_to_try_first_are_blamed(offered, blamed):
+    fleet = Fleet(4)
+    for lease in [fleet.lease(chat(subset=frozenset([address(0)]))) for _ in range(3)]:
+        lease.choice.ranked = [fleet.endpoint(number) for number in range(4)]
+        lease.offer(offered)
+        lease.served_by(address(2))
+    assert [number for number in range(4) if fleet.endpoint(number).health.set_aside] == blamed
+
+
+class Broken(Policy):
+    def fail(self, *details):
+        raise RuntimeError
+
+    choose = booked = moved = first_token = issued = released = refused = cancelled = scraped = fail
+
+
+def test_a_fault_in_an_observer_or_the_policy_strands_nothing(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("routing"), "handlers", [])
+    fleet = Fleet(2, [{"name": "*", "nominal": 9}], Broken, limits={"maxConcurrentRequests": 1, "maxQueueSize": 1})
+    fleet.router.observers.insert(0, Broken(fleet.pool))
+    first, second, waits, leaves, refused = (fleet.send() for _ in range(5))
+    leaves.ticket.cancel()
+    first.decision.first_token()
+    first.decision.release(OK)
+    fleet.scrape(0)
+    fleet.advance(1)
+    second.decision.release(OK)
+    waits.decision.release(Outcome(200, True, streamed_events=100))
+    assert (refused.decision.reason, fleet.pool.leased_requests) == (Reason.SATURATED, 0)
+    assert fleet.send().decision.reason is Reason.QUOTA_EXCEEDED
+    assert "Broken failed" in caplog.text
 
 
 def test_setting_aside_never_empties_the_pool():

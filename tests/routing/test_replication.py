@@ -1,9 +1,10 @@
 import msgspec
 import pytest
 
+from routing.health import Verdict
 from routing.replication import Batch, Replication
 from routing.request import Outcome, Reason, Usage
-from tests.support.routing import OK, Fleet, chat, text
+from tests.support.routing import OK, Fleet, address, chat, text
 
 
 class Replica(Fleet):
@@ -79,3 +80,12 @@ def test_a_new_replica_catches_up(a, b):
     exchange(a, b)
     assert b.pool.leased_requests == 1
     assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
+
+
+def test_another_replicas_requests_do_not_use_up_our_probe(a, b):
+    for _ in range(3):
+        b.pool.judge(b.endpoint(0), Verdict.FAILED)
+    b.advance(1)
+    a.serve(chat(subset=frozenset([address(0)])))
+    exchange(a, b)
+    assert b.endpoint(0).health.accepts(b.now)

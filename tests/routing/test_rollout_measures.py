@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 
 from routing.health import Verdict
@@ -84,11 +86,24 @@ def test_one_error_is_not_infinitely_worse_than_none(fleet):
 def test_client_errors_and_clients_that_leave_are_not_the_canarys_fault(fleet):
     fleet.answer(CANARY)
     fleet.answer(CANARY, status=400)
-    for outcome in [Outcome(), Outcome(200)] * 20:
-        lease = fleet.open(CANARY)
+    for number, outcome in product([STABLE, CANARY], [Outcome(), Outcome(200)] * 20):
+        lease = fleet.open(number)
         fleet.advance(0.2)
         lease.release(outcome)
     assert fleet.judge() == {"errors": (True, 0)}
+
+
+def test_replies_cut_beyond_the_stable_revisions_share_are_errors(fleet):
+    for number, whole, cut in (STABLE, 70, 10), (CANARY, 50, 50):
+        fleet.answer(number, whole)
+        for _ in range(cut):
+            fleet.open(number).release(Outcome(200))
+    assert fleet.judge() == {"errors": (False, round(40 / 90, 3))}
+
+
+def test_a_canary_that_rejects_all_that_the_stable_revision_serves_fails(fleet):
+    fleet.answer(CANARY, status=404)
+    assert fleet.judge()["availability"][0] is False
 
 
 @pytest.mark.parametrize("clients_give_up", [True, False])
@@ -123,7 +138,7 @@ def test_a_canary_whose_endpoints_are_all_set_aside_fails_with_few_requests(flee
 def test_a_failure_that_the_proxy_retried_elsewhere_counts(fleet):
     for _ in range(20):
         lease = fleet.open(CANARY)
-        lease.choice.ranked = [fleet.endpoint(1), fleet.endpoint(2)]
+        lease.offered = [fleet.endpoint(1), fleet.endpoint(2)]
         lease.served_by(address(2))
         lease.release(Outcome(200, True))
     assert fleet.judge() == {"errors": (False, 0.5)}

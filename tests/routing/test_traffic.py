@@ -253,7 +253,19 @@ def test_a_follow_up_goes_to_the_endpoint_that_issued_its_response():
 def test_a_request_that_another_side_served_counts_for_that_side():
     fleet = Fleet(revisions(v1=1, v2=1), traffic=split(v1=1, v2=1))
     lease = fleet.lease(chat(text(1)))
-    [_, spare] = fleet.pool.placement.offer(lease, 2)
+    [_, spare] = lease.offer(2)
     lease.served_by(spare.address)
     assert lease.ticket.side == spare.spec.labels["revision"]
     assert fleet.serve(chat(text(1) + b"next", len(text(1)))).endpoint is spare
+
+
+def test_a_chain_of_responses_keeps_its_rewrite_target_but_may_change_its_model():
+    rules = [
+        {"matches": [{"model": {"value": name}}], "targets": [{"modelRewrite": f"{name}-{n}"} for n in (1, 2)]}
+        for name in ("small", "large")
+    ]
+    fleet = Fleet(modelRewrites=rules)
+    (first := fleet.serve(chat(model="small"))).issued("resp_1")
+    for _ in range(10):
+        assert fleet.serve(chat(model="small", previous_response_id="resp_1")).ticket.model == first.ticket.model
+    assert fleet.serve(chat(model="large", previous_response_id="resp_1")).ticket.model.startswith("large")

@@ -1,9 +1,9 @@
 import pytest
 
 from routing.lease import Choice, Lease
-from routing.policy import Policy
+from routing.policy import Policy, RoundRobin
 from routing.request import Outcome, Reason, Usage
-from tests.support.routing import OK, Fleet, chat, text
+from tests.support.routing import OK, Fleet, chat, endpoints, text
 
 ROUND_ROBIN = {"algorithm": "RoundRobin"}
 
@@ -153,6 +153,78 @@ def test_shutdown_gives_a_retryable_refusal_where_there_is_no_endpoint():
 def test_nothing_is_held_under_a_proxys_message_timeout_unless_asked(asked):
     fleet = Fleet(1, policy=AlwaysHolds, queue={"holdBuffered": asked})
     assert (fleet.send(chat(proxy_waits=False)).decision is None) == asked
+
+
+def test_held_requests_do_not_shut_flow_controls_gate_on_themselves():
+    fleet = Fleet(1, policy=AlwaysHolds, queue={"flowControl": True})
+    fleet.scrape(0)
+    sent = [fleet.send() for _ in range(5)]
+    fleet.pool.policy = RoundRobin(fleet.pool)
+    fleet.advance(0.2)
+    assert all(isinstance(one.decision, Lease) for one in sent)
+
+
+@pytest.mark.parametrize("settings", [{"flowControl": True}, {}])
+def test_a_held_request_is_sent_on_though_the_pool_has_since_filled(settings):
+    fleet = Fleet(1, policy=AlwaysHolds, queue=settings)
+    sheddable = fleet.send(chat(priority=-1))
+    fleet.advance(45)
+    fleet.scrape(0, queued=50)
+    fleet.advance(6)
+    assert isinstance(sheddable.decision, Lease)
+
+
+def test_max_queue_size_turns_away_newcomers_and_not_those_that_were_held():
+    fleet = Fleet(1, policy=AlwaysHolds, limits={"maxConcurrentRequests": 1})
+    held = [fleet.send(chat(tenant="a")) for _ in range(3)]
+    fleet.advance(51)
+    assert fleet.send(chat(tenant="b")).decision.reason is Reason.SATURATED
+    assert [type(one.decision) for one in held] == [Lease, type(None), type(None)]
+
+
+IDLE_BESIDE = [
+    {"selector": [{"key": "role", "values": ["serves"]}]},
+    {"split": {"label": "role", "weights": {"serves": 1, "idle": 0}}},
+]
+
+
+@pytest.mark.parametrize("traffic", IDLE_BESIDE)
+def test_endpoints_that_take_no_requests_do_not_end_the_wait_for_one(traffic):
+    limits = {"maxConcurrentRequests": 9}
+    fleet = Fleet(0, traffic=traffic | ROUND_ROBIN, queue={"emptyPoolTimeout": "10m"}, limits=limits)
+    sent = [fleet.send()]
+    fleet.update(endpoints(1, role="idle"))
+    fleet.advance(300)
+    sent.append(fleet.send())
+    fleet.update(endpoints(1, role="idle") + endpoints(1, 1, role="serves"))
+    assert [one.decision for one in sent] == [None, None]
+    fleet.advance(2)
+    assert [one.decision.endpoint for one in sent] == [fleet.endpoint(1)] * 2
+
+
+@pytest.mark.parametrize("traffic", IDLE_BESIDE)
+def test_endpoints_that_take_no_requests_hide_no_saturation(traffic):
+    fleet = Fleet(endpoints(1, role="idle") + endpoints(1, 1, role="serves"), traffic=traffic)
+    fleet.scrape(0)
+    fleet.scrape(1, queued=6)
+    assert fleet.send(chat(priority=-1)).decision.reason is Reason.SATURATED
+
+
+def test_a_pool_that_is_removed_sends_no_waiting_request_to_its_endpoints():
+    fleet = Fleet(1, policy=AlwaysHolds)
+    held = fleet.send()
+    fleet.router.update([])
+    assert held.decision.reason is Reason.NO_ENDPOINTS
+
+
+@pytest.mark.parametrize("flow_control", [False, True])
+def test_a_request_to_list_or_cancel_passes_every_limit(flow_control):
+    limits, queue = {"maxConcurrentRequests": 1}, {"flowControl": flow_control}
+    fleet = Fleet(1, [{"name": "*", "nominal": 9}], AlwaysHolds, limits=limits, queue=queue)
+    fleet.lease(chat(text(1), proxy_waits=False)).issued("resp_1")
+    fleet.scrape(0, queued=50)
+    for stored in None, "resp_1":
+        fleet.lease(chat(bodyless=True, priority=-1, previous_response_id=stored))
 
 
 def spend(fleet, seconds, *tenants):

@@ -1,5 +1,6 @@
 """A router on a clock that the test moves."""
 
+import logging
 import random
 from collections import Counter
 
@@ -13,6 +14,16 @@ from routing.schema import from_plain
 from routing.settings import PoolSettings, Tenant
 
 OK = Outcome(200, complete=True)
+
+
+class _Reraise(logging.Handler):
+    """Routing logs a fault in a policy or an observer, and goes on. A test must not."""
+
+    def emit(self, record):
+        raise record.exc_info[1]
+
+
+logging.getLogger("routing").addHandler(_Reraise(logging.ERROR))
 
 
 def address(number):

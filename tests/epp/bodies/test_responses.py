@@ -13,12 +13,12 @@ from tests.support.routing import Fleet
 SERVED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def watch(pieces, api=Api.CHAT, status=200, stream=True, fleet=None):
+def watch(pieces, api=Api.CHAT, status=200, stream=True, fleet=None, complete=True):
     lease = (fleet or Fleet(1)).lease()
     watcher = ResponseWatch(lease, api, status, stream)
     for piece in pieces:
         watcher.feed(piece)
-    watcher.finish(complete=True)
+    watcher.finish(complete)
     return lease
 
 
@@ -92,6 +92,34 @@ def test_only_evidence_of_a_broken_endpoint_sets_it_aside(status, body, set_asid
     for _ in range(5):
         watch([body], status=status, stream=False, fleet=fleet)
     assert fleet.endpoint(0).health.set_aside == set_aside
+
+
+@pytest.mark.parametrize(
+    ("api", "event", "status"),
+    [
+        (Api.CHAT, b'data: {"error": {"message": "EngineDeadError", "code": 500}}\n\ndata: [DONE]', 500),
+        (Api.CHAT, b'data: {"error":{"code":400,"message":"too long"}}', 400),
+        (Api.MESSAGES, b'event: error\ndata: {"type":"error","error":{"type":"api_error"}}', 500),
+        (Api.RESPONSES, b'event: response.failed\ndata: {"type":"response.failed"}', 500),
+        (Api.CHAT, b'data: {"content":"\\ndata: {\\"error\\": 1}", "error": null}', 200),
+    ],
+)
+@pytest.mark.parametrize("before", [b"", b"data: {}\n\n" * 999])
+def test_an_error_event_counts_as_its_status_though_the_stream_began_with_200(api, event, status, before):
+    fleet = Fleet(1)
+    leases = [watch([before, event + b"\n\n"], api, fleet=fleet) for _ in range(3)]
+    assert (leases[0].outcome.status, fleet.endpoint(0).health.set_aside) == (status, status == 500)
+    assert before or (leases[0].first_token_at_s is None) == (status != 200)
+
+
+def test_a_client_that_leaves_on_the_last_event_was_served():
+    assert watch([b"data: {}\n\n", b"data: [DONE]\n\n"], complete=False).outcome.succeeded
+    assert not watch([b"data: {}\n\n"], complete=False).outcome.succeeded
+
+
+@pytest.mark.parametrize(("api", "tokens"), [(Api.CHAT, 10_000), (Api.EMBEDDINGS, 0), (Api.OTHER, 0)])
+def test_only_text_is_estimated_in_tokens(api, tokens):
+    assert watch([b"0.1," * 10_000], api, stream=False).outcome.output_tokens == tokens
 
 
 def test_a_rewrite_changes_only_the_top_level_value():

@@ -257,6 +257,31 @@ def test_a_rewrite_changes_the_model_and_the_length_and_the_client_sees_its_own_
     assert body_of(replies, "response_body") == b'{"model":"llama"}'
 
 
+@pytest.mark.parametrize("mode", [Mode.BUFFERED, Mode.BUFFERED_PARTIAL])
+def test_restoring_a_name_holds_nothing_back_where_no_more_of_the_reply_will_come(mode):
+    call = Desk(modelRewrites=TO_V2).post(mode=Mode.BUFFERED, response_mode=mode)
+    replies = call.say(response_headers(200, "application/json"), response_body(b'{"model":"llama-v2","text":"cu'))
+    assert replies[-1].body is None
+
+
+def test_a_stored_response_that_is_fetched_again_is_not_counted_again():
+    desk = Desk()
+    call = desk.open(request_headers("/v1/responses/resp_1", end=True))
+    call.say(response_headers(200, "application/json"), response_body(b'{"usage":{"output_tokens":9}}', True))
+    assert (desk.leases[0].outcome.succeeded, desk.leases[0].outcome.output_tokens) == (True, 0)
+
+
+def test_a_fault_in_forwarding_a_request_that_waited_fails_only_that_one():
+    desk = Desk(1, limits={"maxConcurrentRequests": 1, "maxQueueSize": 2})
+    _, unlucky, behind = (desk.post() for _ in range(3))
+    desk.context.open_tap = lambda lease, body: 1 / 0 if len(desk.leases) == 2 else None
+    desk.leases[0].release(OK)
+    desk.fleet.advance(0.2)
+    assert (unlucky.replies[0].status, unlucky.finished) == (500, True)
+    assert behind.replies[0].destination
+    assert desk.fleet.pool.leased_requests == 1
+
+
 def test_the_conformance_headers_are_off_by_default():
     def answer(desk):
         call = desk.post(headers={"test-epp-endpoint-selection": f"192.0.2.1,{address(5)}"})

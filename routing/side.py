@@ -1,0 +1,49 @@
+"""A group of endpoints that a request is placed within: one side of a split, the prefillers, or the whole pool."""
+
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from routing.endpoint import Endpoint
+from routing.hashing import HashRings
+from routing.lease import Choice, Ticket
+
+if TYPE_CHECKING:
+    from routing.pool import Pool
+
+SHORTLIST_HOLDERS = 8
+SHORTLIST_SAMPLE = 24
+# A key keeps its endpoint up to this many requests above the load bound, or a quiet pool would spill at the second.
+HASH_HEADROOM_REQUESTS = 8
+HASH_FALLBACKS = 3
+
+
+class Side:
+    """`candidates` are always some of its own endpoints."""
+
+    def __init__(self, endpoints: list[Endpoint]) -> None:
+        self.endpoints = endpoints
+        self._members = set(endpoints)
+        self._rings = HashRings(endpoints)
+        self._leases = [endpoint.leases for endpoint in endpoints]
+
+    def hashed(self, key: str, candidates: list[Endpoint], load_factor: float) -> Choice:
+        walk = self._rings.walk(key)
+        if len(candidates) < len(self.endpoints):
+            walk = filter(set(candidates).__contains__, walk)
+        ranked = list(islice(walk, HASH_FALLBACKS))
+        if len(ranked[0].leases) >= HASH_HEADROOM_REQUESTS:
+            bound = load_factor * sum(map(len, self._leases)) / len(self._leases) + HASH_HEADROOM_REQUESTS
+            if len(ranked[0].leases) >= bound:
+                everyone = ranked + list(walk)
+                ranked = [e for e in everyone if len(e.leases) < bound][:HASH_FALLBACKS] or ranked
+                return Choice(ranked, "ConsistentHash, spilled", ("requests",), [(len(e.leases),) for e in ranked])
+        return Choice(ranked, "ConsistentHash")
+
+    def shortlist(self, pool: "Pool", ticket: Ticket, candidates: list[Endpoint]) -> list[Endpoint]:
+        """Of many candidates, the prompt's best holders and a random sample."""
+        if len(candidates) <= SHORTLIST_HOLDERS + SHORTLIST_SAMPLE:
+            return candidates
+        eligible = self._members if len(candidates) == len(self.endpoints) else set(candidates)
+        holders = filter(eligible.__contains__, pool.index.best_holders(ticket.blocks))
+        sample = pool.rng.choices(candidates, k=SHORTLIST_SAMPLE)
+        return list(dict.fromkeys([*islice(holders, SHORTLIST_HOLDERS), *sample]))
