@@ -145,6 +145,19 @@ def _refuse_other_paths() -> Json:
     return _answer({"prefix": "/", "headers": none_of_them}, refusal.status, refusal.body)
 
 
+def _unless_headers_overflowed(ext_proc: Json) -> Json:
+    """Envoy closes the connection right after its 431, which is lost if it must first go to the picker and back."""
+    status = {
+        "name": "status",
+        "typed_config": typed("type.matcher.v3.HttpResponseHeaderMatchInput", header_name=":status"),
+    }
+    skip = {"action": extension("skip", "filters.common.matcher.action.v3.SkipFilter")}
+    matcher = {"matcher_tree": {"input": status, "exact_match_map": {"map": {"431": skip}}}}
+    return extension(
+        EXT_PROC, "common.matching.v3.ExtensionWithMatcher", extension_config=ext_proc, xds_matcher=matcher
+    )
+
+
 @dataclass(frozen=True, slots=True)
 class Listener:
     host: str
@@ -201,7 +214,7 @@ class Listener:
             early_header_mutation_extensions=[stripped],
             route_config={"virtual_hosts": [host]},
             http_filters=[
-                self._ext_proc(),
+                _unless_headers_overflowed(self._ext_proc()),
                 extension("router", "filters.http.router.v3.Router", suppress_envoy_headers=True),
             ],
         )
