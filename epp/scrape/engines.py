@@ -82,16 +82,16 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
     running, usage = per_rank(names.running), per_rank(names.kv_cache_usage)
     if names.running and not running:
         raise ScrapeError(f"the page has {names.queued} but no {names.running}")
+    caches = page.samples(names.cache_info)
     cache_tokens = (
         sum(per_rank(names.kv_cache_tokens))
-        or sum(
-            _count(info, names.block_size_label) * _count(info, names.block_count_label)
-            for info in page.samples(names.cache_info)
-        )
+        # vLLM gives each engine's own tokens, but repeats for each the blocks of all of them together.
+        or sum(_count(info, "kv_cache_size_tokens") for info in caches)
+        or sum(_count(info, names.block_size_label) * _count(info, names.block_count_label) for info in caches[:1])
         or max(per_rank(names.block_size), default=0) * sum(per_rank(names.block_count))
     )
     # vLLM leaves a series behind for each set of adapters that it has had. The value is a timestamp.
-    lora = max(page.samples(names.lora_info), key=lambda sample: sample.value, default=Sample(b"", 0))
+    lora = page.largest(names.lora_info)
     return Load(
         queued_requests=int(sum(per_rank(names.queued))),
         running_requests=int(sum(running)),

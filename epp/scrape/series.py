@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-MAX_SERIES = 256  # Of one metric, from the end of the page, where the newest are.
+MAX_SERIES = 1024  # Of one metric, and of those whose names begin like it.
 
 _SELECTOR = re.compile(r"\s*([A-Za-z_:][\w:]*)\s*(?:\{(.*)\})?\s*", re.ASCII)
 _WANTED_LABEL = re.compile(r'\s*(\w+)\s*=\s*"?([^"=]*?)"?\s*')
@@ -55,6 +55,15 @@ class MetricsPage:
                 if 0 <= sample.value < 2**63 and all(sample.label(name) == value for name, value in selector.labels):
                     samples.append(sample)
         return samples
+
+    def largest(self, written: str | None) -> Sample:
+        """Of all of a metric's series, however many. Only values are read, so its selector's labels do not count."""
+        start = Selector.parse(written).line_start if written else b""
+        if not start or (at := self._text.find(start)) < 0:
+            return Sample(b"", 0)
+        series = re.compile(re.escape(start) + _AFTER_NAME.pattern).findall(self._text, at)
+        labels, value = max(series, key=lambda found: _number(found[1]), default=(b"", b"0"))
+        return Sample(labels, _number(value))
 
 
 def _number(text: bytes) -> float:

@@ -18,7 +18,7 @@ class MetricNames(Settings, frozen=True):
     queued: Name
     running: Name | None = None
     kv_cache_usage: Name | None = None  # From 0 to 1.
-    # The cache's size is the first found of: a count of tokens, two labels of `cache_info`, two gauges.
+    # The cache's size is the first found of: a count of tokens, the labels of `cache_info`, two gauges.
     kv_cache_tokens: Name | None = None
     cache_info: Name | None = None
     block_size_label: Name = "block_size"

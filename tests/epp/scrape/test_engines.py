@@ -45,18 +45,22 @@ def test_counts_are_added_and_ratios_averaged_across_engines():
     page = "".join(
         f'vllm:num_requests_waiting{{engine="{n}"}} {waiting}\nvllm:num_requests_running{{engine="{n}"}} 4\n'
         f'vllm:kv_cache_usage_perc{{engine="{n}"}} {used}\n'
-        f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="100"}} 1\n'
+        f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="200"}} 1\n'  # Of both engines.
         for n, waiting, used in [(0, 0, 0.25), (1, 30, 0.75)]
     )
     assert load_of(page) == Load(30, 8, 0.5, 3200)
 
 
-def test_only_the_newest_set_of_adapters_counts():
-    load = load_of(
-        QUEUES
-        + 'vllm:lora_requests_info{max_lora="4",running_lora_adapters="a, b,",waiting_lora_adapters="c"} 1.8e+09\n'
-        + 'vllm:lora_requests_info{max_lora="4",running_lora_adapters="old",waiting_lora_adapters=""} 1.7e+09\n'
-    )
+def test_vllms_own_count_of_cache_tokens_comes_before_its_blocks_which_mislead_for_hybrid_models():
+    info = 'vllm:cache_config_info{{block_size="16",engine="{}",kv_cache_size_tokens="{}",num_gpu_blocks="200"}} 1\n'
+    assert load_of(QUEUES + info.format(0, 400) + info.format(1, 400)).kv_cache_tokens == 800
+    assert load_of(QUEUES + info.format(0, None)).kv_cache_tokens == 3200
+
+
+def test_only_the_newest_set_of_adapters_counts_however_many_follow_it():
+    info = 'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{}",waiting_lora_adapters="{}"}} {}\n'
+    older = [info.format(f"old-{n}", "", "1.7e+09") for n in range(2000)]
+    load = load_of("".join([QUEUES, older[0], info.format("a, b,", "c", "1.8e+09"), *older[1:]]))
     assert (load.running_adapters, load.waiting_adapters, load.max_adapters) == ({"a", "b"}, {"c"}, 4)
 
 
