@@ -40,11 +40,11 @@ groups:
       summary: Pool {{ $labels.pool }} has held requests back for 15 minutes.
       description: Its traffic has outgrown its endpoints or their KV cache. Add endpoints.
   - alert: PickerEndpointFailing
-    expr: max by (namespace, pool, endpoint) (epp_endpoint_set_aside) == 1
+    expr: max by (namespace, pool, model_server_endpoint) (epp_endpoint_set_aside) == 1
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: Endpoint {{ $labels.endpoint }} of pool {{ $labels.pool }} is set aside.
+      summary: Endpoint {{ $labels.model_server_endpoint }} of pool {{ $labels.pool }} is set aside.
       description: It refuses connections or keeps failing requests, and gets only probes.
   - alert: PickerCannotScrape
     expr: sum by (namespace, pool) (rate(epp_scrape_failures_total[2m])) > 0

@@ -91,7 +91,8 @@ def publish_endpoints(metrics: Metrics, router: Router) -> None:
         ("scrape_age_seconds", "Age of its last good scrape.", each(age_s)),
         ("kv_cache_utilization", "Its KV-cache use, from 0 to 1.", scraped(lambda load: load.kv_cache_used_fraction)),
     ):
-        metrics.gauge(f"epp_endpoint_{name}", help, read, ("pool", "endpoint"))
+        # Not `endpoint`: the Prometheus Operator gives that label to every target, and the target's wins.
+        metrics.gauge(f"epp_endpoint_{name}", help, read, ("pool", "model_server_endpoint"))
 
 
 def publish_requests_in_progress(metrics: Metrics, router: Router, flows: Flows) -> None:

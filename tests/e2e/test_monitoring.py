@@ -34,7 +34,8 @@ def demo():
 @pytest.fixture(scope="module")
 def query(demo, tmp_path_factory):
     folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
-    target = {"targets": [f"127.0.0.1:{demo.metrics}"], "labels": {"namespace": "default"}}
+    operators_labels = {"namespace": "default"} | dict.fromkeys(("container", "endpoint", "pod", "service"), "epp")
+    target = {"targets": [f"127.0.0.1:{demo.metrics}"], "labels": operators_labels}
     job = {"job_name": "picker", "scrape_interval": "500ms", "static_configs": [target]}
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
 
@@ -90,6 +91,12 @@ def test_every_dashboard_query_returns_data(query):
     for expression in (each.replace("$__rate_interval", "1m").replace("$job", "picker") for each in written):
         print(expression)
         until(lambda: query(expression))  # noqa: B023
+
+
+def test_no_label_of_the_pickers_own_metrics_is_displaced_by_the_prometheus_operators(query):
+    assert until(lambda: query("count(count by (model_server_endpoint) (epp_endpoint_set_aside))")) == [4]
+    for label in "container", "endpoint", "namespace", "pod", "service":
+        assert not query(f'{{__name__=~"epp_.+", exported_{label}!=""}}')
 
 
 def test_the_autoscalers_see_the_demos_demand(query):

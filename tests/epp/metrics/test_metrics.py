@@ -143,7 +143,7 @@ async def test_a_stale_endpoint_leaves_the_pools_figures_and_a_departed_one_the_
     lingering = [desk.fleet.lease() for _ in range(30)]
     page = await desk.page()
     assert (page("inference_pool_ready_pods", name="chat"), page("inference_pool_average_queue_size")) == (1, 2)
-    assert page("epp_endpoint_scrape_age_seconds", endpoint=address(0)) == 60
+    assert page("epp_endpoint_scrape_age_seconds", model_server_endpoint=address(0)) == 60
     assert page("inference_pool_per_pod_queue_size", model_server_pod=address(1)) == 2
     desk.update(endpoints(1, first=1))
     assert (await desk.page())("epp_demand_requests") == 30
