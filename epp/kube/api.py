@@ -1,6 +1,7 @@
 """Calls to the API server. lightkube finds the credentials; replies are decoded into just the fields that we read."""
 
 import os
+import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -80,9 +81,7 @@ class Api:
         try:
             config = _credentials().get()
             assert config
-            self._http = client_adapter.AsyncClient(
-                config._replace(user=config.user or lightkube.config.models.User()), client_adapter.ConnectionParams()
-            )
+            self._http = _client(config._replace(user=config.user or lightkube.config.models.User()))
         except (lightkube.ConfigError, OSError, LookupError, TypeError, ValueError, yaml.YAMLError) as cause:
             problem = f"the kubeconfig lacks {cause}" if isinstance(cause, KeyError) else str(cause).rstrip(".")
             raise ConfigError(
@@ -172,6 +171,13 @@ class Api:
 
 def label_selector(labels: Mapping[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
+
+
+def _client(config: lightkube.SingleConfig) -> httpx2.AsyncClient:
+    options = client_adapter.ConnectionParams().httpx_params(config)
+    # Python 3.13 turns this on, and then refuses the authorities of EKS clusters that kubectl accepts.
+    options["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return httpx2.AsyncClient(**options)
 
 
 def _credentials() -> lightkube.KubeConfig:

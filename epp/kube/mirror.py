@@ -65,7 +65,8 @@ class Mirror(Generic[T]):
         self._problem = None
 
     def _failed(self, error: ApiError) -> None:
-        if error.status == 404:
+        # Deleted pods and pools show in a list. A 404 for them may be no more than a proxy in front of the API server.
+        if error.status == 404 and self._optional:
             self.objects = {}
         self.loaded |= self._optional
         self._on_change()
@@ -75,7 +76,7 @@ class Mirror(Generic[T]):
         advice = {
             400: "Check the selector.",
             403: f"To use them, let the picker's service account list and watch {self._kind}.",
-            404: "Their CRD is not installed.",
+            404: "Is their CRD installed?",
         }.get(error.status or 0, "Routing goes on from what was last known.")
         level = logging.INFO if self._optional else logging.ERROR
         log.log(level, "Cannot follow %s in %s: %s. %s", self._kind, self._namespace, error, advice)

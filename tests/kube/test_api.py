@@ -1,15 +1,18 @@
 import asyncio
 import json
 import os
+import ssl
 from pathlib import Path
 
 import pytest
 
 from epp.documents import ConfigError
 from epp.kube.access import MetricsGuard
+from epp.kube.api import ApiError
 from epp.kube.config_map_store import ConfigMapStore
 from epp.kube.objects import PODS
 from epp.rollouts.store import StoreError
+from tests.support.certificates import write_pair
 from tests.support.kube import MAY_READ_METRICS
 
 MAY_REVIEW = [
@@ -51,6 +54,23 @@ async def test_a_rotated_token_file_is_read_again(namespace, connect, tmp_path):
         await api.list(PODS, namespace.name)
     token_file.write_text(namespace.server.token + "\n")
     assert (await api.list(PODS, namespace.name))[0] == []
+
+
+async def test_the_clusters_authority_is_verified_without_the_strictness_of_python_3_13(
+    namespace, connect, monkeypatch, tmp_path
+):
+    contexts = []
+
+    def as_in_python_3_13(create=ssl.create_default_context, **options):
+        contexts.append(create(**options))
+        contexts[-1].verify_flags |= ssl.VERIFY_X509_STRICT
+        return contexts[-1]
+
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    monkeypatch.setattr(namespace.server, "ca_file", write_pair(tmp_path) / "tls.crt")
+    with pytest.raises(ApiError, match="CERTIFICATE_VERIFY_FAILED"):
+        await connect(namespace.environment()).list(PODS, namespace.name)
+    assert not contexts[0].verify_flags & ssl.VERIFY_X509_STRICT
 
 
 async def test_of_replicas_that_save_one_version_exactly_one_wins(namespace, connect):

@@ -5,8 +5,8 @@ import pytest
 
 from epp.config import PoolConfig
 from epp.kube import mirror
-from epp.kube.api import ApiError
-from epp.kube.discovery import Discovery
+from epp.kube.api import Api, ApiError
+from epp.kube.discovery import GATHER_CHANGES_S, Discovery
 from epp.kube.objects import PODS
 from routing.schema import from_plain
 from tests.support.kube import (
@@ -152,6 +152,23 @@ async def test_the_last_state_stands_while_cut_off_and_a_missed_deletion_is_foun
         assert len(pool.snapshots[-1].endpoints) == 2
         await wire.open()
         await pool.has("127.0.0.1:8000")
+
+
+async def test_a_404_from_whatever_stands_in_front_of_the_api_server_empties_no_pool(
+    namespace, follow, monkeypatch, caplog
+):
+    async def not_found(*_, **__):
+        raise ApiError("404 Not Found", 404)
+
+    monkeypatch.setattr(mirror, "RELIST_EVERY_S", 1)
+    namespace.pool()
+    namespace.pod("a", "127.0.0.1")
+    async with follow() as pool:
+        await pool.has("127.0.0.1:8000")
+        monkeypatch.setattr(Api, "list", not_found)
+        await eventually(lambda: all(f"Cannot follow {kind}" in caplog.text for kind in ("pods", "inferencepools")))
+        await asyncio.sleep(2 * GATHER_CHANGES_S)
+        assert all(snapshot.endpoints for snapshot in pool.snapshots)
 
 
 async def test_a_watch_that_goes_quiet_is_replaced_on_the_timer(server, namespace, follow, wire, monkeypatch):
