@@ -22,7 +22,7 @@ leaderElection: false
 store:
   url: "" # Valkey or Redis: redis://valkey:6379, or rediss:// for TLS.
   passwordSecret: { name: "", key: password }
-  caSecret: { name: "", key: ca.crt } # Default: the system's authorities.
+  caSecret: { name: "", key: ca.crt } # Trusted beside the system's authorities.
 
 # none: your Gateway calls the picker. envoy or agentgateway: the Service is an OpenAI-compatible port.
 sidecar:

@@ -4,45 +4,31 @@ import asyncio
 import logging
 import uuid
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import msgspec
-from valkey import ValkeyError
-from valkey.asyncio import Valkey
+from valkey import OutOfMemoryError, ValkeyError
 
-from epp.documents import read_file
 from epp.metrics.page import Metrics
+from epp.replicas.client import connect
 from epp.replicas.settings import Store
 from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
 from routing.router import Router
 
-TIMEOUT_S = 3.0
 GATHER_S = 0.004  # Events this close together share one write.
 KEPT_BATCHES = 100_000
+KEPT_WHEN_FULL = 1000
 CATCH_UP_S = 900
 BATCHES_A_READ = 50  # Bounds how long catching up keeps the event loop.
-STORE_ERRORS = (ValkeyError, OSError)
+MAX_EMPTY_READS = 5  # In a row, each as long as our own heartbeat.
 
 log = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(Batch).decode
 
 
-def connect(store: Store) -> Valkey:
-    options: dict[str, Any] = {"socket_timeout": TIMEOUT_S, "socket_connect_timeout": TIMEOUT_S}
-    if store.password_file:
-        options["password"] = read_file(Path(store.password_file)).decode("utf-8-sig").strip()
-    if store.uses_tls:
-        options["ssl_check_hostname"] = True  # The client leaves this off.
-    if store.ca_file:
-        options["ssl_ca_data"] = read_file(Path(store.ca_file)).decode("utf-8-sig")
-    client: Valkey = Valkey.from_url(store.url, **options)
-    return client
-
-
 class Link:
     def __init__(self, router: Router, store: Store) -> None:
         self.client = connect(store)
+        self._reader = connect(store)
         self.connected: bool | None = None
         self.store = store
         self._stream = f"epp:{store.group}:events:1"
@@ -63,12 +49,14 @@ class Link:
                 tasks.create_task(self._write())
                 while True:
                     try:
-                        await self._read()
-                    except STORE_ERRORS as cause:
+                        async with self._reader:  # Connects afresh each time: the address may lead elsewhere now.
+                            await self._read()
+                    except ValkeyError as cause:
                         self._lost(cause)
                         await asyncio.sleep(HEARTBEAT_S)
         finally:
-            await self.client.aclose()
+            with suppress(ValkeyError):
+                await self.client.aclose()
 
     async def _write(self) -> None:
         while True:
@@ -76,8 +64,8 @@ class Link:
             batch = msgspec.msgpack.encode(self.replication.take_batch())
             self._pending.clear()
             try:
-                await self.client.xadd(self._stream, {"batch": batch}, maxlen=KEPT_BATCHES)
-            except STORE_ERRORS as cause:
+                await self._append(batch)
+            except ValkeyError as cause:
                 self._lost(cause)
                 await asyncio.sleep(HEARTBEAT_S)
                 continue
@@ -86,14 +74,24 @@ class Link:
                     await self._pending.wait()
             await asyncio.sleep(GATHER_S)
 
+    async def _append(self, batch: bytes) -> None:
+        try:
+            await self.client.xadd(self._stream, {"batch": batch}, maxlen=KEPT_BATCHES)
+        except OutOfMemoryError:
+            # Only an entry that is added trims the stream, so a store that it has filled would stay full.
+            await self.client.xtrim(self._stream, KEPT_WHEN_FULL, approximate=False)
+            raise
+
     async def _read(self) -> None:
         # Entry ids begin with the store's clock, in milliseconds.
-        now_s, _ = await self.client.time()
+        now_s, _ = await self._reader.time()
         live_from_ms = (now_s - LAPSE_AFTER_S) * 1000
         if self._last_id is None or _time_ms(self._last_id) > (now_s + 1) * 1000:
             self._last_id = b"%d-0" % ((now_s - CATCH_UP_S) * 1000)
-        while True:
-            found = await self.client.xread({self._stream: self._last_id}, BATCHES_A_READ, int(HEARTBEAT_S * 1000))
+        empty_reads = 0
+        while empty_reads < MAX_EMPTY_READS:
+            found = await self._reader.xread({self._stream: self._last_id}, BATCHES_A_READ, int(HEARTBEAT_S * 1000))
+            empty_reads = 0 if found else empty_reads + 1
             for self._last_id, fields in found[0][1] if found else ():
                 try:
                     batch = _decode(fields.get(b"batch", b""))
@@ -108,6 +106,7 @@ class Link:
                 if not self.connected and batch.replica == self.replication.name:
                     self.connected = True
                     log.info("Sharing state with other replicas through %s", self.store.url)
+        raise ValkeyError("what is written to it cannot be read back")
 
     def _lost(self, cause: Exception) -> None:
         if self.connected is not False:

@@ -1,11 +1,10 @@
 """A pool's rollout state in the store, so that replicas off Kubernetes run one rollout between them."""
 
-from collections.abc import Awaitable
 from typing import Any
 
-from valkey.asyncio import Valkey
+from valkey import ValkeyError
 
-from epp.replicas.link import STORE_ERRORS
+from epp.replicas.client import Client
 from epp.replicas.settings import Store
 from epp.rollouts.store import Stored, StoreError
 
@@ -17,7 +16,7 @@ return 1
 
 
 class ValkeyStore:
-    def __init__(self, client: Valkey, store: Store, pool: str) -> None:
+    def __init__(self, client: Client, store: Store, pool: str) -> None:
         self._client = client
         self._key = f"epp:{store.group}:rollout:{pool}"
         self.location = f"key {self._key} at {store.url}"
@@ -32,7 +31,6 @@ class ValkeyStore:
 
     async def _call(self, *command: str | int) -> Any:
         try:
-            reply: Awaitable[Any] = self._client.execute_command(*command)  # type: ignore[no-untyped-call]
-            return await reply
-        except STORE_ERRORS as cause:
+            return await self._client.execute_command(*command)
+        except ValkeyError as cause:
             raise StoreError(f"{self.location} cannot be reached: {cause}") from None

@@ -7,21 +7,14 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
-from epp.replicas.link import connect
+from epp.replicas.client import connect
 from epp.replicas.rollout_store import ValkeyStore
 from epp.replicas.settings import Store
 from epp.rollouts.store import StoreError
 from tests.support.certificates import write_pair
-from tests.support.processes import free_port, running, until
+from tests.support.processes import free_port, until
 from tests.support.stack import chat_body, model_servers, pool_of, stack
-from tests.support.tools import program
-
-
-@contextmanager
-def valkey(port, *flags):
-    with running([program("valkey-server"), "--bind", "127.0.0.1", "--save", "", "--port", port, *flags]) as process:
-        process.until(lambda: "Ready to accept" in process.output)
-        yield process
+from tests.support.valkey import over_tls, valkey
 
 
 def gauge(front, name):
@@ -103,9 +96,9 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
 async def test_rollout_state_is_swapped_only_by_who_saw_it_last_over_tls_with_a_password(tmp_path):
     port, password = free_port(), tmp_path / "password"
     password.write_text("s3cret\n")
-    certificate, key = write_pair(tmp_path) / "tls.crt", tmp_path / "tls.key"
-    tls = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
-    with valkey(0, *tls, "--requirepass", "s3cret"):
+    certificate = tmp_path / "bundle.crt"
+    certificate.write_bytes("# Főtanúsítvány\n".encode("utf-8-sig") + (write_pair(tmp_path) / "tls.crt").read_bytes())
+    with valkey(0, *over_tls(port, tmp_path), "--requirepass", "s3cret"):
         settings = Store(f"rediss://127.0.0.1:{port}", str(password), str(certificate))
         async with connect(settings) as client:
             store = ValkeyStore(client, settings, "chat")

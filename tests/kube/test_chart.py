@@ -6,9 +6,9 @@ import pytest
 from tests.support.certificates import write_pair
 from tests.support.chart import CHART, Release, helm
 from tests.support.kube import POOL_GROUP, crd
-from tests.support.processes import free_port, listens, running, until
+from tests.support.processes import free_port, listens, until
 from tests.support.stack import H2C, chat_body
-from tests.support.tools import program
+from tests.support.valkey import over_tls, valkey
 
 
 def secret(namespace, name, files):
@@ -69,12 +69,7 @@ def test_replicas_all_serve_through_a_store_with_a_password_and_tls(namespace, m
         "caSecret": {"name": "tls", "key": "tls.crt"},
     }
     release = Release(namespace, pool={"ports": [model.port]}, replicas=2, store=store, tls={"secretName": "tls"})
-    valkey = [
-        *(program("valkey-server"), "--bind", "127.0.0.1", "--save", "", "--requirepass", "sesame", "--port", 0),
-        *("--tls-port", port, "--tls-cert-file", pair / "tls.crt", "--tls-key-file", pair / "tls.key"),
-        *("--tls-auth-clients", "no"),
-    ]
-    with running(valkey), release.pod(1) as first, release.pod(2) as second:
+    with valkey(0, *over_tls(port, pair), "--requirepass", "sesame"), release.pod(1) as first, release.pod(2) as second:
         for pod in first, second:
             pod.picker.until(lambda pod=pod: "Sharing state" in pod.picker.output and pod.passes("readiness"))
             assert pod.pick() == model.address

@@ -249,10 +249,10 @@ async def eventually(condition, timeout_s=30):
 
 
 class Wire:
-    """A TCP relay to the API server, which can be cut or made to swallow what open connections carry."""
+    """A TCP relay to a server, which can be cut or made to swallow what open connections carry."""
 
     def __init__(self, server):
-        self.port, self._server_port = free_port(), server.port
+        self.port, self._server = free_port(), server
         self.url = f"https://127.0.0.1:{self.port}"
         self._writers, self._silenced = set(), set()
 
@@ -268,7 +268,7 @@ class Wire:
         self._silenced |= self._writers
 
     async def _relay(self, reader, writer):
-        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._server_port)
+        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", self._server.port)
         self._writers |= {writer, server_writer}
         await asyncio.gather(self._copy(reader, server_writer), self._copy(server_reader, writer))
 
