@@ -129,6 +129,9 @@ def test_both_choose_the_same_endpoint_wherever_the_margin_is_clear(name, holds,
     assert [nic for nic, state in psutil.net_if_stats().items() if state.isup] == ["lo"], __doc__
     rng, config = random.Random(name), getattr(go_configs, name)
     roles = ["decode"] * 4 + ["prefill"] * 3 * (name == "KSERVE_PREFILL")
+    # Whether the Go EPP's token load credits a partial match varies from one start to the next: it does not order
+    # its two producers. So that configuration gets only matches that its filter decides on.
+    cached_shares = [0, 0.95] if name == "OPTIMIZED_BASELINE" else [0, 0.3, 0.6, 0.95]
     outcomes = []
 
     def text(size):
@@ -150,7 +153,7 @@ def test_both_choose_the_same_endpoint_wherever_the_margin_is_clear(name, holds,
             for _ in range(PROMPTS_PER_ROUND):
                 prompt, decoders = text(PROMPT_BYTES), rng.sample(engines[:4], 4)
                 # Each has seen a part of the prompt, or in a third of the cases none has.
-                shares = [0] * 4 if rng.random() < 1 / 3 else rng.choices([0, 0.3, 0.6, 0.95], k=4)
+                shares = [0] * 4 if rng.random() < 1 / 3 else rng.choices(cached_shares, k=4)
                 history = [
                     (e, prompt[: int(PROMPT_BYTES * s)] + text(600)) for e, s in zip(decoders, shares, strict=True)
                 ]
