@@ -76,7 +76,7 @@ class Placement:
             return Wait.SLOT
         if ticket.hash_key is not None and (hashing := pool.settings.traffic.consistent_hash):
             return side.hashed(ticket.hash_key, candidates, hashing.load_factor)
-        return self._ask_policy(ticket, side, candidates, may_hold and not request.bodyless, now_s)
+        return self._ask_policy(ticket, side, candidates, may_hold and request.may_be_held, now_s)
 
     def spares(self, ticket: Ticket) -> Iterator[Endpoint]:
         """What a proxy may try once the ticket's own side has run out: the other sides that have weight."""

@@ -29,6 +29,7 @@ class Request:
     tenant: str = DEFAULT_TENANT
     objective: str | None = None
     priority: int | None = None  # Wins over the objective's.
+    may_be_held: bool = True  # By the policy's choice.
     proxy_waits: bool = True  # False where the proxy's message timeout would fail a held request.
 
 

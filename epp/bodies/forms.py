@@ -15,9 +15,8 @@ class _Part:
     value: bytes = b""
 
     @property
-    def may_be_model(self) -> bool:
-        names = [parse_options_header(line)[1].get(b"name", b"") for line in self.headers.lower().splitlines()]
-        return b"model" in names or not any(names)
+    def names(self) -> set[bytes]:
+        return {parse_options_header(line)[1].get(b"name", b"") for line in self.headers.lower().splitlines()} - {b""}
 
 
 def form_model(content_type: str, body: bytes) -> str:
@@ -44,5 +43,6 @@ def form_model(content_type: str, body: bytes) -> str:
         ).write(body)
     except ValueError:
         return ""
-    models = [part.value for part in parts if part.may_be_model]
-    return models[0].decode(errors="replace") if len(models) == 1 else ""
+    # Another parser might read `model` in a part whose name we cannot.
+    models = [part for part in parts if b"model" in part.names or not part.names]
+    return models[0].value.decode(errors="replace") if len(models) == 1 and models[0].names else ""

@@ -175,6 +175,10 @@ class Exchange:
         if body:
             read_body(request, self._api, body, context.router.body_fields)
         request.proxy_waits = self._request_mode == FULL_DUPLEX_STREAMED
+        # Each pool's queue has a bound of its own. Together they must not fill the buffer, and have others refused.
+        request.may_be_held = (
+            not request.bodyless and context.buffered_bytes <= context.config.limits.max_buffered_bytes / 2
+        )
         if context.config.ignore_subset_hint:
             request.subset = None
         if context.config.conformance and (selection := request.headers.get(names.TEST_SELECTION)):

@@ -1,6 +1,6 @@
 import logging
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -10,7 +10,7 @@ from routing.policy import Policy
 from routing.request import Outcome, Reason
 from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
-LOAD_AWARE = ["Auto", "LeastRequest"]
+LOAD_AWARE = ["Auto", "Scored", "LeastRequest"]
 ALGORITHMS = [*LOAD_AWARE, "RoundRobin", "Random"]
 
 
@@ -266,6 +266,29 @@ def test_a_new_endpoint_takes_a_rising_share():
     assert taken[0] == 1
     assert 8 < taken[1] < 14
     assert taken[2] == 20
+
+
+def test_a_new_endpoint_is_neither_flooded_nor_starved_by_a_prefix_that_the_others_hold():
+    fleet, running = Fleet(4, queue={"maxWait": 0}), deque()
+
+    def share_of_the_fifth(seconds):
+        chosen = Counter()
+        for _ in range(seconds * 10):
+            running.append(lease := fleet.lease(chat(text(0, 16_000) + text(fleet.now, 400), streamed=True)))
+            chosen[lease.endpoint.address] += 1
+            fleet.advance(0.1)
+            lease.first_token()
+            if len(running) > 100:
+                running.popleft().release(Outcome(200, True, streamed_events=300))
+            for number, endpoint in enumerate(fleet.pool.endpoints.values()):
+                fleet.scrape(number, running=len(endpoint.leases), kv_cache_used_fraction=len(endpoint.leases) / 50)
+        return chosen[address(4)] / chosen.total()
+
+    share_of_the_fifth(20)
+    fleet.update(5)
+    assert share_of_the_fifth(5) < 0.15
+    share_of_the_fifth(30)
+    assert 0.15 < share_of_the_fifth(10) < 0.25
 
 
 def test_a_pool_of_new_endpoints_is_not_throttled():

@@ -269,3 +269,11 @@ def test_a_chain_of_responses_keeps_its_rewrite_target_but_may_change_its_model(
     for _ in range(10):
         assert fleet.serve(chat(model="small", previous_response_id="resp_1")).ticket.model == first.ticket.model
     assert fleet.serve(chat(model="large", previous_response_id="resp_1")).ticket.model.startswith("large")
+
+
+def test_only_the_latest_response_ids_are_remembered(monkeypatch):
+    monkeypatch.setattr("routing.pool.REMEMBERED_RESPONSES", 3)
+    fleet = Fleet()
+    for number in range(5):
+        fleet.serve().issued(str(number))
+    assert [bool(fleet.pool.issuer_of(str(number))) for number in range(5)] == [False] * 2 + [True] * 3

@@ -1,16 +1,11 @@
 import pytest
 
-from routing.lease import Choice, Lease
-from routing.policy import Policy, RoundRobin
+from routing.lease import Lease
+from routing.policy import RoundRobin
 from routing.request import Outcome, Reason, Usage
-from tests.support.routing import OK, Fleet, chat, endpoints, text
+from tests.support.routing import OK, AlwaysHolds, Fleet, chat, endpoints, text
 
 ROUND_ROBIN = {"algorithm": "RoundRobin"}
-
-
-class AlwaysHolds(Policy):
-    def choose(self, ticket, candidates, may_hold):
-        return None if may_hold else Choice(candidates, "held")
 
 
 def one_slot(queue_size=100, **settings):
@@ -224,7 +219,7 @@ def test_a_request_to_list_or_cancel_passes_every_limit(flow_control):
     fleet.lease(chat(text(1), proxy_waits=False)).issued("resp_1")
     fleet.scrape(0, queued=50)
     for stored in None, "resp_1":
-        fleet.lease(chat(bodyless=True, priority=-1, previous_response_id=stored))
+        fleet.lease(chat(bodyless=True, may_be_held=False, priority=-1, previous_response_id=stored))
 
 
 def spend(fleet, seconds, *tenants):

@@ -5,7 +5,8 @@ import random
 from collections import Counter
 
 from routing.endpoint import EndpointSpec, Load
-from routing.lease import Lease
+from routing.lease import Choice, Lease
+from routing.policy import Policy
 from routing.pool import PoolSnapshot
 from routing.prompt import Prompt
 from routing.request import Outcome, Request
@@ -41,6 +42,11 @@ def text(seed, size=4096):
 def chat(prompt=b"", previous_turn_bytes=None, **fields):
     fields = {"model": "llama", "body_bytes": len(prompt), **fields}
     return Request(prompt=Prompt.of(prompt, previous_turn_bytes=previous_turn_bytes), **fields)
+
+
+class AlwaysHolds(Policy):
+    def choose(self, ticket, candidates, may_hold):
+        return None if may_hold else Choice(candidates, "held")
 
 
 class Sent:

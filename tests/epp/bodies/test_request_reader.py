@@ -136,6 +136,10 @@ def test_an_unreadable_body_tells_nothing(body):
     assert (request.model, request.prompt.blocks, request.body_bytes) == ("", [], len(body))
 
 
+def test_a_prompt_that_only_the_server_can_read_still_has_a_size():
+    assert read(b'{"temperature":NaN,"prompt":"%b"}' % LONG.encode(), "/v1/completions").prompt.size_bytes > len(LONG)
+
+
 def test_an_unknown_path_gives_a_model_but_no_prefix_key():
     request = read({"model": "llama", "input": LONG}, "/v1/rerank")
     assert (request.model, request.prompt.blocks) == ("llama", [])

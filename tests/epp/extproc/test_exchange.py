@@ -1,4 +1,6 @@
+import gzip
 import random
+import tracemalloc
 from contextlib import suppress
 
 import pytest
@@ -21,7 +23,7 @@ from tests.support.extproc import (
     response_headers,
     response_trailers,
 )
-from tests.support.routing import OK, address
+from tests.support.routing import OK, AlwaysHolds, address
 
 TO_V2 = [{"targets": [{"modelRewrite": "llama-v2"}]}]
 
@@ -245,6 +247,59 @@ def test_buffered_bytes_are_capped_in_total_and_freed_once_forwarded():
     assert (second.replies[0].status, second.replies[0].error["code"]) == (503, "buffer_full")
     assert body_of(first.say(request_body(b"")), "request_body") == b"x" * 600
     assert desk.context.buffered_bytes == 0
+
+
+def test_held_requests_leave_room_in_the_buffer_for_others():
+    desk = Desk(1, {"limits": {"maxBufferedBytes": 1000}}, policy=AlwaysHolds)
+    calls = [desk.post(b"x" * 200) for _ in range(9)] + [desk.open(request_headers("/v1/models", end=True))]
+    assert [call.replies and call.replies[0].destination for call in calls] == [[]] * 2 + [address(0)] * 8
+
+
+def test_an_open_exchange_keeps_neither_its_request_nor_its_reply():
+    desk, image = Desk(modelRewrites=TO_V2), {"type": "image_url", "image_url": {"url": "A" * 3_000_000}}
+    messages = [request_headers(), request_body(chat_body([image])), response_headers()]
+    messages = [bytes(message) for message in messages] + [bytes(response_body(b"data: %b\n\n" % (b"x" * 9000)))] * 300
+    call = desk.open()
+    call.send = len
+    tracemalloc.start()
+    call.say(*messages)
+    kept_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert desk.leases[0].first_token_at_s
+    assert kept_bytes < 300_000
+
+
+@pytest.mark.parametrize(
+    ("path", "content_type", "body"),
+    [
+        ("/v1/images/edits", "multipart/form-data; boundary=b", b"--b\r\n\r\n\x89PNG\xff\r\n--b--\r\n"),
+        ("/v9/new", "application/json", b'{"model":"llama","new":[1]}'),
+        ("/v1/chat/completions", "application/json", b'{"messages":[{"role":"critic"}],"tools":[{"function":{}}]}'),
+        ("/v1/chat/completions", "application/json", gzip.compress(b"{}", mtime=0)),
+    ],
+)
+def test_what_cannot_be_read_goes_intact_to_the_least_loaded_endpoint(path, content_type, body):
+    desk = Desk(2, models=["llama"])
+    desk.fleet.scrape(0, queued=9, running=9)
+    desk.fleet.scrape(1)
+    replies = desk.post(body, path=path, headers={"content-type": content_type}).replies
+    assert (replies[0].destination, body_of(replies, "request_body")) == (address(1), body)
+
+
+@pytest.mark.parametrize(
+    ("status", "content_type", "headers", "body"),
+    [
+        (503, "text/plain", {}, b'upstream connect error {"model":"llama-v2"}'),
+        (200, "application/json", {"content-encoding": "gzip"}, gzip.compress(b'{"model":"llama-v2"}', mtime=0)),
+        (200, "application/json", {}, b'{"model":"llama-v2", "secret'),
+    ],
+)
+def test_an_unexpected_response_reaches_the_client_untouched_and_no_log(status, content_type, headers, body, caplog):
+    caplog.set_level(1)
+    call = Desk(modelRewrites=TO_V2).post()
+    replies = call.say(response_headers(status, content_type, headers=headers), response_body(body, True))
+    assert (replies[0].status, replies[0].headers, body_of(replies, "response_body")) == (None, {}, body)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("mode", [DUPLEX, Mode.BUFFERED])
