@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# uv installs no bytecode, so with this set each of the tests' many processes would compile every library again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lock generated
 
