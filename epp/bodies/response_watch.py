@@ -28,7 +28,18 @@ _decode_json_prefix = json.JSONDecoder().raw_decode
 
 
 class ResponseWatch:
-    __slots__ = ("_api", "_awaited", "_event_stream", "_head", "_lease", "_lines", "_size", "_status", "_tail")
+    __slots__ = (
+        "_api",
+        "_awaited",
+        "_event_stream",
+        "_head",
+        "_lease",
+        "_lines",
+        "_size",
+        "_status",
+        "_tail",
+        "_trimmed_usage",
+    )
 
     def __init__(self, lease: Lease, api: Api, status: int, event_stream: bool) -> None:
         self._lease = lease
@@ -37,6 +48,7 @@ class ResponseWatch:
         self._event_stream = event_stream
         self._head = b""
         self._tail = bytearray()
+        self._trimmed_usage: dict[str, Any] = {}
         self._size = self._lines = 0
         self._awaited = _FIRST_TOKEN.get(api, b"data:") if event_stream and status < 400 else None
 
@@ -48,6 +60,9 @@ class ResponseWatch:
         self._size += len(chunk)
         self._lines += chunk.count(b"\n")
         if len(tail) > 2 * KEPT_BYTES:
+            # After the usage, SGLang repeats a request's tools and instructions, and vLLM may list the prompt's tokens.
+            if self._api is Api.RESPONSES or not self._event_stream:
+                self._trimmed_usage = _last_usage(tail) or self._trimmed_usage
             del tail[:-KEPT_BYTES]
 
     def finish(self, complete: bool) -> None:
@@ -59,7 +74,7 @@ class ResponseWatch:
         if verdict := self._verdict(status, complete):
             self._lease.answered(verdict)
         # A stored response that is fetched again repeats its usage.
-        usage = Usage() if self._lease.ticket.request.bodyless else self._usage(tail)
+        usage = Usage() if self._lease.ticket.request.bodyless else self._usage()
         self._lease.release(Outcome(status, complete, usage, events, self._size, self._api not in _NOT_TEXT))
 
     def _verdict(self, status: int, complete: bool) -> Verdict | None:
@@ -81,8 +96,8 @@ class ResponseWatch:
         if may_name_itself and (found := _RESPONSE_ID.search(self._head)):
             self._lease.issued(found[1].decode(errors="replace"))
 
-    def _usage(self, tail: bytes) -> Usage:
-        usage = _last_usage(tail)
+    def _usage(self) -> Usage:
+        usage = _last_usage(self._tail) or self._trimmed_usage
         if self._api is not Api.MESSAGES:
             details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
             return Usage(
@@ -105,16 +120,17 @@ def _streamed_error(events: bytes) -> int | None:
     return int(status[1]) if status else 500
 
 
-def _last_usage(text: bytes) -> dict[str, Any]:
+def _last_usage(text: bytes | bytearray) -> dict[str, Any]:
     """The last one, since some servers put running totals in every event."""
     end = len(text)
     while (end := text.rfind(b'"usage"', 0, end)) >= 0:
         if found := _USAGE.match(text, end):
             try:
-                usage: dict[str, Any] = _decode_json_prefix(text[found.end() :].decode("latin-1"))[0]
+                usage: dict[str, Any] = _decode_json_prefix(text[found.end() : end + KEPT_BYTES].decode("latin-1"))[0]
             except (ValueError, RecursionError):
                 break
-            return usage
+            if any(name.endswith("_tokens") for name in usage):  # Else it is a tool's parameter of that name.
+                return usage
     return {}
 
 

@@ -48,6 +48,16 @@ def test_running_totals_are_not_summed_and_generated_text_is_not_usage():
     assert watch([*events, text]).outcome.usage == Usage(5, 3)
 
 
+@pytest.mark.parametrize("padding", [5000, 50_000])
+def test_usage_is_found_ahead_of_the_tools_and_instructions_that_sglang_repeats_after_it(padding):
+    usage = b'"usage":{"input_tokens":7,"output_tokens":3}'
+    tools = b'"tools":[{"parameters":{"properties":{"usage":{"type":"string"}}}}]'
+    body = b'{"id":"resp_1","output":"%b",%b,%b,"instructions":"%b"}' % (b"o" * padding, usage, tools, b"i" * padding)
+    rng = random.Random(padding)
+    for pieces in [body], *(cut(body, rng) for _ in range(20)):
+        assert watch(pieces, Api.RESPONSES, stream=False).outcome.usage == Usage(7, 3)
+
+
 def test_anthropic_input_tokens_may_come_only_in_the_opening_event():
     start = b'event: message_start\ndata: {"message":{"usage":{"input_tokens":4,"cache_read_input_tokens":6}}}\n\n'
     end = b'event: message_delta\ndata: {"usage":{"output_tokens":9}}\n\n'
