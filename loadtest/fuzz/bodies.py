@@ -9,7 +9,7 @@ from epp.bodies.model_name import NameRestorer, with_model
 from epp.bodies.request_reader import read_body
 from epp.bodies.response_watch import ResponseWatch
 from loadtest.fuzz.inputs import Members, cut, damaged, json_object, text, written
-from routing.lease import Lease
+from routing.lease import Lease, Ticket
 from routing.request import Outcome, Request, Usage
 
 
@@ -57,6 +57,8 @@ def rewrite(rng: Random) -> None:
 
 class _Lease:
     """Notes what a watch reports."""
+
+    ticket = Ticket(Request(), 0, None)
 
     def __init__(self) -> None:
         self.response_id: str | None = None
