@@ -14,8 +14,8 @@ import httpx
 import msgspec
 
 from epp.documents import ConfigError
+from epp.files import replace_file
 from epp.gateway.envoy_config import Json
-from epp.gateway.files import replace_file
 
 POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0

@@ -13,7 +13,7 @@ import yaml
 from cyclopts import App, Parameter
 
 from epp.documents import ConfigError, read_file
-from epp.gateway.files import replace_file
+from epp.files import replace_file
 from epp.gateway.parameters import Repeated
 from epp.keys import ApiKey, hash_of
 from epp.keys_file import KeysFile, parse_keys

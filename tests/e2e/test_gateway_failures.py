@@ -1,13 +1,11 @@
 """What clients and the picker see through `epp gateway` when model servers fail, come and go."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
 
-from tests.support.processes import free_port, until
+from tests.support.processes import free_port, in_a_loop, until
 from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of
 
 # With no scrapes, only what Envoy reports can tell the picker of a failure.
@@ -49,23 +47,8 @@ def left_out(front):
     return dict(explained(front, front.chat())["facts"]).get("Left out", "")
 
 
-@contextmanager
 def steady_traffic(front):
-    """Gives the responses, all of which have arrived on leaving."""
-    responses, stop = [], threading.Event()
-
-    def send():
-        while not stop.is_set():
-            responses.append(front.chat(stream=True, max_tokens=30))
-
-    with ThreadPoolExecutor(3) as threads:
-        senders = [threads.submit(send) for _ in range(3)]
-        try:
-            yield responses
-        finally:
-            stop.set()
-        for sender in senders:
-            sender.result()
+    return in_a_loop(lambda: front.chat(stream=True, max_tokens=30), threads=3, pause_s=0)
 
 
 @pytest.mark.parametrize("protocol", ["http", H2C])

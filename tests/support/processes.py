@@ -5,24 +5,26 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
 
+from loadtest import processes
+
 EPP = [sys.executable, "-m", "epp"]
 _given_out = set()
 
 
 def free_port():
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        if port not in _given_out:
-            _given_out.add(port)
-            return port
+    """Never the same one twice, since a test may count on nothing listening there."""
+    port = next(port for port in iter(processes.free_port, None) if port not in _given_out)
+    _given_out.add(port)
+    return port
 
 
 def until(condition, timeout_s=30):
@@ -36,6 +38,25 @@ def until(condition, timeout_s=30):
     result = condition()
     assert result, f"still {result!r} after {timeout_s} s"
     return result
+
+
+@contextmanager
+def in_a_loop(action, threads=1, pause_s=0.02):
+    """Yields the results so far. On leaving, waits for the calls under way, and raises what any call raised."""
+    results, stop = [], threading.Event()
+
+    def repeat():
+        while not stop.wait(pause_s):
+            results.append(action())
+
+    with ThreadPoolExecutor(threads) as pool:
+        loops = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield results
+        finally:
+            stop.set()
+        for loop in loops:
+            loop.result()
 
 
 def listens(port, host="127.0.0.1"):

@@ -7,9 +7,9 @@ import pytest
 from epp.documents import ConfigError
 from epp.options import Tls
 from epp.transport.tls import server_context
+from tests.epp.transport.calls import ask, echoes, generating, picked
 from tests.support.certificates import write_pair
 from tests.support.extproc import chat_body
-from tests.transport.calls import ask, echoes, generating, picked
 
 AES_256 = "TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384"
 

@@ -14,9 +14,9 @@ from epp.transport.calls import Held
 from epp.transport.health import EXT_PROC
 from epp.transport.server import PROCESS
 from loadtest.fuzz.raw_client import Echo
+from tests.epp.transport.calls import ask, echoes, ends_well, eventually, generating, picked, process
 from tests.support.extproc import chat_body, response_body
 from tests.support.routing import address
-from tests.transport.calls import ask, echoes, ends_well, eventually, generating, picked, process
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 READINESS_NAMES = ["readiness", "", "inference-extension", EXT_PROC]

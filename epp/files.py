@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Readers see all of the old or all of the new. Only the file's owner, who stays the same, can read it."""
+    """Readers see all of the old or all of the new, even after a power cut.
+
+    Only the file's owner, who stays the same, can read it.
+    """
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
@@ -18,3 +21,8 @@ def replace_file(path: Path, content: bytes) -> None:
         Path(draft).replace(path)
     finally:
         Path(draft).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
