@@ -2,11 +2,12 @@
 
 import os
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +22,7 @@ from epp.logs import printable
 from epp.options import LOOPBACK
 from loadtest.engine import Profile
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Event, Plan, Started
-from loadtest.processes import child, free_port
+from loadtest.processes import STOP_TIMEOUT_S, child, free_port
 from loadtest.report.model import Run
 from loadtest.scoring import quantile
 from routing.address import split_address
@@ -113,7 +114,9 @@ def _locust(commands: list[list[str]]) -> Iterator[Iterator[Event]]:
         lines = stack.enter_context(os.fdopen(reading, "rb"))
         for worker in commands[1:]:
             stack.enter_context(child(worker, stdout=log, stderr=log))
-        stack.enter_context(child([*commands[0], f"--events-fd={writing}"], stdout=log, stderr=log, pass_fds=[writing]))
+        master = stack.enter_context(
+            child([*commands[0], f"--events-fd={writing}"], stdout=log, stderr=log, pass_fds=[writing])
+        )
         os.close(writing)
         stack.callback(lines.close)  # First, or a master that is stopping could block on a full pipe.
 
@@ -123,6 +126,8 @@ def _locust(commands: list[list[str]]) -> Iterator[Iterator[Event]]:
             raise ConfigError(f"Locust stopped early:\n{log.read()[-2000:].decode(errors='replace')}")
 
         yield events()
+        with suppress(subprocess.TimeoutExpired):  # A signal now could keep it from dismissing remote workers.
+            master.wait(STOP_TIMEOUT_S)
 
 
 class _Tally:

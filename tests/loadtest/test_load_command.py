@@ -60,7 +60,7 @@ def test_a_master_and_two_workers_send_each_request_once(server, epp_load):
         running([*EPP, "load", "--join", meeting], env=WITH_KEY) as worker,
     ):
         [run] = master.finish(status=3)
-        worker.wait(60)
+        assert worker.wait(30) == 0
         assert "Measured: hot-prefix" in master.output
     assert len({request.body for request in chats(server)}) == len(chats(server)) == BRIEF_REQUESTS
     assert (run["origin"], run["score"]["requests"], run["score"]["errors"]) == ("measured", BRIEF_REQUESTS, {})
