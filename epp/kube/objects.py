@@ -68,7 +68,6 @@ class _Container(Fields, frozen=True):
 
 class _PodSpec(Fields, frozen=True):
     containers: tuple[_Container, ...] = ()
-    node_name: str = ""
     service_account_name: str = "default"
 
 

@@ -1,8 +1,7 @@
 """Gateways as plain processes, sharing state through a real Valkey."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -12,6 +11,7 @@ from epp.replicas.rollout_store import ValkeyStore
 from epp.replicas.settings import Store
 from epp.rollouts.store import StoreError
 from tests.support.certificates import write_pair
+from tests.support.kube import in_a_loop
 from tests.support.processes import free_port, until
 from tests.support.stack import chat_body, model_servers, pool_of, stack
 from tests.support.valkey import over_tls, valkey
@@ -25,27 +25,6 @@ def gauge(front, name):
 
 def document(number):
     return f"Document {number}. " * 1500
-
-
-@contextmanager
-def steady_load(front):
-    """Yields the statuses so far."""
-    statuses, stop = [], threading.Event()
-
-    def send(user):
-        for turn in range(2000):
-            if stop.wait(0.02):
-                return
-            statuses.append(front.chat(f"user {user}, turn {turn}", stream=True).status_code)
-
-    with ThreadPoolExecutor() as threads:
-        users = [threads.submit(send, user) for user in range(3)]
-        try:
-            yield statuses
-        finally:
-            stop.set()
-    for user in users:
-        user.result()
 
 
 def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
@@ -77,7 +56,7 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
         long_reply = chat_body(model="slow", stream=True, max_tokens=5000)
         with first.client.stream("POST", "/v1/chat/completions", json=long_reply) as doomed:
             until(lambda: leases_seen() == 1)
-            with steady_load(second) as statuses:
+            with in_a_loop(lambda: second.chat(uuid4().hex, stream=True).status_code, threads=3) as statuses:
                 first.picker.kill()
                 until(lambda: gauge(second, "epp_store_peers") == 0)
                 store.kill()

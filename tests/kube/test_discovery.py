@@ -15,10 +15,10 @@ from tests.support.kube import (
     LEAST_RIGHTS,
     POOL_GROUP,
     crd,
-    eventually,
     pool_crd,
     upstream_crd,
 )
+from tests.support.observed import eventually
 
 
 class Followed:

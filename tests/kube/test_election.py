@@ -3,7 +3,8 @@ from contextlib import ExitStack
 
 from epp.kube import election
 from tests.support.chart import Release, is_serving, pick
-from tests.support.kube import LEAST_RIGHTS, Wire, eventually, in_a_loop
+from tests.support.kube import LEAST_RIGHTS, Wire, in_a_loop
+from tests.support.observed import eventually
 from tests.support.processes import EPP, free_port, running, until
 
 LEASES = [{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]

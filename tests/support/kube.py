@@ -67,6 +67,7 @@ def api_server(folder):
         *(program("etcd"), f"--data-dir={folder}/etcd", f"--initial-cluster=default={peers}"),
         *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
         *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
+        *("--unsafe-no-fsync", "--heartbeat-interval=10", "--election-timeout=100"),  # It is alone, and short-lived.
     ]
     with running(etcd) as process:
         process.until(lambda: httpx.get(f"{clients}/health").is_success)
@@ -242,10 +243,6 @@ def in_a_loop(action, threads=1):
             stop.set()
         for loop in loops:
             loop.result()
-
-
-async def eventually(condition, timeout_s=30):
-    return await asyncio.to_thread(until, condition, timeout_s)
 
 
 class Wire:
