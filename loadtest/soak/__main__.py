@@ -1,5 +1,7 @@
 """`python -m loadtest.soak`."""
 
+import asyncio
+import signal
 import sys
 from typing import Annotated
 
@@ -7,7 +9,7 @@ import cyclopts
 import uvloop
 
 from loadtest.options import ABOVE_ZERO
-from loadtest.processes import exit_on_sigterm
+from loadtest.soak.checks import Findings
 from loadtest.soak.run import Soak
 
 
@@ -23,13 +25,19 @@ def main(*, minutes: Annotated[float, ABOVE_ZERO] = 30, seed: int = 0, rate: Ann
     rate
         Requests a second.
     """
-    exit_on_sigterm()
     try:
-        findings = uvloop.run(Soak(60 * minutes, seed, rate).run())
-    except KeyboardInterrupt:
+        findings = uvloop.run(_until_sigterm(Soak(60 * minutes, seed, rate)))
+    except (KeyboardInterrupt, asyncio.CancelledError):
         sys.exit("Interrupted.")
     print(findings.report())
     sys.exit(f"The soak failed with --seed {seed}." if findings.problems else 0)
+
+
+async def _until_sigterm(soak: Soak) -> Findings:
+    """By cancelling, since an exception raised in whichever task is running would cut the clean-up short."""
+    running = asyncio.create_task(soak.run())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    return await running
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ from loadtest.soak.witness import Visit
 
 # Envoy may send a request down a connection whose end it has not yet heard of.
 NOTICE_S = 0.5
-# Room for the picker's bounded memories, which are still filling after half an hour, and for the allocator.
+# Room for the picker's bounded memories, which are still filling after half an hour.
 MAX_GROWTH_BYTES = 16 * 2**20
+# An allocator keeps freed bodies for reuse. Envoy's may keep them for good; the picker's lets go within minutes.
+ALLOCATOR_BYTES = 64 * 2**20
 MAX_GROWTH_FILES = 8
 SHOWN_PROBLEMS = 10
 
@@ -77,7 +79,7 @@ class Findings:
             self.fail(Check.FAILURES, f"{story}: {answer.status} {answer.error or bytes(answer.body[:200])!r}")
         self.requests[ending] += 1
 
-    def judge_growth(self, name: str, samples: Sequence[Footprint]) -> None:
+    def judge_growth(self, name: str, samples: Sequence[Footprint], allocator_lets_go: bool) -> None:
         """Compares the second quarter's floor with the last's: work in flight lifts the peaks, and a leak the floor."""
         quarter = len(samples) // 4
         early, late = (
@@ -85,8 +87,10 @@ class Findings:
             for part in (samples[quarter : 2 * quarter], samples[-quarter:])
         )
         memory = f"{name} went from {early.memory_bytes / 2**20:.1f} to {late.memory_bytes / 2**20:.1f} MiB"
+        allowed_bytes = MAX_GROWTH_BYTES + (0 if allocator_lets_go else ALLOCATOR_BYTES)
+        memory += f" (it may grow by {allowed_bytes // 2**20})"
         self.figures.append(f"{memory}, and from {early.files} to {late.files} open files")
-        if late.memory_bytes - early.memory_bytes > MAX_GROWTH_BYTES:
+        if late.memory_bytes - early.memory_bytes > allowed_bytes:
             self.fail(Check.MEMORY, memory)
         if late.files - early.files > MAX_GROWTH_FILES:
             self.fail(Check.FILES, f"{name} went from {early.files} to {late.files}")

@@ -27,7 +27,8 @@ EPP = (sys.executable, "-m", "epp")
 ENDPOINTS_PER_POOL = 4
 ALGORITHMS = ("Auto", "Scored", "Auto", "ConsistentHash", "Auto", "LeastRequest", "RoundRobin", "Random")
 LONGEST_BEAT_S = 4.0  # How long a fault lasts, and the calm after it. Shorter in a short run, so that all fit.
-SAMPLES = 120
+SAMPLES = 400
+LONG_RUN_S = 600
 SILENCE_S = 90  # Longer than a request may wait in the picker's queue.
 SETTLE_S = 10.0
 
@@ -144,8 +145,8 @@ class Soak:
                 samples.append(Footprint(process.memory_info().rss, process.num_fds()))
             if number % (SAMPLES // 10) == 0:
                 await self._show_progress(watched["The picker"][1][-1])
-        for name, (_, samples) in watched.items():
-            self._findings.judge_growth(name, samples)
+        for name, (process, samples) in watched.items():
+            self._findings.judge_growth(name, samples, process is picker and self._duration_s >= LONG_RUN_S)
         cores = (_cpu_s(me, picker, envoy) - cpu_before_s) / (time.monotonic() - began_at_s)
         self._findings.figures.append(f"Clients, Envoy, the picker and the endpoints used {cores:.2f} of a core")
 

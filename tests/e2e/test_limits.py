@@ -127,7 +127,7 @@ ODD_SHAPES = {
     "many model keys": (b"", b'"model":"alias",', b'"n":1}'),
     "a user that is a huge list": (b'"user":[', b"[],", b"[]]}"),
     "an endless billing line": (b'"system":"x-anthropic-billing-header:', b"a", b'"}'),
-    "content within content": (b'"messages":' + b'[{"content":' * 250 + b'"', b"a", b'"' + b"}]" * 250 + b"}"),
+    "content within content": (b'"messages":' + b'[{"content":' * 250 + b'"', b"\\n", b'"' + b"}]" * 250 + b"}"),
 }
 
 
@@ -160,7 +160,7 @@ def test_a_body_sent_a_byte_at_a_time_arrives_whole(front, servers):
 
 
 @pytest.mark.parametrize(
-    "headers", [f"x-large: {'a' * 61 * 1024}", "\r\n".join(f"x-{n}: a" for n in range(100))], ids=["size", "count"]
+    "headers", [f"x-large: {'a' * 61 * 1024}", "\r\n".join(f"x-{n}: a" for n in range(500))], ids=["size", "count"]
 )
 def test_too_much_in_headers_is_refused(front, headers):
     with posting(front, headers) as connection:

@@ -20,7 +20,7 @@ from routing.lease import Lease
 forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
 
 def forward_badly(self, lease, body, changed):
-    leaked.append((os.urandom(2**20), open(os.devnull)))
+    leaked.append((b"x" * 2**22, open(os.devnull)))
     self._context.buffered_bytes += 1
     forward(self, lease, body.replace(b"1e-07", b"1E-07"), changed)
 
@@ -84,5 +84,12 @@ def test_only_what_its_own_endpoint_did_meanwhile_excuses_a_request(answer, visi
 
 def test_warming_up_and_peaks_are_not_growth():
     findings, cold, warm, busy = Findings(), Footprint(2**20, 5), Footprint(2**27, 30), Footprint(2**29, 300)
-    findings.judge_growth("It", [cold, cold, warm, warm, warm, busy, warm, busy])
+    findings.judge_growth("It", [cold, cold, warm, warm, warm, busy, warm, busy], allocator_lets_go=True)
     assert not findings.problems
+
+
+@pytest.mark.parametrize(("allocator_lets_go", "failed"), [(True, [Check.MEMORY]), (False, [])])
+def test_slow_growth_is_a_leak_only_where_the_allocator_cannot_explain_it(allocator_lets_go, failed):
+    findings = Findings()
+    findings.judge_growth("It", [Footprint(mib * 2**20, 30) for mib in range(60, 100)], allocator_lets_go)
+    assert list(findings.problems) == failed
