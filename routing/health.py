@@ -36,11 +36,15 @@ class Health:
     def set_aside(self) -> bool:
         return self._failures >= FAILURES_TO_SET_ASIDE or not self.reachable
 
+    @property
+    def keeps_refusing(self) -> bool:
+        return self._busy_spells >= BUSY_SPELLS_TO_PASS_OVER
+
     def is_busy(self, now_s: float) -> bool:
         return now_s < self.busy_until_s
 
     def accepts(self, now_s: float) -> bool:
-        if self._busy_spells >= BUSY_SPELLS_TO_PASS_OVER and self.is_busy(now_s):
+        if self.keeps_refusing and self.is_busy(now_s):
             return False
         return self.reachable and (self._failures < FAILURES_TO_SET_ASIDE or now_s >= self._next_probe_s)
 

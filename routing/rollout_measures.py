@@ -98,8 +98,8 @@ class Measures(Observer):
         # Hung requests that were given up on may be among the cut ones.
         judged = replace(canary, errors=canary.errors + max(0, _cut_by_canary(canary, stable) - len(hung)))
         results = [_measure(m, judged, stable, hung, analysis.min_requests) for m in analysis.metrics if m.measure]
-        if all(endpoint.health.set_aside for endpoint in endpoints):
-            results.append(Result("availability", False, "every endpoint is set aside for failing, or gone"))
+        if all(endpoint.health.set_aside or endpoint.health.keeps_refusing for endpoint in endpoints):
+            results.append(Result("availability", False, "every endpoint keeps failing or refusing, or is gone"))
         elif len(hung) >= HUNG_TO_FAIL and not canary.served:
             results.append(Result("availability", False, f"{len(hung)} requests hung, and none finished"))
         elif canary.rejected >= analysis.min_requests and not canary.served and stable.served > stable.rejected:

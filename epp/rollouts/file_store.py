@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from epp.files import replace_file
 from epp.rollouts.store import Stored, StoreError
 
 T = TypeVar("T")
@@ -54,20 +55,8 @@ class FileStore:
             stored = self._read()
             if (stored and stored.version) != replaces:
                 return False
-            draft = self._path.with_suffix(".draft")
-            draft.write_text(content, "utf-8")
-            _sync(draft)
-            draft.replace(self._path)
-            _sync(self._path.parent)
+            replace_file(self._path, content.encode())
             return True
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _digest(content: bytes) -> str:

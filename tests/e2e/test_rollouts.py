@@ -1,15 +1,12 @@
 """Rollouts through real Envoy, under load."""
 
+import re
 import subprocess
-import threading
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
 
-from tests.support.processes import EPP, free_port, running, until
+from tests.support.processes import EPP, free_port, in_a_loop, running, until
 from tests.support.rollouts import ALL, ERRORS, PACE, analysed, canary, manual, prometheus
 from tests.support.stack import model_servers, stack
 from tests.support.tools import program
@@ -52,28 +49,16 @@ def serving(front):
     return {front.chat(max_tokens=1).headers["x-served-by"] for _ in range(25)}
 
 
-@contextmanager
 def load(front):
-    """Counts the answers by whether they were whole and good."""
-    stop, answers = threading.Event(), Counter()
+    """Gives, for each answer, whether it was whole and good."""
 
-    def client():
-        good = []
-        while not stop.is_set():
-            try:
-                good.append(front.chat(stream=True, max_tokens=16).raise_for_status().text.endswith("[DONE]\n\n"))
-            except httpx.HTTPError:
-                good.append(False)
-                stop.wait(0.02)
-        return good
-
-    with ThreadPoolExecutor(CLIENTS) as threads:
-        clients = [threads.submit(client) for _ in range(CLIENTS)]
+    def ask():
         try:
-            yield answers
-        finally:
-            stop.set()
-    answers.update(good for client in clients for good in client.result())
+            return front.chat(stream=True, max_tokens=16).raise_for_status().text.endswith("[DONE]\n\n")
+        except httpx.HTTPError:
+            return False
+
+    return in_a_loop(ask, CLIENTS)
 
 
 def test_a_healthy_canary_walks_to_all_traffic_with_no_failed_request(servers, flags):
@@ -82,13 +67,22 @@ def test_a_healthy_canary_walks_to_all_traffic_with_no_failed_request(servers, f
         with load(front) as answers:
             front.configure(pool(servers, canary(*steps)))
             until_it_says(front, "Promoted v2")
-        assert answers.keys() == {True}
+        assert set(answers) == {True}
         assert serving(front) == {servers[1].address}
         assert all(f"v2 has {traffic}% of traffic" in front.picker.output for traffic in (25, 60, 100))
         assert 'epp_rollout_phase{pool="chat",phase="Stable"} 1' in front.metrics()
 
 
-@pytest.mark.parametrize(("fault", "found_by"), [("error", "availability"), ("slow", "pace"), ("hang", "hung")])
+@pytest.mark.parametrize(
+    ("fault", "found_by"),
+    [
+        ("error", "availability"),
+        ("busy", "errors|availability"),
+        ("cut", "errors|availability"),
+        ("slow", "pace"),
+        ("hang", "hung"),
+    ],
+)
 def test_a_bad_canary_is_rolled_back_without_help(servers, flags, fault, found_by):
     if fault == "slow":
         servers[1].engine.slowdown = 3
@@ -99,7 +93,7 @@ def test_a_bad_canary_is_rolled_back_without_help(servers, flags, fault, found_b
         until(lambda: len(servers[0].received) > 20)
         front.configure(pool(servers, plan))
         try:
-            assert found_by in until_it_says(front, "Rolled back v2")
+            assert re.search(found_by, until_it_says(front, "Rolled back v2"))
         finally:
             servers[1].fail(None)
         assert serving(front) == {servers[0].address}

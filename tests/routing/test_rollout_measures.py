@@ -127,11 +127,13 @@ def test_requests_that_hang_among_others_that_finish_are_errors(fleet):
     assert fleet.judge() == {"errors": (False, 0.1)}
 
 
-def test_a_canary_whose_endpoints_are_all_set_aside_fails_with_few_requests(fleet):
+@pytest.mark.parametrize("verdict", [Verdict.FAILED, Verdict.BUSY])
+def test_a_canary_whose_endpoints_all_serve_nothing_fails_with_few_requests(fleet, verdict):
     for number in 1, 2:
         assert "availability" not in fleet.judge()
         for _ in range(3):
-            fleet.pool.judge(fleet.endpoint(number), Verdict.FAILED)
+            fleet.advance(5)
+            fleet.pool.judge(fleet.endpoint(number), verdict)
     assert fleet.judge()["availability"][0] is False
 
 
