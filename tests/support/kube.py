@@ -6,8 +6,6 @@ import json
 import os
 import secrets
 import ssl
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -224,25 +222,6 @@ class Namespace:
         role = {"apiGroup": group, "kind": kind, "name": name}
         self.apply(f"{group}/v1", kind, name, rules=rules)
         self.apply(f"{group}/v1", f"{kind}Binding", name, subjects=subjects, roleRef=role)
-
-
-@contextmanager
-def in_a_loop(action, threads=1):
-    """Yields the results so far. On leaving, raises what any call raised."""
-    results, stop = [], threading.Event()
-
-    def repeat():
-        while not stop.wait(0.02):
-            results.append(action())
-
-    with ThreadPoolExecutor(threads) as pool:
-        loops = [pool.submit(repeat) for _ in range(threads)]
-        try:
-            yield results
-        finally:
-            stop.set()
-        for loop in loops:
-            loop.result()
 
 
 class Wire:

@@ -3,9 +3,9 @@ from contextlib import ExitStack
 
 from epp.kube import election
 from tests.support.chart import Release, is_serving, pick
-from tests.support.kube import LEAST_RIGHTS, Wire, in_a_loop
+from tests.support.kube import LEAST_RIGHTS, Wire
 from tests.support.observed import eventually
-from tests.support.processes import EPP, free_port, running, until
+from tests.support.processes import EPP, free_port, in_a_loop, running, until
 
 LEASES = [{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]
 
