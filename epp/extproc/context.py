@@ -36,7 +36,7 @@ class Context:
     # Behind our own Envoy, replies also name the pool and the model, and list fallbacks.
     gateway: bool = False
     keyring: Keyring | None = None
-    list_models: Callable[[ApiKey | None], LocalReply] | None = None
+    list_models: Callable[[str, ApiKey | None], LocalReply] | None = None  # Given the path.
     open_tap: Callable[[Lease, bytes], Tap | None] | None = None
     # Hear of requests that were answered before they reached the router.
     turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)

@@ -121,8 +121,8 @@ class Exchange:
         declared_bytes = headers.get("content-length", "")
         if context.keyring and not self._key:
             self._answer(INVALID_KEY)
-        elif context.list_models and request.path == "/v1/models" and headers.get(":method") == "GET":
-            self._answer(context.list_models(self._key))
+        elif context.list_models and f"{request.path}/".startswith("/v1/models/") and headers.get(":method") == "GET":
+            self._answer(context.list_models(request.path, self._key))
         elif request.bodyless or self._request_mode == NONE:
             self._route("request_headers")
         elif declared_bytes.isdecimal() and float(declared_bytes) > context.config.limits.max_body_bytes:

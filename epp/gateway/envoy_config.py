@@ -17,7 +17,7 @@ PICKER = "_picker"  # No pool can have this name.
 EXT_PROC = "envoy.filters.http.ext_proc"
 # Engines also have routes that load adapters, reset caches or put them to sleep.
 INFERENCE_PATHS = (
-    r"/v1/(models|chat/completions|completions|embeddings)",
+    r"/v1/(models|chat/completions(/batch)?|completions|embeddings)|/v2/embed",
     r"/v1/messages(/count_tokens)?",
     r"/v1/responses(/[\w-]+(/cancel|/input_items)?)?",
     r"/v1/audio/(speech|transcriptions|translations)",
@@ -27,6 +27,8 @@ INFERENCE_PATHS = (
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
 MAX_CLIENT_CONNECTIONS = 50_000
+# Envoy counts again after it and the picker have added theirs, so its default of 100 fails 97 with an empty 500.
+MAX_HEADERS = 500
 _CONNECT_TIMEOUT = "2s"
 
 
@@ -125,24 +127,29 @@ def forward(max_body_bytes: int, only_if: Json | None = None, **destination: str
     return {"match": match, "route": action, "request_body_buffer_limit": max_body_bytes}
 
 
-def _answer(match: Json, status: int, body: bytes) -> Json:
-    """A route that Envoy answers without the picker."""
+def _answer(match: Json, status: int, body: bytes, after_picker: bool = False) -> Json:
+    """A route that Envoy answers itself: at once, or if the picker has not."""
     skipped = typed("extensions.filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
     content_type = {"header": {"key": "content-type", "value": "application/json"}}
     return {
         "match": match,
         "direct_response": {"status": status, "body": {"inline_string": body.decode()}},
         "response_headers_to_add": [content_type | {"append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}],
-        "typed_per_filter_config": {EXT_PROC: skipped},
+        "typed_per_filter_config": {} if after_picker else {EXT_PROC: skipped},
     }
 
 
-def _refuse_other_paths() -> Json:
+def _refuse_other_paths() -> list[Json]:
+    refusal = error(404, "path_not_forwarded", "Only inference paths are forwarded, unless --all-paths is given.")
+    # A model's name can hold anything, `..%2F` too, so the picker may answer this but no server ever sees it.
+    one_model = {"prefix": "/v1/models/", "headers": [{"name": ":method", "string_match": {"exact": "GET"}}]}
     # Several patterns, since Envoy limits the size of each.
     patterns = [{"safe_regex": {"regex": rf"({path})(\?.*)?"}} for path in INFERENCE_PATHS]
     none_of_them = [{"name": ":path", "string_match": pattern, "invert_match": True} for pattern in patterns]
-    refusal = error(404, "path_not_forwarded", "Only inference paths are forwarded, unless --all-paths is given.")
-    return _answer({"prefix": "/", "headers": none_of_them}, refusal.status, refusal.body)
+    return [
+        _answer(one_model, refusal.status, refusal.body, after_picker=True),
+        _answer({"prefix": "/", "headers": none_of_them}, refusal.status, refusal.body),
+    ]
 
 
 def _unless_headers_overflowed(ext_proc: Json) -> Json:
@@ -185,7 +192,7 @@ class Listener:
         return listener
 
     def _connection_manager(self, routes: list[Json]) -> Json:
-        own_routes = [_answer({"path": "/health"}, 200, b"{}")] + ([] if self.all_paths else [_refuse_other_paths()])
+        own_routes = [_answer({"path": "/health"}, 200, b"{}")] + ([] if self.all_paths else _refuse_other_paths())
         host = {
             "name": "models",
             "domains": ["*"],
@@ -203,6 +210,7 @@ class Listener:
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
             stat_prefix="public",
             http_protocol_options={"accept_http_10": True},  # What nginx speaks to its upstreams, unless told.
+            common_http_protocol_options={"max_headers_count": MAX_HEADERS},
             normalize_path=True,
             merge_slashes=True,
             use_remote_address=True,

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from contextlib import suppress
 from itertools import chain
+from urllib.parse import unquote
 
 import httpx
 import msgspec
 
 from epp.extproc.context import Context
-from epp.extproc.local_replies import LocalReply
+from epp.extproc.local_replies import LocalReply, error
 from epp.fleet import config_of
 from epp.keys import ApiKey
 from routing.endpoint import Endpoint
@@ -65,9 +66,14 @@ class Models:
                 await asyncio.wait_for(self._changed.wait(), POLL_S)
             self._changed.set()
 
-    def _answer(self, key: ApiKey | None) -> LocalReply:
-        cards = [card.shown() for card in self._offered.values() if key is None or key.allows(card.id)]
-        return LocalReply(200, "model_list", msgspec.json.encode({"object": "list", "data": cards}))
+    def _answer(self, path: str, key: ApiKey | None) -> LocalReply:
+        """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""
+        cards = {name: card.shown() for name, card in self._offered.items() if key is None or key.allows(name)}
+        if not (name := unquote(path.removeprefix("/v1/models").removeprefix("/"))):
+            return LocalReply(200, "model_list", msgspec.json.encode({"object": "list", "data": [*cards.values()]}))
+        if name not in cards:
+            return error(404, "model_not_found", f"The model {name[:200]!r} does not exist. See /v1/models.")
+        return LocalReply(200, "model", msgspec.json.encode(cards[name]))
 
     async def _poll(self, pool: Pool) -> None:
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}

@@ -37,7 +37,7 @@ def small_key(keys_file):
 def servers():
     with (
         model_servers(2, models=["small", "unlisted"]) as small,
-        model_servers(models=["large"], adapters=["large-sql"]) as large,
+        model_servers(models=["large"], adapters=["large-sql", "/team/é 1"]) as large,
     ):
         yield small + large
 
@@ -98,8 +98,35 @@ def test_a_chain_of_responses_stays_with_the_server_that_stored_it(client):
 
 
 def test_the_model_list_joins_the_pools_and_shows_only_what_a_key_may_use(client, small_key):
-    assert [model.id for model in client.models.list()] == ["small", "large", "large-sql"]
+    assert [model.id for model in client.models.list()] == ["small", "large", "large-sql", "/team/é 1"]
     assert [model.id for model in client.with_options(api_key=small_key).models.list()] == ["small"]
+
+
+def test_each_listed_model_can_be_fetched_by_its_name_and_no_other(client, small_key, received):
+    listed = client.models.list().data
+    assert [client.models.retrieve(model.id) for model in listed] == listed
+    for asking, name in (client, "unlisted"), (client.with_options(api_key=small_key), "large"):
+        with pytest.raises(openai.NotFoundError, match=f"{name}. does not exist"):
+            asking.models.retrieve(name)
+    with pytest.raises(openai.NotFoundError, match="Only inference paths"):
+        client.models.delete("small")
+    assert received() == []
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions/batch", "/v2/embed"])
+def test_vllms_other_inference_paths_are_forwarded_for_the_models_of_a_key(front, small_key, received, path):
+    def post(model):
+        body = {"model": model, "messages": [QUESTION], "texts": ["fox"]}
+        return front.client.post(path, json=body, headers={"authorization": f"Bearer {small_key}"})
+
+    assert post("large").status_code == 403
+    post("small")
+    assert [(request.path, json.loads(request.body)["model"]) for request in received()] == [(path, "small")]
+
+
+@pytest.mark.parametrize("count", [90, 100, 480])
+def test_a_request_with_many_headers_is_served(front, count):
+    assert front.chat(model="small", headers={f"x-{n}": "a" for n in range(count)}).status_code == 200
 
 
 def test_an_unknown_model_is_answered_as_kaito_does(client, received):

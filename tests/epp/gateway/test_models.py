@@ -44,7 +44,7 @@ async def polling(monkeypatch):
 
 
 def listed(context):
-    return [card["id"] for card in json.loads(context.list_models(None).body)["data"]]
+    return [card["id"] for card in json.loads(context.list_models("/v1/models", None).body)["data"]]
 
 
 async def comes_to_list(context, names):
