@@ -1,20 +1,17 @@
 """`epp render agentgateway`: a file for a standalone agentgateway that the user runs beside `epp serve`."""
 
 from pathlib import Path
-from typing import Annotated
 
 import yaml
-from cyclopts import Parameter
 
-from epp.config import Config, parse_endpoint
+from epp.config import Config
 from epp.documents import ConfigError
 from epp.extproc import headers as names
 from epp.gateway.envoy_config import INFERENCE_PATHS, Json
-from epp.gateway.parameters import PortNumber
+from epp.gateway.parameters import PortNumber, Switch, picker_address
 from epp.loading import read_config
 from epp.options import LOOPBACK
 from epp.scrape.settings import AppProtocol
-from routing.address import join_address
 
 _SERVICE_PORT = 8000  # Only a key: the picker names each request's address and port.
 _PROTOCOLS: dict[AppProtocol, str] = {"http": "Http11", "kubernetes.io/h2c": "Http2"}
@@ -27,7 +24,7 @@ def render(
     picker: str = f"{LOOPBACK}:9002",
     secure_serving: bool = True,
     app_protocol: AppProtocol | None = None,
-    all_paths: Annotated[bool, Parameter(negative=())] = False,
+    all_paths: Switch = False,
 ) -> None:
     """Print an agentgateway configuration for `epp serve`.
 
@@ -46,18 +43,10 @@ def render(
     all_paths
         Forward every path, the engines' control routes included.
     """
-    try:
-        address = join_address(*parse_endpoint(picker))
-    except ValueError as cause:
-        raise ConfigError(f"--picker: {cause}.") from None
     configured = _protocol_of(read_config(config_file)) if config_file else "http"
+    written = configuration(port, picker_address(picker), secure_serving, app_protocol or configured, all_paths)
     print("# agentgateway listens on every interface, and this file asks clients for no key.")
-    print(
-        yaml.safe_dump(
-            configuration(port, address, secure_serving, app_protocol or configured, all_paths), sort_keys=False
-        ),
-        end="",
-    )
+    print(yaml.safe_dump(written, sort_keys=False), end="")
 
 
 def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_paths: bool) -> Json:

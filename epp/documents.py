@@ -14,6 +14,7 @@ from msgspec import inspect
 from routing.schema import from_plain
 
 T = TypeVar("T")
+At = tuple[str | int, ...]  # The keys and indexes that lead to a part of a document.
 
 
 class ConfigError(Exception):
@@ -23,7 +24,17 @@ class ConfigError(Exception):
 class _Loader(yaml.CSafeLoader):
     """Leaves scalars as written, for the settings' types to read: the label 1.10 stays 1.10, and "80" is a number."""
 
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._flattened: set[yaml.Node] = set()
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        if node in self._flattened:  # It now holds the keys that `<<` brought in, beside those that override them.
+            return
+        self._flattened.add(node)
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -31,10 +42,10 @@ class _Loader(yaml.CSafeLoader):
                     problem=f"`{key.value}` is given twice; keep one", problem_mark=key.start_mark
                 )
             seen.add(str(key.value))
-        return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}
+        super().flatten_mapping(node)
 
 
-for _scalar in "bool", "int", "float", "timestamp":
+for _scalar in "bool", "int", "float", "timestamp", "value":
     _Loader.add_constructor(f"tag:yaml.org,2002:{_scalar}", _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
@@ -48,7 +59,7 @@ class Document:
     def kind(self) -> str | None:
         return self.data.get("kind") if isinstance(self.data, dict) else None
 
-    def convert(self, kind: type[T], at: tuple[str | int, ...] = ()) -> T:
+    def convert(self, kind: type[T], at: At = ()) -> T:
         """The whole document, or the part that `at` leads to."""
         data = self.data
         for step in at:
@@ -63,7 +74,7 @@ class Document:
             raise self.error(problem, (*at, *path, *(unknown.groups() if unknown else ()))) from None
         return settings
 
-    def get(self, kind: Any, at: tuple[str | int, ...], default: Any = None) -> Any:
+    def get(self, kind: Any, at: At, default: Any = None) -> Any:
         """Like `convert`, for a part that may be absent."""
         data = self.data
         for depth, step in enumerate(at):
@@ -74,7 +85,7 @@ class Document:
             data = data[step]
         return self.convert(kind, at)
 
-    def error(self, problem: str, at: tuple[str | int, ...] = ()) -> ConfigError:
+    def error(self, problem: str, at: At = ()) -> ConfigError:
         node, line = self.node, self.node.start_mark.line
         for step in at:
             if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):

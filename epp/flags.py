@@ -2,10 +2,10 @@
 
 import argparse
 import os
+from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Literal, get_args
 
-from epp.config import parse_endpoint
 from epp.documents import ConfigError
 from epp.goepp.flag_syntax import GoFlags, comma_list, switch
 from epp.options import Options, Transport
@@ -85,9 +85,7 @@ def _refuse_conflicts(flags: argparse.Namespace) -> None:
 
 def _routing(parser: GoFlags) -> None:
     add = parser.add_argument_group("What to route to").add_argument
-    add(
-        "--endpoint", type=_endpoint, action="append", default=[], metavar="HOST:PORT", help="a model server; repeat it"
-    )
+    add("--endpoint", action="append", default=[], metavar="HOST:PORT", help="a model server; repeat it")
     add("--pool-name", metavar="NAME", help="the InferencePool to serve")
     add(
         "--pool-namespace",
@@ -118,7 +116,7 @@ def _routing(parser: GoFlags) -> None:
 def _listeners(parser: GoFlags) -> None:
     add = parser.add_argument_group("Where to listen", "All ports but the first also take `off`.").add_argument
     usual = Options()
-    add("--host", default="", help="of ext-proc, health and metrics (default: every interface)")
+    add("--host", type=_host, default="", help="of ext-proc, health and metrics (default: every interface)")
     add("--grpc-port", type=_port, default=usual.grpc_port, metavar="PORT", help="ext-proc (default: %(default)s)")
     for name, default, what in (
         ("grpc-health", usual.health_port, "gRPC health"),
@@ -126,7 +124,7 @@ def _listeners(parser: GoFlags) -> None:
         ("admin", usual.admin_port, "status, explanations and rollout steering"),
     ):
         add(f"--{name}-port", type=_port_or_off, default=default, metavar="PORT", help=f"{what} (default: {default})")
-    add("--admin-host", default=usual.admin_host, metavar="HOST", help="beyond %(default)s it needs a token")
+    add("--admin-host", type=_host, default=usual.admin_host, metavar="HOST", help="beyond loopback it needs a token")
     add("--transport", choices=get_args(Transport), default=usual.transport, help="of ext-proc (default: %(default)s)")
 
 
@@ -167,9 +165,11 @@ def _process(parser: GoFlags) -> None:
     add("--zap-encoder", dest="log_format", type=_encoder, metavar="NAME", help="Go's log format: json or console")
 
 
-def _endpoint(written: str) -> str:
-    parse_endpoint(written)
-    return written
+def _host(written: str) -> str:
+    try:
+        return str(IPv6Address(written.strip("[]"))) if ":" in written else written
+    except ValueError:
+        raise ValueError(f"{written!r} is not a host. Give an IP address or a name, with no port") from None
 
 
 def _pool_group(written: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
-from epp.config import Config
+from epp.config import Config, listed_endpoints
 from epp.documents import ConfigError, Document, read_document, read_file
 from epp.goepp.translation import translate
 from epp.watched_file import WatchedFile
@@ -31,6 +31,12 @@ class Given:
     namespace: str | None = None
     metrics: Mapping[str, Any] = field(default_factory=dict)  # Where the file does not say.
     switches: Sequence[str] = ()  # Top-level keys to turn on.
+
+    def __post_init__(self) -> None:
+        try:
+            listed_endpoints(tuple(self.endpoints))
+        except ValueError as cause:
+            raise ConfigError(f"--endpoint: {cause}.") from None
 
     @property
     def source(self) -> dict[str, Any]:
@@ -70,9 +76,9 @@ def parse_config(content: bytes, source: str, folder: Path, given: Given = Given
         if "endpointsFile" in document.data["pools"][0]:
             given = replace(given, pool_name=None)  # The Go EPP demands the flag even then.
         elif not given.source:
-            raise ConfigError(f"{source} names no endpoints. Give --endpoint, --pool-name or --endpoint-selector.")
+            raise ConfigError(f"{source} names no endpoints. Give --endpoint, or run `epp serve` with --pool-name.")
     elif document.kind:
-        raise document.error(f"a {document.kind} is not a configuration. For OME or HyperPod, see `epp import`")
+        raise document.error(f"kind {document.kind} is not a configuration. For OME or HyperPod, see `epp import`")
     data = document.data | {"pools": _pools(document, given)} | dict.fromkeys(given.switches, True)
     config = replace(document, data=data).convert(Config)
     return map_paths(config, lambda _, path: str(folder / os.path.expanduser(path)))  # noqa: PTH111

@@ -19,7 +19,7 @@ from epp.gateway.certificate import SECRET_FILE, Certificate
 from epp.gateway.envoy_config import Listener
 from epp.gateway.envoy_process import envoy_process
 from epp.gateway.gateway import Gateway
-from epp.gateway.parameters import PortNumber, Repeated, Switch, listen_ip
+from epp.gateway.parameters import PortNumber, Repeated, Switch, Time, listen_ip
 from epp.loading import Given, current, load_config
 from epp.logs import set_up_logging
 from epp.options import LOOPBACK, Options, Transport
@@ -55,13 +55,14 @@ class Flags:
     """Default: 9090, or any free port if that is taken."""
     state_dir: Path | None = None
     """Where rollouts keep their state."""
-    drain_timeout: Annotated[float, Parameter(validator=validators.Number(gte=0))] = _USUAL.drain_timeout_s
-    """How many seconds open streams may run after SIGTERM or Ctrl-C."""
+    drain_timeout: Time = _USUAL.drain_timeout_s
+    """How long open streams may run after SIGTERM or Ctrl-C: seconds, or like 5m."""
     transport: Transport = _USUAL.transport
     """What serves ext-proc to Envoy."""
     envoy: Path | None = None
     """An Envoy to run in place of the bundled one."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least that a message must be to be logged."""
 
 
 DEFAULT_FLAGS = Flags()

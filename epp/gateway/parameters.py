@@ -5,12 +5,23 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from epp.config import parse_endpoint
 from epp.documents import ConfigError
 from epp.options import LOOPBACK
+from routing.address import join_address
+from routing.schema import Duration
 
 PortNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
 Repeated = Annotated[tuple[str, ...], Parameter(show_default=False)]
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
+Time = Annotated[float, Parameter(converter=lambda _, tokens: Duration.parse(tokens[0].value))]
+
+
+def picker_address(written: str) -> str:
+    try:
+        return join_address(*parse_endpoint(written))
+    except ValueError as cause:
+        raise ConfigError(f"--picker: {cause}.") from None
 
 
 def listen_ip(host: str) -> str:

@@ -14,9 +14,9 @@ from epp.documents import ConfigError
 from epp.extproc.headers import DESTINATION, LB_NAMESPACE
 from epp.gateway import envoy_config as envoy
 from epp.gateway.envoy_config import BodyMode, Json, Listener
-from epp.gateway.parameters import PortNumber, Repeated, Switch, listen_ip
+from epp.gateway.parameters import PortNumber, Repeated, Switch, listen_ip, picker_address
 from epp.listed_source import is_ip
-from epp.loading import Given, current, load_config
+from epp.loading import Given, current, load_config, read_config
 from epp.options import LOOPBACK
 from epp.scrape.settings import AppProtocol
 from routing.address import join_address
@@ -59,11 +59,12 @@ def render(
     all_paths
         Forward every path, the engines' control routes included.
     """
-    config = current(load_config(config_file, Given(endpoints=list(endpoint)))) if config_file or endpoint else None
-    try:
-        to_picker = envoy.picker_cluster(join_address(*parse_endpoint(picker)), secure_serving)
-    except ValueError as cause:
-        raise ConfigError(f"--picker: {cause}.") from None
+    config: Config | None
+    if endpoint:
+        config = current(load_config(config_file, Given(endpoints=endpoint)))
+    else:
+        config = read_config(config_file) if config_file else None
+    to_picker = envoy.picker_cluster(picker_address(picker), secure_serving)
     listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
     print(msgspec.yaml.encode(bootstrap(listener, to_picker, config, app_protocol)).decode(), end="")
 

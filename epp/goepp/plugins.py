@@ -5,11 +5,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from epp.documents import ConfigError, Document
+from epp.documents import At, ConfigError, Document
 from epp.goepp.document import PluginSpec
 from routing.scored_settings import Picker, Scorer
-
-At = tuple[str | int, ...]
 
 SCORERS: dict[str, Scorer] = {
     "queue-scorer": "queue",

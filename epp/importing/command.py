@@ -55,6 +55,8 @@ def import_manifest(
     capture_directory
         Where captured data goes, in place of HyperPod's bucket.
     """
+    if not (session_header and capture_directory):
+        raise ConfigError("--session-header and --capture-directory cannot be empty.")
     manifest = _find(file, name)
     _, importer, jobs = _IMPORTERS[manifest.kind]
     imported = importer(manifest, Choices(port, prometheus, session_header, capture_directory))

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from epp.documents import ConfigError, Document
+from epp.documents import At, ConfigError, Document
 from epp.scrape.settings import Port
 
-At = tuple[str | int, ...]
 # It becomes a label's value, and with a suffix a Service's name.
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?")
 USUAL_PORT = 8080  # Of both platforms.

@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from epp.importing.manifest import At, Choices, Imported, Manifest
+from epp.documents import At
+from epp.importing.manifest import Choices, Imported, Manifest
 from epp.scrape.settings import Port
 from routing.rollout_settings import Group, Rollout
 from routing.settings import Traffic

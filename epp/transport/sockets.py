@@ -16,6 +16,9 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (OSError, OverflowError) as cause:
-        busy = isinstance(cause, OSError) and cause.errno == errno.EADDRINUSE
-        problem = f"the port is in use. Stop what is using it, or choose another with {flag}" if busy else cause
+        problem = {
+            errno.EADDRINUSE: f"the port is in use. Stop what is using it, or choose another with {flag}",
+            errno.EACCES: f"this user may not open that port. Choose one above 1023 with {flag}",
+            errno.EADDRNOTAVAIL: "this machine does not have that address",
+        }.get(getattr(cause, "errno", 0), cause)
         raise ConfigError(f"Cannot listen on {join_address(host or '::', port)}: {problem}.") from None

@@ -2,30 +2,55 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
+from typing import Annotated
 
-import cyclopts
 import uvloop
+from cyclopts import App, Parameter, validators
 
-from loadtest.engine import PROFILES
+from epp.documents import ConfigError
+from epp.gateway.parameters import PortNumber
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
+from loadtest.options import read_profile
 
 
 def main(
-    *ports: int, model: str = DEFAULT_MODEL, speed: float = 1, profile: str = "8b-h100", flush_ms: float = 0
+    *ports: PortNumber,
+    model: str = DEFAULT_MODEL,
+    speed: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 1,
+    profile: str = "8b-h100",
+    flush_ms: float = 0,
 ) -> None:
-    """Run a simulated model server on each loopback port, and print its address. Port 0 is any free one."""
+    """Run a simulated model server on each loopback port, and print its address.
+
+    Parameters
+    ----------
+    ports
+        0 is any free one.
+    model
+        The name that they serve.
+    speed
+        Simulated seconds to a real one.
+    profile
+        The model and hardware to simulate: a profile's name, or its file.
+    flush_ms
+        Write tokens only this often, which costs less CPU.
+    """
 
     async def serve() -> None:
+        simulated = read_profile(profile)
         async with AsyncExitStack() as servers:
             for port in ports or [0]:
-                server = ModelServer([model], profile=PROFILES[profile], speed=speed, flush_s=flush_ms / 1e3, port=port)
+                server = ModelServer([model], profile=simulated, speed=speed, flush_s=flush_ms / 1e3, port=port)
                 await servers.enter_async_context(server.running())
                 print(server.address, flush=True)
             await asyncio.Event().wait()
 
-    with suppress(KeyboardInterrupt):
-        uvloop.run(serve())
+    try:
+        with suppress(KeyboardInterrupt):
+            uvloop.run(serve())
+    except (ConfigError, OSError) as cause:
+        raise SystemExit(str(cause)) from None
 
 
 if __name__ == "__main__":
-    cyclopts.run(main)
+    App(name="python -m loadtest.model_server", default_command=main)()

@@ -14,10 +14,10 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from epp.config import Config
+from epp.files import replace_file
 from epp.gateway import envoy_config, standalone
 from epp.gateway.envoy_config import PICKER, Json, Listener
 from epp.gateway.envoy_process import EnvoyProcess
-from epp.gateway.files import replace_file
 from epp.options import LOOPBACK, Tls
 from epp.transport.tls import Certificate
 from loadtest.processes import child, free_port

@@ -47,6 +47,11 @@ def test_a_file_as_people_save_it_means_the_same(saved):
     assert parse(saved) == parse(CLEAN)
 
 
+def test_a_key_that_overrides_a_merged_one_is_not_given_twice():
+    data = read_document(b"deep: {base: &a {x: 1}, tuned: &b {<<: *a, x: 2}}\nagain: {<<: *b}", "epp.yaml").data
+    assert data["again"] == data["deep"]["tuned"] == {"x": "2"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -64,6 +69,8 @@ def test_a_file_as_people_save_it_means_the_same(saved):
         ("pools: [{endpoints: []}]", "add the key `name`"),
         ("pools: [{name: a, endpoints: []}, {name: b, endpoints: []}]", "give `models` to a or b"),
         ("version: 2\n" + CLEAN, "version: .*Use one of: 1"),
+        ("pools: !!map [a]", "not valid YAML: expected a mapping"),
+        (CLEAN + "  appProtocol: =", "'=' is not allowed"),
         ("# nothing", "the file is empty"),
         ("pools: [{name: café}]".encode("cp1252"), "Save it as UTF-8"),
     ],

@@ -128,6 +128,9 @@ def test_paths_in_a_file_are_relative_to_it_even_behind_a_symlink(tmp_path):
         (["--pool-name", "--v=1"], "--pool-name needs a value"),
         (["--grpc-port", "70000"], "--grpc-port: '70000' is not a port"),
         (["--drain-timeout", "soon"], "'soon' is not a duration"),
+        (["--host", "127.0.0.1:9002"], "--host: .* with no port"),
+        (["--admin-host", "http://localhost"], "--admin-host: .* is not a host"),
+        (["--endpoint", "a:1", "--endpoint", "http://a:1"], "^--endpoint: .*listed 2 times"),
         (["--endpoint", "https://a:1"], "--endpoint: .*plain HTTP"),
         (["--pool-group", "inference.networking.x-k8s.io"], "epp doctor"),
         (["--endpoint-selector", "app=a"], "needs --endpoint-target-ports"),
@@ -142,6 +145,10 @@ def test_paths_in_a_file_are_relative_to_it_even_behind_a_symlink(tmp_path):
 def test_a_bad_command_line_is_refused_with_its_cause(arguments, message):
     with pytest.raises(ConfigError, match=message):
         read(*arguments)
+
+
+def test_an_ipv6_host_may_be_in_brackets():
+    assert read(*POOL, "--host", "[::1]")[0].host == "::1"
 
 
 def test_help_needs_no_command_line_framework():

@@ -113,3 +113,14 @@ def test_several_run_as_one_process():
         for address in process.output.split():
             response = httpx.post(f"http://{address}{CHAT}", json=chat_body(model="m", stream=True))
             assert (response.headers["x-served-by"], len(events(response.text))) == (address, 5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [("{busy}", "already in use"), ("70000", "<= 65535"), ("--profile=none", "8b-h100"), ("--speed=0", "> 0")],
+)
+def test_the_command_says_why_it_cannot_start(server, arguments, complaint):
+    with running([sys.executable, "-m", "loadtest.model_server", arguments.format(busy=server.port)]) as process:
+        assert process.wait(30) != 0
+        assert complaint in process.output
+        assert "Traceback" not in process.output

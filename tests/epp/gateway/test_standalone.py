@@ -43,6 +43,12 @@ def test_listed_endpoints_are_retried_and_later_ones_reached_and_keys_hold(tmp_p
             assert "x-api-key" not in later.received[0].headers
 
 
+def test_a_go_epps_configuration_needs_no_endpoints_to_be_rendered_for(tmp_path, capsys):
+    (tmp_path / "epp.yaml").write_text("{apiVersion: llm-d.ai/v1, kind: EndpointPickerConfig}")
+    render(config_file=tmp_path / "epp.yaml")
+    assert "ORIGINAL_DST" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [

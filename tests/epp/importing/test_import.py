@@ -127,6 +127,12 @@ def test_capture_at_the_endpoint_becomes_ours_and_lost_encryption_is_named(impor
     assert imported(changed(JUMPSTART, dataCapture={"modelPod": {"enabled": False}}))[1].data_capture is None
 
 
+@pytest.mark.parametrize("flag", ["session_header", "capture_directory"])
+def test_an_empty_flag_is_refused_before_it_makes_an_invalid_configuration(imported, flag):
+    with pytest.raises(ConfigError, match="cannot be empty"):
+        imported(ENDPOINT, **{flag: ""})
+
+
 def test_a_grpc_port_is_h2c(imported):
     spec = imported(changed(ENDPOINT, worker={"modelInvocationPort": {"name": "grpc", "containerPort": 9000}}))[2]
     assert (spec["appProtocol"], spec["targetPorts"]) == ("kubernetes.io/h2c", [{"number": 9000}])
