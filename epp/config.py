@@ -62,6 +62,11 @@ class PoolConfig(PoolSettings, frozen=True):
         if sum(source is not None for source in sources) != 1:
             raise ValueError("give exactly one of `endpoints`, `endpointsFile`, `inferencePool` and `pods`")
         listed_endpoints(self.endpoints or ())
+        counted = self.queue.saturation.concurrent_requests or self.queue.saturation.concurrent_tokens
+        if self.queue.flow_control and not self.metrics.enabled and not counted:
+            raise ValueError(
+                "`flowControl` would never hold: turn `metrics` on, or set `saturation.concurrentRequests`"
+            )
 
     @property
     def on_kubernetes(self) -> bool:

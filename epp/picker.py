@@ -155,7 +155,9 @@ class Picker:
         if self._timer is None or at_s < self._timer[0]:
             if self._timer:
                 self._timer[1].cancel()
-            self._timer = at_s, asyncio.get_running_loop().call_later(max(0, at_s - time.monotonic()), self._tick)
+            # uvloop rounds to milliseconds. Woken early, the queue would ask again at once, and spin until it is time.
+            delay_s = at_s - time.monotonic()
+            self._timer = at_s, asyncio.get_running_loop().call_later(delay_s + 0.001 * (delay_s > 0), self._tick)
 
     def _tick(self) -> None:
         self._timer = None

@@ -108,7 +108,7 @@ class RequestCounts(Observer):
 
     def moved(self, lease: Lease, chosen: Endpoint) -> None:
         if not lease.shadow:
-            offered = lease.endpoint is not chosen and lease.endpoint in lease.choice.ranked
+            offered = lease.endpoint is not chosen and lease.endpoint in lease.offered
             self._elsewhere[lease.pool.name, "fallback" if offered else "not_offered"] += 1
 
     def first_token(self, lease: Lease) -> None:

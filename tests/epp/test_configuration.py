@@ -65,6 +65,7 @@ def test_a_key_that_overrides_a_merged_one_is_not_given_twice():
         (CLEAN + "  name: again", ":9: .*`name` is given twice"),
         (CLEAN + "---\n" + CLEAN, ":10: a second YAML document"),
         (CLEAN.replace("  traffic", "\ttraffic"), ":6: not valid YAML"),
+        ("pools: [{name: a, endpoints: [], metrics: {enabled: false}, queue: {flowControl: true}}]", "never hold"),
         ("pools: [{name: chat}]", "exactly one of `endpoints`"),
         ("pools: [{endpoints: []}]", "add the key `name`"),
         ("pools: [{name: a, endpoints: []}, {name: b, endpoints: []}]", "give `models` to a or b"),
