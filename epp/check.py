@@ -10,6 +10,7 @@ import yaml
 
 from epp.config import Config
 from epp.documents import ConfigError, read_file
+from epp.gateway.parameters import Switch
 from epp.json_schema import json_schema
 from epp.keys_file import parse_keys
 from epp.listed_source import endpoints_file
@@ -20,7 +21,7 @@ from routing.schema import to_plain
 HIDDEN = "(hidden)"
 
 
-def check(file: Path | None = None, /, *, pool_name: str | None = None, schema: bool = False) -> None:
+def check(file: Path | None = None, /, *, pool_name: str | None = None, schema: Switch = False) -> None:
     """Validate a configuration file and the files that it names, and print it with every default filled in.
 
     Parameters

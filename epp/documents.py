@@ -16,6 +16,13 @@ from routing.schema import from_plain
 T = TypeVar("T")
 At = tuple[str | int, ...]  # The keys and indexes that lead to a part of a document.
 
+# For mistakes that are hard to see, where libyaml's words do not name the cause.
+_YAML_FIXES = {
+    "found character that cannot start any token": "Indent with spaces, not tabs, and quote what starts with ` or @.",
+    "mapping values are not allowed in this context": "Check the indentation, and that a plain space follows each key.",
+    "found invalid Unicode character escape code": "Write an emoji as itself, not as a pair of escapes.",
+}
+
 
 class ConfigError(Exception):
     """The user's settings are wrong. The message is all they need, so it is shown with no traceback."""
@@ -115,9 +122,8 @@ def read_documents(content: bytes, source: str) -> list[Document]:
                 documents.append(Document(source, data, node))
     except yaml.MarkedYAMLError as cause:
         line = f":{cause.problem_mark.line + 1}" if cause.problem_mark else ""
-        raise ConfigError(
-            f"{source}{line}: not valid YAML: {' '.join(filter(None, [cause.problem, cause.context]))}."
-        ) from None
+        problem, fix = " ".join(filter(None, [cause.problem, cause.context])), _YAML_FIXES.get(cause.problem or "", "")
+        raise ConfigError(f"{source}{line}: not valid YAML: {problem}. {fix}".rstrip()) from None
     except yaml.YAMLError as cause:
         raise ConfigError(f"{source}: not text in UTF-8: {str(cause).splitlines()[0]}. Save it as UTF-8.") from None
     return documents

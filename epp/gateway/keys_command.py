@@ -65,7 +65,7 @@ def list_keys(*, file: File = DEFAULT_FILE) -> None:
 
 
 @app.command
-def revoke(name: str, *, file: File = DEFAULT_FILE) -> None:
+def revoke(name: Annotated[str, Parameter(help="As `epp keys list` shows it.")], *, file: File = DEFAULT_FILE) -> None:
     """Remove a key. Requests that it has already started run on."""
     with _editing(file) as keys:
         if all(key.name != name for key in keys):
