@@ -2,6 +2,7 @@
 
 import sys
 from importlib.metadata import entry_points, version
+from io import TextIOWrapper
 
 from epp.documents import ConfigError
 
@@ -24,6 +25,8 @@ _COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # As on standard error: a name that the locale lacks is no crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = [argument for argument in sys.argv[1:] if argument] or ["--help"]
     try:
         # Where it stands in for the Go EPP, it is started with flags and no command.
