@@ -85,8 +85,9 @@ def test_tokens_flow_at_once_and_an_abandoned_request_is_released_by_its_end(fro
 
 
 def test_only_inference_paths_are_forwarded(front):
+    once = {"connection": "close"}  # agentgateway may drop a connection whose body it refused unread.
     statuses = [
-        front.client.post(path, json={"model": "2", "prompt": "hi"}).status_code
+        front.client.post(path, json={"model": "2", "prompt": "hi"}, headers=once).status_code
         for path in (
             "/v1/completions",
             "/sleep",

@@ -1,7 +1,5 @@
 """Ext-proc calls through grpcio and betterproto."""
 
-import asyncio
-
 import grpc
 
 from epp.transport.server import PROCESS
@@ -44,9 +42,3 @@ async def echoes(call, chunk=b"data: {}\n\n", end=False):
 async def ends_well(call):
     await call.done_writing()
     return await call.read() is grpc.aio.EOF and await call.code() == grpc.StatusCode.OK
-
-
-async def eventually(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.01)

@@ -14,8 +14,9 @@ from epp.transport.calls import Held
 from epp.transport.health import EXT_PROC
 from epp.transport.server import PROCESS
 from loadtest.fuzz.raw_client import Echo
-from tests.epp.transport.calls import ask, echoes, ends_well, eventually, generating, picked, process
+from tests.epp.transport.calls import ask, echoes, ends_well, generating, picked, process
 from tests.support.extproc import chat_body, response_body
+from tests.support.observed import eventually
 from tests.support.routing import address
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING

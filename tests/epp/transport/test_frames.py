@@ -14,8 +14,8 @@ from epp.transport import connection, messages
 from epp.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, Held, Status
 from epp.transport.health import EXT_PROC
 from loadtest.fuzz.raw_client import Echo, framed
-from tests.epp.transport.calls import eventually
 from tests.support.extproc import Reply, chat_body, request_body, request_headers
+from tests.support.observed import eventually
 
 GZIP = {"grpc-encoding": "gzip"}
 
