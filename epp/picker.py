@@ -5,8 +5,10 @@ import gc
 import logging
 import random
 import signal
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -48,6 +50,8 @@ class Picker:
         self.fleet = Fleet(self.router, config, self._watch_pool)
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
         self.context.unsent_bytes = lambda: self.server.held.unsent_bytes
+        self.context.run_aside = self._run_aside
+        self._reader = ThreadPoolExecutor(1, "body-reader")
         self.listening = asyncio.Event()
         self.stopping = asyncio.Event()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
@@ -128,6 +132,8 @@ class Picker:
         # glibc keeps twice its largest freed block (32 MiB at most) for reuse. Freeing one now spares large bodies
         # the page faults of fresh memory, a third of their cost.
         bytes(31 * 2**20)
+        # How long the event loop waits for a thread to let go of the interpreter. Python's default is 5 ms.
+        sys.setswitchinterval(0.0005)
         await self.run()
 
     def _watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
@@ -150,6 +156,14 @@ class Picker:
                     log.warning("The change to `store` takes effect at the next start")
                 self.context.config = config
                 self.fleet.configure(config)
+
+    def _run_aside(self, work: Callable[[], None], then: Callable[[], None]) -> None:
+        def finish(done: asyncio.Future[None]) -> None:
+            if fault := done.exception():
+                log.error("Could not read a request, so it goes by load alone", exc_info=fault)
+            then()
+
+        asyncio.get_running_loop().run_in_executor(self._reader, work).add_done_callback(finish)
 
     def _wake_at(self, at_s: float) -> None:
         if self._timer is None or at_s < self._timer[0]:

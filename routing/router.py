@@ -85,7 +85,10 @@ class Router:
             pool.queue.flush(Refusal(Reason.SHUTTING_DOWN, "The picker is shutting down. Try again."))
 
     def _adapter_pool(self, model: str) -> Pool | None:
-        return next((pool for pool in self.pools.values() if model in pool.adapters), None)
+        for pool in self.pools.values():
+            if model in pool.adapters:
+                return pool
+        return None
 
     def _unroutable(self, request: Request) -> Refusal:
         if not self.pools:

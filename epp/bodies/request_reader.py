@@ -169,17 +169,23 @@ class _PromptText:
         pieces, replying = self.pieces, False
         read, self._items_left = items[: max(0, self._items_left)], self._items_left - len(items)
         for item in read:
+            role, kind, content = item.role, item.type, item.content or item.output
             # One reply may be several Responses items in a row.
-            was_replying, replying = replying, (item.role or item.type) in _SPOKEN_BY_MODEL
+            was_replying, replying = replying, (role or kind) in _SPOKEN_BY_MODEL
             if replying and not was_replying:
                 self.pieces_before_last_reply = len(pieces)
-            if item.role:
-                pieces.append(item.role.encode())
-            if content := item.content or item.output:
+            if role:
+                pieces.append(role.encode())
+            if content and memoryview(content)[0] == _STRING:  # Nearly always, so it is spared a call.
+                pieces.append(content)
+            elif content:
                 self.add_content(content, depth)
-            pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input, item.tool_calls))
-            if item.type and (media := _media(item)):
-                pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
+            if item.tool_calls:
+                pieces.append(item.tool_calls)
+            if not role:
+                pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
+                if media := _media(item):
+                    pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
         pieces += [item.content for item in items[len(read) :]]
 
 

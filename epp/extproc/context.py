@@ -45,3 +45,5 @@ class Context:
     uploads: dict[Callable[[LocalReply], None], float] = field(default_factory=dict)
     unsent_bytes: Callable[[], int] = lambda: 0  # A body stays in the transport until the proxy has read it.
     open_exchanges: int = 0
+    # Runs the first away from the event loop, and then the second on it. None: there is no loop to spare.
+    run_aside: Callable[[Callable[[], None], Callable[[], None]], None] | None = None

@@ -5,6 +5,7 @@ It decides once and finishes once. However the stream ends, `close` cancels the 
 
 import logging
 from enum import Enum, auto
+from functools import partial
 
 from google.protobuf.message import DecodeError
 
@@ -24,6 +25,7 @@ from routing.request import Outcome, Refusal, Request
 
 GATEWAY_FALLBACKS = 2
 SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
+LARGE_BODY_BYTES = 2**20  # Reading one takes over a millisecond, which other streams should not wait for.
 _TINY_PIECE_BYTES = 1024
 _UNSUPPORTED_MODE = error(
     500,
@@ -167,13 +169,25 @@ class Exchange:
         return True
 
     def _route(self, ended_by: str) -> None:
-        context, request = self._context, self._request
+        context = self._context
         self._state, self._ended_by = _State.WAITING, ended_by
         context.uploads.pop(self._answer, None)
-        body = b"".join(self._pieces)
-        self._pieces = [body]
+        if context.run_aside and self._buffered_bytes > LARGE_BODY_BYTES:
+            context.run_aside(partial(self._read, self._pieces), self._submit)
+        else:
+            self._read(self._pieces)
+            self._submit()
+
+    def _read(self, pieces: list[bytes]) -> None:
+        """It may run on another thread, even after the stream has closed, so it touches nothing shared."""
+        pieces[:] = [body := b"".join(pieces)]
         if body:
-            read_body(request, self._api, body, context.router.body_fields)
+            read_body(self._request, self._api, body, self._context.router.body_fields)
+
+    def _submit(self) -> None:
+        if self._state is _State.DONE:
+            return
+        context, request = self._context, self._request
         request.proxy_waits = self._request_mode == FULL_DUPLEX_STREAMED
         # Each pool's queue has a bound of its own. Together they must not fill the buffer, and have others refused.
         request.may_be_held = (
@@ -183,7 +197,7 @@ class Exchange:
             request.subset = None
         if context.config.conformance and (selection := request.headers.get(names.TEST_SELECTION)):
             request.subset = names.addresses_in(selection)
-        if self._key and (denial := self._key.vouch_for(request, body)):
+        if self._key and (denial := self._key.vouch_for(request, self._pieces[0])):
             self._answer(denial)
         else:
             self._ticket = context.router.submit(request, self._on_decided)

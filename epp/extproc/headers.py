@@ -21,6 +21,7 @@ MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"
+_FILTER_NAME = "envoy.filters.http.ext_proc"  # Envoy files attributes under it, whatever the filter is called.
 MAX_NAME_CHARACTERS = 1024  # A tenant and a model are sent to other replicas, and remembered there.
 
 # The current spelling, then the older one.
@@ -36,8 +37,8 @@ CONTROL = frozenset((*STEERING, *OBJECTIVE, *TENANT, *MODEL_REWRITE, *LATENCY_TA
 def read_headers(message: HttpHeaders) -> dict[str, str]:
     """Envoy fills `raw_value`; agentgateway puts pseudo-headers in `value`."""
     headers: dict[str, str] = {}
-    for header in message.headers.headers:
-        name, value = header.key.decode("latin-1").lower(), (header.raw_value or header.value).decode(errors="replace")
+    for header in message.headers.headers[:]:  # A slice is made in one call, and is quicker to walk.
+        name, value = header.key.lower(), (header.raw_value or header.value).decode("utf-8", "replace")
         headers[name] = f"{headers[name]}{'; ' if name == 'cookie' else ','}{value}" if name in headers else value
     return headers
 
@@ -81,12 +82,11 @@ def served_endpoint(message: ProcessingRequest) -> str | None:
 
 def reported_source(message: ProcessingRequest) -> str | None:
     """The peer's IP, where the filter's `request_attributes` lists `source.address`."""
-    for attributes in message.attributes.values():
-        if "source.address" in attributes.fields:
-            return attributes.fields["source.address"].string_value.rpartition(":")[0].strip("[]") or None
-    return None
+    if _FILTER_NAME not in (attributes := message.attributes):
+        return None
+    return attributes[_FILTER_NAME].fields["source.address"].string_value.rpartition(":")[0].strip("[]") or None
 
 
 def _metadata(message: ProcessingRequest, namespace: str, key: str) -> Value | None:
-    values = message.metadata_context.filter_metadata.get(namespace)
-    return values.fields.get(key) if values is not None else None
+    namespaces = message.metadata_context.filter_metadata
+    return namespaces[namespace].fields.get(key) if namespace in namespaces else None

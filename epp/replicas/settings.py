@@ -10,9 +10,9 @@ from routing.schema import Name, Settings
 
 class Store(Settings, frozen=True):
     url: Annotated[str, Meta(pattern="^(redis|valkey)s?://")]
+    group: Name  # It has no default, or two deployments on one store would share quotas and rollouts unasked.
     password_file: Name | None = None
     ca_file: Name | None = None
-    group: Name = "default"  # Replicas share with those of the same group.
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)

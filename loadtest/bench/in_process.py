@@ -99,7 +99,7 @@ async def _cpu_us(picker: Picker, requests: Iterator[list[bytes]], batch: int) -
 
 def _requests(body_bytes: int, seed: int) -> Iterator[list[bytes]]:
     def headers(pairs: dict[str, str]) -> HttpHeaders:
-        values = [HeaderValue(key=name.encode(), raw_value=value.encode()) for name, value in pairs.items()]
+        values = [HeaderValue(key=name, raw_value=value.encode()) for name, value in pairs.items()]
         return HttpHeaders(headers=HeaderMap(headers=values))
 
     json = {"content-type": "application/json"}

@@ -35,7 +35,7 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
 
         def replica():
             pools = pool_of(servers), pool_of(slow, "slow", models=["slow"])
-            front = started.enter_context(stack(*pools, store={"url": f"redis://127.0.0.1:{port}"}))
+            front = started.enter_context(stack(*pools, store={"url": f"redis://127.0.0.1:{port}", "group": "test"}))
             until(lambda: gauge(front, "epp_store_connected"))
             return front
 
@@ -77,7 +77,7 @@ async def test_rollout_state_is_swapped_only_by_who_saw_it_last_over_tls_with_a_
     certificate = tmp_path / "bundle.crt"
     certificate.write_bytes("# Főtanúsítvány\n".encode("utf-8-sig") + (write_pair(tmp_path) / "tls.crt").read_bytes())
     with valkey(0, *over_tls(port, tmp_path), "--requirepass", "s3cret"):
-        settings = Store(f"rediss://127.0.0.1:{port}", str(password), str(certificate))
+        settings = Store(f"rediss://127.0.0.1:{port}", "test", str(password), str(certificate))
         async with connect(settings) as client:
             store = ValkeyStore(client, settings, "chat")
             assert await store.load() is None
@@ -85,7 +85,7 @@ async def test_rollout_state_is_swapped_only_by_who_saw_it_last_over_tls_with_a_
             seen = await store.load()
             assert [await store.save(content, seen.version) for content in ("three", "four")] == [True, False]
             assert (await store.load()).content == "three"
-        for wrong in Store(settings.url, str(password)), Store(settings.url, None, str(certificate)):
+        for wrong in Store(settings.url, "test", str(password)), Store(settings.url, "test", None, str(certificate)):
             async with connect(wrong) as client:
                 with pytest.raises(StoreError):
                     await ValkeyStore(client, wrong, "chat").load()

@@ -146,7 +146,7 @@ def test_an_operator_steers_it_and_each_decision_survives_a_kill(servers, flags)
 def test_replicas_that_share_a_valkey_follow_the_one_that_saw_the_canary_fail(servers):
     servers[1].fail("error")
     port, shared = free_port(), pool(servers, canary(analysed(50, **QUICK), ALL, stable="v1"))
-    store = {"url": f"redis://127.0.0.1:{port}"}
+    store = {"url": f"redis://127.0.0.1:{port}", "group": "test"}
     with stack(shared, store=store) as busy, stack(shared, store=store) as idle:
         until_it_says(busy, "cannot go on")
         assert serving(busy) == {servers[0].address}

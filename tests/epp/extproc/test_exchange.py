@@ -406,3 +406,18 @@ def test_a_json_body_cannot_pass_for_a_form():
     body = b'{"model":"big"}' + form((b'name="model"', b"llama"))
     call = keyed_desk().post(body, headers={"x-api-key": "k-few", "content-type": "multipart/form-data; boundary=b"})
     assert call.replies[0].status == 400
+
+
+@pytest.mark.parametrize("client_leaves", [False, True])
+def test_a_large_body_is_read_away_from_the_event_loop(client_leaves):
+    desk, put_aside = Desk(1), []
+    desk.context.run_aside = lambda work, then: put_aside.extend((work, then))
+    body = chat_body("x" * 2_000_000)
+    call = desk.post(body)
+    assert (call.replies, desk.post().replies[0].destination) == ([], address(0))
+    if client_leaves:
+        call.exchange.close()
+    for step in put_aside:
+        step()
+    assert body_of(call.replies, "request_body") == (b"" if client_leaves else body)
+    assert (desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == (1 if client_leaves else 2, 0)

@@ -31,7 +31,9 @@ def quick_heartbeat(monkeypatch):
 @pytest.fixture
 def store():
     with valkey(port := free_port()) as process, Valkey("127.0.0.1", port) as admin:
-        yield SimpleNamespace(port=port, process=process, admin=admin, settings=Store(f"redis://127.0.0.1:{port}"))
+        yield SimpleNamespace(
+            port=port, process=process, admin=admin, settings=Store(f"redis://127.0.0.1:{port}", "test")
+        )
 
 
 @asynccontextmanager
@@ -47,7 +49,7 @@ async def test_after_a_failover_writes_follow_the_address_to_the_new_primary(sto
     address = SimpleNamespace(port=store.port)
     await (wire := Wire(address)).open()
     with valkey(port := free_port()), Valkey("127.0.0.1", port) as promoted:
-        async with linked(Store(f"redis://127.0.0.1:{wire.port}")) as link:
+        async with linked(Store(f"redis://127.0.0.1:{wire.port}", "test")) as link:
             await eventually(lambda: link.connected)
             address.port = port
             promoted.config_set("repl-diskless-sync-delay", 600)  # Loading a copy would drop the clients by itself.
@@ -79,7 +81,7 @@ async def test_a_store_that_hangs_is_given_up_and_found_again(store, monkeypatch
 
 async def test_a_cluster_is_named_as_the_cause(caplog):
     with valkey(port := free_port(), "--cluster-enabled", "yes", "--cluster-port", free_port()):
-        async with linked(Store(f"redis://127.0.0.1:{port}")):
+        async with linked(Store(f"redis://127.0.0.1:{port}", "test")):
             await eventually(lambda: "Cluster mode is not supported" in caplog.text, timeout_s=15)
 
 
