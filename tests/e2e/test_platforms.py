@@ -89,9 +89,14 @@ def assert_routes_by_prefix(front, servers):
     def served_by(text):
         return front.chat(text).raise_for_status().headers["x-served-by"]
 
+    def both_take_new_prompts():
+        first.update({text: served_by(text) for text in (f"{len(first) + n} " * 1000 for n in range(24))})
+        return set(first.values()) == {server.address for server in servers}
+
     front.picker.until(lambda: front.chat().is_success)
-    first = {text: served_by(text) for text in (f"{number} " * 1000 for number in range(24))}
-    assert set(first.values()) == {server.address for server in servers}
+    # A scrape that caught a request in flight sends every new prompt to the other server, until the next scrape.
+    first = {}
+    until(both_take_new_prompts, timeout_s=5)
     assert {text: served_by(text + "and then?") for text in first} == first
 
 
