@@ -79,7 +79,9 @@ class Findings:
             self.fail(Check.FAILURES, f"{story}: {answer.status} {answer.error or bytes(answer.body[:200])!r}")
         self.requests[ending] += 1
 
-    def judge_growth(self, name: str, samples: Sequence[Footprint], allocator_lets_go: bool) -> None:
+    def judge_growth(
+        self, name: str, samples: Sequence[Footprint], allocator_lets_go: bool, spare_files: float = 0
+    ) -> None:
         """Compares the second quarter's floor with the last's: work in flight lifts the peaks, and a leak the floor."""
         quarter = len(samples) // 4
         early, late = (
@@ -92,7 +94,7 @@ class Findings:
         self.figures.append(f"{memory}, and from {early.files} to {late.files} open files")
         if late.memory_bytes - early.memory_bytes > allowed_bytes:
             self.fail(Check.MEMORY, memory)
-        if late.files - early.files > MAX_GROWTH_FILES:
+        if late.files - early.files > MAX_GROWTH_FILES + spare_files:
             self.fail(Check.FILES, f"{name} went from {early.files} to {late.files}")
 
     def report(self) -> str:

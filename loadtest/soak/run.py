@@ -145,8 +145,9 @@ class Soak:
                 samples.append(Footprint(process.memory_info().rss, process.num_fds()))
             if number % (SAMPLES // 10) == 0:
                 await self._show_progress(watched["The picker"][1][-1])
-        for name, (process, samples) in watched.items():
-            self._findings.judge_growth(name, samples, process is picker and self._duration_s >= LONG_RUN_S)
+        self._findings.judge_growth("The picker", watched["The picker"][1], self._duration_s >= LONG_RUN_S)
+        # Envoy's connections to clients and endpoints come and go with the requests of the last few seconds.
+        self._findings.judge_growth("Envoy", watched["Envoy"][1], allocator_lets_go=False, spare_files=2 * self._rate)
         cores = (_cpu_s(me, picker, envoy) - cpu_before_s) / (time.monotonic() - began_at_s)
         self._findings.figures.append(f"Clients, Envoy, the picker and the endpoints used {cores:.2f} of a core")
 
