@@ -221,5 +221,4 @@ class Engine:
             del self.decoding[job]
             self._context_tokens -= job.prompt_tokens + generated
         self._unwritten_tokens -= job.output_tokens - generated
-        written = max(job.prefilled_tokens + generated, job.cached_tokens + 1)
-        self._cache.unpin(job.blocks, job.prompt_tokens + job.output_tokens, written)
+        self._cache.unpin(job.blocks, job.prompt_tokens + job.output_tokens, job.prefilled_tokens + generated)

@@ -64,6 +64,10 @@ class Tally:
         self._uncounted: deque[tuple[int, int]] = deque(maxlen=UNCOUNTED_PROMPTS)
         self._earlier = Load(0, 0)
 
+    def lose_count(self) -> None:
+        """A prompt may not have reached the engine, so the next scrape proves nothing."""
+        self._earlier = Load(0, 0)
+
     def booked(self, lease: Lease) -> None:
         self._uncounted.append((lease.ticket.request.prompt.size_bytes, lease.cached_bytes))
 

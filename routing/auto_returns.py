@@ -8,14 +8,17 @@ from collections import deque
 from dataclasses import dataclass
 from random import Random
 
+from routing.prefix_cache import PrefixCache
 from routing.prompt import blocks_in
 
 AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)
 SOON_S = 60
+LIKELY = 0.75  # Blocks at least this likely to return soon are the working set.
+MAX_RUNS_WEIGHED = 8  # The last stands for any after it.
 WATCHES = 1024
 WATCH_EVERY_S = 0.25
 REFIT_EVERY_S = 2.0
-DOUBT = 2.0
+DOUBT = 2.0  # This many blocks that never return are imagined, so that a few lucky ones prove nothing.
 
 
 @dataclass(slots=True)
@@ -34,8 +37,24 @@ class Returns:
         self._next_watch_s = self._next_fit_s = float("-inf")
         self._chances = [0.0] * len(AGES_S)
 
-    def chance_after(self, idle_s: float) -> float:
-        return self._chances[bisect_right(AGES_S, idle_s) - 1]
+    def victims(self, cache: PrefixCache, wanted: float, capacity: float, now_s: float) -> tuple[float, float]:
+        """Of `wanted` room in the cache: the share that would be missed soon, and the share that is working set."""
+        short = cache.size + wanted - capacity
+        if short <= 0:
+            return 0.0, 0.0
+        lost = working = 0.0
+        chances, runs_left = self._chances, MAX_RUNS_WEIGHED
+        for run in cache.idle:
+            runs_left -= 1
+            taken = run.size if runs_left and run.size < short else short
+            if run.blocks:
+                chance = chances[bisect_right(AGES_S, now_s - run.used_at_s) - 1]
+                lost += chance * taken
+                if chance > LIKELY:
+                    working += taken
+            if not (short := short - taken):
+                break
+        return lost / wanted, working / wanted
 
     def wanted(self, blocks: list[int], now_s: float) -> None:
         for block in self._awaited.keys() & blocks:
@@ -46,6 +65,7 @@ class Returns:
             self._fit(now_s)
 
     def fell_idle(self, blocks: list[int], size_bytes: int, now_s: float) -> None:
+        """Perhaps watches the block at a random byte of the prompt."""
         if now_s < self._next_watch_s or not blocks:
             return
         self._next_watch_s = max(self._next_watch_s, now_s - 2) + WATCH_EVERY_S

@@ -19,6 +19,7 @@ class Run:
     size: int  # Beyond the blocks, it may count a reply or part of a block, which no later prompt can match.
     users: int = 0
     used_at_s: float = 0.0
+    reused: bool = False  # By a request other than the one that added it.
 
 
 class PrefixCache:
@@ -50,6 +51,7 @@ class PrefixCache:
             head = self._split(run, held)
             self.idle.pop(head, None)
             head.users += 1
+            head.reused = True
         held_size = self._size_of(held)
         if held < len(chain):
             self.run_from[chain[held]] = Run(held, chain[held:], self._size_of(len(chain)) - held_size, users=1)
@@ -59,12 +61,14 @@ class PrefixCache:
         return held
 
     def unpin(self, chain: list[int], size: int, written_size: int, now_s: float = 0.0) -> None:
-        """Undoes `pin`. The first `written_size` stays cached, and must cover whatever was cached before."""
+        """Undoes `pin`. The first `written_size` stays cached, and so does whatever another request has used."""
         at = start = 0
         while at < len(chain):
             run = self.run_from[chain[at]]
             at += len(run.blocks)
             run.users -= 1
+            if run.reused:
+                written_size = max(written_size, self._size_of(at))
             if run.users:
                 start = at
             else:

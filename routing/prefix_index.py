@@ -74,10 +74,11 @@ class PrefixIndex:
         return min(prompt_bytes, bytes_in(self._pin(cache, *pin)))
 
     def unpin(self, lease: Lease, now_s: float, reply_bytes: int = 0) -> None:
-        """The reply stays in the cache beside the prompt."""
+        """The reply stays in the cache beside the prompt. An endpoint that refused or was passed over has neither."""
         cache = self.caches.get(lease.endpoint)
         if cache and (pin := cache.pins.pop(lease, None)):
-            cache.unpin(*pin, pin[1] + reply_bytes, now_s)
+            computed = lease.outcome is not None and (lease.outcome.status or 0) < 400
+            cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s)
             self._shrink(cache)
 
     def touch(self, endpoint: Endpoint, blocks: list[int], now_s: float) -> None:
