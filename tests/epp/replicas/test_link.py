@@ -20,7 +20,7 @@ from tests.support.processes import free_port
 from tests.support.routing import Fleet
 from tests.support.valkey import valkey
 
-STREAM = "epp:default:events:1"
+STREAM = "epp:test:events:1"
 
 
 @pytest.fixture(autouse=True)
