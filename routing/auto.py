@@ -48,14 +48,16 @@ NO_ROOM_WORK = 400_000
 FULL_CACHE_STRAIN = 0.4
 BUSY_STRAIN = 0.9
 BUSY_POOL_STRAIN = 0.8
+BUSY_POOL_CACHE_USE = 0.2
 ENDPOINT_WINDOW_WORK = 200_000
 POOL_WINDOW_WORK = 600_000
+MIN_BUSY_WORK = 1000  # Holding anything smaller would relieve nothing.
 MIN_REPLY_TOKENS = 16  # With shorter replies there is no decoding to protect.
 
 GROWTH_ROOM = 0.1  # Of a cache, left for the next turns of the conversations in it.
 WORKING_SET_SHARE = 1 / 3  # Of the room that a request needs. If more must come from the working set, it has none.
-SMALL_PROMPT = 0.05  # Of a cache. A request that needs less is never held for what it evicts.
-NEGLIGIBLE_PROMPT = 0.001  # And below this, what it evicts is not even priced.
+SMALL_PROMPT = 0.5  # Of the usual prompt. A request that needs less is never held for what it evicts.
+NEGLIGIBLE_PROMPT = 0.001  # Of a cache. What such a request evicts is not even priced.
 SPARE_TIME_SHARE = 1 / 3  # A pool that prefills for less of its time can afford to evict.
 
 OVERFLOW_BACKLOG_WORK = 1_000_000
@@ -77,6 +79,7 @@ class Auto(Policy):
         self._speed = Speed()
         self._prefill_share = PrefillShare(POOL_WINDOW_WORK)  # Of the mean endpoint.
         self._usual_work = prefill_work(1000, 0)
+        self._usual_bytes = 0.0
         self._calibration = Calibration(pool)
         self._returns = Returns(pool.rng)
         self._blocked: tuple[str | None, float, float] = (None, 0.0, float("-inf"))
@@ -90,7 +93,7 @@ class Auto(Policy):
         rows = self._price(ticket, candidates, now_s)
         choice = cheapest_first(self.pool, candidates, "Auto", COLUMNS, rows)
         best = choice.figures[0]
-        if best[_NO_ROOM] or (best[_BUSY] and self._strain_of(candidates, now_s) > BUSY_POOL_STRAIN):
+        if best[_NO_ROOM] or (best[_BUSY] and self._are_busy(candidates, now_s)):
             if may_hold:
                 self._hold(ticket, min(row[_PREFILL] for row in rows), now_s)
                 return None
@@ -135,7 +138,7 @@ class Auto(Policy):
                 decode_s = work_s * CONTEXT_READ_WORK * reply_tokens * context_tokens
                 strain = outlook.prefill_share.with_work(work * outlook.slowness, now_s, pool_work_s)
                 strain += FULL_CACHE_STRAIN * running_bytes / cache.capacity_bytes
-                if strain > BUSY_STRAIN and reply_tokens >= MIN_REPLY_TOKENS:
+                if strain > BUSY_STRAIN and work > MIN_BUSY_WORK and reply_tokens >= MIN_REPLY_TOKENS:
                     busy_s = BUSY_WORK * pool_work_s
                 excess_bytes = running_bytes + reply_bytes * requests - cache.capacity_bytes
                 if excess_bytes + size_bytes - (pinned and bytes_in(pinned)) > 0 and _reports_its_cache(endpoint):
@@ -155,15 +158,18 @@ class Auto(Policy):
         # A cache of unknown size cannot be known to be full, and one that always misses has nothing to lose.
         is_understood = (_reports_its_cache(endpoint) or cache.stretch != 1) and cache.stretch > MIN_STRETCH
         is_short = self.pool.queue.held_by_choice or self._pool_prefill_share(now_s) > SPARE_TIME_SHARE
-        return bool(is_understood and is_short and new_bytes > max(cached_bytes, SMALL_PROMPT * cache.capacity_bytes))
+        return bool(is_understood and is_short and new_bytes > max(cached_bytes, SMALL_PROMPT * self._usual_bytes))
 
     def _pool_prefill_share(self, now_s: float) -> float:
         return self._prefill_share.with_work(0, now_s, self._speed.work_s)
 
-    def _strain_of(self, endpoints: list[Endpoint], now_s: float) -> float:
-        caches = [self.pool.index.caches[endpoint] for endpoint in endpoints]
-        used = sum(min(1, cache.pinned_size / cache.capacity_bytes) for cache in caches) / len(caches)
-        return self._pool_prefill_share(now_s) + FULL_CACHE_STRAIN * used
+    def _are_busy(self, endpoints: list[Endpoint], now_s: float) -> bool:
+        loads = filter(None, (endpoint.fresh_load(now_s) for endpoint in endpoints))
+        used = sum(load.kv_cache_used_fraction or 0 for load in loads) / len(endpoints)
+        # Slow first tokens may be mere distance. If prefill is really short of time, running requests pile up too.
+        return (
+            used > BUSY_POOL_CACHE_USE and self._pool_prefill_share(now_s) + FULL_CACHE_STRAIN * used > BUSY_POOL_STRAIN
+        )
 
     def _most_others(self, candidates: list[Endpoint], now_s: float) -> Others:
         """An endpoint with no fresh scrape is taken to be as busy as the busiest."""
@@ -199,6 +205,7 @@ class Auto(Policy):
         size_bytes = lease.ticket.request.prompt.size_bytes
         work = prefill_work(size_bytes / pool.bytes_per_token, lease.cached_bytes / pool.bytes_per_token)
         self._usual_work += (work - self._usual_work) / 100
+        self._usual_bytes += (size_bytes - self._usual_bytes) / 100
         self._prefill_share.add(work * outlook.slowness / len(pool.endpoints), now_s, self._speed.work_s)
         outlook.prefill_share.add(work * outlook.slowness, now_s, self._speed.work_s)
         outlook.backlog.add(lease, work, now_s)

@@ -13,6 +13,7 @@ from routing.lease import Lease
 ATTENTION_TOKENS = 64_000
 STEP_WORK = 250
 FIRST_GUESS_S = 25e-6  # For a unit of work: an 8B model on an H100.
+CLOCK_TICK_S = 0.001
 SAMPLE_WORK = 30_000
 MEMORY_WORK = 500_000
 MEMORY_SAMPLES = 200
@@ -32,7 +33,7 @@ class Speed:
 
     def observe(self, work: float, seconds: float) -> None:
         self.evidence_work = work + self.evidence_work / (1 + max(work / MEMORY_WORK, 1 / MEMORY_SAMPLES))
-        self.work_s *= min(4, max(0.25, seconds / work / self.work_s)) ** (work / self.evidence_work)
+        self.work_s *= min(4, max(0.25, (seconds + CLOCK_TICK_S) / work / self.work_s)) ** (work / self.evidence_work)
 
 
 class PrefillShare:

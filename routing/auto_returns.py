@@ -6,6 +6,7 @@ A few blocks a second are watched, whether or not they stay cached, so the answe
 from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass
+from itertools import islice
 from random import Random
 
 from routing.prefix_cache import PrefixCache
@@ -15,6 +16,7 @@ AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)
 SOON_S = 60
 LIKELY = 0.75  # Blocks at least this likely to return soon are the working set.
 MAX_RUNS_WEIGHED = 8  # The last stands for any after it.
+MAX_RUNS_SEEN = 64
 WATCHES = 1024
 WATCH_EVERY_S = 0.25
 REFIT_EVERY_S = 2.0
@@ -44,10 +46,11 @@ class Returns:
             return 0.0, 0.0
         lost = working = 0.0
         chances, runs_left = self._chances, MAX_RUNS_WEIGHED
-        for run in cache.idle:
-            runs_left -= 1
-            taken = run.size if runs_left and run.size < short else short
-            if run.blocks:
+        for run in islice(cache.idle, MAX_RUNS_SEEN):
+            taken = min(run.size, short)
+            if run.blocks:  # Otherwise it is the leftovers of a reply.
+                if not (runs_left := runs_left - 1):
+                    taken = short
                 chance = chances[bisect_right(AGES_S, now_s - run.used_at_s) - 1]
                 lost += chance * taken
                 if chance > LIKELY:

@@ -1,0 +1,179 @@
+from collections import Counter
+
+import pytest
+
+from routing.request import Outcome, Usage
+from tests.support.routing import OK, Fleet, address, chat, text
+
+CACHE_TOKENS = 400_000
+CONTEXT_BYTES = 300_000  # Five of these fill a cache.
+
+
+def scrape_all(fleet, **load):
+    for number in range(len(fleet.pool.endpoints)):
+        fleet.scrape(number, running=len(fleet.endpoint(number).leases), **load)
+
+
+def conversation(number):
+    return chat(text(number, CONTEXT_BYTES))
+
+
+def crowded(returning, endpoints=2):
+    """Caches full of conversations, which return every 10 s or never, and a small request running on each."""
+    fleet = Fleet(endpoints)
+    scrape_all(fleet, kv_cache_tokens=CACHE_TOKENS)
+    for number in range(endpoints):
+        fleet.lease(chat(b"running", subset=frozenset([address(number)])))
+    for turn in range(8):
+        for user in range(5 * endpoints):
+            request = conversation(user if returning else f"{turn} {user}")
+            request.subset, request.proxy_waits = frozenset([address(user % endpoints)]), False
+            fleet.serve(request)
+            fleet.advance((2 if returning else 20) / endpoints)
+    return fleet
+
+
+def test_a_burst_between_scrapes_spreads_evenly():
+    for size in 0, 20, 40_000:
+        fleet = Fleet(4)
+        scrape_all(fleet)
+        counts = Counter(fleet.lease(chat(text(n, size), streamed=True)).endpoint for n in range(100))
+        assert sorted(counts.values()) == [25] * 4
+
+
+def test_cold_prompts_spread_over_an_idle_pool():
+    assert min(Fleet(4).shares(chat(text(n)) for n in range(400)).values()) > 70
+
+
+def test_a_short_conversation_returns_to_its_endpoint():
+    fleet = Fleet(8)
+    assert len(fleet.shares(chat(text(1, 600) + b"more" * turn) for turn in range(20))) == 1
+
+
+def test_a_hot_prefix_spreads():
+    fleet = Fleet(8)
+    requests = (chat(text(0, 16_000) + text(n, 400), streamed=True) for n in range(160))
+    counts = Counter(fleet.lease(request).endpoint for request in requests)
+    assert len(counts) == 8
+    assert max(counts.values()) < 30
+
+
+@pytest.mark.parametrize("last_heard", ["never", "a minute ago"])
+def test_a_silent_endpoint_does_not_look_idle(last_heard):
+    fleet = Fleet(3)
+    if last_heard != "never":
+        fleet.scrape(0)
+    fleet.advance(60)
+    fleet.scrape(1, running=3, kv_cache_used_fraction=0.3)
+    fleet.scrape(2, running=5, kv_cache_used_fraction=0.5)
+    assert set(fleet.shares(chat(text(n)) for n in range(20))) == {address(1)}
+
+
+def test_load_that_others_sent_counts():
+    fleet = Fleet(2)
+    fleet.scrape(0, running=2, kv_cache_used_fraction=0.9)
+    fleet.scrape(1, running=2, kv_cache_used_fraction=0.1)
+    assert set(fleet.shares(chat(text(n)) for n in range(20))) == {address(1)}
+
+
+def test_it_learns_speeds_and_predicts_the_first_token():
+    fleet, seconds = Fleet(2), {address(0): 2.0, address(1): 6.0}
+    for n in range(40):
+        lease = fleet.lease(chat(text(n, 40_000), streamed=True, subset=frozenset([address(n % 2)])))
+        fleet.advance(seconds[lease.endpoint.address])
+        lease.first_token()
+        lease.release(OK)
+    choice = fleet.lease(chat(text("new", 40_000))).choice
+    assert choice.ranked[0].address == address(0)
+    assert choice.expected_ttft_s == pytest.approx(2, rel=0.2)
+    assert [len(row) for row in choice.figures] == [len(choice.columns)] * 2
+
+
+def test_the_backlog_of_an_unstreamed_reply_drains_with_the_clock():
+    for streamed, waits in (True, True), (False, False):
+        fleet = Fleet(1)
+        for n in range(3):
+            fleet.lease(chat(text(n, 100_000), streamed=streamed))
+        fleet.advance(30)
+        assert (fleet.lease(chat(b"hello")).choice.expected_ttft_s > 1) == waits
+
+
+def test_it_learns_bytes_per_token_from_usage():
+    fleet = Fleet(1)
+    for n in range(50):
+        fleet.lease(chat(text(n, 30_000))).release(Outcome(200, True, Usage(input_tokens=12_000)))
+    assert fleet.pool.bytes_per_token == pytest.approx(2.5, rel=0.05)
+
+
+@pytest.mark.parametrize(("foreign", "learned"), [(0, 2.5), (3, 4)])
+def test_it_learns_bytes_per_token_from_counters_unless_others_add_to_them(foreign, learned):
+    fleet = Fleet(1)
+    for n in range(50):
+        fleet.scrape(0, running=foreign, cache_queried_tokens_total=12_000 * n)
+        fleet.serve(chat(text(n, 30_000)))
+    assert fleet.pool.bytes_per_token == pytest.approx(learned, rel=0.05)
+
+
+def test_the_index_shrinks_when_expected_hits_miss():
+    fleet = Fleet(1)
+    for _ in range(6):
+        fleet.lease(conversation(1)).release(Outcome(200, True, Usage(CONTEXT_BYTES // 4, cached_tokens=0)))
+    assert fleet.pool.index.caches[fleet.endpoint(0)].stretch < 0.7
+
+
+def test_a_refused_prompt_is_not_taken_to_be_cached():
+    fleet = Fleet(1)
+    fleet.serve(chat(text(1)))
+    fleet.lease(chat(text(1) + text(2))).release(Outcome(503, complete=True))
+    assert fleet.lease(chat(text(1) + text(2))).cached_bytes == len(text(1))
+
+
+def test_a_request_waits_in_the_picker_for_whichever_cache_frees_first():
+    fleet = Fleet(2)
+    scrape_all(fleet, kv_cache_tokens=100_000)
+    running = [fleet.lease(conversation(n)) for n in range(2)]
+    third = fleet.send(conversation(2))
+    assert third.decision is None
+    running[1].release(OK)
+    fleet.advance(0.5)
+    assert third.decision.endpoint is running[1].endpoint
+
+
+def test_nothing_is_held_for_a_cache_of_unknown_size():
+    fleet = Fleet(2)
+    scrape_all(fleet)
+    for n in range(20):
+        assert fleet.send(conversation(n)).decision
+        fleet.advance(10)
+
+
+@pytest.mark.parametrize(
+    ("returning", "prefill_is_scarce", "held"), [(True, True, True), (False, True, False), (True, False, False)]
+)
+def test_a_newcomer_is_kept_from_work_that_will_return_while_prefill_is_scarce(returning, prefill_is_scarce, held):
+    fleet, first = crowded(returning), frozenset([address(0)])
+    if prefill_is_scarce:
+        fleet.serve(chat(text("long", 2 * CONTEXT_BYTES), subset=frozenset([address(1)]), proxy_waits=False))
+    assert (fleet.send(chat(text("new", CONTEXT_BYTES), subset=first)).decision is None) == held
+    assert fleet.send(chat(text("small"), subset=first)).decision
+
+
+def test_overflow_keeps_to_one_endpoint():
+    fleet = Fleet(4, queue={"maxWait": "5s"})
+    scrape_all(fleet, kv_cache_tokens=100_000)
+    for n in range(4):
+        fleet.lease(conversation(n))
+    late = [fleet.send(conversation(n)) for n in range(4, 7)]
+    fleet.advance(5)
+    assert {sent.decision.choice.by for sent in late} == {"Auto, as overflow"}
+    assert len({sent.decision.endpoint for sent in late}) == 1
+
+
+@pytest.mark.parametrize(("cache_use", "held"), [(0.6, True), (0.1, False), (None, False)])
+def test_a_long_prompt_waits_for_a_busy_pool_only_if_the_engines_bear_that_out(cache_use, held):
+    fleet = Fleet(2)
+    for n in range(8):
+        fleet.lease(conversation(n))
+    scrape_all(fleet, kv_cache_used_fraction=cache_use)
+    assert (fleet.send(conversation("long")).decision is None) == held
+    assert fleet.send(chat(b"short")).decision
