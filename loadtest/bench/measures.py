@@ -42,7 +42,7 @@ class Trial:
         """CPU for each request or chunk, less what the process uses when idle, which is mostly scraping."""
         case, upstream = self.case, self.upstream
         await asyncio.sleep(SETTLE_S)
-        idle = await self._cores_over(SETTLE_S)
+        idle = await self._cores_over(self.seconds / 2)
         upstream.tokens, upstream.step_s = case.tokens, case.step_s
 
         def count() -> float:
@@ -59,7 +59,7 @@ class Trial:
             before, began_s = count(), time.perf_counter()
             busy = await self._cores_over(max(self.seconds, reply_s))
             rate = (count() - before) / (time.perf_counter() - began_s)
-            figures = {"per_second": rate, "memory_mb": self._memory_mb()}
+            figures = {"per_second": rate, "idle_core_percent": 100 * idle[0], "memory_mb": self._memory_mb()}
         if not rate:
             raise RequestFailed("nothing finished")
         costs = [(used - spent_idle) / rate * 1e6 for used, spent_idle in zip(busy, idle, strict=True)]
