@@ -67,6 +67,9 @@ BLOCKED_FOR_S = 0.2
 REPRICE_S = 1.0
 
 
+_NOT_BLOCKED: tuple[str | None, float, float] = (None, 0.0, float("-inf"))
+
+
 class _Held(NamedTuple):
     prefill_s: float
     priced_at_s: float
@@ -82,7 +85,7 @@ class Auto(Policy):
         self._usual_bytes = 0.0
         self._calibration = Calibration(pool)
         self._returns = Returns(pool.rng)
-        self._blocked: tuple[str | None, float, float] = (None, 0.0, float("-inf"))
+        self._blocked = _NOT_BLOCKED
 
     def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice | None:
         now_s, held = self.pool.clock(), ticket.notes
@@ -164,12 +167,13 @@ class Auto(Policy):
         return self._prefill_share.with_work(0, now_s, self._speed.work_s)
 
     def _are_busy(self, endpoints: list[Endpoint], now_s: float) -> bool:
+        # Slow first tokens may be mere distance. If prefill is really short of time, the engines' caches fill too.
         loads = filter(None, (endpoint.fresh_load(now_s) for endpoint in endpoints))
-        used = sum(load.kv_cache_used_fraction or 0 for load in loads) / len(endpoints)
-        # Slow first tokens may be mere distance. If prefill is really short of time, running requests pile up too.
-        return (
-            used > BUSY_POOL_CACHE_USE and self._pool_prefill_share(now_s) + FULL_CACHE_STRAIN * used > BUSY_POOL_STRAIN
-        )
+        if sum(load.kv_cache_used_fraction or 0 for load in loads) <= BUSY_POOL_CACHE_USE * len(endpoints):
+            return False
+        caches = [self.pool.index.caches[endpoint] for endpoint in endpoints]
+        used = sum(min(1, cache.pinned_size / cache.capacity_bytes) for cache in caches) / len(caches)
+        return self._pool_prefill_share(now_s) + FULL_CACHE_STRAIN * used > BUSY_POOL_STRAIN
 
     def _most_others(self, candidates: list[Endpoint], now_s: float) -> Others:
         """An endpoint with no fresh scrape is taken to be as busy as the busiest."""
@@ -202,8 +206,7 @@ class Auto(Policy):
         if lease.shadow:
             self._returns.wanted(lease.ticket.blocks, lease.booked_at_s)
         pool, outlook, now_s = self.pool, self._outlook(lease.endpoint), self.pool.clock()
-        size_bytes = lease.ticket.request.prompt.size_bytes
-        work = prefill_work(size_bytes / pool.bytes_per_token, lease.cached_bytes / pool.bytes_per_token)
+        size_bytes, work = lease.ticket.request.prompt.size_bytes, self._work_of(lease)
         self._usual_work += (work - self._usual_work) / 100
         self._usual_bytes += (size_bytes - self._usual_bytes) / 100
         self._prefill_share.add(work * outlook.slowness / len(pool.endpoints), now_s, self._speed.work_s)
@@ -235,7 +238,12 @@ class Auto(Policy):
     def released(self, lease: Lease, outcome: Outcome) -> None:
         outlook, ticket, now_s = self._outlook(lease.endpoint), lease.ticket, self.pool.clock()
         outlook.backlog.remove(lease, now_s)
+        self._blocked = _NOT_BLOCKED  # The room that it leaves goes to those who waited for it.
         if outcome.succeeded:
+            # A whole reply hides its first token, but its prefill cannot have taken longer than all of it.
+            seconds = now_s - lease.booked_at_s
+            if not ticket.request.streamed and seconds < (work := self._work_of(lease)) * self._speed.work_s:
+                self._speed.observe(work, seconds)
             self._returns.fell_idle(ticket.blocks, ticket.request.prompt.size_bytes, now_s)
             self._calibration.replied(lease, outcome.usage, outcome.output_tokens)
         elif lease.first_token_at_s is None:
@@ -254,6 +262,10 @@ class Auto(Policy):
         if not endpoint.leases:
             outlook.speed.evidence_work *= 0.97
         outlook.compare_speed(self._speed)
+
+    def _work_of(self, lease: Lease) -> float:
+        bytes_per_token, size_bytes = self.pool.bytes_per_token, lease.ticket.request.prompt.size_bytes
+        return prefill_work(size_bytes / bytes_per_token, lease.cached_bytes / bytes_per_token)
 
     def _outlook(self, endpoint: Endpoint) -> Outlook:
         if endpoint not in self._outlooks:

@@ -177,3 +177,18 @@ def test_a_long_prompt_waits_for_a_busy_pool_only_if_the_engines_bear_that_out(c
     scrape_all(fleet, kv_cache_used_fraction=cache_use)
     assert (fleet.send(conversation("long")).decision is None) == held
     assert fleet.send(chat(b"short")).decision
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("seconds", [0.025, 0.000_25, 0])
+def test_a_fleet_far_faster_than_the_first_guess_is_learned_and_holds_nothing(streamed, seconds):
+    fleet = Fleet(4)
+    for batch in range(20):
+        scrape_all(fleet, kv_cache_tokens=CACHE_TOKENS, kv_cache_used_fraction=0.3 if batch > 5 else 0)
+        leases = [fleet.lease(chat(text(f"{batch} {n}", 40_000), streamed=streamed)) for n in range(16)]
+        fleet.advance(seconds)
+        for lease in leases:
+            lease.first_token()
+            lease.release(OK)
+        fleet.advance(0.2)
+    assert fleet.lease(chat(text("next", 40_000))).choice.expected_ttft_s < 0.03
