@@ -1,0 +1,39 @@
+"""That the benchmarks measure something. What they should show is not for a test to say."""
+
+import json
+import subprocess
+
+import pytest
+
+from loadtest.bench import in_process
+from loadtest.bench.bodies import chat_bodies
+from tests.support.processes import EPP
+
+
+@pytest.mark.parametrize("size", [1000, 400_000])
+def test_bodies_are_json_of_about_the_size_asked_for_and_never_repeat(size):
+    bodies = [body for body, _ in zip(chat_bodies(size, True, seed=1), range(40), strict=False)]
+    assert len(set(bodies)) == 40
+    assert all(json.loads(body)["stream"] and len(body) == pytest.approx(size, rel=0.15) for body in bodies)
+
+
+def test_the_pickers_cpu_is_given_beside_envoys(tmp_path):
+    report = tmp_path / "bench.json"
+    subprocess.run([*EPP, "bench", "1KB", "chunk", "--seconds=0.5", f"--json={report}"], check=True, timeout=120)
+    cases = json.loads(report.read_text())["cases"]
+    assert list(cases) == ["1KB", "chunk"]
+    assert all(case["epp"]["per_second"] > 0 and case["epp"]["envoy_cpu_us"] > 0 for case in cases.values())
+
+
+def test_an_unknown_case_is_refused_with_the_list():
+    result = subprocess.run([*EPP, "bench", "2KB"], capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "chunk-10000" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["Hashing and a split, 8 endpoints", "Keys and explanations", "Payload capture, 1 KB"])
+async def test_a_feature_is_timed_beside_a_picker_without_it(name, monkeypatch):
+    monkeypatch.setattr(in_process, "ROUNDS", 1)
+    monkeypatch.setattr(in_process, "WARM_UP_REQUESTS", 0)
+    figures = await in_process.compare(*in_process.COMPARISONS[name], seed=1)
+    assert 0 < figures["request_us"] > figures["added_us"]
