@@ -25,6 +25,8 @@ def model_keys(body: bytes) -> list[int]:
     ends = {str(key.end()) for key in islice(pattern.finditer(body), MAX_MODEL_KEYS + 1)}
     if len(ends) > MAX_MODEL_KEYS:
         raise msgspec.DecodeError("too many `model` keys")
+    if len(ends) <= 1:
+        return [int(end) for end in ends] if "model" in read_members(body) else []
     # Give every such key a name that holds its own position, and let the parser say which are at the top.
     marked = pattern.sub(lambda key: b'"\\u0000model at %d"' % key.end(), body)
     positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
