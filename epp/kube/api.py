@@ -107,14 +107,17 @@ class Api:
         return await self._call("POST", kind.path(namespace), kind.fields, json=body)
 
     async def swap(
-        self, kind: Kind[T], namespace: str, name: str, body: Mapping[str, object], replaces: str | None
+        self, kind: Kind[T], namespace: str, name: str, body: Mapping[str, dict[str, Any]], replaces: str | None
     ) -> bool:
         """Writes the fields in `body` if the object's version is still `replaces` (None: there is no object)."""
         try:
             if replaces is None:
                 await self.create(kind, namespace, {"metadata": {"name": name}, **body})
             else:
-                whole = {"metadata": {"name": name, "resourceVersion": replaces}, **body}
+                # PUT drops what it is not given, such as others' labels. PATCH would need a right of its own.
+                whole = await self.read(kind.path(namespace, name), dict[str, Any])
+                for key, fields in {**body, "metadata": {"resourceVersion": replaces}}.items():
+                    whole[key] = whole.get(key, {}) | fields
                 await self._call("PUT", kind.path(namespace, name), kind.fields, json=whole)
         except ApiError as error:
             if error.status == 409 or (error.status == 404 and replaces):

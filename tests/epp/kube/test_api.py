@@ -87,6 +87,17 @@ async def test_of_replicas_that_save_one_version_exactly_one_wins(namespace, con
     assert not await store.save("late", version)
 
 
+async def test_a_save_keeps_what_others_added_to_the_object(namespace, connect):
+    store = ConfigMapStore(connect(namespace.environment()), namespace.name, "pool")
+    assert await store.save("first", None)
+    added = {"labels": {"team": "search"}, "annotations": {"backup": "daily"}}
+    namespace.apply("v1", "ConfigMap", "pool-rollout-state", added, data={"note": "kept"})
+    assert await store.save("second", (await store.load()).version)
+    saved = namespace.get("v1", "ConfigMap", "pool-rollout-state")
+    assert added.items() <= saved["metadata"].items()
+    assert saved["data"] == {"note": "kept", "state.json": "second"}
+
+
 async def test_the_store_leaves_another_config_map_of_its_name_alone(namespace, connect):
     namespace.apply("v1", "ConfigMap", "pool-rollout-state", data={"theirs": "kept"})
     store = ConfigMapStore(connect(namespace.environment()), namespace.name, "pool")

@@ -46,7 +46,9 @@ def test_only_the_holder_is_ready_and_a_standby_takes_over_after_a_kill(namespac
         leader.process.until(lambda: leader.passes("readiness"))
         standby = Replica(stack, environment)
         standby.process.until(lambda: standby.passes("liveness") and pick("127.0.0.1", standby.port) == model.address)
+        namespace.apply(*lease_of(namespace), {"labels": {"team": "search"}})
         wait_for_a_renewal(namespace)
+        assert namespace.get(*lease_of(namespace))["metadata"]["labels"] == {"team": "search"}
         assert not standby.passes("readiness")
         leader.process.kill()
         leader.process.wait()
