@@ -31,14 +31,14 @@ def read_capture(path: Path) -> list[Captured]:
 
 def _read_file(file: Path) -> Iterator[Captured]:
     try:
-        with file.open("rb") as lines:
+        with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
                 try:
                     if line.strip() and (request := _request_in(_decode(line))):
                         yield request
                 except ValueError as cause:
                     # A last line with no end is one that a kill cut short, or that is being written now.
-                    if line.endswith(b"\n"):
+                    if line.endswith("\n"):
                         raise ConfigError(f"{file}:{number}: not a record of captured payloads: {cause}.") from None
     except OSError as cause:
         raise ConfigError(f"{file}: {cause.strerror}.") from None

@@ -102,6 +102,17 @@ def test_the_reader_takes_sagemakers_own_lines_and_skips_a_last_one_that_was_cut
     assert [(request.body, request.arrived_at_s) for request in read_capture(tmp_path)] == [(b"hi", 1767225600)] * 2
 
 
+@pytest.mark.parametrize(("line_end", "encoding"), [("\r", "utf-8"), ("\r\n", "utf-8-sig")])
+def test_a_capture_that_an_editor_saved_reads_the_same(tmp_path, line_end, encoding):
+    (tmp_path / "a.jsonl").write_text(f"{json.dumps(SAGEMAKER)}\n" * 2, encoding, newline=line_end)
+    assert [request.body for request in read_capture(tmp_path)] == [b"hi"] * 2
+
+
+def test_a_last_line_that_was_cut_within_a_character_is_skipped(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(f'{json.dumps(SAGEMAKER)}\n{{"é'.encode()[:-1])
+    assert len(read_capture(tmp_path)) == 1
+
+
 @pytest.mark.parametrize(("content", "complaint"), [("{\n", r"a\.jsonl:1: not a record"), ("", "no whole request")])
 def test_the_reader_names_what_is_wrong(tmp_path, content, complaint):
     (tmp_path / "a.jsonl").write_text(content)
