@@ -79,8 +79,8 @@ class Scraper:
                 while True:
                     await self._close_departed()
                     for target in self._due():
-                        # Endpoints that joined together drift apart.
-                        target.started_at_s = self._router.clock() - random.uniform(0, TICK_S)
+                        # Some go a tick early and as many a tick late, so those that joined together drift apart.
+                        target.started_at_s = self._router.clock() - random.uniform(-0.5, 1.5) * TICK_S
                         target.scrape = scrapes.create_task(self._scrape(target))
                     await asyncio.sleep(TICK_S)
         finally:

@@ -221,3 +221,11 @@ async def test_a_busy_endpoint_among_idle_ones_is_scraped_at_the_full_rate(monke
     busy, idle, *_ = await paced(monkeypatch, 100, busy=1)
     assert len(busy) > 50
     assert len(idle) < 10
+
+
+async def test_endpoints_that_joined_together_are_not_scraped_together_for_good(monkeypatch):
+    scraper_module.random.seed(1)
+    times = await paced(monkeypatch, 10, busy=10)
+    assert len({each[0] for each in times}) == 1
+    assert len({each[-1] for each in times}) > 2
+    assert sum(map(len, times)) == pytest.approx(10 * 30 / 0.5, rel=0.05)
