@@ -67,7 +67,7 @@ async def _query(
             numbers = await _ask(client, server, fill(metric.query, values))
     except _Inconclusive as cause:
         return Result(metric.name, None, str(cause)[:300])
-    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as cause:
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, TimeoutError) as cause:
         return Result(metric.name, None, f"no answer from {server.server_address} ({type(cause).__name__})")
     if not (finite := list(filter(math.isfinite, numbers))):
         return Result(metric.name, None, "the query gave no number")
@@ -91,7 +91,7 @@ async def _ask(client: httpx.AsyncClient, server: Prometheus, query: str) -> lis
         if kind not in ("scalar", "vector"):
             raise _Inconclusive(f"the query gives a {kind}, not a scalar or an instant vector")
         return [float(result[1])] if kind == "scalar" else [float(series["value"][1]) for series in result]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         raise _Inconclusive(f"{url} answered {response.status_code}, with no query result") from None
 
 

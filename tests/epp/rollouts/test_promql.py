@@ -70,9 +70,20 @@ async def test_a_server_that_is_down_is_inconclusive():
     assert "no answer" in (await ask(Prometheus(f"http://127.0.0.1:{free_port()}"), "1")).message
 
 
+async def test_a_host_name_that_cannot_be_encoded_is_inconclusive():
+    assert "no answer" in (await ask(Prometheus("http://xn--"), "1")).message
+
+
+ODD_BODIES = {
+    "large": b" " * (MAX_ANSWER_BYTES + 1),
+    "deep": b"[" * 500_000,
+    "huge": b'{"status": "success", "data": {"resultType": "scalar", "result": [0, %d]}}' % 10**400,
+}
+
+
 @pytest.fixture
 def impostor():
-    """Redirects to itself, with a large body under /large, and lists the requests that it gets."""
+    """Redirects to itself, with the odd body that the path names, and lists the requests that it gets."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -81,7 +92,7 @@ def impostor():
             self.send_response(307)
             self.send_header("location", "/elsewhere")
             self.end_headers()
-            self.wfile.write(b" " * (MAX_ANSWER_BYTES + 1) * self.path.startswith("/large"))
+            self.wfile.write(ODD_BODIES.get(self.path.split("/")[1], b""))
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
@@ -101,3 +112,8 @@ async def test_the_token_goes_to_the_server_and_to_no_redirect_or_proxy(impostor
 
 async def test_an_answer_is_read_only_up_to_a_bound(impostor):
     assert "larger than" in (await ask(Prometheus(f"{impostor[0]}/large"), "1")).message
+
+
+@pytest.mark.parametrize("body", ["deep", "huge"])
+async def test_an_answer_that_cannot_be_decoded_is_inconclusive(impostor, body):
+    assert "no query result" in (await ask(Prometheus(f"{impostor[0]}/{body}"), "1")).message
