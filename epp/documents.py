@@ -148,16 +148,25 @@ def _with_fix(problem: str, unknown_key: str | None, expected: list[inspect.Type
     if problem.startswith("Invalid enum value"):
         values = [str(value) for kind in expected if isinstance(kind, inspect.LiteralType) for value in kind.values]
         return f"{problem.removeprefix('Invalid enum value ')} is not allowed. Use one of: {', '.join(values)}"
+    for kind in expected:
+        match kind:
+            case inspect.Metadata(inspect.StrType(pattern=str(pattern)), {"description": allowed}):
+                if problem.endswith(f"matching regex {pattern!r}"):
+                    return f"expected {allowed}"
     return problem.replace("Object missing required field", "add the key")
 
 
 def _types_at(kind: inspect.Type, path: list[str | int]) -> list[inspect.Type]:
     def walk(kind: inspect.Type, path: list[str | int]) -> Iterator[inspect.Type]:
         if isinstance(kind, inspect.Metadata):
+            yield kind
             yield from walk(kind.type, path)
         elif isinstance(kind, inspect.UnionType):
             for member in kind.types:
                 yield from walk(member, path)
+        elif isinstance(kind, inspect.DictType) and not path:  # An error does not say at which of its keys it is.
+            yield from walk(kind.key_type, path)
+            yield from walk(kind.value_type, path)
         elif not path:
             yield kind
         elif isinstance(kind, inspect.CollectionType):

@@ -26,6 +26,8 @@ def _schema(kind: inspect.Type, blocks: dict[str, Schema]) -> Schema:
         return {keyword: limit for name, keyword in keywords.items() if (limit := getattr(kind, name)) is not None}
 
     match kind:
+        case inspect.Metadata():
+            return _schema(kind.type, blocks) | (kind.extra_json_schema or {})
         case inspect.StructType():
             blocks[kind.cls.__name__] = _block(kind, blocks)
             return {"$ref": f"#/$defs/{kind.cls.__name__}"}
@@ -39,8 +41,7 @@ def _schema(kind: inspect.Type, blocks: dict[str, Schema]) -> Schema:
             keys, values = _schema(kind.key_type, blocks), _schema(kind.value_type, blocks)
             return {"type": "object", "propertyNames": keys, "additionalProperties": values}
         case inspect.StrType():
-            pattern = {"pattern": kind.pattern.replace(r"\Z", "$")} if kind.pattern else {}
-            return {"type": "string", **limits(min_length="minLength", max_length="maxLength"), **pattern}
+            return {"type": "string", **limits(min_length="minLength", max_length="maxLength", pattern="pattern")}
         case inspect.IntType() | inspect.FloatType():
             return {"type": "integer" if isinstance(kind, inspect.IntType) else "number", **limits(**_NUMBER_LIMITS)}
         case inspect.BoolType():

@@ -9,7 +9,7 @@ from msgspec import Meta
 from epp.bodies.model_name import names_model_once
 from epp.extproc.local_replies import LocalReply, error
 from routing.request import Request
-from routing.schema import Name, Settings
+from routing.schema import Name, Settings, matching
 
 KEY_HEADERS = ("authorization", "x-api-key")
 INVALID_KEY = error(401, "invalid_api_key", "The API key is missing or unknown.", ("www-authenticate", "Bearer"))
@@ -22,7 +22,7 @@ def hash_of(secret: str) -> str:
 
 class ApiKey(Settings, frozen=True, omit_defaults=True):
     name: Name
-    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+    sha256: Annotated[str, matching("[0-9a-f]{64}", "64 lower-case hex digits, as `epp keys create` writes")]
     tenant: Name | None = None  # Absent: the key's name.
     priority: int = 0
     models: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None  # Absent: all.

@@ -3,10 +3,11 @@
 import math
 import re
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from routing.schema import Count, Duration, Name, Positive, Settings
+from routing.schema import Count, Duration, HeaderName, Name, Positive, Settings, matching
 
 PLACEHOLDER = re.compile(r"\{\{\s*\.(\w+)\s*}}")
 PLACEHOLDERS = (
@@ -21,8 +22,7 @@ PLACEHOLDERS = (
 
 Measure = Literal["ErrorRate", "TimeToFirstToken", "TimePerOutputToken"]
 Operator = Literal["LT", "LTE", "GT", "GTE"]
-HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+\Z")]
-HeaderValue = Annotated[str, Meta(pattern=r"^[!-~]([ -~]*[!-~])?\Z")]
+HeaderValue = Annotated[str, matching("[!-~]([ -~]*[!-~])?", "one line of ASCII, with no space at either end")]
 
 
 def _require(holds: object, problem: str, reason: str) -> None:
@@ -105,6 +105,8 @@ class Prometheus(Settings, frozen=True):
             raise ValueError("the picker reads no Secrets: mount the one in `authRef`, and give it as `tokenFile`")
         if self.server_address and not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", self.server_address):
             raise ValueError("write `serverAddress` like http://prometheus:9090, with no user, password or query")
+        if urlsplit(self.server_address).port == 0:  # Reading it refuses any other that is out of range.
+            raise ValueError("the port in `serverAddress` must be from 1 to 65535")
 
 
 class Canary(Settings, frozen=True):

@@ -5,6 +5,14 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
+
+def matching(pattern: str, allowed: str) -> msgspec.Meta:
+    """`allowed` says it in words, for errors and editors."""
+    # Python's `$` lets a last newline through, and the JSON Schema's dialect has no `\Z`.
+    return msgspec.Meta(pattern=rf"^{pattern}$(?!\n)", description=allowed)
+
+
+HeaderName = Annotated[str, matching("[A-Za-z0-9_-]+", "a header name of letters, digits, `_` and `-`")]
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]

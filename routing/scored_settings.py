@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from routing.schema import Count, Duration, Positive, Settings, Weight
+from routing.schema import Count, Duration, HeaderName, Positive, Settings, Weight
 
 Scorer = Literal[
     "queue", "kvCache", "prefix", "lora", "coldSpread", "activeRequests", "runningRequests", "tokenLoad", "loadAware",
@@ -13,7 +13,6 @@ Scorer = Literal[
 Picker = Literal["MaxScore", "WeightedRandom", "Random"]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 AboveZero = Annotated[float, Meta(gt=0)]
-HeaderName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]+$")]
 
 
 class PrefixAffinity(Settings, frozen=True, tag=True):

@@ -6,10 +6,13 @@ from msgspec import Meta
 
 from routing.roles import DECODE_ROLE, LabelRule, Prefill
 from routing.rollout_settings import Rollout
-from routing.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight
+from routing.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight, matching
 from routing.scored_settings import Scoring
 
 Algorithm = Literal["Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random"]
+PoolName = Annotated[
+    str, matching("[A-Za-z0-9][A-Za-z0-9._-]*", "letters, digits, `.`, `_` and `-`, starting with a letter or a digit")
+]
 
 
 class Header(Settings, frozen=True):
@@ -17,7 +20,7 @@ class Header(Settings, frozen=True):
 
 
 class Cookie(Settings, frozen=True):
-    name: Annotated[str, Meta(pattern=r"^[\w.!#$%&'*+^`|~-]+$")]
+    name: Annotated[str, matching(r"[\w.!#$%&'*+^`|~-]+", "a cookie name with no spaces, `=`, `;` or other separators")]
     ttl_seconds: Count = 0
 
 
@@ -156,7 +159,7 @@ class Queue(Settings, frozen=True):
 
 
 class PoolSettings(Settings, frozen=True):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+    name: PoolName
     models: tuple[Name, ...] = ()
     traffic: Traffic = Traffic()
     model_rewrites: tuple[ModelRewrite, ...] = ()

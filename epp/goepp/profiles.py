@@ -20,8 +20,8 @@ from epp.goepp.plugins import (
     Plugins,
 )
 from routing.roles import DECODE_ROLE, PREFILL_ROLE, LabelRule, Prefill
-from routing.schema import Count, Duration, Name, Positive, Settings, Weight
-from routing.scored_settings import AboveZero, Below, Fraction, HeaderName, PrefixAffinity, Scorer, Scoring, Session
+from routing.schema import Count, Duration, HeaderName, Name, Positive, Settings, Weight
+from routing.scored_settings import AboveZero, Below, Fraction, PrefixAffinity, Scorer, Scoring, Session
 from routing.settings import Traffic
 
 Members = list[tuple[Plugin, float]]  # With their weights.

@@ -3,13 +3,11 @@
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from msgspec import Meta
-
-from routing.schema import Name, Settings
+from routing.schema import Name, Settings, matching
 
 
 class Store(Settings, frozen=True):
-    url: Annotated[str, Meta(pattern="^(redis|valkey)s?://")]
+    url: Annotated[str, matching("(redis|valkey)s?://.*", "a URL that starts with redis:// or rediss://")]
     group: Name  # It has no default, or two deployments on one store would share quotas and rollouts unasked.
     password_file: Name | None = None
     ca_file: Name | None = None

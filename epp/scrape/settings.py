@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from epp.scrape.series import Selector
 from routing.endpoint import STALE_AFTER_S
-from routing.schema import Duration, Name, Settings
+from routing.schema import Duration, Name, Settings, matching
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 AppProtocol = Literal["http", "kubernetes.io/h2c"]
@@ -42,7 +42,7 @@ class Scrape(Settings, frozen=True):
     enabled: bool = True
     scheme: Literal["http", "https"] = "http"
     port: Port | None = None  # Absent: the endpoint's own.
-    path: Annotated[str, Meta(pattern=r"^/[!-~]*\Z")] = "/metrics"
+    path: Annotated[str, matching("/[!-~]*", "a path that starts with `/`, in ASCII with no spaces")] = "/metrics"
     app_protocol: AppProtocol | None = None  # Absent: the pool's on the endpoint's own port, else http.
     interval: Duration = Duration(0.5)
     names: tuple[MetricNames, ...] = ()  # Tried before the engines that are built in.

@@ -147,3 +147,23 @@ async def test_an_endpoints_file_is_followed_and_its_host_names_are_resolved(tmp
         assert [spec.address for spec in (await anext(snapshots)).endpoints] == ["127.0.0.1:8001"]
         path.write_text("endpoints: []")
         assert (await anext(snapshots)).endpoints == ()
+
+
+def with_prometheus_headers(headers):
+    return CLEAN + "  rollout: {groups: [{canary: {prometheus: {headers: " + headers + "}}}]}"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN.replace("chat", "my chat"), r":2: pools\[0\].name: expected letters, digits, `.`, `_` and `-`, start"),
+        (CLEAN.replace("chat", r'"chat\n"'), "name: expected letters"),
+        (CLEAN + "  metrics: {path: metrics}", "path: expected a path that starts with `/`"),
+        (CLEAN + "store: {url: 'valkey:6379', group: a}", "url: expected a URL that starts with redis://"),
+        (with_prometheus_headers("{a b: c}"), "headers: expected a header name"),
+        (with_prometheus_headers("{a: é}"), "headers: expected one line of ASCII"),
+    ],
+)
+def test_text_of_the_wrong_form_is_told_in_words_what_is_allowed(content, message):
+    with pytest.raises(ConfigError, match=message):
+        parse(content)

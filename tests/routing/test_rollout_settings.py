@@ -71,6 +71,7 @@ def test_blue_green_is_the_default_and_moves_everything_in_one_step(groups):
         (canary(analysed(100, QUERY)), "serverAddress.*AnalysisInvalid"),
         (canary(ALL, prometheus={"authRef": {"name": "a", "key": "b"}}), "tokenFile"),
         (canary(ALL, prometheus={"serverAddress": "http://me:secret@127.0.0.1"}), "no user"),
+        (canary(ALL, prometheus={"serverAddress": "http://127.0.0.1:90900"}), "Port out of range"),
         (canary(ALL, prometheus={"headers": {"a": "b\r\nc: d"}}), "headers"),
     ],
 )
