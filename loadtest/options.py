@@ -71,4 +71,4 @@ def read_profile(name_or_path: str) -> Profile:
 
 def require_extra(module: str, needed_by: str) -> None:
     if find_spec(module) is None:
-        raise ConfigError(f"{needed_by} needs {module}. Install it with: pip install 'inference-picker[loadtest]'")
+        raise ConfigError(f"{needed_by} needs {module}. In the checkout, run: pip install '.[loadtest]'")

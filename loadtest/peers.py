@@ -137,25 +137,10 @@ def _go_epp(launch: Launch) -> Commands:
 
 
 def _rust_flags(launch: Launch) -> list[object]:
-    listening = [
-        "--host",
-        LOOPBACK,
-        "--port",
-        launch.port,
-        "--prometheus-host",
-        LOOPBACK,
-        "--prometheus-port",
-        free_port(),
-    ]
+    listening = ["--host", LOOPBACK, "--port", launch.port]
+    metrics = ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port()]
     workers = [f"http://{endpoint}" for endpoint in launch.endpoints]
-    return [
-        *listening,
-        "--policy",
-        "cache_aware",
-        "--disable-retries",
-        "--worker-urls",
-        *workers,
-    ]
+    return [*listening, *metrics, "--policy", "cache_aware", "--disable-retries", "--worker-urls", *workers]
 
 
 def _smg(launch: Launch) -> Commands:

@@ -93,7 +93,7 @@ def simulate(
     ----------
     policy
         Configuration files, or any of: auto, round-robin, least-request, go-epp, llm-d, lmetric, dynamo, smg,
-        vllm-router, flow-control, all.
+        vllm-router, flow-control, all. Add -large-index to go-epp, llm-d, smg or vllm-router for a longer memory.
     pool
         The pool to take from a configuration file that has several.
     find_capacity

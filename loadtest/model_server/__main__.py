@@ -5,19 +5,19 @@ from contextlib import AsyncExitStack, suppress
 from typing import Annotated
 
 import uvloop
-from cyclopts import App, Parameter, validators
+from cyclopts import App
 
 from epp.documents import ConfigError
 from epp.gateway.parameters import PortNumber
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
-from loadtest.options import read_profile
+from loadtest.options import ABOVE_ZERO, DEFAULT_ENGINE, read_profile
 
 
 def main(
     *ports: PortNumber,
     model: str = DEFAULT_MODEL,
-    speed: Annotated[float, Parameter(validator=validators.Number(gt=0))] = 1,
-    profile: str = "8b-h100",
+    speed: Annotated[float, ABOVE_ZERO] = 1,
+    profile: str = DEFAULT_ENGINE,
     flush_ms: float = 0,
 ) -> None:
     """Run a simulated model server on each loopback port, and print its address.

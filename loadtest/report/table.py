@@ -67,7 +67,7 @@ def notes(report: Report) -> list[str]:
     for row in report.rows:
         found = [f"warning: {warning}" for run in row.runs for warning in run.warnings]
         found += [f"the best was {run.variant}" for run in row.runs if run.variant]
-        if not row.mean("requests"):
+        if not all(run.score.requests for run in row.runs):  # One such seed pulls the mean down.
             found.append("warning: no request was sent in the scored window. Run for longer.")
         errors = sum((Counter(run.score.errors) for run in row.runs), Counter[str]())
         found += [f"{count} failed: {error}" for error, count in errors.most_common(_MOST_ERRORS_SHOWN)]

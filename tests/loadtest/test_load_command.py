@@ -191,7 +191,7 @@ def test_a_taken_web_port_is_refused_before_anything_is_sent(server):
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "locust", None)
-    with pytest.raises(ConfigError, match=r"pip install 'inference-picker\[loadtest\]'"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[loadtest\]'"):
         load("http://127.0.0.1:1")
 
 

@@ -113,3 +113,9 @@ def test_an_engine_file_sets_the_speed(report_of, tmp_path):
 def test_a_wrong_option_names_its_fix(report_of, options, message):
     with pytest.raises(ConfigError, match=message):
         report_of(**options)
+
+
+def test_a_seed_with_nothing_to_score_is_warned_of_even_if_others_have_some(report_of, capsys):
+    report = report_of(traffic=Traffic(load=(4,), duration=15, seed=(1, 2)))
+    assert sorted(bool(run["score"]["requests"]) for run in report["runs"]) == [False, True]
+    assert "no request was sent in the scored window" in capsys.readouterr().out
