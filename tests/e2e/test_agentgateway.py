@@ -69,8 +69,7 @@ def test_tokens_flow_at_once_and_an_abandoned_request_is_released_by_its_end(fro
     """Unlike Envoy, agentgateway v1.4.1 reads a reply to its end after the client has left."""
 
     def running_requests():
-        lines = [line for line in front.metrics().splitlines() if line.startswith("llm_d_epp_request_running{")]
-        return sum(float(line.rpartition(" ")[2]) for line in lines)
+        return front.metric("llm_d_epp_request_running") or 0
 
     server, body = servers["2"], chat_body(model="2", stream=True, max_tokens=2000)
     server.engine.slowdown = 100

@@ -1,7 +1,6 @@
 """Capture in a running picker whose disk misbehaves."""
 
 import os
-import re
 from contextlib import contextmanager
 
 from epp.capture.reader import read_capture
@@ -41,7 +40,7 @@ def send(front, count, padding=1000):
 
 
 def dropped(front, reason):
-    return float(re.search(rf'epp_capture_dropped_total{{tier="pod",reason="{reason}"}} (.*)', front.metrics())[1])
+    return front.metric("epp_capture_dropped_total", tier="pod", reason=reason)
 
 
 def stop(front):

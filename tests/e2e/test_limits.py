@@ -61,12 +61,8 @@ def front(capped, servers):
         yield capped
         servers["bystander"].fail(None)
         assert bystander.read().endswith(b"data: [DONE]\n\n")
-    until(lambda: gauge(capped, "epp_open_streams") == gauge(capped, "epp_buffered_bytes") == 0)
+    until(lambda: capped.metric("epp_open_streams") == capped.metric("epp_buffered_bytes") == 0)
     assert "MemoryError" not in capped.picker.output
-
-
-def gauge(front, name):
-    return next(float(line.split()[1]) for line in front.metrics().splitlines() if line.startswith(f"{name} "))
 
 
 @contextmanager
@@ -115,10 +111,10 @@ def test_a_full_buffer_refuses_a_body_but_stalled_uploads_cannot_keep_it_full(fr
         stalled = []
         for count in 1, 2:
             stalled.append(opened.enter_context(posting(front, f"content-length: {half + 1}", bytes(half))))
-            until(lambda held=count * half: gauge(front, "epp_buffered_bytes") == held)
+            until(lambda held=count * half: front.metric("epp_buffered_bytes") == held)
         until(lambda: front.chat().status_code == 200)
         assert refusal_on(stalled[0]) == (503, "buffer_full")
-        assert gauge(front, "epp_buffered_bytes") == half
+        assert front.metric("epp_buffered_bytes") == half
 
 
 ODD_SHAPES = {

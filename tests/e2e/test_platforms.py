@@ -153,14 +153,9 @@ def test_kaito_wakes_from_zero_on_the_queue_gauge(namespace, tmp_path):
         ThreadPoolExecutor() as clients,
         platform(namespace, kaito(namespace, tmp_path, go_configs.KAITO_FROM_ZERO), tls=False) as front,
     ):
-
-        def gauge(name):
-            lines = [line for line in front.metrics().splitlines() if line.startswith(f"llm_d_epp_{name}{{")]
-            return [float(line.rpartition(" ")[2]) for line in lines]
-
-        front.picker.until(lambda: gauge("ready_endpoints") == [0])
+        front.picker.until(lambda: front.metric("llm_d_epp_ready_endpoints") == 0)
         held = [clients.submit(front.chat) for _ in range(3)]
-        until(lambda: sum(gauge("flow_control_queue_size")) == 3)
+        until(lambda: front.metric("llm_d_epp_flow_control_queue_size") == 3)
         add_pods(namespace)
         assert [response.result().status_code for response in held] == [200] * 3
 

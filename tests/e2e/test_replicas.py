@@ -16,12 +16,6 @@ from tests.support.stack import chat_body, model_servers, pool_of, stack
 from tests.support.valkey import over_tls, valkey
 
 
-def gauge(front, name):
-    return sum(
-        float(line.split()[-1]) for line in front.metrics().splitlines() if line.startswith((f"{name} ", name + "{"))
-    )
-
-
 def document(number):
     return f"Document {number}. " * 1500
 
@@ -36,7 +30,7 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
         def replica():
             pools = pool_of(servers), pool_of(slow, "slow", models=["slow"])
             front = started.enter_context(stack(*pools, store={"url": f"redis://127.0.0.1:{port}", "group": "test"}))
-            until(lambda: gauge(front, "epp_store_connected"))
+            until(lambda: front.metric("epp_store_connected"))
             return front
 
         first = replica()
@@ -50,20 +44,20 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
             assert second.client.post("/v1/responses", json=body).status_code == 200
 
         def leases_seen():
-            return gauge(second, "epp_endpoint_in_flight_requests")
+            return second.metric("epp_endpoint_in_flight_requests")
 
         long_reply = chat_body(model="slow", stream=True, max_tokens=5000)
         with first.client.stream("POST", "/v1/chat/completions", json=long_reply) as doomed:
             until(lambda: leases_seen() == 1)
             with in_a_loop(lambda: second.chat(uuid4().hex, stream=True).status_code, threads=3) as statuses:
                 first.picker.kill()
-                until(lambda: gauge(second, "epp_store_peers") == 0)
+                until(lambda: second.metric("epp_store_peers") == 0)
                 store.kill()
-                until(lambda: gauge(second, "epp_store_connected") == 0)
+                until(lambda: second.metric("epp_store_connected") == 0)
                 so_far = len(statuses)
                 until(lambda: len(statuses) > so_far + 20)
                 started.enter_context(valkey(port))
-                until(lambda: gauge(second, "epp_store_connected"))
+                until(lambda: second.metric("epp_store_connected"))
             with pytest.raises(httpx.TransportError):
                 doomed.read()
         assert set(statuses) == {200}

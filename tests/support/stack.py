@@ -21,6 +21,7 @@ from epp.gateway import standalone
 from epp.gateway.envoy_config import Listener, picker_cluster
 from epp.loading import Given, current, load_config
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
+from tests.support.observed import Page
 from tests.support.processes import EPP, Process, free_port, listens, running
 
 H2C = "kubernetes.io/h2c"
@@ -103,6 +104,10 @@ class Front:
 
     def metrics(self):
         return httpx.get(f"http://127.0.0.1:{self.metrics_port}/metrics").text
+
+    def metric(self, name, /, **labels):
+        """The sum of the matching series, or None if there is none."""
+        return Page(self.metrics())(name, **labels)
 
     def configure(self, *pools, **settings):
         """Replaces the configuration file. The picker takes about a second to notice."""
