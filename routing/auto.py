@@ -31,6 +31,7 @@ COLUMNS = (
     "requests",
 )
 _WAIT, _PREFILL, _BUSY, _NO_ROOM = map(COLUMNS.index, ("wait_s", "prefill_s", "busy_s", "no_room_s"))
+_CACHED = COLUMNS.index("cached_tokens")
 Row = tuple[float, ...]
 
 # The constants are round figures from simulation. Those named WORK are times in the unit of `prefill_work`, so they
@@ -42,6 +43,7 @@ EVICTION_WEIGHT = 6  # What is evicted is prefilled again, and evicts more.
 CONTEXT_READ_WORK = 1 / 600  # For each context token in a decode step.
 BUSY_WORK = 60_000
 NO_ROOM_WORK = 400_000
+MIN_HOT_TOKENS = 1000  # A shorter prefix is cheap enough to spread at its full price.
 
 # Strain is the share of time booked for prefill, plus this much for a cache full of running requests. Near 1, more
 # requests add no throughput and only slow the replies under way.
@@ -95,6 +97,8 @@ class Auto(Policy):
             return None
         rows = self._price(ticket, candidates, now_s)
         choice = cheapest_first(self.pool, candidates, "Auto", COLUMNS, rows)
+        if choice.figures[0][_CACHED] > MIN_HOT_TOKENS:
+            choice = self._spread_if_hot(ticket, choice)
         best = choice.figures[0]
         if best[_NO_ROOM] or (best[_BUSY] and self._are_busy(candidates, now_s)):
             if may_hold:
@@ -154,6 +158,22 @@ class Auto(Policy):
             cost_s += EVICTION_WEIGHT * eviction_s + busy_s + no_room_s
             rows.append((cost_s, wait_s, prefill_s, decode_s, eviction_s, busy_s, no_room_s, cached_tokens, requests))
         return rows
+
+    def _spread_if_hot(self, ticket: Ticket, choice: Choice) -> Choice:
+        """A prefix that running requests share will be wanted again, so this one pays only its share of a copy."""
+        holder, best = choice.ranked[0], choice.figures[0]
+        held, pinned = self.pool.index.caches[holder].match(ticket.blocks)
+        if pinned < held or all(row[_CACHED] >= best[_CACHED] for row in choice.figures):
+            return choice
+        last_block = ticket.blocks[held - 1 : held]
+        sharers = sum(lease.ticket.blocks[held - 1 : held] == last_block for lease in holder.leases)
+        if sharers < 2:
+            return choice
+        rows = []
+        for row in choice.figures:
+            copy_s = max(0, row[_PREFILL] - best[_PREFILL]) if row[_CACHED] < best[_CACHED] else 0
+            rows.append((row[0] - PREFILL_WEIGHT * copy_s * (1 - 1 / sharers), *row[1:]))
+        return cheapest_first(self.pool, list(choice.ranked), "Auto", COLUMNS, rows)
 
     def _protects(self, endpoint: Endpoint, new_bytes: int, cached_bytes: int, now_s: float) -> bool:
         """Whether the endpoint's working set is kept from a request that would evict it."""

@@ -58,6 +58,17 @@ def test_a_hot_prefix_spreads():
     assert max(counts.values()) < 30
 
 
+@pytest.mark.parametrize(("others_share_it", "copied"), [(True, True), (False, False)])
+def test_a_long_prefix_is_copied_early_only_if_running_requests_share_it(others_share_it, copied):
+    fleet, first = Fleet(2), frozenset([address(0)])
+    for n in range(8):
+        prefix = text(0 if others_share_it else n, 24_000)
+        lease = fleet.lease(chat(prefix + text(f"question {n}"), streamed=True, subset=first))
+        fleet.advance(lease.choice.expected_ttft_s)
+        lease.first_token()
+    assert (fleet.lease(chat(text(0, 24_000) + text("next"))).endpoint is fleet.endpoint(1)) == copied
+
+
 @pytest.mark.parametrize("last_heard", ["never", "a minute ago"])
 def test_a_silent_endpoint_does_not_look_idle(last_heard):
     fleet = Fleet(3)
