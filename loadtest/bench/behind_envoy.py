@@ -30,8 +30,8 @@ async def run_case(case: Case, programs: Mapping[str, str], seconds: float, seed
             try:
                 async with trial_of(name) as trial:
                     results[name] = await _measure(trial, per_second, split_address(endpoints[0])[1])
-            except* (RequestFailed, TimeoutError, ConnectionError) as failures:
-                results[name] = f"failed: {failures.exceptions[0]!r}"
+            except* (RequestFailed, OSError) as failures:
+                results[name] = f"has no figures: {str(failures.exceptions[0]) or 'timed out'}"
             upstream.tokens = 0
         return results
 

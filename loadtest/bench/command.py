@@ -13,7 +13,6 @@ from cyclopts import App, Parameter, validators
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from epp.documents import ConfigError
 from loadtest.bench.behind_envoy import run_case
@@ -25,7 +24,7 @@ from loadtest.processes import exit_on_sigterm
 Results = Mapping[str, Figures | str]
 Switch = Annotated[bool, Parameter(negative=())]
 Program = Annotated[Path | None, Parameter(validator=validators.Path(exists=True, dir_okay=False))]
-_SPARE_FILES = 200
+_SPARE_FILES = 400
 
 app = App(name="bench", help="Measure the picker's CPU and latency.")
 
@@ -110,16 +109,17 @@ def _with_ratios(results: Results) -> Results:
 
 
 def _show(title: str, results: Results) -> None:
-    columns = list(dict.fromkeys(key for figures in results.values() if isinstance(figures, dict) for key in figures))
-    table = Table(title, box=box.SIMPLE_HEAD)
+    measured = {name: figures for name, figures in results.items() if isinstance(figures, dict)}
+    columns = list(dict.fromkeys(key for figures in measured.values() for key in figures))
+    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    table.add_column(no_wrap=True)
     for column in columns:
         table.add_column(column.replace("_us", " µs").replace("_", " "), justify="right")
-    for name, figures in results.items():
-        if isinstance(figures, str):
-            table.add_row(name, Text(figures))
-        else:
-            table.add_row(name, *(_number(figures[column]) if column in figures else "" for column in columns))
+    for name, figures in measured.items():
+        table.add_row(name, *(_number(figures[column]) if column in figures else "" for column in columns))
     Console().print(table)
+    for name in results.keys() - measured.keys():
+        print(f"  {name} {results[name]}")
 
 
 def _number(value: float) -> str:

@@ -126,6 +126,7 @@ async def _running(setup: Setup) -> AsyncIterator[Picker]:
         capture = setup.capture and {"directory": folder, **setup.capture}
         options = Options(grpc_port=0, health_port=None, metrics_port=None, admin_port=None, shutdown_delay_s=0)
         picker = Picker(options, from_plain({"pools": [pool], "dataCapture": capture}, Config))
+        picker.context.run_aside = None  # So that each request is over before the next is timed.
         if not setup.explains:
             picker.router.observers[:] = [one for one in picker.router.observers if not isinstance(one, Decisions)]
         async with asyncio.TaskGroup() as tasks:

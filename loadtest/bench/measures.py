@@ -20,6 +20,7 @@ SETTLE_S = 1.0
 WARM_UP_S = 1.0
 STALL_SAMPLES = 15
 MAX_RAMP_S = 120
+MAX_IDLE_CORES = 1.0
 Figures = dict[str, float]
 
 
@@ -60,6 +61,8 @@ class Trial:
             busy = await self._cores_over(max(self.seconds, reply_s))
             rate = (count() - before) / (time.perf_counter() - began_s)
             figures = {"per_second": rate, "idle_core_percent": 100 * idle[0], "memory_mb": self._memory_mb()}
+        if idle[0] > MAX_IDLE_CORES:
+            raise RequestFailed(f"it uses {idle[0]:.1f} cores when idle, which hides the cost of requests")
         if not rate:
             raise RequestFailed("nothing finished")
         costs = [(used - spent_idle) / rate * 1e6 for used, spent_idle in zip(busy, idle, strict=True)]
@@ -150,5 +153,6 @@ def _family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def _cpu_clock(process: psutil.Process) -> Callable[[], float]:
-    members = _family(process)
-    return lambda: sum(sum(member.cpu_times()[:2]) for member in members)
+    """Linux's clock of a process, as `clock_getcpuclockid` names it. /proc counts only in hundredths of a second."""
+    clocks = [(~member.pid << 3) | 2 for member in _family(process)]
+    return lambda: sum(map(time.clock_gettime, clocks))
