@@ -144,9 +144,9 @@ def _prompt(fields: _Fields) -> Prompt:
         text.add_content(fields.input)
     else:
         text.pieces.append(fields.prompt)
-    earlier = text.pieces_before_last_reply
-    previous_turn_bytes = None if earlier is None else sum(map(len, text.pieces[:earlier]))
-    return Prompt.of(b"".join(text.pieces), bytes(fields.cache_salt), previous_turn_bytes)
+    joined, earlier = b"".join(text.pieces), text.pieces_before_last_reply
+    previous_turn_bytes = None if earlier is None else len(joined) - sum(map(len, text.pieces[earlier:]))
+    return Prompt.of(joined, bytes(fields.cache_salt), previous_turn_bytes)
 
 
 class _PromptText:

@@ -141,7 +141,7 @@ class Exchange:
                 self._stream.send(replies.UNCHANGED[kind])
             return
         piece = message.request_body.body
-        if self._pieces and len(self._pieces[-1]) + len(piece) < _TINY_PIECE_BYTES:
+        if self._pieces and (not piece or len(self._pieces[-1]) + len(piece) < _TINY_PIECE_BYTES):
             self._pieces[-1] += piece  # Kept apart, they would take many times the bytes that are counted.
         else:
             self._pieces.append(piece)

@@ -76,7 +76,11 @@ class Connection(asyncio.Protocol):
                 preface, data = data[: self._preface_left], data[self._preface_left :]
                 self._preface_left -= len(preface)
                 self._session.receive_preface(preface)
-            self._read_frames(self._unread + data)
+            at = 0
+            if self._unread and len(data) > 2 * MAX_FRAME_BYTES:  # Spares a large read from being copied whole.
+                self._read_frames(self._unread + data[: 2 * MAX_FRAME_BYTES], 0)
+                at, self._unread = 2 * MAX_FRAME_BYTES - len(self._unread), b""
+            self._read_frames(self._unread + data, at)
         except BrokenConnectionError as cause:
             log.warning("Closed a connection that broke HTTP/2: %s", cause)
             self._drop_streams()
@@ -97,8 +101,8 @@ class Connection(asyncio.Protocol):
         self._drop_streams()
         self._transport.abort()
 
-    def _read_frames(self, data: bytes) -> None:
-        at, size, streams = 0, len(data), self._streams
+    def _read_frames(self, data: bytes, at: int) -> None:
+        size, streams = len(data), self._streams
         while at + 9 <= size:
             head, flags, stream_id = _read_head(data, at)
             kind, length = head & 255, head >> 8

@@ -84,7 +84,9 @@ class LaneStream:
         size = end - start
         self._uncredited += size
         try:
-            if size >= 5 and _read_prefix(data, start) == (0, size - 5) and not self._reader.partway:
+            if self._reader.missing > size and self._handler:
+                self._reader.keep(memoryview(data)[start:end])
+            elif size >= 5 and _read_prefix(data, start) == (0, size - 5) and not self._reader.partway:
                 if self._handler:
                     self._handler.receive(data[start + 5 : end])
             elif self._handler:
