@@ -66,11 +66,13 @@ def token_load(signals: Signals, settings: Scoring, memory: Memory) -> list[floa
 
 def prefix(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
     # The Go EPP has no such bound. There a hot prefix's 3 outweighs the longest queue's 2, and pins one endpoint.
-    bound = AFFINITY_LOAD_FACTOR * sum(signals.active_requests) / len(signals.endpoints) + settings.affinity_margin
+    # The mean alone would let many holders starve one endpoint that holds nothing yet.
+    active = signals.active_requests
+    bound = min(AFFINITY_LOAD_FACTOR * sum(active) / len(active), 2 * min(active)) + settings.affinity_margin
     weight, length = settings.match_length_weight, signals.prompt_tokens / settings.match_length_scale_tokens
     return [
         (1 - weight) * share + weight * min(1, share * length) ** 2 if requests <= bound else 0
-        for share, requests in zip(signals.matched_share, signals.active_requests, strict=True)
+        for share, requests in zip(signals.matched_share, active, strict=True)
     ]
 
 

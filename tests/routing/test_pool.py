@@ -268,8 +268,9 @@ def test_a_new_endpoint_takes_a_rising_share():
     assert taken[2] == 20
 
 
-def test_a_new_endpoint_is_neither_flooded_nor_starved_by_a_prefix_that_the_others_hold():
-    fleet, running = Fleet(4, queue={"maxWait": 0}), deque()
+@pytest.mark.parametrize("algorithm", ["Auto", "Scored"])
+def test_a_new_endpoint_is_neither_flooded_nor_starved_by_a_prefix_that_the_others_hold(algorithm):
+    fleet, running = Fleet(4, traffic={"algorithm": algorithm}, queue={"maxWait": 0}), deque()
 
     def share_of_the_fifth(seconds):
         chosen = Counter()
