@@ -1,16 +1,23 @@
-"""Finds a few series in a page of Prometheus text. Parsing all of vLLM's page would cost a hundred times as much."""
+"""Finds a few series in a page of Prometheus text. Parsing all of vLLM's page would cost a hundred times as much.
 
-import math
+Blanks and tabs may stand around any token. A name may be quoted, and a metric's then stands among its labels.
+"""
+
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
-MAX_SERIES = 1024  # Of one metric, and of those whose names begin like it.
+MAX_SERIES = 1024  # Of one metric.
 
-_SELECTOR = re.compile(r"\s*([A-Za-z_:][\w:]*)\s*(?:\{(.*)\})?\s*", re.ASCII)
-_WANTED_LABEL = re.compile(r'\s*(\w+)\s*=\s*"?([^"=]*?)"?\s*')
-_AFTER_NAME = re.compile(rb"(?:\{(.*)\}[ \t]*|[ \t]+)(\S+)")
+_SELECTOR = re.compile(r"\s*([\w:./-]+)\s*(?:\{(.*)\})?\s*")
+_WANTED_LABEL = re.compile(r'\s*([\w./-]+)\s*=\s*"?([^"=]*?)"?\s*')
+_STRING_CONTENT = r'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
+# Whole labels are passed over, so that text inside a value is never taken for a name.
+_EARLIER_LABELS = rf'(?:(?:[^",\n]++|"{_STRING_CONTENT}")*+,)*?[ \t]*+'
+_ESCAPE = re.compile(r"\\(.)")
 
 
 class Sample(NamedTuple):
@@ -19,13 +26,14 @@ class Sample(NamedTuple):
 
     def label(self, name: str) -> str:
         found = _label_pattern(name).match(self.labels)
-        return found[1].decode(errors="replace") if found else ""
+        return _unescaped(found[1].decode(errors="replace")) if found else ""
 
 
 @dataclass(frozen=True, slots=True)
 class Selector:
-    line_start: bytes
+    name: bytes
     labels: tuple[tuple[str, str], ...]
+    line: re.Pattern[bytes]
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -34,46 +42,59 @@ class Selector:
         labels = [_WANTED_LABEL.fullmatch(pair) for pair in whole[2].split(",")] if whole and whole[2] else []
         if not whole or not all(labels):
             raise ValueError(f"{written!r} is not a metric. Write it like queue_depth or requests{{state=waiting}}")
-        return Selector(f"\n{whole[1]}".encode(), tuple((pair[1], pair[2]) for pair in labels if pair))
+        wanted = tuple((pair[1], pair[2]) for pair in labels if pair)
+        return Selector(whole[1].encode(), wanted, _line_pattern(whole[1]))
 
 
 class MetricsPage:
     def __init__(self, text: bytes) -> None:
-        self._text = b"\n" + text
+        self._text = b"\n" + text + b"\n"
 
     def samples(self, written: str | None) -> list[Sample]:
         """Leaves out values that no count or ratio can have, such as NaN."""
         if not written:
             return []
-        selector, text = Selector.parse(written), self._text
-        samples, at = [], len(text)
-        for _ in range(MAX_SERIES):
-            if (at := text.rfind(selector.line_start, 0, at)) < 0:
-                break
-            if rest := _AFTER_NAME.match(text, at + len(selector.line_start)):
-                sample = Sample(rest[1] or b"", _number(rest[2]))
-                if 0 <= sample.value < 2**63 and all(sample.label(name) == value for name, value in selector.labels):
-                    samples.append(sample)
+        selector, samples = Selector.parse(written), []
+        for line in islice(self._lines(selector), MAX_SERIES):
+            sample = Sample(line["labels"] or b"", _value(line))
+            if sample.value >= 0 and all(sample.label(name) == value for name, value in selector.labels):
+                samples.append(sample)
         return samples
 
     def largest(self, written: str | None) -> Sample:
         """Of all of a metric's series, however many. Only values are read, so its selector's labels do not count."""
-        start = Selector.parse(written).line_start if written else b""
-        if not start or (at := self._text.find(start)) < 0:
-            return Sample(b"", 0)
-        series = re.compile(re.escape(start) + _AFTER_NAME.pattern).findall(self._text, at)
-        labels, value = max(series, key=lambda found: _number(found[1]), default=(b"", b"0"))
-        return Sample(labels, _number(value))
+        line = max(self._lines(Selector.parse(written)), key=_value, default=None) if written else None
+        return Sample(line["labels"] or b"", _value(line)) if line else Sample(b"", 0)
+
+    def _lines(self, selector: Selector) -> Iterator[re.Match[bytes]]:
+        """A plain search is much quicker than the pattern, so it first narrows the page to where the name occurs."""
+        text = self._text
+        if (last := text.rfind(selector.name)) < 0:
+            return iter(())
+        first = text.find(selector.name)
+        return selector.line.finditer(text, text.rfind(b"\n", 0, first), text.find(b"\n", last))
 
 
-def _number(text: bytes) -> float:
+def _value(line: re.Match[bytes]) -> float:
+    """Below 0 if it is no count or ratio."""
     try:
-        return float(text)
+        value = float(line["value"])
     except ValueError:
-        return math.nan
+        return -1
+    return value if value < 2**63 else -1
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: "\n" if escape[1] == "n" else escape[1], text)
+
+
+def _line_pattern(metric: str) -> re.Pattern[bytes]:
+    name = re.escape(metric)
+    plain, quoted = rf"{name}(?=[ \t{{])", rf'(?=\{{{_EARLIER_LABELS}"{name}"[ \t]*[,}}])'
+    labels_and_value = r"[ \t]*+(?:\{(?P<labels>.*)\})?+[ \t]*+(?P<value>\S+)"
+    return re.compile(rf"\n[ \t]*+(?:{plain}|{quoted}){labels_and_value}".encode())
 
 
 @lru_cache(maxsize=1024)
-def _label_pattern(name: str) -> re.Pattern[bytes]:
-    # Whole labels are skipped, so that text inside a value is never taken for a name.
-    return re.compile(rb'(?:[^"]*+"(?:[^"\\]|\\.)*+", ?)*?%b="((?:[^"\\]|\\.)*+)"' % re.escape(name.encode()))
+def _label_pattern(label: str) -> re.Pattern[bytes]:
+    return re.compile(rf'{_EARLIER_LABELS}"?{re.escape(label)}"?[ \t]*=[ \t]*"({_STRING_CONTENT})"'.encode())

@@ -114,6 +114,49 @@ def test_timestamps_carriage_returns_and_awkward_label_values_do_not_change_a_fi
     assert load_of(page) == Load(3, 4)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        ' \tjobs{state="a"} 7',
+        'jobs \t{state="a"}7',
+        'jobs{ lane = "x" ,\tstate\t=\t"a" , } \t7\t1700000000000 ',
+        'jobs{"the lane"="x","state"="a",} 7 -1',
+        '{"jobs",state="a"} 7',
+        ' { state="a" , "jobs" } 7',
+    ],
+)
+def test_a_series_is_found_however_the_text_format_lets_it_be_written(line):
+    page = f'# HELP jobs 1\n{line}\njobs {{ state = "b" }} 100\n'
+    assert load_of(page, MetricNames("jobs{state=a}")) == Load(7, 0)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "  # jobs 9",
+        "jobs9 9",
+        "old_jobs 9",
+        'other{kind="jobs"} 9',
+        '{"other",kind="jobs"} 9',
+        '{"other","jobs"="a"} 9',
+        '{"other",kind=",\\"jobs\\","} 9',
+        '{"jobs.old"} 9',
+    ],
+)
+def test_a_metrics_name_counts_only_where_it_names_the_series(line):
+    assert load_of(f"jobs 1\n{line}\njobs 2", MetricNames("jobs")) == Load(3, 0)
+
+
+def test_names_that_must_be_quoted_can_be_asked_for():
+    assert load_of('{"file.tâches","job.state"="a"} 7\n', MetricNames("file.tâches{job.state=a}")) == Load(7, 0)
+
+
+def test_adapters_are_read_unescaped_and_never_from_a_series_with_no_time():
+    info = ' {{"vllm:lora_requests_info", running_lora_adapters = "{}"}} {}\n'
+    page = QUEUES + info.format("old", "NaN") + info.format(r"a\\n\"b", 5)
+    assert load_of(page).running_adapters == {r'a\n"b'}
+
+
 @pytest.mark.parametrize("value", ["NaN", "+Inf", "-1", "many"])
 def test_an_impossible_value_is_unknown_and_not_zero(value):
     assert load_of(f"{QUEUES}vllm:kv_cache_usage_perc {value}\n").kv_cache_used_fraction is None
