@@ -3,28 +3,27 @@
 A token costs an append and a count. The two ends of the response are kept, and read once.
 """
 
-import json
 import re
-from typing import Any
 
 from epp.bodies.apis import Api
+from epp.bodies.usage import anthropic_usage, counts_in_ending, counts_in_events, counts_in_reply, openai_usage
 from routing.health import Verdict
 from routing.lease import Lease
 from routing.request import Outcome, Usage
 
-KEPT_BYTES = 4096
-_USAGE = re.compile(rb'"usage"\s*:\s*(?=\{)')
+KEPT_BYTES = 4096  # Of each end.
+MAX_JSON_BYTES = 2**20  # A reply, or a stream's last event, is kept whole up to this size.
 _EVENT_END = re.compile(rb"\n\r?\n")
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,200})"')
 # Responses and Messages streams open with events of their own, and put each event on three lines.
 _FIRST_TOKEN = {Api.RESPONSES: b'.delta"', Api.MESSAGES: b'_delta"'}
 # The 503s of Envoy and agentgateway when they cannot reach the endpoint, and of another gateway that has none.
 _NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy upstream|"code":"no_endpoints"')
-# A stream has its 200 before the engine has done anything, so a failure comes as an event.
-_ERROR_EVENT = re.compile(rb'(?:^|\n)(?:data: ?\{"error"|event: ?(?:error|response\.failed)\r?\n)[^\n]*')
+# A stream has its 200 before the engine has done anything, so a failure comes as an event. The data of
+# `response.failed` is left out of the match: it has no status, and repeats the client's own JSON.
+_ERROR_EVENT = re.compile(rb'(?:^|\n)(?:data: ?\{"error".*|event: ?error\r?\n.*|event: ?response\.failed\r?\n)')
 _ERROR_STATUS = re.compile(rb'"code": ?([45]\d\d)\b')
 _NOT_TEXT = Api.EMBEDDINGS, Api.OTHER
-_decode_json_prefix = json.JSONDecoder().raw_decode
 
 
 class ResponseWatch:
@@ -38,7 +37,7 @@ class ResponseWatch:
         "_size",
         "_status",
         "_tail",
-        "_trimmed_usage",
+        "_trim_above",
     )
 
     def __init__(self, lease: Lease, api: Api, status: int, event_stream: bool) -> None:
@@ -48,7 +47,7 @@ class ResponseWatch:
         self._event_stream = event_stream
         self._head = b""
         self._tail = bytearray()
-        self._trimmed_usage: dict[str, Any] = {}
+        self._trim_above = 2 * KEPT_BYTES
         self._size = self._lines = 0
         self._awaited = _FIRST_TOKEN.get(api, b"data:") if event_stream and status < 400 else None
 
@@ -59,14 +58,12 @@ class ResponseWatch:
             self._read_opening(chunk)
         self._size += len(chunk)
         self._lines += chunk.count(b"\n")
-        if len(tail) > 2 * KEPT_BYTES:
-            # After the usage, SGLang repeats a request's tools and instructions, and vLLM may list the prompt's tokens.
-            if self._api is Api.RESPONSES or not self._event_stream:
-                self._trimmed_usage = _last_usage(tail) or self._trimmed_usage
-            del tail[:-KEPT_BYTES]
+        if len(tail) > self._trim_above:
+            self._trim()
 
     def finish(self, complete: bool) -> None:
-        status, events, tail = self._status, 0, bytes(self._tail[-KEPT_BYTES:])
+        self._trim()  # So that what is read does not depend on how the bytes were cut.
+        status, events, tail = self._status, 0, bytes(self._tail)
         if self._event_stream:
             events = self._lines // (3 if self._api in _FIRST_TOKEN else 2)
             complete = complete or tail.endswith(b"[DONE]\n\n")  # Clients need not wait for what follows.
@@ -74,8 +71,31 @@ class ResponseWatch:
         if verdict := self._verdict(status, complete):
             self._lease.answered(verdict)
         # A stored response that is fetched again repeats its usage.
-        usage = Usage() if self._lease.ticket.request.bodyless else self._usage()
+        usage = Usage() if self._lease.ticket.request.bodyless else self._usage(tail, complete)
         self._lease.release(Outcome(status, complete, usage, events, self._size, self._api not in _NOT_TEXT))
+
+    def _read_opening(self, chunk: bytes) -> None:
+        self._head += chunk[: KEPT_BYTES - len(self._head)]
+        if self._awaited and self._awaited in self._tail[-len(chunk) - len(self._awaited) :]:
+            self._awaited = None
+            if not _streamed_error(self._head):
+                self._lease.first_token()
+        may_name_itself = self._api is Api.RESPONSES and self._status < 400 and self._lease.response_id is None
+        if may_name_itself and (found := _RESPONSE_ID.search(self._head)):
+            self._lease.issued(found[1].decode(errors="replace"))
+
+    def _trim(self) -> None:
+        tail = self._tail
+        if self._event_stream:
+            # Back to the start of a line, and of the one before it, which may name its event.
+            line_start = max(0, tail.rfind(b"\n", 0, -KEPT_BYTES))
+            del tail[: tail.rfind(b"\n", 0, line_start) + 1]
+            if len(tail) > MAX_JSON_BYTES:
+                self._status = _streamed_error(tail) or self._status
+                del tail[:-KEPT_BYTES]
+        elif self._size > MAX_JSON_BYTES or not self._head.lstrip().startswith(b"{"):
+            del tail[:-KEPT_BYTES]
+        self._trim_above = min(2 * max(len(tail), KEPT_BYTES), MAX_JSON_BYTES)
 
     def _verdict(self, status: int, complete: bool) -> Verdict | None:
         if status < 400:
@@ -86,56 +106,21 @@ class ResponseWatch:
             return Verdict.NOT_FOUND
         return Verdict.FAILED if status >= 500 else None
 
-    def _read_opening(self, chunk: bytes) -> None:
-        self._head += chunk[: KEPT_BYTES - len(self._head)]
-        if self._awaited and self._awaited in self._tail:
-            self._awaited = None
-            if not _streamed_error(self._head):
-                self._lease.first_token()
-        may_name_itself = self._api is Api.RESPONSES and self._status < 400 and self._lease.response_id is None
-        if may_name_itself and (found := _RESPONSE_ID.search(self._head)):
-            self._lease.issued(found[1].decode(errors="replace"))
-
-    def _usage(self) -> Usage:
-        usage = _last_usage(self._tail) or self._trimmed_usage
-        if self._api is not Api.MESSAGES:
-            details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-            return Usage(
-                _count(usage, "prompt_tokens", "input_tokens"),
-                _count(usage, "completion_tokens", "output_tokens"),
-                _count(details, "cached_tokens") if isinstance(details, dict) else None,
-            )
-        # Anthropic may count the input only in the opening event, and leaves the cached part out of that count.
-        inputs = usage if "input_tokens" in usage else _last_usage(_EVENT_END.split(self._head, 1)[0])
-        fresh, cached = _count(inputs, "input_tokens"), _count(inputs, "cache_read_input_tokens")
-        total = None if fresh is None else fresh + (cached or 0) + (_count(inputs, "cache_creation_input_tokens") or 0)
-        return Usage(total, _count(usage, "output_tokens"), cached)
+    def _usage(self, tail: bytes, complete: bool) -> Usage:
+        if self._event_stream:
+            counts = counts_in_events(tail)
+        elif not complete:
+            return Usage()
+        else:
+            counts = counts_in_reply(tail) if len(tail) == self._size else counts_in_ending(tail)
+        if self._api is Api.MESSAGES:
+            return anthropic_usage(counts_in_events(_EVENT_END.split(self._head, 1)[0]), counts)
+        return openai_usage(counts)
 
 
-def _streamed_error(events: bytes) -> int | None:
+def _streamed_error(events: bytes | bytearray) -> int | None:
     # The plain searches are many times quicker than the pattern, and nearly always enough.
     if (b"error" not in events and b".failed" not in events) or not (event := _ERROR_EVENT.search(events)):
         return None
     status = _ERROR_STATUS.search(event[0])
     return int(status[1]) if status else 500
-
-
-def _last_usage(text: bytes | bytearray) -> dict[str, Any]:
-    """The last one, since some servers put running totals in every event."""
-    end = len(text)
-    while (end := text.rfind(b'"usage"', 0, end)) >= 0:
-        if found := _USAGE.match(text, end):
-            try:
-                usage: dict[str, Any] = _decode_json_prefix(text[found.end() : end + KEPT_BYTES].decode("latin-1"))[0]
-            except (ValueError, RecursionError):
-                break
-            if any(name.endswith("_tokens") for name in usage):  # Else it is a tool's parameter of that name.
-                return usage
-    return {}
-
-
-def _count(counts: dict[str, Any], *names: str) -> int | None:
-    for name in names:
-        if type(count := counts.get(name)) is int and 0 <= count < 2**31:
-            return count
-    return None

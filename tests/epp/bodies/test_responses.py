@@ -1,10 +1,11 @@
 import random
+from itertools import permutations
 
 import pytest
 
 from epp.bodies.apis import Api
 from epp.bodies.model_name import NameRestorer, with_model
-from epp.bodies.response_watch import ResponseWatch
+from epp.bodies.response_watch import MAX_JSON_BYTES, ResponseWatch
 from routing.request import Usage
 from tests.support.exchange import CAPTURES
 from tests.support.extproc import cut
@@ -56,6 +57,55 @@ def test_usage_is_found_ahead_of_the_tools_and_instructions_that_sglang_repeats_
     rng = random.Random(padding)
     for pieces in [body], *(cut(body, rng) for _ in range(20)):
         assert watch(pieces, Api.RESPONSES, stream=False).outcome.usage == Usage(7, 3)
+
+
+TRUE_USAGE = b'"usage":{"input_tokens":7,"output_tokens":3}'
+FALSE_METADATA = b'"metadata":{"code":429,"usage":{"input_tokens":0,"output_tokens":0}}'
+
+
+def responses_reply(*members, event=None):
+    reply = b'{"id":"resp_1",%b}' % b",".join(members)
+    return b'event: %b\ndata: {"response":%b}\n\n' % (event, reply) if event else reply
+
+
+def instructions(size):
+    return b'"instructions":"%b"' % (b"i" * size)
+
+
+def in_pieces(body, size=3000):
+    return [body[at : at + size] for at in range(0, len(body), size)]
+
+
+@pytest.mark.parametrize("event", [None, b"response.completed"])
+@pytest.mark.parametrize("padding", [0, 50_000])
+def test_a_usage_that_the_client_has_had_echoed_is_not_taken_for_the_servers(event, padding):
+    for members in permutations([TRUE_USAGE, FALSE_METADATA, instructions(padding)]):
+        body = responses_reply(*members, event=event)
+        for pieces in [body], in_pieces(body):
+            assert watch(pieces, Api.RESPONSES, stream=bool(event)).outcome.usage == Usage(7, 3)
+
+
+@pytest.mark.parametrize("event", [None, b"response.completed"])
+def test_a_reply_too_large_to_keep_gives_no_false_usage(event):
+    body = responses_reply(TRUE_USAGE, instructions(MAX_JSON_BYTES), FALSE_METADATA, event=event)
+    for pieces, complete in ([body], True), (in_pieces(body), True), ([body[:-1]], False):
+        assert watch(pieces, Api.RESPONSES, stream=bool(event), complete=complete).outcome.usage == Usage()
+
+
+def test_a_stream_that_is_left_early_is_not_charged_by_the_echo_in_its_opening_event():
+    opening = responses_reply(b'"usage":null', FALSE_METADATA, event=b"response.created")
+    assert watch([opening], Api.RESPONSES, complete=False).outcome.usage == Usage()
+
+
+def test_usage_is_found_at_the_end_of_a_reply_of_any_size():
+    body = b'{"data":[%b0],"usage":{"prompt_tokens":9},"model":"m"}' % (b"0.1," * MAX_JSON_BYTES)
+    assert watch(in_pieces(body, 65536), Api.EMBEDDINGS, stream=False).outcome.usage == Usage(9)
+
+
+@pytest.mark.parametrize("padding", [0, 5000, 50_000, 2 * MAX_JSON_BYTES])
+def test_a_failed_response_counts_as_500_whatever_its_size_and_whatever_it_echoes(padding):
+    body = b"data: {}\n\n" * 999 + responses_reply(FALSE_METADATA, instructions(padding), event=b"response.failed")
+    assert [watch(pieces, Api.RESPONSES).outcome.status for pieces in ([body], in_pieces(body))] == [500, 500]
 
 
 def test_anthropic_input_tokens_may_come_only_in_the_opening_event():
