@@ -34,6 +34,7 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._session = Session()
         self._streams: dict[int, LaneStream] = {}
+        self._deadlines: dict[int, asyncio.TimerHandle] = {}
         self._stream_window = frames.DEFAULT_WINDOW_BYTES
         self._last_stream_id = 0
         self._accepting = True
@@ -180,6 +181,9 @@ class Connection(asyncio.Protocol):
             stream.on_flagged_data(b"", 0, last=True)
 
     def _open(self, stream_id: int, call: Call | None) -> None:
+        if call and not call.is_grpc:  # Any other client would take gRPC's 200 for success.
+            self._outlet.write(frames.refusal(stream_id, Status.INVALID_ARGUMENT, "this port speaks only gRPC", 415))
+            return
         try:
             self._held.check_room_for_stream()
             if not call:
@@ -192,6 +196,8 @@ class Connection(asyncio.Protocol):
         stream = LaneStream(stream_id, self._outlet, self._stream_window, self._held, call.encoding, self._forget)
         self._streams[stream_id] = stream
         self._held.streams += 1
+        if call.timeout_s is not None:
+            self._deadlines[stream_id] = self._loop.call_later(call.timeout_s, stream.reset, ErrorCodes.CANCEL)
         stream.start(self._methods[call.path])
 
     def _on_reset(self, stream_id: int) -> None:
@@ -238,6 +244,8 @@ class Connection(asyncio.Protocol):
     def _forget(self, stream_id: int) -> None:
         if self._streams.pop(stream_id, None):
             self._held.streams -= 1
+            if deadline := self._deadlines.pop(stream_id, None):
+                deadline.cancel()
             self._close_if_done()
 
     def _close_if_done(self) -> None:

@@ -73,12 +73,13 @@ def trailers(status: Status, detail: str) -> bytes:
     return _block(_outcome(status, detail))
 
 
-def refusal(stream_id: int, status: Status, detail: str) -> bytes:
+def refusal(stream_id: int, status: Status, detail: str, http_status: int = 200) -> bytes:
     """A whole response, for a call that never started."""
-    response = frame(HEADERS, END_HEADERS | END_STREAM, stream_id, _block(_RESPONSE | _outcome(status, detail)))
-    return response + reset(stream_id, ErrorCodes.NO_ERROR)
+    block = _block(_RESPONSE | {":status": str(http_status)} | _outcome(status, detail))
+    return frame(HEADERS, END_HEADERS | END_STREAM, stream_id, block) + reset(stream_id, ErrorCodes.NO_ERROR)
 
 
 def _outcome(status: Status, detail: str) -> dict[str, str]:
     message = {"grpc-message": quote(detail[:1000], safe=" ,;:/'")} if detail else {}
-    return {"grpc-status": str(status.value), **message}
+    accepted = {"grpc-accept-encoding": "gzip"} if status is Status.UNIMPLEMENTED else {}
+    return {"grpc-status": str(status.value), **message, **accepted}

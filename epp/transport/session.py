@@ -4,6 +4,7 @@ h2 never hears of streams. Its state machine and events for one cost more than a
 it scans every open stream for each new one.
 """
 
+import re
 from typing import NamedTuple
 
 from h2.config import H2Configuration
@@ -24,11 +25,25 @@ _SETTINGS: dict[SettingCodes, int] = {
     SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
 }
 _REMEMBERED_BLOCKS = 8
+_TIMEOUT = re.compile("([0-9]{1,8})([HMSmun])")
+_UNIT_S = {"H": 3600, "M": 60, "S": 1, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 
 
 class Call(NamedTuple):
     path: str
+    is_grpc: bool
     encoding: str
+    timeout_s: float | None  # Envoy sends none, whatever its `grpc_service.timeout`.
+
+    @classmethod
+    def of(cls, headers: dict[str, str]) -> "Call":
+        timeout = _TIMEOUT.fullmatch(headers.get("grpc-timeout", ""))
+        return cls(
+            path=headers.get(":path", ""),
+            is_grpc=headers.get("content-type", "").startswith("application/grpc"),
+            encoding=headers.get("grpc-encoding", ""),
+            timeout_s=int(timeout[1]) * _UNIT_S[timeout[2]] if timeout else None,
+        )
 
 
 class Session:
@@ -73,12 +88,12 @@ class Session:
             return None
         table = self._table()
         try:
-            headers = {bytes(name): bytes(value) for name, value in self._h2.decoder.decode(block, raw=True)}
+            headers = self._h2.decoder.decode(block, raw=True)
         except OversizedHeaderListError:
             return None
         except HPACKError as cause:
             raise BrokenConnectionError("a header block is not valid HPACK", ErrorCodes.COMPRESSION_ERROR) from cause
-        call = Call(headers.get(b":path", b"").decode("latin-1"), headers.get(b"grpc-encoding", b"").decode("latin-1"))
+        call = Call.of({str(name, "latin-1"): str(value, "latin-1") for name, value in headers})
         if self._table() == table and len(self._calls) < _REMEMBERED_BLOCKS:
             self._calls[block] = call
         else:

@@ -153,6 +153,28 @@ async def test_a_repeated_header_block_follows_the_hpack_table(lane):
             assert await echoes(client, client.open(path)) == served
 
 
+@pytest.mark.parametrize("content_type", ["application/json", "text/plain", ""])
+async def test_a_client_that_is_not_grpc_gets_415(lane, content_type):
+    client = await echoing(lane)
+    assert (await ended(client, client.open(extra={"content-type": content_type}))).headers[":status"] == "415"
+    assert await echoes(client, client.open(extra={"content-type": "application/grpc+proto"}))
+
+
+@pytest.mark.parametrize("timeout", ["50m", "50000u", "50000000n"])
+async def test_a_call_ends_at_its_deadline_though_the_caller_does_not_cancel(rig, timeout):
+    client = await echoing(rig)
+    patient = [client.open(extra={"grpc-timeout": long}) for long in ("1H", "50M", "5000S", "99999999H")]
+    await ended(client, client.open(extra={"grpc-timeout": timeout}))
+    assert all([await echoes(client, stream) for stream in patient])
+    await eventually(lambda: rig.server.held == Held(streams=len(patient)))
+
+
+async def test_an_unknown_encoding_is_told_which_we_take(lane):
+    client = await echoing(lane)
+    await client.send(stream := client.open(extra={"grpc-encoding": "zstd"}), framed(b"x", compressed=True))
+    assert (await ended(client, stream)).headers["grpc-accept-encoding"] == "gzip"
+
+
 async def test_headers_may_come_in_many_frames(rig):
     client = await echoing(rig)
     assert await echoes(client, client.open(extra={"baggage": "x" * 60_000}, piece_bytes=5000))
