@@ -20,6 +20,7 @@ from epp.extproc.exchange import Exchange
 from epp.fleet import Fleet
 from epp.keys_file import KeyFollower
 from epp.listed_source import watch_listed
+from epp.loading import current
 from epp.observability import Observability
 from epp.options import Options
 from epp.rollouts.file_store import FileStore, default_state_dir
@@ -43,7 +44,7 @@ class Picker:
     def __init__(self, options: Options, config: Config | WatchedFile[Config]) -> None:
         self.options = options
         self._config_file = config if isinstance(config, WatchedFile) else None
-        config = config.value if isinstance(config, WatchedFile) else config
+        config = current(config)
         self.router = Router(time.monotonic, random.Random(), self._wake_at)
         self.context = Context(self.router, config)
         self.keys = KeyFollower(self.context)
@@ -51,8 +52,7 @@ class Picker:
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
         self.context.unsent_bytes = lambda: self.server.held.unsent_bytes
         self.context.run_aside = self._run_aside
-        self._reader = ThreadPoolExecutor(1, "body-reader")
-        self.listening = asyncio.Event()
+        self._body_thread = ThreadPoolExecutor(1, "bodies")
         self.stopping = asyncio.Event()
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
 
@@ -112,7 +112,6 @@ class Picker:
             async with self.observability.listening(), asyncio.TaskGroup() as tasks:
                 await self.server.start()
                 running = [tasks.create_task(service()) for service in self.services]
-                self.listening.set()
                 await self.stopping.wait()
                 log.info("Stopping, with %d streams open", self.context.open_exchanges)
                 self.router.drain()
@@ -157,13 +156,9 @@ class Picker:
                 self.context.config = config
                 self.fleet.configure(config)
 
-    def _run_aside(self, work: Callable[[], None], then: Callable[[], None]) -> None:
-        def finish(done: asyncio.Future[None]) -> None:
-            if fault := done.exception():
-                log.error("Could not read a request, so it goes by load alone", exc_info=fault)
-            then()
-
-        asyncio.get_running_loop().run_in_executor(self._reader, work).add_done_callback(finish)
+    def _run_aside(self, work: Callable[[], object], then: Callable[[Callable[[], object]], None]) -> None:
+        running = asyncio.get_running_loop().run_in_executor(self._body_thread, work)
+        running.add_done_callback(lambda done: then(done.result))
 
     def _wake_at(self, at_s: float) -> None:
         if self._timer is None or at_s < self._timer[0]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from epp.config import Config
 from epp.extproc.local_replies import LocalReply
@@ -45,5 +45,5 @@ class Context:
     uploads: dict[Callable[[LocalReply], None], float] = field(default_factory=dict)
     unsent_bytes: Callable[[], int] = lambda: 0  # A body stays in the transport until the proxy has read it.
     open_exchanges: int = 0
-    # Runs the first away from the event loop, and then the second on it. None: there is no loop to spare.
-    run_aside: Callable[[Callable[[], None], Callable[[], None]], None] | None = None
+    # Runs the first off the event loop, then gives the second a way to its result. None: there is no loop to spare.
+    run_aside: Callable[[Callable[[], Any], Callable[[Callable[[], Any]], None]], None] | None = None

@@ -4,8 +4,10 @@ It decides once and finishes once. However the stream ends, `close` cancels the 
 """
 
 import logging
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import partial
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
@@ -37,6 +39,7 @@ _OUT_OF_BUFFER = error(
 )
 _OWN_FAULT = error(500, "picker_fault", "A fault in the picker; see its log.")
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -66,6 +69,7 @@ class Exchange:
         self._buffered_bytes = 0
         self._ended_by = ""  # The kind of message that ended the request.
         self._ticket: Ticket | None = None
+        self._lease: Lease | None = None
         self._relay: Relay | None = None
         context.open_exchanges += 1
 
@@ -100,12 +104,14 @@ class Exchange:
         self._state = _State.DONE
         self._context.open_exchanges -= 1
         self._context.uploads.pop(self._answer, None)
-        self._take_body()
-        ticket, relay, self._ticket, self._relay = self._ticket, self._relay, None, None
-        if ticket:
-            ticket.cancel()
-        if relay:
-            relay.close()
+        self._drop_body()
+        if self._relay:
+            self._relay.close()
+        elif self._lease:
+            self._lease.release(Outcome())
+        elif self._ticket:
+            self._ticket.cancel()
+        self._ticket = self._lease = self._relay = None
 
     def _on_headers(self, message: ProcessingRequest) -> None:
         context = self._context
@@ -169,23 +175,20 @@ class Exchange:
         return True
 
     def _route(self, ended_by: str) -> None:
-        context = self._context
         self._state, self._ended_by = _State.WAITING, ended_by
-        context.uploads.pop(self._answer, None)
-        if context.run_aside and self._buffered_bytes > LARGE_BODY_BYTES:
-            context.run_aside(partial(self._read, self._pieces), self._submit)
-        else:
-            self._read(self._pieces)
-            self._submit()
+        self._context.uploads.pop(self._answer, None)
+        self._work_on_body(partial(self._read, self._pieces), self._submit)
 
-    def _read(self, pieces: list[bytes]) -> None:
-        """It may run on another thread, even after the stream has closed, so it touches nothing shared."""
+    def _read(self, pieces: list[bytes]) -> LocalReply | None:
+        """Gives the API key's denial, if any."""
         pieces[:] = [body := b"".join(pieces)]
         if body:
             read_body(self._request, self._api, body, self._context.router.body_fields)
+        return self._key.vouch_for(self._request, body) if self._key else None
 
-    def _submit(self) -> None:
-        if self._state is _State.DONE:
+    def _submit(self, denial: LocalReply | None) -> None:
+        if denial:
+            self._answer(denial)
             return
         context, request = self._context, self._request
         request.proxy_waits = self._request_mode == FULL_DUPLEX_STREAMED
@@ -197,30 +200,44 @@ class Exchange:
             request.subset = None
         if context.config.conformance and (selection := request.headers.get(names.TEST_SELECTION)):
             request.subset = names.addresses_in(selection)
-        if self._key and (denial := self._key.vouch_for(request, self._pieces[0])):
-            self._answer(denial)
-        else:
-            self._ticket = context.router.submit(request, self._on_decided)
+        self._ticket = context.router.submit(request, self._on_decided)
 
     def _on_decided(self, decision: Lease | Refusal) -> None:
         if isinstance(decision, Refusal):
             self._stream.send(replies.immediate(refused(decision, self._request.model)))
             self._finish()
             return
-        self._state = _State.ROUTED
-        body, model = self._take_body(), decision.ticket.model
+        self._lease = decision
+        body, model = self._pieces[0], decision.ticket.model
+        forward = partial(self._forward, decision, body)
+        if model == self._request.model:
+            self._go_on(forward, lambda: body)
+        else:
+            self._work_on_body(partial(with_model, body, model), forward)
+
+    def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+        """With a large body `work` runs on another thread, perhaps after `close`, so it touches nothing shared."""
+        if self._context.run_aside and self._buffered_bytes > LARGE_BODY_BYTES:
+            self._context.run_aside(work, partial(self._go_on, then))
+        else:
+            self._go_on(then, work)
+
+    def _go_on(self, then: Callable[[T], None], result: Callable[[], T]) -> None:
         try:
-            self._relay = Relay(self._context, self._stream, decision, self._api, self._response_mode, body)
-            rewritten = with_model(body, model) if model != self._request.model else body
-            self._forward(decision, rewritten, changed=rewritten is not body)
-        except Exception:  # After a wait, the caller is the queue's timer or another stream, and neither may fail.
-            log.exception("Could not forward a request")
-            decision.release(Outcome(_OWN_FAULT.status))
+            if self._state is not _State.DONE:
+                then(result())
+        except Exception:  # The caller may be the queue's timer or another stream, and neither may fail.
+            log.exception("Could not handle a request")
+            if self._lease:
+                self._lease.release(Outcome(_OWN_FAULT.status))
             self._stream.send(replies.immediate(_OWN_FAULT))
             self._finish()
 
-    def _forward(self, lease: Lease, body: bytes, changed: bool) -> None:
-        send, ended_by = self._stream.send, self._ended_by
+    def _forward(self, lease: Lease, original: bytes, body: bytes) -> None:
+        self._state = _State.ROUTED
+        self._drop_body()
+        self._relay = Relay(self._context, self._stream, lease, self._api, self._response_mode, original)
+        send, ended_by, changed = self._stream.send, self._ended_by, body is not original
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
         fallbacks = self._context.config.fallbacks
         if fallbacks is None:
@@ -258,11 +275,9 @@ class Exchange:
         limit = self._context.config.limits.max_body_bytes
         return error(413, "request_too_large", f"The request body is larger than limits.maxBodyBytes, {limit} bytes.")
 
-    def _take_body(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
+    def _drop_body(self) -> None:
         self._context.buffered_bytes -= self._buffered_bytes
-        self._buffered_bytes = 0
-        return pieces[0] if pieces else b""
+        self._pieces, self._buffered_bytes = [], 0
 
     def _answer(self, reply: LocalReply) -> None:
         if reply.status >= 400:

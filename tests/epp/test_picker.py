@@ -23,7 +23,6 @@ async def test_it_is_ready_only_once_every_pool_is_listed_and_until_it_stops():
     pools = [{"name": name, "models": [name], "endpoints": [], "metrics": {"enabled": False}} for name in listed]
     picker = Slow(Options(**ANY_PORTS), from_plain({"pools": pools}, Config))
     running = asyncio.create_task(picker.run())
-    await picker.listening.wait()
     listed["a"].set()
     await eventually(lambda: "a" in picker.router.pools)
     assert not picker.is_ready()

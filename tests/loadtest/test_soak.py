@@ -19,10 +19,10 @@ from routing.lease import Lease
 
 forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
 
-def forward_badly(self, lease, body, changed):
+def forward_badly(self, lease, original, body):
     leaked.append((b"x" * 2**22, open(os.devnull)))
     self._context.buffered_bytes += 1
-    forward(self, lease, body.replace(b"1e-07", b"1E-07"), changed)
+    forward(self, lease, original, body.replace(b"1e-07", b"1E-07"))
 
 def route_badly(self, ended_by):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,6 +1,7 @@
 import gzip
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -408,16 +409,49 @@ def test_a_json_body_cannot_pass_for_a_form():
     assert call.replies[0].status == 400
 
 
+def with_a_thread(desk):
+    """Gives a function that runs the next job put aside, as the other thread and then the event loop would."""
+    jobs = []
+    desk.context.run_aside = lambda work, then: jobs.append((work, then))
+
+    def run_next():
+        work, then = jobs.pop(0)
+        with ThreadPoolExecutor(1) as thread:
+            then(thread.submit(work).result)
+
+    return run_next
+
+
 @pytest.mark.parametrize("client_leaves", [False, True])
 def test_a_large_body_is_read_away_from_the_event_loop(client_leaves):
-    desk, put_aside = Desk(1), []
-    desk.context.run_aside = lambda work, then: put_aside.extend((work, then))
-    body = chat_body("x" * 2_000_000)
-    call = desk.post(body)
+    run_next = with_a_thread(desk := Desk(1))
+    call = desk.post(body := chat_body("x" * 2_000_000))
     assert (call.replies, desk.post().replies[0].destination) == ([], address(0))
     if client_leaves:
         call.exchange.close()
-    for step in put_aside:
-        step()
+    run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body)
     assert (desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == (1 if client_leaves else 2, 0)
+
+
+@pytest.mark.parametrize("client_leaves", [False, True])
+def test_a_large_body_is_rewritten_away_from_the_event_loop(client_leaves):
+    run_next = with_a_thread(desk := Desk(1, modelRewrites=[{"targets": [{"modelRewrite": "new"}]}]))
+    call = desk.post(body := b'{"model":"old","prompt":"%s"}' % (b"x" * 2_000_000))
+    run_next()
+    assert (call.replies, desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == ([], 1, len(body))
+    if client_leaves:
+        call.exchange.close()
+    run_next()
+    assert body_of(call.replies, "request_body") == (b"" if client_leaves else body.replace(b"old", b"new"))
+    assert (desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == (0 if client_leaves else 1, 0)
+
+
+@pytest.mark.parametrize("prompt_bytes", [10, 2_000_000])
+def test_a_fault_while_a_key_is_checked_lets_nothing_through(monkeypatch, prompt_bytes):
+    monkeypatch.setattr(ApiKey, "vouch_for", lambda *_: 1 / 0)
+    run_next = with_a_thread(desk := keyed_desk())
+    call = desk.post(chat_body("x" * prompt_bytes), headers={"x-api-key": "k-few"})
+    if not call.replies:
+        run_next()
+    assert ([reply.status for reply in call.replies], desk.leases, desk.context.buffered_bytes) == ([500], [], 0)
