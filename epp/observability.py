@@ -14,11 +14,12 @@ from epp.admin.server import AdminServer
 from epp.admin.status import Status
 from epp.extproc.context import Context
 from epp.http_port import serving
+from epp.metrics.counts import RequestCounts
 from epp.metrics.page import Metrics
-from epp.metrics.pools import publish_endpoints, publish_pools, publish_requests_in_progress
+from epp.metrics.pools import publish_endpoints, publish_pools
 from epp.metrics.port import TokenCheck, metrics_app
 from epp.metrics.process import LoopLag, publish_process
-from epp.metrics.requests import RequestCounts
+from epp.metrics.requests import publish_requests
 from epp.options import Options
 from epp.scrape.scraper import Scraper
 from epp.transport.tls import server_context
@@ -36,10 +37,9 @@ class Observability:
         self.metrics = metrics = Metrics()
         self.metrics_port = options.metrics_port
         self.check_token: TokenCheck = _nobody_can_check  # Asked only with `Options.metrics_auth`.
-        self._counts.publish(metrics)
+        publish_requests(metrics, router, self._counts)
         publish_pools(metrics, router)
         publish_endpoints(metrics, router)
-        publish_requests_in_progress(metrics, router, self._counts.flows)
         publish_process(metrics, context, self._lag)
         metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self.scraper.failures.items, ("pool",))
 

@@ -5,9 +5,10 @@ A record names no header, key or prompt, so a finished request's credentials are
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+
+from msgspec import Struct
 
 from epp.extproc.local_replies import LocalReply, status_of
 from routing.endpoint import Endpoint
@@ -19,8 +20,9 @@ REMEMBERED_DECISIONS = 4096
 MAX_TEXT = 200  # Of what a client wrote.
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct):
+    """A Struct, since one is made for every request, and its constructor is not Python's."""
+
     id: str
     model: str
     target_model: str
@@ -34,18 +36,17 @@ class Decision:
     waited_for: str | None
     narrowed: list[tuple[str, Sequence[Endpoint]]]
     decided_at_s: float
-    state: str
+    outcome: Outcome | None  # None: it waits or runs.
+    refusal: str | None = None
     choice: Choice | None = None
     endpoint: Endpoint | None = None
     prefill_on: Endpoint | None = None
     cached_bytes: int = 0
     first_token_at_s: float | None = None
     released_at_s: float | None = None
-    outcome: Outcome | None = None
-    refusal: str | None = None
 
     @classmethod
-    def of(cls, ticket: Ticket, decided_at_s: float, state: str) -> "Decision":
+    def of(cls, ticket: Ticket, decided_at_s: float, outcome: Outcome | None, refusal: str | None = None) -> "Decision":
         request = ticket.request
         return cls(
             request.id[:MAX_TEXT],
@@ -61,18 +62,30 @@ class Decision:
             ticket.waited_for,
             ticket.narrowed,
             decided_at_s,
-            state,
+            outcome,
+            refusal,
         )
 
     @classmethod
     def of_lease(cls, lease: Lease) -> "Decision":
-        outcome = lease.outcome
-        state = "running" if outcome is None else "answered" if outcome.complete else "cut short"
-        decision = cls.of(lease.ticket, lease.booked_at_s, state)
-        decision.choice, decision.endpoint, decision.cached_bytes = lease.choice, lease.endpoint, lease.cached_bytes
-        decision.first_token_at_s, decision.released_at_s = lease.first_token_at_s, lease.released_at_s
-        decision.outcome, decision.prefill_on = outcome, lease.prefill.endpoint if lease.prefill else None
+        decision = cls.of(lease.ticket, lease.booked_at_s, lease.outcome)
+        decision.choice = lease.choice
+        decision.endpoint = lease.endpoint
+        decision.prefill_on = lease.prefill.endpoint if lease.prefill else None
+        decision.cached_bytes = lease.cached_bytes
+        decision.first_token_at_s = lease.first_token_at_s
+        decision.released_at_s = lease.released_at_s
         return decision
+
+    @property
+    def state(self) -> str:
+        if self.refusal:
+            return "refused"
+        if not self.choice:
+            return "left while waiting" if self.outcome else "waiting"
+        if not self.outcome:
+            return "running"
+        return "answered" if self.outcome.complete else "cut short"
 
     @property
     def ttft_s(self) -> float | None:
@@ -86,9 +99,9 @@ class Decision:
     @property
     def cached(self) -> float | None:
         usage = (self.outcome or Outcome()).usage
-        return (
-            usage.cached_tokens / usage.input_tokens if usage.cached_tokens is not None and usage.input_tokens else None
-        )
+        if usage.cached_tokens is None or not usage.input_tokens:
+            return None
+        return usage.cached_tokens / usage.input_tokens
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -119,14 +132,15 @@ class Decisions(Observer):
             self._ended.append(Decision.of_lease(lease))
 
     def refused(self, ticket: Ticket, refusal: Refusal) -> None:
-        self._remember_refusal(ticket, status_of(refusal), f"{refusal.reason.value}: {refusal.message}")
+        why = f"{refusal.reason.value}: {refusal.message}"
+        self._ended.append(Decision.of(ticket, self._router.clock(), Outcome(status_of(refusal)), why))
 
     def cancelled(self, ticket: Ticket) -> None:
-        self._ended.append(Decision.of(ticket, self._router.clock(), "left while waiting"))
+        self._ended.append(Decision.of(ticket, self._router.clock(), Outcome()))
 
     def turned_away(self, request: Request, reply: LocalReply) -> None:
         ticket = Ticket(request, self._router.clock(), None, model=request.model)
-        self._remember_refusal(ticket, reply.status, reply.code)
+        self._ended.append(Decision.of(ticket, ticket.arrived_at_s, Outcome(reply.status), reply.code))
 
     def find(self, request_id: str) -> Decision | None:
         """A client may use one id twice: a request in progress comes first, then the last to end."""
@@ -134,7 +148,7 @@ class Decisions(Observer):
         for pool in self._router.pools.values():
             for ticket in pool.queue:
                 if ticket.request.id[:MAX_TEXT] == request_id:
-                    return Decision.of(ticket, self._router.clock(), "waiting")
+                    return Decision.of(ticket, self._router.clock(), None)
             for endpoint in pool.endpoints.values():
                 for lease in endpoint.leases:
                     if not lease.shadow and lease.ticket.request.id[:MAX_TEXT] == request_id:
@@ -144,8 +158,3 @@ class Decisions(Observer):
     def latest(self, count: int) -> list[Decision]:
         """Of those that have ended, the last first."""
         return list(islice(reversed(self._ended), count))
-
-    def _remember_refusal(self, ticket: Ticket, status: int, why: str) -> None:
-        decision = Decision.of(ticket, self._router.clock(), "refused")
-        decision.outcome, decision.refusal = Outcome(status), why
-        self._ended.append(decision)

@@ -19,6 +19,7 @@ from routing.address import join_address
 # Returns what msgspec can encode, or raises HTTPException with words for the operator.
 Handler = Callable[[Request], Awaitable[object]]
 
+_LOOPBACK_OF = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
@@ -44,7 +45,7 @@ class AdminServer:
     @property
     def url(self) -> str:
         host = self._options.admin_host
-        return f"http://{join_address(LOOPBACK if host in ('', '0.0.0.0') else host, self.port or 0)}/"
+        return f"http://{join_address(_LOOPBACK_OF.get(host, host), self.port or 0)}/"
 
     def route(self, path: str, handler: Handler, method: str = "GET") -> None:
         async def respond(request: Request) -> Response:

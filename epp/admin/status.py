@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from epp.admin.decisions import Decisions
+from epp.admin.decisions import Decision, Decisions
 from epp.fleet import config_of
+from epp.metrics.counts import RequestCounts
 from epp.metrics.pools import split_shares
-from epp.metrics.requests import RequestCounts
 from epp.scrape.scraper import Scraper
 from routing.endpoint import Endpoint
 from routing.pool import Pool
@@ -31,18 +31,19 @@ class Status:
 
     def report(self) -> dict[str, Any]:
         now_s = self.router.clock()
+        sampled = self.decisions.latest(SAMPLED_DECISIONS)
         return {
             "ready": self.is_ready(),
             "clock_s": now_s,
-            "pools": [self._pool(pool, now_s) for pool in self.router.pools.values()],
-            "decisions": [decision.summary() for decision in self.decisions.latest(SHOWN_DECISIONS)],
+            "pools": [self._pool(pool, sampled, now_s) for pool in self.router.pools.values()],
+            "decisions": [decision.summary() for decision in sampled[:SHOWN_DECISIONS]],
         }
 
-    def _pool(self, pool: Pool, now_s: float) -> dict[str, Any]:
-        recent = [d for d in self.decisions.latest(SAMPLED_DECISIONS) if d.pool == pool.name and d.choice]
+    def _pool(self, pool: Pool, sampled: list[Decision], now_s: float) -> dict[str, Any]:
+        recent = [d for d in sampled if d.pool == pool.name and d.choice]
         ttfts_s = sorted(d.first_token_at_s - d.arrived_at_s for d in recent if d.first_token_at_s is not None)
         prompt_bytes, on_side = sum(d.prompt_bytes for d in recent), Counter(d.side for d in recent)
-        oldest = next(iter(pool.queue), None)
+        counts, oldest = self.counts.pools[pool.name], next(iter(pool.queue), None)
         shown = heapq.nlargest(
             MAX_ENDPOINTS, pool.endpoints.values(), key=lambda e: (e.health.set_aside, len(e.leases))
         )
@@ -51,8 +52,8 @@ class Status:
             "models": pool.settings.models,
             "algorithm": pool.settings.traffic.algorithm,
             "in_flight": pool.leased_requests,
-            "finished": sum(sum(n.outcomes.values()) for key, n in self.counts.sides.items() if key[0] == pool.name),
-            "refused": sum(count for (name, _), count in self.counts.refusals.items() if name == pool.name),
+            "finished": counts.finished,
+            "refused": counts.refusals.total(),
             "waiting": len(pool.queue),
             "held_by_choice": pool.queue.held_by_choice,
             "longest_wait_s": now_s - oldest.arrived_at_s if oldest else None,
@@ -76,7 +77,7 @@ class Status:
             "side": split and endpoint.spec.labels.get(split.label),
             "health": _health(pool, endpoint, now_s),
             "scrape_problem": self.scraper.problem_of(endpoint),
-            "picks": sum(self.counts.picks.get(endpoint, {}).values()),
+            "picks": sum(self.counts.pools[pool.name].picks.get(endpoint, {}).values()),
             "in_flight": len(endpoint.leases),
             "running": load and load.running_requests,
             "queued": load and load.queued_requests,

@@ -15,6 +15,7 @@ from epp.metrics.aliases import older_name
 SLICE_S = 0.001
 
 Labels = tuple[str, ...]
+Samples = Iterator[tuple[Labels, float]]
 Kind = Literal["counter", "gauge", "histogram"]
 
 
@@ -27,6 +28,10 @@ class Histogram:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1

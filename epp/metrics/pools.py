@@ -1,20 +1,16 @@
-"""Gauges of pools, endpoints and the wait queue. They cost nothing until the page is asked for."""
+"""Gauges of pools and endpoints. They cost nothing until the page is asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from statistics import fmean
 
-from epp.metrics.flows import FLOW_LABELS, Flows
-from epp.metrics.page import Labels, Metrics
+from epp.metrics.page import Metrics, Samples
 from routing.endpoint import Endpoint, Load
-from routing.lease import Ticket
 from routing.pool import Pool
 from routing.router import Router
 from routing.saturation import saturation
 
-Samples = Iterator[tuple[Labels, float]]
 
-
-def fresh_loads(pool: Pool) -> list[Load]:
+def _fresh_loads(pool: Pool) -> list[Load]:
     now_s = pool.clock()
     return [load for endpoint in pool.endpoints.values() if (load := endpoint.fresh_load(now_s))]
 
@@ -33,7 +29,7 @@ def publish_pools(metrics: Metrics, router: Router) -> None:
 
     def average(name: str, of: str, read: Callable[[Load], float | None]) -> None:
         def mean(pool: Pool) -> float | None:
-            known = [value for load in fresh_loads(pool) if (value := read(load)) is not None]
+            known = [value for load in _fresh_loads(pool) if (value := read(load)) is not None]
             return fmean(known) if known else None
 
         of_pools(f"llm_d_epp_average_{name}", f"Mean {of} of the endpoints with fresh metrics.", mean, "name")
@@ -41,7 +37,7 @@ def publish_pools(metrics: Metrics, router: Router) -> None:
     average("kv_cache_utilization", "KV-cache use", lambda load: load.kv_cache_used_fraction)
     average("queue_size", "waiting requests", lambda load: load.queued_requests)
     average("running_requests", "running requests", lambda load: load.running_requests)
-    of_pools("llm_d_epp_ready_endpoints", "Endpoints with fresh metrics.", lambda pool: len(fresh_loads(pool)), "name")
+    of_pools("llm_d_epp_ready_endpoints", "Endpoints with fresh metrics.", lambda pool: len(_fresh_loads(pool)), "name")
     of_pools("epp_endpoints", "Endpoints in the pool.", lambda pool: len(pool.endpoints))
     of_pools("epp_held_requests", "Waiting requests that the policy holds by choice.", lambda p: p.queue.held_by_choice)
     of_pools("epp_demand_requests", "Requests that this replica holds or has in flight.", _demand)
@@ -95,31 +91,6 @@ def publish_endpoints(metrics: Metrics, router: Router) -> None:
         metrics.gauge(f"epp_endpoint_{name}", help, read, ("pool", "model_server_endpoint"))
 
 
-def publish_requests_in_progress(metrics: Metrics, router: Router, flows: Flows) -> None:
-    def waiting(size: Callable[[Ticket], int]) -> Samples:
-        for pool in list(router.pools.values()):
-            # Autoscalers need a zero to read before any request has come.
-            yield ("", "", "", "0", pool.name), 0
-            for ticket in list(pool.queue):
-                yield (*flows.of(ticket).labels, pool.name), size(ticket)
-
-    def running() -> Samples:
-        yield from ((flow.labels, 0) for flow in flows.all())
-        for pool in list(router.pools.values()):
-            for endpoint in list(pool.endpoints.values()):
-                yield from ((flows.of(lease.ticket).labels, 1) for lease in list(endpoint.leases) if not lease.shadow)
-
-    labels = (*FLOW_LABELS, "inference_pool")
-    metrics.gauge("llm_d_epp_flow_control_queue_size", "Requests in the queue.", lambda: waiting(lambda _: 1), labels)
-    metrics.gauge(
-        "llm_d_epp_flow_control_queue_bytes",
-        "Bytes of the requests in the queue.",
-        lambda: waiting(lambda ticket: ticket.request.body_bytes),
-        labels,
-    )
-    metrics.gauge("llm_d_epp_request_running", "Requests that this replica has in flight.", running, FLOW_LABELS)
-
-
 def _demand(pool: Pool) -> int:
     """Leaves out other replicas' leases, so that the sum over replicas counts each request once."""
     shadows = sum(lease.shadow for endpoint in pool.endpoints.values() for lease in endpoint.leases)
@@ -127,6 +98,6 @@ def _demand(pool: Pool) -> int:
 
 
 def _by_name(pool: Pool) -> dict[str, Endpoint]:
-    """Endpoints that share a name, as a pod's ports do, are told apart by their addresses."""
+    """Where endpoints share a name, as the addresses of one host may, all go by their addresses."""
     named = {endpoint.name: endpoint for endpoint in pool.endpoints.values()}
     return named if len(named) == len(pool.endpoints) else dict(pool.endpoints)

@@ -71,6 +71,15 @@ async def test_waits_refusals_and_departures_are_explained():
         assert "refused with 413, request_too_large" in (await explain(admin, "large"))[1]
 
 
+async def test_a_side_that_leaves_takes_nothing_from_the_pools_finished_requests():
+    split = {"label": "revision", "weights": {"v1": 1, "v2": 1}}
+    desk = Observed(endpoints(1, revision="v1"), traffic={"split": split})
+    desk.fleet.serve()
+    desk.update(endpoints(1, first=1, revision="v2"))
+    async with desk.admin() as admin:
+        assert (await admin.get("/api/status")).json()["pools"][0]["finished"] == 1
+
+
 async def test_half_a_character_in_a_model_name_breaks_no_report():
     desk = Observed()
     desk.post(rb'{"model": "a\ud800", "prompt": "hello"}').exchange.close()

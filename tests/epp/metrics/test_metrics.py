@@ -7,14 +7,17 @@ from collections import Counter
 import httpx
 import pytest
 
+from epp.config import PoolConfig
 from epp.keys import Keyring
 from epp.metrics import flows
 from epp.metrics import page as page_module
 from epp.metrics.aliases import ALIASES
 from epp.metrics.flows import MAX_FLOWS
 from epp.options import Tls
+from routing.endpoint import EndpointSpec
 from routing.lease import Choice, Ticket
 from routing.request import Outcome, Usage
+from routing.schema import from_plain
 from tests.support.certificates import write_pair
 from tests.support.observed import Observed
 from tests.support.routing import address, chat, endpoints, text
@@ -56,6 +59,39 @@ async def test_every_alias_is_of_a_metric_that_exists():
     for name, (older, _) in ALIASES.items():
         assert f"# TYPE llm_d_epp_{name} " in page.text
         assert f"# TYPE {older} " in page.text
+
+
+@pytest.mark.parametrize(("on_kubernetes", "expected"), [(True, "vllm-0"), (False, "vllm-0-rank-0")])
+async def test_attempts_name_the_pod_and_queues_its_rank_as_the_go_epp_does(on_kubernetes, expected):
+    source = {"endpoints": None, "inferencePool": "chat", "namespace": "models"} if on_kubernetes else {}
+    desk = Observed([EndpointSpec(address(0), name="vllm-0-rank-0")])
+    desk.fleet.pool.settings = from_plain({"name": "chat", "endpoints": [], **source}, PoolConfig)
+    desk.fleet.scrape(0, queued=3)
+    desk.fleet.serve()
+    page = await desk.page()
+    assert page("llm_d_epp_scheduler_attempts_total", endpoint_name=expected) == 1
+    assert page("inference_extension_scheduler_attempts_total", pod_name=expected) == 1
+    assert page("llm_d_epp_per_endpoint_queue_size", model_server_endpoint="vllm-0-rank-0") == 3
+
+
+async def test_a_stream_that_is_cut_still_counts_its_first_token():
+    desk = Observed()
+    lease = desk.fleet.lease()
+    desk.fleet.advance(2)
+    lease.first_token()
+    lease.release(Outcome(200, complete=False))
+    page = await desk.page()
+    assert page("llm_d_epp_request_ttft_seconds_sum") == page("epp_side_ttft_seconds_sum") == 2
+    assert page("epp_side_requests_total", outcome="abandoned") == page("llm_d_epp_request_total") == 1
+
+
+async def test_a_removed_pools_counters_leave_the_page():
+    desk = Observed()
+    names = "epp_refusals_total", "epp_side_requests_total", "epp_empty_side_total", "epp_served_elsewhere_total"
+    assert set(map(await desk.page(), names)) == {0}
+    desk.fleet.router.update([])
+    desk.observability.follow_fleet()
+    assert set(map(await desk.page(), names)) == {None}
 
 
 async def test_absent_usage_is_not_counted_as_zero():
