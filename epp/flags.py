@@ -67,6 +67,9 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
         parser.add_argument(f"--{name}", type=switch if name in IGNORED_SWITCHES else str, help=argparse.SUPPRESS)
     flags = parser.parse(arguments)
     _refuse_conflicts(flags)
+    if flags.shutdown_delay is None:
+        flags.shutdown_delay = flags.go_shutdown_delay
+    flags.log_level = flags.zap_log_level or flags.log_level  # In Go it wins over --v, wherever it stands.
     return flags
 
 
@@ -152,16 +155,32 @@ def _process(parser: GoFlags) -> None:
     add("--ha-enable-leader-election", type=switch, default=False, metavar="", help="only the Lease holder is ready")
     add("--leader-service", metavar="NAME", help="elect a leader, which points this Service at itself")
     add("--state-dir", type=Path, metavar="DIR", help="where rollouts keep their state, off Kubernetes")
-    for name, default_s, what in (
-        ("shutdown-delay", usual.shutdown_delay_s, "after SIGTERM, take new requests for this long"),
-        ("drain-timeout", usual.drain_timeout_s, "then let open ones run for this long"),
-    ):
-        help = f"{what} (default: {default_s:g}s)"
-        add(f"--{name}", type=Duration.parse, default=default_s, metavar="TIME", help=help)
+    add(
+        "--shutdown-delay",
+        type=Duration.parse,
+        metavar="TIME",
+        help=f"after SIGTERM, take new requests for this long (default: {usual.shutdown_delay_s:g}s)",
+    )
+    add(
+        "--drain-timeout",
+        dest="go_shutdown_delay",
+        type=Duration.parse,
+        default=usual.shutdown_delay_s,
+        metavar="TIME",
+        help="the Go EPP's name for --shutdown-delay",
+    )
+    add(
+        "--shutdown-timeout",
+        dest="drain_timeout",
+        type=Duration.parse,
+        default=usual.drain_timeout_s,
+        metavar="TIME",
+        help="then let open requests run for this long (default: %(default)gs)",
+    )
     add("--log-level", choices=["debug", "info", "warning", "error"], default="info", help="(default: info)")
     add("--log-format", choices=["json", "text"], help="(default: text on a terminal, else json)")
     add("--v", dest="log_level", type=_verbosity, metavar="N", help="Go's log level: 4 and above is debug")
-    add("--zap-log-level", dest="log_level", type=_verbosity, help=argparse.SUPPRESS)
+    add("--zap-log-level", type=_verbosity, help=argparse.SUPPRESS)
     add("--zap-encoder", dest="log_format", type=_encoder, metavar="NAME", help="Go's log format: json or console")
 
 
@@ -189,7 +208,7 @@ def _port_or_off(written: str) -> int | None:
 
 
 def _verbosity(written: str) -> str:
-    if written.isdecimal():
+    if written.removeprefix("-").isdecimal():
         return "debug" if int(written) >= 4 else "info"
     if written not in ("debug", "info", "error", "panic"):
         raise ValueError(f"{written!r} is not a level. Give a number, debug, info or error")

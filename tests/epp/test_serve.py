@@ -51,6 +51,24 @@ def test_every_spelling_that_go_takes_means_the_same(arguments):
     assert (flags.pool_name, flags.secure_serving, flags.log_level, flags.cert_path) == ("chat", False, "debug", None)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "taking_new_s", "finishing_open_s"),
+    [
+        ("--drain-timeout 30s", 30, 120),
+        ("--drain-timeout 0", 0, 120),
+        ("--shutdown-delay 0 --drain-timeout 30s --shutdown-timeout 1m", 0, 60),
+    ],
+)
+def test_the_go_epps_drain_timeout_is_for_new_requests_and_cuts_no_open_one(arguments, taking_new_s, finishing_open_s):
+    options, _ = read(*POOL, *arguments.split())
+    assert (options.shutdown_delay_s, options.drain_timeout_s) == (taking_new_s, finishing_open_s)
+
+
+def test_log_levels_are_settled_as_in_go():
+    assert parse_flags([*POOL, "--zap-log-level=error", "--v=4"]).log_level == "error"
+    assert parse_flags([*POOL, "--v=-1"]).log_level == "info"
+
+
 def test_config_text_may_open_with_a_document_marker():
     assert read(*POOL, "--config-text", "---\nrevealEndpoint: true")[1].reveal_endpoint
 
