@@ -6,6 +6,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from epp.goepp.document import EndpointPickerConfig, PriorityBand
+from epp.goepp.flag_syntax import switch
 from epp.goepp.plugins import DETECTORS, FAIRNESS, Plugin, Plugins
 from routing.schema import Duration, Positive, Quantity
 from routing.scored_settings import AboveZero
@@ -60,11 +61,14 @@ def saturation_of(detector: Plugin) -> Saturation:
 def _is_on(plugins: Plugins, gates: tuple[str, ...]) -> bool:
     on = {}
     for number, gate in enumerate(gates):
-        name, _, value = (part.strip() for part in gate.partition("="))
-        if name not in _GATES or value.lower() not in ("", "true", "false"):
-            fix = f"Write NAME or NAME=false, with one of: {', '.join(_GATES)}"
-            raise plugins.document.error(f"unknown gate {gate}. {fix}", ("featureGates", number))
-        on[name] = value.lower() != "false"
+        name, equals, value = (part.strip() for part in gate.partition("="))
+        at = ("featureGates", number)
+        if name not in _GATES:
+            raise plugins.document.error(f"unknown gate {name}. Use one of: {', '.join(_GATES)}", at)
+        try:
+            on[name] = switch(value) if equals else True
+        except ValueError as cause:
+            raise plugins.document.error(str(cause), at) from None
     return on.get("flowControl", False)
 
 

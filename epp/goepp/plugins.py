@@ -37,7 +37,7 @@ CONFORMANCE = ("header-based-testing-filter", "destination-endpoint-served-verif
 # The picker does the work of these anyway, in its own way, so their parameters are passed over.
 BUILT_IN = (
     "approx-prefix-cache-producer", "inflight-load-producer", "token-producer", "disagg-headers-handler",
-    "prefill-header-handler", "fcfs-ordering-policy", *PARSERS,
+    "prefill-header-handler", "fcfs-ordering-policy", "endpoint-notification-source", *PARSERS,
 )  # fmt: skip
 
 # A plugin that is absent takes none.
@@ -58,7 +58,7 @@ _PARAMETERS = {
     "concurrency-detector": "concurrencyMode maxConcurrency maxTokenConcurrency headroom",
     "static-usage-limit-policy": "threshold",
     "disagg-profile-handler": "profiles deciders stageOrder decodeProfile prefillProfile prefillDeciderPluginName "
-    "deciderPluginName",
+    "deciderPluginName encodeDeciderPluginName",
     "pd-profile-handler": "decodeProfile prefillProfile deciderPluginName threshold primaryPort",
     "prefix-based-pd-decider": "nonCachedTokens promptTokens",
     "file-discovery": "path",
@@ -70,23 +70,31 @@ _PASSED_OVER = {
     "autoTune", "blockSize", "blockSizeTokens", "hashBlockSize", "maxPrefixBlocksToMatch", "maxPrefixTokensToMatch",
     "lruCapacityPerServer", "lruSize", "prefixPluginName", "prefixPluginType", "prefixMatchInfoProducerName",
     "inFlightLoadProducerName", "latencyPredictionInfoProducerName", "profileName", "requestTimeout", "interval",
-    "metricsStalenessThreshold", "watchFile", "defaultEngine", "engineLabelKey",
+    "metricsStalenessThreshold", "watchFile", "defaultEngine", "engineLabelKey", "encodeProfile",
 }  # fmt: skip
 KNOWN = {*SCORERS, *LABEL_FILTERS, *HANDLERS, *DECIDERS, *FAIRNESS, *CONFORMANCE, *BUILT_IN, *_PARAMETERS}
 
 _AUTO = "the Auto algorithm, which predicts latency with no sidecar"
+_BY_LABEL = "label-selector-filter"
 _NEAREST = {
     "precise-prefix-cache-producer": "approx-prefix-cache-producer",
     "burst-prefix-cache-producer": "approx-prefix-cache-producer",
     "precise-prefix-cache-scorer": "prefix-cache-scorer",
-    "mm-embeddings-cache-scorer": "prefix-cache-scorer",
+    **dict.fromkeys(["mm-embeddings-cache-scorer", "mm-embeddings-cache-producer"], "prefix-cache-scorer"),
+    **dict.fromkeys(["dcgm-data-source", "dcgm-extractor", "endpoint-attribute-scorer"], "kv-cache-utilization-scorer"),
+    **dict.fromkeys(["topology-extractor", "topology-affinity-filter", "topology-affinity-scorer"], _BY_LABEL),
+    **dict.fromkeys(["header-profile-handler", "header-label-affinity-scorer"], _BY_LABEL),
+    **dict.fromkeys(["eviction-priority-then-time-ordering", "eviction-sheddable-filter"], "utilization-detector"),
+    **dict.fromkeys(["models-data-source", "models-data-extractor"], "a pool's `models` in our own format"),
+    "disaggregatedset-rollout-screener": "`traffic.split` in our own format",
+    "request-attribute-reporter": "the access log of `dataCapture` in our own format",
     **dict.fromkeys(["predicted-latency-producer", "latency-scorer", "slo-headroom-tier-filter"], _AUTO),
     **dict.fromkeys(["latency-slo-admitter", "probabilistic-admitter"], "utilization-detector"),
     **dict.fromkeys(["session-affinity-filter", "session-id-producer", "agent-identity"], "session-affinity-scorer"),
     **dict.fromkeys(["edf-ordering-policy", "slo-deadline-ordering-policy"], "fcfs-ordering-policy"),
     **dict.fromkeys(["priority-holdback-policy", "soft-reflective-ceiling-policy"], "static-usage-limit-policy"),
     **dict.fromkeys(["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser, which routes on load"),
-    **dict.fromkeys(["encode-filter", "context-length-aware", "endpoint-attribute-filter"], "label-selector-filter"),
+    **dict.fromkeys(["encode-filter", "context-length-aware", "endpoint-attribute-filter"], _BY_LABEL),
     "program-aware-fairness": "round-robin-fairness-policy",
     "data-parallel-profile-handler": "single-profile-handler, with each rank as one of the pool's targetPorts",
     "local-syncer": "`store` in our own format",
@@ -147,7 +155,7 @@ class Plugins:
 # The Go EPP declares these by itself.
 _IMPLIED = {
     "utilization-detector", "global-strict-fairness-policy", "fcfs-ordering-policy", "static-usage-limit-policy",
-    "metrics-data-source", "core-metrics-extractor",
+    "metrics-data-source", "core-metrics-extractor", *PARSERS,
 }  # fmt: skip
 
 
@@ -157,8 +165,9 @@ def _parameters_of(plugin: Plugin) -> list[str]:
 
 def _check(plugin: Plugin) -> None:
     if plugin.type not in KNOWN:
-        nearest = _NEAREST.get(plugin.type) or difflib.get_close_matches(plugin.type, sorted(KNOWN), 1, cutoff=0)[0]
-        raise plugin.error(f"the plugin {plugin.type} is not supported. The nearest is {nearest}")
+        nearest = _NEAREST.get(plugin.type) or next(iter(difflib.get_close_matches(plugin.type, KNOWN, 1, 0.75)), None)
+        fix = f"The nearest is {nearest}" if nearest else "Nothing here is like it: remove it"
+        raise plugin.error(f"the plugin {plugin.type} is not supported. {fix}")
     allowed = _parameters_of(plugin)
     for key in plugin.parameters:
         if key not in allowed and key not in _PASSED_OVER and plugin.type not in BUILT_IN:

@@ -1,5 +1,6 @@
 """Scheduling profiles as a pool's `traffic`."""
 
+import re
 from collections.abc import Iterator
 from math import inf, nextafter
 from typing import Annotated, Any, Literal
@@ -38,6 +39,10 @@ class _Condition(Settings, frozen=True):
     metric: Literal["active-requests", "running-requests", "waiting-queue", "kv-cache-utilization"]
     max_value: Annotated[float, Meta(ge=0, lt=1e9)]
 
+    def __post_init__(self) -> None:
+        if self.metric == "kv-cache-utilization" and self.max_value > 1:
+            raise ValueError("`maxValue` is a share of the cache: write 0.8 for 80%")
+
 
 class _SessionSource(Settings, frozen=True):
     header: HeaderName
@@ -73,10 +78,11 @@ def _members(plugins: Plugins, profiles: tuple[Profile, ...]) -> dict[str, Membe
 
 
 def _disaggregated(plugins: Plugins, handler: Plugin, members: dict[str, Members]) -> tuple[Members, Prefill | None]:
-    for key, kind in ("deciders.encode", str), ("primaryPort", int):
+    for key, kind in ("deciders.encode", str), ("encodeDeciderPluginName", str), ("primaryPort", int):
         if handler.get(key, kind):
             raise handler.error("not supported: a request is split into prefill and decode only", *key.split("."))
-    handler.get("stageOrder", Literal["decode-first"])
+    if re.sub("[-_]", "", handler.get("stageOrder", str, "")).lower() not in ("", "decodefirst", "decode"):
+        raise handler.error("not supported: the decoder is always chosen first. Write decode-first", "stageOrder")
     decode, prefill = (
         handler.get(f"profiles.{stage}", str) or handler.get(f"{stage}Profile", str) or stage
         for stage in ("decode", "prefill")
@@ -150,16 +156,17 @@ def _scoring(plugins: Plugins, members: Members) -> Scoring:
 def _scorer_parameters(plugin: Plugin) -> dict[str, Any]:
     if plugin.type == "session-affinity-scorer":
         if plugin.get("strategy", Literal["", "encoded_endpoint_header", "session_id"]) != "session_id":
-            return {"session": Session(plugin.get("encodedEndpointHeaderConfig.header", HeaderName, Session().header))}
+            key = "encodedEndpointHeaderConfig.header"
+            return {"session": Session(plugin.get(key, HeaderName)) if plugin.get(key, str) else Session()}
         sources = plugin.get("sessionIdConfig.sources", Annotated[list[_SessionSource], Meta(max_length=1)])
         return {"session": Session(sources[0].header if sources else "x-session-id", "Id")}
-    return plugin.given(
+    # Go reads a threshold of 0 or less as its default.
+    thresholds = plugin.given(full_tokens=("queueThresholdTokens", int), full_queue=("threshold", int))
+    return {name: value for name, value in thresholds.items() if value > 0} | plugin.given(
         match_length_weight=("matchLengthWeight", Fraction),
         match_length_scale_tokens=("matchLengthScaleTokens", Positive),
         idle_requests=("idleThreshold", Count),
         max_busy_score=("maxBusyScore", Fraction),
-        full_tokens=("queueThresholdTokens", Positive),
-        full_queue=("threshold", Positive),
     )
 
 
@@ -171,8 +178,9 @@ def _load_filter(plugin: Plugin) -> PrefixAffinity | Below:
         requests, tokens = (limit and limit * room for limit in (full.concurrent_requests, full.concurrent_tokens))
         return Below(active_requests=requests, pending_tokens=tokens, if_none="Refuse")
     if plugin.type == "utilization-filter":
+        conditions = plugin.require("conditions", Annotated[list[_Condition], Meta(min_length=1)])
+        conditions.sort(key=lambda limit: -limit.max_value)  # Of two on one metric, the tighter stays.
         # Its limits admit an endpoint that is exactly at them.
-        conditions = plugin.require("conditions", tuple[_Condition, ...])
         limits = {_LIMITED_BY[limit.metric]: nextafter(limit.max_value, inf) for limit in conditions}
         return Below(**limits, if_none="KeepAll" if plugin.get("fallbackOnEmpty", bool) else "Refuse")
     plugin.get("ttftSource", Literal["prefillThroughput"])

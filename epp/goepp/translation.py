@@ -13,6 +13,7 @@ from epp.scrape.settings import Port
 from routing.schema import Name, to_plain
 
 MAX_OFFERED_ENDPOINTS = 8
+_SOURCES = ("metrics-data-source", "endpoint-notification-source")
 _METRIC_NAMES = {
     "queuedRequestsSpec": "queued",
     "runningRequestsSpec": "running",
@@ -54,7 +55,8 @@ def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, An
 
 def _metrics(plugins: Plugins, config: EndpointPickerConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
     layer, at = config.data_layer, ("dataLayer", "sources")
-    sources = [plugins.named(source.plugin_ref, at, ["metrics-data-source"]) for source in layer.sources]
+    listed = [plugins.named(source.plugin_ref, at, _SOURCES) for source in layer.sources]
+    sources = [source for source in listed if source.type == "metrics-data-source"]
     metrics = {**flags, "enabled": bool(sources or layer.inject_defaults)}
     for source in (sources or plugins.of_type("metrics-data-source"))[:1]:
         given = source.given(

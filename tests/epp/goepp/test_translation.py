@@ -72,6 +72,41 @@ def test_scorers_filters_and_pickers_keep_their_meaning(config, scoring):
     assert pool_of(config).traffic.scored == scoring
 
 
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        (go_config(plugin("load-aware-scorer", threshold=0)), go_config("load-aware-scorer")),
+        (go_config(plugin("token-load-scorer", queueThresholdTokens=-1)), go_config("token-load-scorer")),
+        (
+            go_config(plugin("session-affinity-scorer", encodedEndpointHeaderConfig={"header": ""})),
+            go_config("session-affinity-scorer"),
+        ),
+        (
+            go_config(plugin("disagg-profile-handler", stageOrder="Decode_First", encodeProfile="e"), profiles=PD),
+            go_config("disagg-profile-handler", profiles=PD),
+        ),
+        (go_config(featureGates=["flowControl=1"]), go_config(featureGates=["flowControl"])),
+        (go_config(featureGates=["flowControl=F"]), go_config()),
+        (go_config(requestHandler={"parsers": [{"pluginRef": "openai-parser"}]}), go_config()),
+        (
+            go_config(
+                "endpoint-notification-source", dataLayer={"sources": [{"pluginRef": "endpoint-notification-source"}]}
+            ),
+            go_config(),
+        ),
+    ],
+)
+def test_what_the_go_epp_reads_as_the_same_is_the_same(written, plain):
+    assert translated(written) == translated(plain)
+
+
+@pytest.mark.parametrize("limits", [(2, 9), (9, 2)])
+def test_two_conditions_on_one_metric_both_hold(limits):
+    conditions = [{"metric": "waiting-queue", "maxValue": limit} for limit in limits]
+    [below] = pool_of(go_config(plugin("utilization-filter", conditions=conditions))).traffic.scored.filters
+    assert below.queued_requests == pytest.approx(2)
+
+
 def test_the_utilization_filter_admits_an_endpoint_at_its_limit_and_no_further():
     limit = plugin("utilization-filter", conditions=[{"metric": "active-requests", "maxValue": 1}])
     fleet = Fleet(1, traffic=to_plain(pool_of(go_config(limit)).traffic))
@@ -201,7 +236,17 @@ def test_ignored_parameters_are_logged_once(caplog):
         (go_config(version="llm-d.ai/v2"), "Use one of: .*llm-d.ai/v1"),
         (go_config("queue-scorer", "queue-scorer"), "its own `name`"),
         (go_config(plugin("load-aware-scorer", treshold=1)), r"epp.yaml:6: .*treshold: .*takes threshold"),
-        (go_config(plugin("load-aware-scorer", threshold=0)), r"epp.yaml:6: .*threshold: Expected `int` >= 1"),
+        (go_config(plugin("load-aware-scorer", threshold="many")), r"epp.yaml:6: .*threshold: Expected `int`"),
+        (go_config("topology-affinity-filter"), "nearest is label-selector-filter"),
+        (go_config(plugin("utilization-filter", conditions=[])), "conditions: Expected `array` of length >= 1"),
+        (
+            go_config(plugin("utilization-filter", conditions=[{"metric": "kv-cache-utilization", "maxValue": 80}])),
+            "write 0.8 for 80%",
+        ),
+        (go_config("our-own-plugin"), "our-own-plugin is not supported. Nothing here is like it"),
+        (go_config(featureGates=["flowControl=maybe"]), r"featureGates\[0]: 'maybe' is neither true nor false"),
+        (go_config(plugin("disagg-profile-handler", stageOrder="prefill-first"), profiles=PD), "stageOrder: not s"),
+        (go_config(plugin("disagg-profile-handler", encodeDeciderPluginName="x"), profiles=PD), "and decode only"),
         (go_config(plugin("prefix-cache-affinity-filter", ttftSource="latencyPredictor")), "Use one of: prefillThr"),
         (go_config(profiles={"default": {"queue-scorer": -1}}), r"weight: Expected `float` >= 0"),
         (go_config(profiles={"default": {"queue-scorer": 1}}) | {"plugins": []}, "no plugin is named queue-scorer"),
