@@ -27,6 +27,10 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
     priority: int = 0
     models: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None  # Absent: all.
 
+    def __post_init__(self) -> None:
+        if self.sha256 == hash_of(""):
+            raise ValueError("this is the hash of no key at all, which would admit anyone. Use `epp keys create`")
+
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
 

@@ -84,11 +84,15 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 
 
 def _trace(record: logging.LogRecord) -> str:
+    return _describe(error) if record.exc_info and (error := record.exc_info[1]) else ""
+
+
+def _describe(error: BaseException) -> str:
     """Where an exception came from, and its type. Its text may quote a prompt, so only the system's is kept."""
-    if not record.exc_info or not (error := record.exc_info[1]):
-        return ""
     cause = f": {error.strerror}" if isinstance(error, OSError) and error.strerror else ""
-    return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__ + cause
+    trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__ + cause
+    # A task group's own trace says only that one of its tasks failed.
+    return f"{trace}\n{_describe(error.exceptions[0])}" if isinstance(error, BaseExceptionGroup) else trace
 
 
 class _BackgroundWriter(logging.Handler):

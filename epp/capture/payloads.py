@@ -36,7 +36,9 @@ def payload(
         content = content.replace(secret, _REDACTED)
     content = _without_credential_fields(content)
     if truncated:
-        content = content[:limit]
+        # Redacting may have pulled the end within the limit, and the end may be the first half of a secret.
+        whole_bytes = max(0, len(content) - max(map(len, secrets), default=0))
+        content = content[: min(limit, whole_bytes)]
     media_type = content_type.partition(";")[0].strip().lower()
     with suppress(UnicodeDecodeError):
         if media_type in map(str.lower, types.json_content_types):

@@ -35,6 +35,8 @@ def import_ome(manifest: Manifest, choices: Choices) -> Imported:
         "traffic": manifest.take("spec.traffic", Traffic, Traffic()),
         "rollout": _rollout(manifest, component, choices.prometheus, annotations.get(_READY_TIMEOUT)),
     }
+    if pool["rollout"] and manifest.peek("spec.traffic.split"):
+        raise manifest.error("the rollout sets the weights itself. Remove one of them", "spec.traffic.split")
     return Imported(labels, manifest.port(choices.port, _http_port(manifest, component)), pool)
 
 

@@ -11,6 +11,7 @@ from epp.config import Config, PoolConfig
 from epp.documents import ConfigError
 from epp.extproc.context import Context
 from epp.gateway.keys_command import create, list_keys, revoke
+from epp.keys import hash_of
 from epp.keys_file import KeyFollower, parse_keys
 
 
@@ -66,6 +67,11 @@ def test_commands_at_the_same_time_lose_no_key(file):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda name: create(name, file=file), "abcdefgh"))
     assert sorted(names_in(file)) == list("abcdefgh")
+
+
+def test_the_hash_of_an_empty_key_is_refused():
+    with pytest.raises(ConfigError, match="would admit anyone"):
+        parse_keys("keys", f"version: 1\nkeys: [{{name: unset, sha256: {hash_of('')}}}]".encode())
 
 
 def test_a_later_version_is_refused():

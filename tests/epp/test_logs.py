@@ -39,6 +39,19 @@ uvloop.run(main())
     assert "SECRET" not in str(lines)
 
 
+def test_a_task_groups_failure_shows_the_task_that_failed():
+    (line,) = lines_of("""
+async def fail(): int('SEC' + 'RET')
+async def main():
+    async with asyncio.TaskGroup() as tasks: tasks.create_task(fail())
+try: asyncio.run(main())
+except Exception: log.exception('Failed')
+""")
+    assert "in fail" in line["trace"]
+    assert line["trace"].endswith("ValueError")
+    assert "SECRET" not in line["trace"]
+
+
 def test_repeats_from_one_place_are_thinned_and_then_counted():
     limit = RepeatLimit()
     assert sum(limit.filter(record()) for _ in range(100)) == LINES_PER_WINDOW

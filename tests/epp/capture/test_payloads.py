@@ -12,3 +12,10 @@ def test_a_credential_is_removed_wherever_it_falls(edge):
         data = payload("INPUT", content, "Application/JSON; charset=utf-8", [b"ZZZZZZZZ"], settings).data
         assert data.startswith(" ")
         assert not {"Q", "Z"} & set(data)
+
+
+def test_half_a_credential_at_the_end_of_what_was_held_is_not_written():
+    secret = b"Z" * 2000
+    held = (b"error: " + secret * 5)[:9216]
+    settings = Payloads(enabled=True, payload_config=PayloadLimit(1))
+    assert "Z" not in payload("OUTPUT", held, "application/json", [secret], settings).data

@@ -154,6 +154,7 @@ def test_the_object_is_found_among_others_and_in_a_list(imported):
             [changed(OME, traffic={"algorithm": "ConsistentHash"})],
             r"in.yaml:\d+: spec.traffic: .*MissingConsistentHash",
         ),
+        ([changed(OME, traffic={"split": {"label": "a", "weights": {"b": 1}}})], "spec.traffic.split: the rollout"),
         ([changed(ENDPOINT, pdSpec={})], "spec.pdSpec: only HyperPod's router"),
         ([changed(JUMPSTART, intelligentRoutingSpec={"enabled": True, "routingStrategy": "x"})], "Use one of: kvaware"),
     ],
