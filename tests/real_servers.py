@@ -44,7 +44,8 @@ class Conversation:
         self._messages.append({"role": "assistant", "content": text})
         usage = chunks[-1].usage
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
-        print(f"{self.topic:12} {endpoint}  {cached} of {usage.prompt_tokens} prompt tokens cached  {text!r}")
+        line = f"{self.topic:12} {endpoint}  {cached} of {usage.prompt_tokens} prompt tokens cached  {text!r}\n"
+        sys.stdout.write(line)  # In one piece, since threads share the output.
         return endpoint, (cached or 0) / usage.prompt_tokens
 
 

@@ -23,6 +23,9 @@ _NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy 
 # `response.failed` is left out of the match: it has no status, and repeats the client's own JSON.
 _ERROR_EVENT = re.compile(rb'(?:^|\n)(?:data: ?\{"error".*|event: ?error\r?\n.*|event: ?response\.failed\r?\n)')
 _ERROR_STATUS = re.compile(rb'"code": ?([45]\d\d)\b')
+_LAST_EVENT = re.compile(
+    rb"(?:^|\n)(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete))\r?\n.*)\r?\n\r?\n"
+)
 _NOT_TEXT = Api.EMBEDDINGS, Api.OTHER
 
 
@@ -66,7 +69,7 @@ class ResponseWatch:
         status, events, tail = self._status, 0, bytes(self._tail)
         if self._event_stream:
             events = self._lines // (3 if self._api in _FIRST_TOKEN else 2)
-            complete = complete or tail.endswith(b"[DONE]\n\n")  # Clients need not wait for what follows.
+            complete = complete or bool(_LAST_EVENT.search(tail))  # Clients need not wait for what follows.
             status = _streamed_error(tail) or status
         if verdict := self._verdict(status, complete):
             self._lease.answered(verdict)

@@ -63,7 +63,7 @@ def openai_usage(counts: Counts) -> Usage:
 
 def anthropic_usage(opening: Counts, closing: Counts) -> Usage:
     """The input may be counted only in the opening event, and its count leaves out the cached part."""
-    inputs = closing if "input_tokens" in closing else opening
+    inputs = opening if closing.get("input_tokens") is None else closing
     fresh, cached = _count(inputs, "input_tokens"), _count(inputs, "cache_read_input_tokens")
     total = None if fresh is None else fresh + (cached or 0) + (_count(inputs, "cache_creation_input_tokens") or 0)
     return Usage(total, _count(closing, "output_tokens"), cached)

@@ -22,14 +22,13 @@ INFERENCE_PATHS = (
     r"/v1/responses(/[\w-]+(/cancel|/input_items)?)?",
     r"/v1/audio/(speech|transcriptions|translations)",
     r"/v1/images/(generations|edits)",
-    r"(/v[12])?/(rerank|score)|/(classify|pooling|tokenize|detokenize)",
+    r"(/v[12])?/(rerank|score)|/pooling",
+    r"(/v1)?/(classify|tokenize|detokenize)",
 )
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
 MAX_CLIENT_CONNECTIONS = 50_000
-# Envoy counts again after it and the picker have added theirs, so its default of 100 fails 97 with an empty 500.
-MAX_HEADERS = 500
-_CONNECT_TIMEOUT = "2s"
+MAX_HEADERS = 500  # With those that Envoy and the picker add. Envoy's default is 100.
 
 
 def typed(kind: str, /, **fields: object) -> Json:
@@ -68,7 +67,7 @@ def cluster(name: str, protocol: AppProtocol, http2: Json | None = None, **field
     options = "extensions.upstreams.http.v3.HttpProtocolOptions"
     return {
         "name": name,
-        "connect_timeout": _CONNECT_TIMEOUT,
+        "connect_timeout": "2s",
         "circuit_breakers": {"thresholds": [limits]},
         "typed_extension_protocol_options": {
             f"envoy.{options}": typed(options, explicit_http_config=version, common_http_protocol_options=common)
@@ -152,7 +151,25 @@ def _refuse_other_paths() -> list[Json]:
     ]
 
 
-def _unless_headers_overflowed(ext_proc: Json) -> Json:
+def _refuse_overfull_headers() -> Json:
+    """Envoy checks its limits again once the picker has added its headers, and would answer with an empty 500."""
+    overfull = "response.code_details == 'header_mutation_result_exceeds_limit'"
+    condition = extension("cel", "access_loggers.filters.cel.v3.ExpressionFilter", expression=overfull)
+    refusal = error(
+        431, "headers_too_large", f"With the gateway's own, there are over {MAX_HEADERS} headers or 60 KiB."
+    )
+    return {
+        "filter": {"extension_filter": condition},
+        "status_code": refusal.status,
+        "body": {"inline_string": refusal.body.decode()},
+        "body_format_override": {
+            "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
+            "content_type": "application/json",
+        },
+    }
+
+
+def _skipped_on_431(ext_proc: Json) -> Json:
     """Envoy closes the connection right after its 431, which is lost if it must first go to the picker and back."""
     status = {
         "name": "status",
@@ -186,7 +203,7 @@ class Listener:
             address["socket_address"]["ipv4_compat"] = True
         # With reuse_port a second gateway would share the port in silence, and take half of the requests.
         listener = {"name": "public", "address": address, "enable_reuse_port": False, "filter_chains": [chain]}
-        listener["connection_balance_config"] = {"exact_balance": {}}
+        listener["connection_balance_config"] = {"exact_balance": {}}  # Without it, one worker may accept them all.
         if self.body_mode == "BUFFERED":
             listener["per_connection_buffer_limit_bytes"] = max_body_bytes
         return listener
@@ -209,8 +226,10 @@ class Listener:
             "http",
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
             stat_prefix="public",
-            http_protocol_options={"accept_http_10": True},  # What nginx speaks to its upstreams, unless told.
+            # Proxies in front may speak HTTP/1.0, and send health checks that name no host.
+            http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "localhost"},
             common_http_protocol_options={"max_headers_count": MAX_HEADERS},
+            local_reply_config={"mappers": [_refuse_overfull_headers()]},
             normalize_path=True,
             merge_slashes=True,
             use_remote_address=True,
@@ -222,7 +241,7 @@ class Listener:
             early_header_mutation_extensions=[stripped],
             route_config={"virtual_hosts": [host]},
             http_filters=[
-                _unless_headers_overflowed(self._ext_proc()),
+                _skipped_on_431(self._ext_proc()),
                 extension("router", "filters.http.router.v3.Router", suppress_envoy_headers=True),
             ],
         )
@@ -235,8 +254,8 @@ class Listener:
             "filters.http.ext_proc.v3.ExternalProcessor",
             grpc_service={"envoy_grpc": {"cluster_name": PICKER}},
             failure_mode_allow=False,
-            mutation_rules={"allow_expression": {"regex": "x-envoy-max-retries"}},
-            message_timeout="30s",
+            mutation_rules={"allow_expression": {"regex": names.MAX_RETRIES}},  # Envoy protects its `x-envoy` headers.
+            message_timeout="30s",  # The default is 200 ms. Full-duplex mode has none, so requests can be held.
             processing_mode={
                 "request_header_mode": "SEND",
                 "response_header_mode": "SEND",

@@ -20,6 +20,7 @@ from epp.gateway.envoy_config import Json
 POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0
 MAX_WORKERS = 4  # More than one picker can keep busy.
+_FLAGS = "--disable-hot-restart --drain-strategy immediate --drain-time-s 0 --log-level warn --log-format %v"
 # The pipe on standard input closes however the picker ends, kill -9 included. Then a shell in the background
 # removes the folder and kills its own process group, which holds only itself and Envoy.
 _LEASH = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0"; kill -s KILL 0) >/dev/null 2>&1 & exec "$@"'
@@ -50,23 +51,13 @@ class EnvoyProcess:
     async def run(self, bootstrap: Json) -> None:
         """Runs until it is cancelled, and raises ConfigError if Envoy ends first."""
         own = {"node": {"id": "epp", "cluster": "epp"}, "admin": {"address": {"pipe": {"path": self._socket}}}}
-        flags = {
-            "--config-path": await self.write("bootstrap.json", bootstrap | own),
-            "--concurrency": min(MAX_WORKERS, os.cpu_count() or 1),
-            "--drain-strategy": "immediate",
-            "--drain-time-s": 0,
-            "--log-level": "warn",
-            "--log-format": "%v",
-        }
-        arguments = [
-            str(self._program),
-            "--disable-hot-restart",
-            *(str(word) for pair in flags.items() for word in pair),
-        ]
+        config = await self.write("bootstrap.json", bootstrap | own)
+        workers = min(MAX_WORKERS, os.cpu_count() or 1)
+        command = [str(self._program), "--config-path", str(config), "--concurrency", str(workers), *_FLAGS.split()]
         # In a session of its own, so that Ctrl-C reaches only the picker, which lets open streams finish.
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            "/bin/sh", "-c", _LEASH, self.folder, *arguments, stdin=pipe, stderr=pipe, start_new_session=True
+            "/bin/sh", "-c", _LEASH, self.folder, *command, stdin=pipe, stderr=pipe, start_new_session=True
         )
         assert process.stdin
         assert process.stderr

@@ -51,9 +51,7 @@ class Gateway:
 
     def _bootstrap(self) -> Json:
         limit = int(self.picker.config.limits.max_body_bytes)
-        models = envoy_config.forward(limit, cluster_header=POOL)
+        listener = self._listener.serving([envoy_config.forward(limit, cluster_header=POOL)], limit)
         to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
         pools = {"cds_config": envoy_config.from_file(self._envoy.folder / CLUSTERS_FILE)}
-        return envoy_config.bootstrap(self._listener.serving([models], limit), [to_picker]) | {
-            "dynamic_resources": pools
-        }
+        return envoy_config.bootstrap(listener, [to_picker]) | {"dynamic_resources": pools}

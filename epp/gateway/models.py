@@ -56,15 +56,14 @@ class Models:
         self._changed.set()
 
     async def run(self) -> None:
+        await self._changed.wait()
         while True:
-            await self._changed.wait()
             self._changed.clear()
             await asyncio.gather(*map(self._poll, self._context.router.pools.values()))
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), POLL_S)
-            self._changed.set()
 
     def _answer(self, path: str, key: ApiKey | None) -> LocalReply:
         """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""

@@ -34,7 +34,7 @@ _SGLANG = MetricNames(
 )
 ENGINES = (
     _VLLM,
-    replace(_VLLM, kv_cache_usage="vllm:gpu_cache_usage_perc"),
+    replace(_VLLM, kv_cache_usage="vllm:gpu_cache_usage_perc"),  # Older releases.
     _SGLANG,
     MetricNames(
         queued="trtllm_num_requests_waiting",
@@ -42,7 +42,9 @@ ENGINES = (
         kv_cache_usage="trtllm_kv_cache_utilization",
         block_size="trtllm_kv_cache_tokens_per_block",
         block_count="trtllm_kv_cache_max_blocks",
+        prompt_tokens="trtllm_prompt_tokens_total",
     ),
+    # Triton with TensorRT-LLM, and then with any other backend.
     MetricNames(
         queued="nv_trt_llm_request_metrics{request_type=waiting}",
         running="nv_trt_llm_request_metrics{request_type=scheduled}",
@@ -111,7 +113,10 @@ def _recognise(page: MetricsPage, engines: Sequence[MetricNames]) -> MetricNames
     first = next((names for names in engines if page.samples(names.queued)), None)
     if first is None:
         wanted = ", ".join(dict.fromkeys(names.queued for names in engines))
-        raise ScrapeError(f"the page has none of {wanted}. Give the engine's own under `metrics.names`")
+        raise ScrapeError(
+            f"the page has none of {wanted}. Give the engine's own under `metrics.names`, "
+            "or for TensorRT-LLM set `metrics.path` to /prometheus/metrics"
+        )
     versions = [names for names in engines if names.queued == first.queued]
     return next((names for names in versions if page.samples(names.kv_cache_usage)), first)
 

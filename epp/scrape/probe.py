@@ -78,10 +78,10 @@ class Probe:
             return ScrapeError(f"no whole answer in {TIMEOUT_S:g} s")
         if _stems_from(error, ConnectionRefusedError):
             return (PortClosed if self._is_serving_port else NotConnected)("the connection was refused")
-        unheard = isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout) and not _stems_from(
-            error, ssl.SSLError
-        )
-        return (NotConnected if unheard else ScrapeError)(str(error)[:300] or type(error).__name__)
+        message = str(error)[:300] or type(error).__name__
+        if isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout) and not _stems_from(error, ssl.SSLError):
+            return NotConnected(message)
+        return ScrapeError(message)
 
 
 def _stems_from(error: BaseException | None, kind: type[Exception]) -> bool:

@@ -31,9 +31,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Selector:
-    name: bytes
+    name: str
     labels: tuple[tuple[str, str], ...]
-    line: re.Pattern[bytes]
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -42,8 +41,7 @@ class Selector:
         labels = [_WANTED_LABEL.fullmatch(pair) for pair in whole[2].split(",")] if whole and whole[2] else []
         if not whole or not all(labels):
             raise ValueError(f"{written!r} is not a metric. Write it like queue_depth or requests{{state=waiting}}")
-        wanted = tuple((pair[1], pair[2]) for pair in labels if pair)
-        return Selector(whole[1].encode(), wanted, _line_pattern(whole[1]))
+        return Selector(whole[1], tuple((pair[1], pair[2]) for pair in labels if pair))
 
 
 class MetricsPage:
@@ -55,7 +53,7 @@ class MetricsPage:
         if not written:
             return []
         selector, samples = Selector.parse(written), []
-        for line in islice(self._lines(selector), MAX_SERIES):
+        for line in islice(self._lines(selector.name), MAX_SERIES):
             sample = Sample(line["labels"] or b"", _value(line))
             if sample.value >= 0 and all(sample.label(name) == value for name, value in selector.labels):
                 samples.append(sample)
@@ -63,16 +61,16 @@ class MetricsPage:
 
     def largest(self, written: str | None) -> Sample:
         """Of all of a metric's series, however many. Only values are read, so its selector's labels do not count."""
-        line = max(self._lines(Selector.parse(written)), key=_value, default=None) if written else None
+        line = max(self._lines(Selector.parse(written).name), key=_value, default=None) if written else None
         return Sample(line["labels"] or b"", _value(line)) if line else Sample(b"", 0)
 
-    def _lines(self, selector: Selector) -> Iterator[re.Match[bytes]]:
+    def _lines(self, metric: str) -> Iterator[re.Match[bytes]]:
         """A plain search is much quicker than the pattern, so it first narrows the page to where the name occurs."""
-        text = self._text
-        if (last := text.rfind(selector.name)) < 0:
+        text, name = self._text, metric.encode()
+        if (last := text.rfind(name)) < 0:
             return iter(())
-        first = text.find(selector.name)
-        return selector.line.finditer(text, text.rfind(b"\n", 0, first), text.find(b"\n", last))
+        start, end = text.rfind(b"\n", 0, text.find(name)), text.find(b"\n", last)
+        return _line_pattern(metric).finditer(text, start, end)
 
 
 def _value(line: re.Match[bytes]) -> float:
@@ -88,6 +86,7 @@ def _unescaped(text: str) -> str:
     return _ESCAPE.sub(lambda escape: "\n" if escape[1] == "n" else escape[1], text)
 
 
+@lru_cache(maxsize=1024)
 def _line_pattern(metric: str) -> re.Pattern[bytes]:
     name = re.escape(metric)
     plain, quoted = rf"{name}(?=[ \t{{])", rf'(?=\{{{_EARLIER_LABELS}"{name}"[ \t]*[,}}])'

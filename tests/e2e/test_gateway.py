@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import socket
 import subprocess
+from itertools import groupby
 
 import anthropic
 import openai
@@ -129,6 +131,24 @@ def test_a_request_with_many_headers_is_served(front, count):
     assert front.chat(model="small", headers={f"x-{n}": "a" for n in range(count)}).status_code == 200
 
 
+@pytest.mark.parametrize(
+    "ever_more",
+    [
+        [{f"x-{n}": "a" for n in range(count)} for count in range(480, 500)],
+        [{"x-large": "a" * size} for size in range(60 * 1024 - 800, 60 * 1024, 40)],
+    ],
+    ids=["count", "size"],
+)
+def test_headers_that_leave_no_room_for_the_gateways_own_get_431(front, ever_more):
+    responses = [front.chat(model="small", headers=headers) for headers in ever_more]
+    assert [status for status, _ in groupby(response.status_code for response in responses)] == [200, 431]
+    first_refusal = next(response for response in responses if response.is_error)
+    assert first_refusal.json()["error"]["code"] == "headers_too_large"
+    assert first_refusal.headers["content-type"] == "application/json"
+    until(lambda: front.metric("epp_open_streams") == 0)
+    assert "Left out" not in str(front.admin("explain", id=front.chat(model="small").headers["x-request-id"]))
+
+
 def test_an_unknown_model_is_answered_as_kaito_does(client, received):
     with pytest.raises(openai.NotFoundError) as refusal:
         client.chat.completions.create(model="unlisted", messages=QUESTION)
@@ -187,6 +207,7 @@ def test_a_client_cannot_steer_itself_or_claim_a_tenant(front, servers, received
     [
         ("/v1/chat/completions?api-version=1", "/v1/chat/completions?api-version=1"),
         ("//v1/./chat//completions", "/v1/chat/completions"),
+        ("/v1/classify", "/v1/classify"),
         ("/v1/load_lora_adapter", None),
         ("/metrics", None),
         ("/v1/responses/../../sleep", None),
@@ -206,6 +227,12 @@ def test_only_inference_paths_are_forwarded(front, key, received, path, forwarde
 
 def test_health_needs_no_key(front):
     assert front.client.get("/health", headers={"authorization": ""}).status_code == 200
+
+
+def test_a_health_check_in_http_1_0_needs_no_host(front):
+    with socket.create_connection(("127.0.0.1", front.port), timeout=60) as connection:
+        connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        assert connection.recv(4096).startswith(b"HTTP/1.0 200")
 
 
 def test_keys_are_made_and_revoked_while_it_runs(front, keys_file):

@@ -108,9 +108,10 @@ def test_a_failed_response_counts_as_500_whatever_its_size_and_whatever_it_echoe
     assert [watch(pieces, Api.RESPONSES).outcome.status for pieces in ([body], in_pieces(body))] == [500, 500]
 
 
-def test_anthropic_input_tokens_may_come_only_in_the_opening_event():
+@pytest.mark.parametrize("no_count", [b"", b'"input_tokens":null,'])
+def test_anthropic_input_tokens_may_come_only_in_the_opening_event(no_count):
     start = b'event: message_start\ndata: {"message":{"usage":{"input_tokens":4,"cache_read_input_tokens":6}}}\n\n'
-    end = b'event: message_delta\ndata: {"usage":{"output_tokens":9}}\n\n'
+    end = b'event: message_delta\ndata: {"usage":{%b"output_tokens":9}}\n\n' % no_count
     assert watch([start, b"event: ping\ndata: {}\n\n" * 900, end], Api.MESSAGES).outcome.usage == Usage(10, 9, 6)
 
 
@@ -172,9 +173,13 @@ def test_an_error_event_counts_as_its_status_though_the_stream_began_with_200(ap
     assert before or (leases[0].first_token_at_s is None) == (status != 200)
 
 
-def test_a_client_that_leaves_on_the_last_event_was_served():
-    assert watch([b"data: {}\n\n", b"data: [DONE]\n\n"], complete=False).outcome.succeeded
-    assert not watch([b"data: {}\n\n"], complete=False).outcome.succeeded
+@pytest.mark.parametrize(
+    ("name", "api"), [("chat", Api.CHAT), ("responses", Api.RESPONSES), ("messages", Api.MESSAGES)]
+)
+def test_a_client_that_leaves_on_the_last_event_was_served(name, api):
+    body = (CAPTURES / f"vllm/{name}-stream.sse").read_bytes()
+    assert watch([body], api, complete=False).outcome.succeeded
+    assert not watch([body[:-5]], api, complete=False).outcome.succeeded
 
 
 @pytest.mark.parametrize(("api", "tokens"), [(Api.CHAT, 10_000), (Api.EMBEDDINGS, 0), (Api.OTHER, 0)])

@@ -103,6 +103,24 @@ def test_tensorrt_llm_is_recognised(page):
     assert load_of(page) == Load(3, 5, 0.5, 320)
 
 
+def test_tensorrt_llms_ranks_make_one_cache_and_its_restart_shows():
+    def load(prompt_tokens):
+        ranks = (
+            f'trtllm_kv_cache_{name}{{dp_rank="{rank}"}} {value}\n'
+            for name, values in {
+                "utilization": (0.25, 0.75),
+                "tokens_per_block": (32, 32),
+                "max_blocks": (5, 5),
+            }.items()
+            for rank, value in enumerate(values)
+        )
+        queues = "trtllm_num_requests_waiting 3\ntrtllm_num_requests_running 5\n"
+        return load_of(f"{queues}{''.join(ranks)}trtllm_prompt_tokens_total {prompt_tokens}\n")
+
+    assert load(900) == Load(3, 5, 0.5, 320, 900)
+    assert load(10).follows_restart(load(900))
+
+
 def test_custom_names_come_before_the_engines_that_are_built_in():
     names = MetricNames('jobs{state="queued"}', "jobs{state=running, lane=a}")
     page = 'jobs{state="queued"} 7\njobs{lane="a",state="running"} 8\njobs{lane="b",state="running"} 9\n' + QUEUES
