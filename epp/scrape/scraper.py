@@ -52,10 +52,12 @@ class Scraper:
         self.failures: Counter[tuple[str]] = Counter()  # By pool.
 
     def follow_fleet(self) -> None:
+        failures = {(name,): self.failures[name,] for name in self._router.pools}
+        self.failures.clear()  # In place, since the metrics page holds it.
+        self.failures.update(failures)
         earlier, self._targets = self._targets, {}
         for pool in self._router.pools.values():
             config = config_of(pool)
-            self.failures[pool.name,] += 0
             for endpoint in pool.endpoints.values():
                 kept = earlier.get(endpoint)
                 if kept and (kept.config.metrics, kept.config.app_protocol) == (config.metrics, config.app_protocol):

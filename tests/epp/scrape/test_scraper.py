@@ -117,6 +117,14 @@ async def test_a_wrong_metrics_port_is_logged_once_and_sets_nothing_aside(caplog
     assert caplog.text.count("the connection was refused") == 1
 
 
+async def test_a_removed_pools_count_of_failures_goes_with_it():
+    async with picker_of(pool(free_port())) as picker:
+        counts = picker.observability.scraper.failures
+        await eventually(lambda: counts["chat",])
+        picker.fleet.configure(from_plain({"pools": [pool() | {"name": "other"}]}, type(picker.config)))
+        await eventually(lambda: dict(counts) == {("other",): 0})
+
+
 @pytest.mark.parametrize("protocol", ["http", H2C])
 async def test_a_model_server_is_scraped_in_either_protocol(protocol):
     async with ModelServer().running() as server:
