@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from epp.kube.api import Api, ApiError, Fields, Kind
 from routing.recent import Recent
@@ -45,12 +45,17 @@ async def is_allowed(api: Api, question: Mapping[str, object]) -> bool:
     return review.status.allowed
 
 
+class _Answer(NamedTuple):
+    status: HTTPStatus
+    until_s: float
+
+
 class MetricsGuard:
     """As in the Go EPP, a token must belong to someone who may `get` the non-resource URL /metrics."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._answers: Recent[bytes, tuple[HTTPStatus, float]] = Recent(REMEMBERED_TOKENS)
+        self._answers: Recent[bytes, _Answer] = Recent(REMEMBERED_TOKENS)
         self._reviewing = asyncio.Semaphore(CONCURRENT_REVIEWS)
         self._problem = ""
 
@@ -59,15 +64,15 @@ class MetricsGuard:
         if not token or not token.isascii():
             return HTTPStatus.UNAUTHORIZED
         key = hashlib.sha256(token.encode()).digest()
-        if (answer := self._answers.get(key)) and time.monotonic() < answer[1]:
-            return answer[0]
+        if (answer := self._answers.get(key)) and time.monotonic() < answer.until_s:
+            return answer.status
         try:
             async with asyncio.timeout(REVIEW_TIMEOUT_S), self._reviewing:
                 status = await self._review(token)
         except TimeoutError:
             return HTTPStatus.SERVICE_UNAVAILABLE
         for_s = REMEMBER_ALLOWED_S if status == HTTPStatus.OK else REMEMBER_OTHERS_S
-        self._answers.remember(key, (status, time.monotonic() + for_s))
+        self._answers.remember(key, _Answer(status, time.monotonic() + for_s))
         return status
 
     async def _review(self, token: str) -> HTTPStatus:

@@ -1,23 +1,21 @@
-"""Calls to the API server. lightkube finds the credentials; replies are decoded into just the fields that we read."""
+"""Calls to the API server. Replies are decoded into just the fields that we read."""
 
-import os
-import ssl
+import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
 import httpx2
 import lightkube
 import msgspec
-import yaml
-from lightkube.config import client_adapter
 
-from epp.documents import ConfigError
+from epp.kube.credentials import connect
 
 PAGE_OBJECTS = 100  # A page is decoded in one go, and model servers' pods run to tens of kilobytes each.
+RETRIES = 10  # Of a call that the server asks to have again later. As many as client-go makes.
+LONGEST_RETRY_AFTER_S = 60
 
 T = TypeVar("T")
 
@@ -77,17 +75,7 @@ class Api:
     """Every method raises ApiError and nothing else."""
 
     def __init__(self) -> None:
-        """Connects as KUBECONFIG says, else as this pod's service account, else as ~/.kube/config says."""
-        try:
-            config = _credentials().get()
-            assert config
-            self._http = _client(config._replace(user=config.user or lightkube.config.models.User()))
-        except (lightkube.ConfigError, OSError, LookupError, TypeError, ValueError, yaml.YAMLError) as cause:
-            problem = f"the kubeconfig lacks {cause}" if isinstance(cause, KeyError) else str(cause).rstrip(".")
-            raise ConfigError(
-                f"Cannot connect to Kubernetes: {problem}. Run in a pod, or point KUBECONFIG at a working kubeconfig."
-            ) from None
-        self.default_namespace = os.environ.get("NAMESPACE") or config.namespace
+        self._http, self.default_namespace = connect()
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -152,65 +140,60 @@ class Api:
         params = {**query, "watch": "true", "resourceVersion": version, "timeoutSeconds": str(for_s)}
         timeout = httpx2.Timeout(self._http.timeout.connect, read=for_s * 1.2)
         with _as_api_error():
-            async with self._http.stream("GET", kind.path(namespace), params=params, timeout=timeout) as response:
-                await _check(response)
-                unfinished = b""
-                # Not `aiter_lines`: that also splits at line breaks which JSON may hold unescaped, such as U+0085.
-                async for chunk in response.aiter_bytes():
-                    *lines, unfinished = (unfinished + chunk).split(b"\n")
-                    for line in lines:
-                        event = msgspec.json.decode(line, type=_Event)
-                        if event.type == "ERROR":
-                            status = msgspec.json.decode(event.object, type=_Status)
-                            raise ApiError(status.message, status.code)
-                        yield msgspec.json.decode(event.object, type=kind.fields), event.type == "DELETED"
+            async with aclosing(await self._send("GET", kind.path(namespace), params=params, timeout=timeout)) as reply:
+                async for line in _lines(reply):
+                    event = msgspec.json.decode(line, type=_Event)
+                    if event.type == "ERROR":
+                        status = msgspec.json.decode(event.object, type=_Status)
+                        raise ApiError(status.message, status.code)
+                    yield msgspec.json.decode(event.object, type=kind.fields), event.type == "DELETED"
 
-    async def _call(self, method: str, path: str, reply: type[T], **request: Any) -> T:
+    async def _call(self, method: str, path: str, fields: type[T], **request: Any) -> T:
         with _as_api_error():
-            response = await self._http.request(method, path, **request)
-            await _check(response)
-            return msgspec.json.decode(response.content, type=reply)
+            async with aclosing(await self._send(method, path, **request)) as reply:
+                return msgspec.json.decode(await reply.aread(), type=fields)
+
+    async def _send(self, method: str, path: str, **request: Any) -> httpx2.Response:
+        """A successful reply, with its body still to be read."""
+        retries_left = RETRIES
+        while True:
+            reply = await self._http.send(self._http.build_request(method, path, **request), stream=True)
+            if reply.is_success:
+                return reply
+            async with aclosing(reply):
+                await reply.aread()
+            wait_s = _retry_after_s(reply)
+            if wait_s is None or not retries_left:
+                raise _error_of(reply)
+            retries_left -= 1
+            await asyncio.sleep(wait_s)
 
 
 def label_selector(labels: Mapping[str, str]) -> str:
     return ",".join(f"{key}={value}" for key, value in sorted(labels.items()))
 
 
-def _client(config: lightkube.SingleConfig) -> httpx2.AsyncClient:
-    options = client_adapter.ConnectionParams().httpx_params(config)
-    # Python 3.13 turns this on, and then refuses the authorities of EKS clusters that kubectl accepts.
-    options["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return httpx2.AsyncClient(**options)
+async def _lines(reply: httpx2.Response) -> AsyncIterator[bytes]:
+    """Not `aiter_lines`: that also splits at line breaks which JSON may hold unescaped, such as U+0085."""
+    unfinished = b""
+    async for chunk in reply.aiter_bytes():
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        for line in lines:
+            yield line
 
 
-def _credentials() -> lightkube.KubeConfig:
-    files = [Path(name).expanduser() for name in os.environ.get("KUBECONFIG", "").split(os.pathsep) if name]
-    if not files:
-        return lightkube.KubeConfig.from_env()
-    # Of several files, kubectl skips the missing ones, and takes each entry from the first that has it.
-    merged, *others = map(_kubeconfig, [file for file in files if file.exists()] or files)
-    for other in others:
-        merged.current_context = merged.current_context or other.current_context
-        merged.clusters = other.clusters | merged.clusters
-        merged.contexts = other.contexts | merged.contexts
-        merged.users = other.users | merged.users
-    return merged
+def _retry_after_s(reply: httpx2.Response) -> int | None:
+    """The server asks for a wait when it is overloaded, and while it fills its caches after a start."""
+    seconds = reply.headers.get("retry-after", "")
+    is_busy = reply.status_code == 429 or reply.is_server_error
+    return min(int(seconds), LONGEST_RETRY_AFTER_S) if is_busy and seconds.isdecimal() else None
 
 
-def _kubeconfig(file: Path) -> lightkube.KubeConfig:
-    """Any of its lists may be absent or null."""
-    written = msgspec.convert(yaml.safe_load(file.read_bytes()) or {}, dict[str, Any])
-    lists = {key: written.get(key) or [] for key in ("clusters", "contexts", "users")}
-    return lightkube.KubeConfig.from_dict(written | lists, file)
-
-
-async def _check(response: httpx2.Response) -> None:
-    if not response.is_success:
-        try:
-            message = msgspec.json.decode(await response.aread(), type=_Status).message
-        except msgspec.DecodeError:
-            message = f"{response.status_code} {response.reason_phrase}"
-        raise ApiError(message, response.status_code)
+def _error_of(reply: httpx2.Response) -> ApiError:
+    try:
+        return ApiError(msgspec.json.decode(reply.content, type=_Status).message, reply.status_code)
+    except msgspec.DecodeError:
+        return ApiError(f"{reply.status_code} {reply.reason_phrase}", reply.status_code)
 
 
 @contextmanager

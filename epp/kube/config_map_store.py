@@ -30,20 +30,21 @@ class ConfigMapStore:
         self.location = f"ConfigMap {namespace}/{self._name}"
 
     async def load(self) -> Stored | None:
-        with self._as_store_error():
+        with _as_store_error():
             found = await self._api.get(CONFIG_MAPS, self._namespace, self._name)
         if found and KEY not in found.data:
-            raise StoreError(f"{self.location} has no {KEY}, so it is not the picker's. Rename or delete it.")
+            raise StoreError(f"it has no {KEY}, so it is not the picker's. Rename or delete it")
         return Stored(found.data[KEY], found.metadata.resource_version) if found else None
 
     async def save(self, content: str, replaces: str | None) -> bool:
-        with self._as_store_error():
+        with _as_store_error():
             return await self._api.swap(CONFIG_MAPS, self._namespace, self._name, {"data": {KEY: content}}, replaces)
 
-    @contextmanager
-    def _as_store_error(self) -> Iterator[None]:
-        try:
-            yield
-        except ApiError as error:
-            fix = " Let the picker's service account get, create and update it." if error.status == 403 else ""
-            raise StoreError(f"Cannot use {self.location}: {error}.{fix}") from None
+
+@contextmanager
+def _as_store_error() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        fix = ". Let the picker's service account get, create and update it" if error.status == 403 else ""
+        raise StoreError(f"{error}{fix}") from None

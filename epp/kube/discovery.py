@@ -35,11 +35,11 @@ class Discovery:
         self._namespace = config.namespace or api.default_namespace
         self._config = structs.replace(config, namespace=self._namespace)
         self._annotated = self._config  # With the last good annotation.
-        self._annotation: tuple[str | None, str] = (None, "")  # The last one read, and what is wrong with it.
+        self._annotation: str | None = None  # The last one read, good or not.
+        self._annotation_problem = ""
         self._changed = asyncio.Event()
         self._mirrors: dict[Kind[Any], Mirror[Any]] = {}
-        self._warned: set[str] = set()
-        self._warnings: set[str] = set()
+        self._warnings: set[str] = set()  # Of the last snapshot. Each is logged when it first appears.
         self._has_served = False
 
     def seconds_since_sync(self) -> float:
@@ -50,11 +50,11 @@ class Discovery:
         try:
             while True:
                 self._changed.clear()
-                self._warned, self._warnings = self._warnings, set()
+                warned, self._warnings = self._warnings, set()
                 if snapshot := self._snapshot():
                     self._has_served = True
                     yield snapshot
-                for warning in sorted(self._warnings - self._warned):
+                for warning in sorted(self._warnings - warned):
                     log.warning("%s", warning)
                 await asyncio.sleep(GATHER_CHANGES_S)
                 await self._changed.wait()
@@ -117,13 +117,7 @@ class Discovery:
         return []
 
     def _settings(self, pool: InferencePool, objectives: list[PoolRule], rewrites: list[PoolRule]) -> PoolConfig:
-        if (annotation := pool.metadata.annotations.settings) != self._annotation[0]:
-            try:
-                self._annotated, self._annotation = annotated(self._config, annotation), (annotation, "")
-            except ConfigError as cause:
-                self._annotation = annotation, f"Keeping the last good settings. {cause}"
-        if self._annotation[1]:
-            self._warnings.add(self._annotation[1])
+        self._read_annotation(pool.metadata.annotations.settings)
         if pool.spec.app_protocol is None:
             self._warnings.add(f"{STALE_CRD} {STALE_CRD_FIX}")
         return structs.replace(
@@ -132,6 +126,16 @@ class Discovery:
             objectives=self._config.objectives | {rule.metadata.name: rule.spec.priority for rule in objectives},
             model_rewrites=(*self._model_rewrites(rewrites), *self._config.model_rewrites),
         )
+
+    def _read_annotation(self, annotation: str | None) -> None:
+        if annotation != self._annotation:
+            self._annotation, self._annotation_problem = annotation, ""
+            try:
+                self._annotated = annotated(self._config, annotation)
+            except ConfigError as cause:
+                self._annotation_problem = f"Keeping the last good settings. {cause}"
+        if self._annotation_problem:
+            self._warnings.add(self._annotation_problem)
 
     def _model_rewrites(self, rewrites: list[PoolRule]) -> list[ModelRewrite]:
         rules = []

@@ -20,7 +20,7 @@ from msgspec import structs
 
 from epp.documents import ConfigError
 from epp.kube.api import Api, ApiError, Fields, Kind
-from epp.kube.objects import ENDPOINT_SLICES, SERVICE_LABEL, SERVICES, Version
+from epp.kube.objects import ENDPOINT_SLICES, SERVICE_LABEL, SERVICES, Service, Version
 from routing.schema import to_plain
 
 LEASE_DURATION_S = 8
@@ -59,7 +59,8 @@ class Election:
         # A pod's name lets its restarted container go on as leader at once.
         self._identity = os.environ.get("POD_NAME") or f"{socket.gethostname()}_{uuid.uuid4()}"
         self._pod_ip = os.environ.get("POD_IP", "")
-        self._seen: tuple[_Lease | None, float] | None = None  # The Lease, and since when it has stood unchanged.
+        self._seen: _Lease | None = None
+        self._unchanged_since_s = 0.0  # By our own clock: the holder's timestamps come from another.
         if service and not self._pod_ip:
             raise ConfigError("--leader-service needs the variable POD_IP. Set it from the field `status.podIP`.")
 
@@ -77,7 +78,8 @@ class Election:
                 problem = ""
             except ApiError as error:
                 self._seen = None  # The holder could not renew meanwhile either.
-                if problem != (problem := str(error)):
+                if str(error) != problem:
+                    problem = str(error)
                     advice = " Give the picker's service account that right." if error.status == 403 else ""
                     log.error("Leader election is stuck: %s.%s", error, advice)
             with suppress(TimeoutError):
@@ -89,8 +91,8 @@ class Election:
         asked_at_s = time.monotonic()  # A slow answer tells nothing of the time that it took.
         lease = await self._api.get(LEASES, self._namespace, self._name)
         spec = lease.spec if lease else _LeaseSpec()
-        if self._seen is None or self._seen[0] != lease:
-            self._seen = lease, time.monotonic()
+        if lease != self._seen:
+            self._seen, self._unchanged_since_s = lease, time.monotonic()
         if spec.holder_identity not in ("", self._identity):
             if self.is_leader:
                 # Proxies keep their connections to a replica that is merely not ready. Stopping moves them.
@@ -98,8 +100,7 @@ class Election:
                 self.is_leader = False
                 stopping.set()
                 return
-            # By our own clock: the holder's timestamps come from another.
-            if asked_at_s - self._seen[1] < spec.lease_duration_seconds:
+            if asked_at_s - self._unchanged_since_s < spec.lease_duration_seconds:
                 return
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         if spec.holder_identity != self._identity:
@@ -125,17 +126,27 @@ class Election:
         service = await self._api.get(SERVICES, self._namespace, name)
         if service is None:
             raise ApiError(f"there is no Service {name}, which --leader-service names")
-        labels = {SERVICE_LABEL: name, "endpointslice.kubernetes.io/managed-by": "inference-picker"}
-        owner = {"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.metadata.uid}
-        endpoint_slice = {
-            "apiVersion": ENDPOINT_SLICES.api_version,
-            "kind": "EndpointSlice",
-            "metadata": {"name": name, "labels": labels, "ownerReferences": [owner]},
-            "addressType": "IPv6" if ":" in self._pod_ip else "IPv4",
-            "endpoints": [{"addresses": [self._pod_ip], "conditions": {"ready": True}}],
-            "ports": [
-                {"name": port.name, "port": port.target_port, "appProtocol": port.app_protocol}
-                for port in service.spec.ports
-            ],
-        }
-        await self._api.apply(ENDPOINT_SLICES, self._namespace, name, endpoint_slice)
+        if service.spec.selector:
+            raise ApiError(f"the Service {name} has a selector, so standbys get traffic too. Remove it")
+        if any(isinstance(port.target_port, str) for port in service.spec.ports):
+            raise ApiError(f"an EndpointSlice takes no port names. Give each `targetPort` of Service {name} a number")
+        await self._api.apply(ENDPOINT_SLICES, self._namespace, name, _endpoint_slice(service, self._pod_ip))
+
+
+def _endpoint_slice(service: Service, ip: str) -> dict[str, object]:
+    name = service.metadata.name
+    return {
+        "apiVersion": ENDPOINT_SLICES.api_version,
+        "kind": "EndpointSlice",
+        "metadata": {
+            "name": name,
+            "labels": {SERVICE_LABEL: name, "endpointslice.kubernetes.io/managed-by": "inference-picker"},
+            "ownerReferences": [{"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.metadata.uid}],
+        },
+        "addressType": "IPv6" if ":" in ip else "IPv4",
+        "endpoints": [{"addresses": [ip], "conditions": {"ready": True}}],
+        "ports": [
+            {"name": port.name, "port": port.target_port, "protocol": port.protocol, "appProtocol": port.app_protocol}
+            for port in service.spec.ports
+        ],
+    }

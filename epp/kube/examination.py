@@ -1,11 +1,11 @@
 """What `epp doctor` looks for in a namespace. A check that cannot be made is reported, and the others go on."""
 
 import asyncio
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec import structs
@@ -13,17 +13,14 @@ from msgspec import structs
 from epp.config import PoolConfig
 from epp.documents import ConfigError
 from epp.kube import pod_checks
-from epp.kube.access import REVIEWS, TOKEN_CHECK_FIX, is_allowed
+from epp.kube.access import TOKEN_CHECK_FIX
 from epp.kube.annotation import annotated
 from epp.kube.api import Api, ApiError, Fields, Kind, label_selector
-from epp.kube.config_map_store import CONFIG_MAPS, config_map_name
-from epp.kube.discovery import OME_SERVICE_LABEL, STALE_CRD, STALE_CRD_FIX
-from epp.kube.election import LEASES, lease_name
+from epp.kube.discovery import STALE_CRD, STALE_CRD_FIX
 from epp.kube.objects import (
     ALPHA_GROUP,
     ENDPOINT_SLICES,
     OBJECTIVES,
-    OME_SERVICES,
     PODS,
     POOLS,
     REWRITES,
@@ -34,10 +31,11 @@ from epp.kube.objects import (
     PodWithSpec,
     Service,
 )
+from epp.kube.rights import FOLLOW, TO_CHECK_TOKENS, Right, checks_tokens, lacking, rights_needed
 
 PROBED_ENDPOINTS = 64
+PROBED_PICKERS = 5
 NAMES_SHOWN = 5
-_AS_ANOTHER = "Run `epp doctor` as a user who has that right."
 
 T = TypeVar("T")
 
@@ -130,9 +128,9 @@ class Examination:
             accounts = [self._account] if self._account else sorted(command_lines)
             if not accounts:
                 what = f"the rights of pool {name}'s picker, since none of its pods was found."
-                self._findings.append(Finding(what, "Give --service-account.", is_problem=False))
+                self._not_checked(what, "Give --service-account.")
             for account in accounts:
-                await self._check_rights(pool, config, account, command_lines.get(account))
+                await self._check_rights(pool, config, account, command_lines.get(account, ""))
 
     async def _check_model_servers(self, pool: InferencePool, config: PoolConfig) -> None:
         name, selector = pool.metadata.name, label_selector(pool.spec.selector.match_labels)
@@ -150,12 +148,10 @@ class Examination:
             )
         probed = endpoints[:PROBED_ENDPOINTS]
         troubles = await asyncio.gather(*(pod_checks.check_model_server(config, address) for _, address in probed))
-        self._report(
-            f"Pool {name}", {pod: trouble for (pod, _), trouble in zip(probed, troubles, strict=True) if trouble}
-        )
+        self._report(f"Pool {name}", zip((pod for pod, _ in probed), troubles, strict=True))
         if len(endpoints) > len(probed):
             what = f"{len(endpoints) - len(probed)} endpoints of pool {name}, past the first {len(probed)}."
-            self._findings.append(Finding(what, "`epp status` shows how each is scraped.", is_problem=False))
+            self._not_checked(what, "`epp status` shows how each is scraped.")
 
     async def _check_picker(self, pool: InferencePool) -> list[PodWithSpec]:
         """Follows `endpointPickerRef` to its pods, and returns them."""
@@ -169,25 +165,21 @@ class Examination:
             why = "is an ExternalName, and gateways refuse those" if service else "does not exist"
             self._problem(f"{subject} names the Service {reference.name}, which {why}.", fix)
             return []
-        pods, ports = await self._pods_behind(service), {p.port: p for p in service.spec.ports if p.protocol == "TCP"}
+        pods = await self._pods_behind(service)
+        ports = {port.port: port for port in service.spec.ports if port.protocol == "TCP"}
         number = reference.port.number if reference.port else 0
         if number not in ports:
             known = ", ".join(map(str, ports)) or "none"
             self._problem(f"{subject} names port {number}, but the TCP ports of its Service are: {known}.", fix)
-        elif not (ready := [pod for pod in pods if pod.is_serving][:NAMES_SHOWN]):
+        elif not (ready := [pod for pod in pods if pod.is_serving][:PROBED_PICKERS]):
             self._problem(
                 f"{subject} names the Service {reference.name}, which has no Ready pod behind it.",
                 "Check the Service's selector, and read the picker's log.",
             )
         else:
-            target, fix = ports[number].target_port, "Set the Service's `targetPort` to the picker's --grpc-port."
-            troubles = {
-                pod.metadata.name: await pod_checks.check_port(pod.status.ip, port, fix)
-                if (port := pod.port_number(target))
-                else (f"no port is named {target}", fix)
-                for pod in ready
-            }
-            self._report(f"Service {reference.name}", {pod: trouble for pod, trouble in troubles.items() if trouble})
+            target = ports[number].target_port
+            troubles = [(pod.metadata.name, await pod_checks.check_picker(pod, target)) for pod in ready]
+            self._report(f"Service {reference.name}", troubles)
         return pods
 
     async def _pods_behind(self, service: Service) -> list[PodWithSpec]:
@@ -197,40 +189,24 @@ class Examination:
         ips = {ip for found in slices for endpoint in found.endpoints or () for ip in endpoint.addresses}
         return [pod for ip in sorted(ips) for pod in await self._list(_WHOLE_PODS, fieldSelector=f"status.podIP={ip}")]
 
-    async def _check_rights(self, pool: InferencePool, config: PoolConfig, account: str, flags: str | None) -> None:
-        name, follow = pool.metadata.name, ("list", "watch")
-        needed: list[tuple[Kind[Any], str, tuple[str, ...]]] = [(PODS, "", follow), (POOLS, name, follow)]
+    async def _check_rights(self, pool: InferencePool, config: PoolConfig, account: str, flags: str) -> None:
+        """`flags` is empty if no pod runs as the account."""
+        name, lacked = pool.metadata.name, partial(lacking, self._api, self._namespace, account)
+        needed = rights_needed(self._namespace, pool, config, flags)
         for kind in OBJECTIVES + REWRITES:
-            try:
+            with self._checking(f"whether pool {name} has {kind}"):
                 if any(rule.applies_to(name) for rule in await self._list(kind)):
-                    needed.append((kind, "", follow))
-            except ApiError:
-                self._findings.append(Finding(f"whether pool {name} has {kind}.", _AS_ANOTHER, is_problem=False))
-        if ome_service := pool.spec.selector.match_labels.get(OME_SERVICE_LABEL):
-            needed.append((OME_SERVICES, ome_service, follow))
-        elif config.rollout:
-            needed += [(CONFIG_MAPS, "", ("create",)), (CONFIG_MAPS, config_map_name(name), ("get", "update"))]
-        if flags and re.search(r"-ha-enable-leader-election(?!=[fF0])|-leader-service", flags):
-            needed += [(LEASES, "", ("create",)), (LEASES, lease_name(self._namespace, name), ("get", "update"))]
-        checks_tokens = flags and not re.search(r"-metrics-endpoint-auth=[fF0]|-metrics-port[= ]off", flags)
-        if checks_tokens and not all([await self._may(account, "create", kind) for kind in REVIEWS]):
+                    needed.append(Right(kind, FOLLOW))
+        if flags and checks_tokens(flags) and await lacked(TO_CHECK_TOKENS):
             self._problem(
                 f"The service account {account} may not check tokens, so metrics are closed.", TOKEN_CHECK_FIX
             )
-        for kind, object_name, verbs in needed:
-            if missing := [verb for verb in verbs if not await self._may(account, verb, kind, object_name)]:
-                self._problem(
-                    f"The service account {account} may not {' or '.join(missing)} {kind}, which pool {name} needs.",
-                    f'Add to its Role: {{apiGroups: ["{kind.group}"], resources: [{kind.plural}], '
-                    f"verbs: [{', '.join(missing)}]}}",
-                )
-
-    async def _may(self, account: str, verb: str, kind: Kind[Any], name: str = "") -> bool:
-        namespace = "" if kind in REVIEWS else self._namespace
-        what = {"namespace": namespace, "verb": verb, "group": kind.group, "resource": kind.plural, "name": name}
-        groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{self._namespace}"]
-        user = f"system:serviceaccount:{self._namespace}:{account}"
-        return await is_allowed(self._api, {"user": user, "groups": groups, "resourceAttributes": what})
+        for right in await lacked(needed):
+            verbs = " or ".join(right.verbs)
+            self._problem(
+                f"The service account {account} may not {verbs} {right.kind}, which pool {name} needs.",
+                f"Add to its Role: {right.as_rule}",
+            )
 
     async def _check_model_caches(self) -> None:
         for cache in await self._list(_MODEL_CACHES):
@@ -253,21 +229,26 @@ class Examination:
     def _problem(self, what: str, fix: str) -> None:
         self._findings.append(Finding(what, fix))
 
-    def _report(self, subject: str, troubles: Mapping[str, pod_checks.Trouble]) -> None:
-        alike = defaultdict(list)
-        for pod, trouble in troubles.items():
-            alike[trouble].append(pod)
-        for (what, fix), pods in alike.items():
-            is_problem = (what, fix) != pod_checks.UNREACHABLE
-            self._findings.append(Finding(f"{subject}, pod {_some(pods)}: {what}.", fix, is_problem))
+    def _not_checked(self, what: str, fix: str) -> None:
+        self._findings.append(Finding(what, fix, is_problem=False))
+
+    def _report(self, subject: str, troubles: Iterable[tuple[str, pod_checks.Trouble | None]]) -> None:
+        """One finding for all the pods that have the same trouble."""
+        alike: defaultdict[pod_checks.Trouble, list[str]] = defaultdict(list)
+        for pod, trouble in troubles:
+            if trouble and pod not in alike[trouble]:
+                alike[trouble].append(pod)
+        for trouble, pods in alike.items():
+            report = self._not_checked if trouble == pod_checks.UNREACHABLE else self._problem
+            report(f"{subject}, pod {_some(pods)}: {trouble.what}.", trouble.fix)
 
     @contextmanager
     def _checking(self, what: str) -> Iterator[None]:
         try:
             yield
         except ApiError as error:
-            fix = _AS_ANOTHER if error.status == 403 else "Try again."
-            self._findings.append(Finding(f"{what}: {error}.", fix, is_problem=False))
+            fix = "Run `epp doctor` as a user who has that right." if error.status == 403 else "Try again."
+            self._not_checked(f"{what}: {error}.", fix)
 
 
 def _some(names: list[str]) -> str:

@@ -1,11 +1,12 @@
 """What `epp doctor` asks of pods directly. Each check gives a problem and its fix, or nothing."""
 
 import asyncio
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import httpx
 
 from epp.config import PoolConfig
+from epp.kube.objects import PodWithSpec
 from epp.scrape.engines import ScrapeError
 from epp.scrape.probe import Probe
 from epp.scrape.settings import AppProtocol
@@ -13,18 +14,30 @@ from routing.address import split_address
 
 TIMEOUT_S = 3.0
 
-Trouble = tuple[str, str]
-UNREACHABLE = (
+
+class Trouble(NamedTuple):
+    what: str
+    fix: str
+
+
+UNREACHABLE = Trouble(
     "cannot be reached from here",
     "Run `epp doctor` in the picker's pod, with kubectl exec. If it says the same there, look at NetworkPolicies.",
 )
 
 
-async def check_port(host: str, port: int, fix: str) -> Trouble | None:
+async def check_picker(pod: PodWithSpec, target_port: int | str) -> Trouble | None:
+    fix = "Set the Service's `targetPort` to the picker's --grpc-port."
+    if port := pod.port_number(target_port):
+        return await _check_port(pod.status.ip, port, fix)
+    return Trouble(f"no port is named {target_port}", fix)
+
+
+async def _check_port(host: str, port: int, fix: str) -> Trouble | None:
     try:
         _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), TIMEOUT_S)
     except ConnectionRefusedError:
-        return f"nothing listens on port {port}", fix
+        return Trouble(f"nothing listens on port {port}", fix)
     except OSError:
         return UNREACHABLE
     writer.close()
@@ -33,20 +46,20 @@ async def check_port(host: str, port: int, fix: str) -> Trouble | None:
 
 async def check_model_server(pool: PoolConfig, address: str) -> Trouble | None:
     host, port = split_address(address)
-    if trouble := await check_port(host, port, "Put the model server's own port in the pool's `targetPorts`."):
+    if trouble := await _check_port(host, port, "Put the model server's own port in the pool's `targetPorts`."):
         return trouble
     serves_tls = pool.metrics.scheme == "https" and pool.metrics.port in (None, port)
     if not serves_tls and await _speaks(address, pool.app_protocol) is False:
         for other in get_args(AppProtocol):
             if other != pool.app_protocol and await _speaks(address, other):
-                return f"speaks {other}, not {pool.app_protocol}", f"Set the pool's `appProtocol` to {other}."
-        return f"port {port} does not speak HTTP", "Check `targetPorts`. For TLS, give --config-file."
+                return Trouble(f"speaks {other}, not {pool.app_protocol}", f"Set the pool's `appProtocol` to {other}.")
+        return Trouble(f"port {port} does not speak HTTP", "Check `targetPorts`. For TLS, give --config-file.")
     if pool.metrics.enabled:
         probe = Probe(pool, host, port)
         try:
             await probe.read()
         except ScrapeError as cause:
-            return (
+            return Trouble(
                 f"metrics cannot be scraped: {str(cause).rstrip('.')}",
                 "Turn on the engine's metrics, or say where they are in the pool's `metrics` and give --config-file.",
             )

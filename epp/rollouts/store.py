@@ -5,7 +5,7 @@ from typing import Protocol
 
 
 class StoreError(Exception):
-    """The store cannot be used just now. The message names the cause and the fix."""
+    """The store cannot be used just now. The message names the cause and the fix; the caller adds the place."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
-{{/* Short enough to leave room for a suffix, with any release name. */}}
+{{/* Fit for a Service, with any release name: it starts with a letter, has no dot, and leaves room for a suffix. */}}
 {{- define "epp.name" -}}
-{{ .Release.Name | replace "." "-" | trunc 50 | trimSuffix "-" }}-epp
+{{ regexReplaceAll "^[0-9]" .Release.Name "epp-${0}" | replace "." "-" | trunc 50 | trimSuffix "-" }}-epp
 {{- end }}
 
 {{- define "epp.poolName" -}}

@@ -8,6 +8,9 @@
 {{- if and (eq .pool.mode "none") (eq .sidecar.type "none") }}
   {{- fail "With pool.mode none, no Gateway can call the picker. Set sidecar.type to envoy or agentgateway." }}
 {{- end }}
+{{- if and (eq .pool.mode "none") (eq (include "epp.poolName" $) "default") }}
+  {{- fail "The picker takes a pool of pods called `default` to have no name. Set pool.name to another." }}
+{{- end }}
 {{- if and .httpRoute.parentRefs (ne .sidecar.type "none") }}
   {{- fail "httpRoute is for a Gateway that calls the picker, and a sidecar takes that Gateway's place. Keep one." }}
 {{- end }}

@@ -20,6 +20,10 @@ rules:
   {{- with get .Values.pool.selector "ome.io/inferenceservice" }}
   - { apiGroups: [ome.io], resources: [inferenceservices], resourceNames: [{{ quote . }}], verbs: [list, watch] }
   {{- end }}
+  {{- if not .Values.pool.selector }}
+  # Only the existing pool's selector tells whether OME sets its weights.
+  - { apiGroups: [ome.io], resources: [inferenceservices], verbs: [list, watch] }
+  {{- end }}
   {{- end }}
   {{- if or .Values.allowRollouts (hasKey .Values.pool.settings "rollout") }}
   - { apiGroups: [""], resources: [configmaps], verbs: [create] }
@@ -33,6 +37,7 @@ rules:
     resourceNames: ["epp-{{ .Release.Namespace }}-{{ $pool }}.llm-d.ai"]
     verbs: [get, update]
   - { apiGroups: [""], resources: [services], resourceNames: [{{ $service }}], verbs: [get] }
+  # Unlike a POST, a server-side apply that creates is authorised by name.
   - { apiGroups: [discovery.k8s.io], resources: [endpointslices], resourceNames: [{{ $service }}], verbs: [create, patch] }
   {{- end }}
 ---

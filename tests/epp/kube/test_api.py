@@ -2,13 +2,15 @@ import asyncio
 import json
 import os
 import ssl
+import time
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 
 import pytest
 
 from epp.documents import ConfigError
 from epp.kube.access import MetricsGuard
-from epp.kube.api import ApiError
+from epp.kube.api import RETRIES, ApiError
 from epp.kube.config_map_store import ConfigMapStore
 from epp.kube.objects import PODS
 from epp.rollouts.store import StoreError
@@ -114,3 +116,51 @@ async def test_metrics_need_a_real_token_with_the_right_and_answers_are_remember
     assert answers == [200, 403, 401, 401, 401]
     namespace.delete("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", f"{namespace.name}-picker")
     assert await guard.status_for(scraper) == 200
+
+
+async def test_watches_leave_room_for_other_calls_however_many_there_are(namespace, connect):
+    namespace.pod("a", "127.0.0.1")
+    api = connect(namespace.environment())
+    async with AsyncExitStack() as watches:
+        for _ in range(101):
+            await anext(await watches.enter_async_context(aclosing(api.watch(PODS, namespace.name, "", 120))))
+        assert await api.get(PODS, namespace.name, "a")
+
+
+@pytest.fixture
+async def scripted(server, connect):
+    """A client of a server that gives the listed statuses and headers in turn, and then empty lists."""
+    script = []
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        head = script.pop(0) if script else "200 OK"
+        body = '{"metadata": {"resourceVersion": "7"}, "items": []}'
+        writer.write(f"HTTP/1.1 {head}\r\nconnection: close\r\n\r\n{body}".encode())
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as listener:
+        yield connect(server.environment(url=f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}")), script
+
+
+async def test_a_busy_server_is_asked_again_after_the_wait_that_it_names(scripted):
+    api, script = scripted
+    script += ["429 Busy\r\nretry-after: 1", "504 Timeout\r\nretry-after: 0"]
+    started_at_s = time.monotonic()
+    assert await api.list(PODS, "default") == ([], "7")
+    assert time.monotonic() - started_at_s >= 1
+    script.append("429 Busy\r\nretry-after: 0")
+    assert [event async for event in api.watch(PODS, "default", "7", 1)] == []
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [["429 Busy\r\nretry-after: 0"] * (RETRIES + 1), ["500 Broken"], ["403 Forbidden\r\nretry-after: 0"]],
+    ids=["busy for good", "no wait named", "not busy"],
+)
+async def test_other_refusals_reach_the_caller(scripted, heads):
+    api, script = scripted
+    script += heads
+    with pytest.raises(ApiError, match=heads[0][:3]):
+        await api.list(PODS, "default")
+    assert not script

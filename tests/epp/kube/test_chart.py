@@ -3,6 +3,10 @@ import base64
 import httpx
 import pytest
 
+from epp.config import PoolConfig
+from epp.kube.objects import POOLS
+from epp.kube.rights import TO_CHECK_TOKENS, lacking, rights_needed
+from routing.rollout_settings import Rollout
 from tests.support.certificates import write_pair
 from tests.support.chart import CHART, Release, helm
 from tests.support.kube import POOL_GROUP, crd
@@ -76,11 +80,34 @@ def test_replicas_all_serve_through_a_store_with_a_password_and_tls(namespace, m
 
 
 @pytest.mark.parametrize(
+    ("selector", "values"),
+    [
+        ({"app": "model"}, {"allowRollouts": True, "leaderElection": True}),
+        ({"ome.io/inferenceservice": "llama"}, {}),
+    ],
+)
+async def test_the_chart_grants_all_that_the_picker_of_an_existing_pool_needs(namespace, connect, selector, values):
+    namespace.pool(selector=selector)
+    release = Release(namespace, pool={"mode": "existing", "selector": {}}, **values)
+    api = connect(namespace.environment())
+    pool, flags = await api.get(POOLS, namespace.name, "pool"), " ".join(release.spec["containers"][0]["args"])
+    needed = rights_needed(namespace.name, pool, PoolConfig("pool", inference_pool="pool", rollout=Rollout()), flags)
+    assert await lacking(api, namespace.name, "pool-epp", needed + TO_CHECK_TOKENS) == []
+
+
+def test_any_release_name_gives_names_that_kubernetes_takes(namespace):
+    done = helm(namespace, "install", "3.1-".ljust(53, "b"), CHART, leaderElection=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
     ("values", "problem"),
     [
         ({"image": {"repository": ""}}, "Set image.repository"),
         ({"pool": {"selector": {}}}, "Set pool.selector"),
         ({"pool": {"mode": "none"}}, "Set sidecar.type"),
+        ({"pool": {"name": "My_Pool"}}, "does not match pattern"),
+        ({"pool": {"mode": "none", "name": "default"}, "sidecar": {"type": "envoy"}}, "Set pool.name"),
         ({"replicas": 2}, "Set store.url, or leaderElection"),
         ({"replica": 2}, "'replica' not allowed"),
         ({"store": {"url": "redis://:sesame@valkey"}}, "Use store.passwordSecret"),

@@ -114,10 +114,10 @@ async def test_missing_rights_for_what_the_pool_uses(server, namespace, model, e
 
 async def test_missing_rights_for_what_the_pickers_flags_ask(namespace, picker_port, examine):
     namespace.delete("v1", "Pod", "picker")
-    picker_pod(namespace, "elects", picker_port, "--ha-enable-leader-election")
-    (tokens, *leases), _ = await examine()
-    assert "may not check tokens" in tokens
-    assert ["leases.coordination.k8s.io" in problem for problem in leases] == [True, True]
+    picker_pod(namespace, "elects", picker_port, "--ha-enable-leader-election", "--leader-service", "picker")
+    problems, _ = await examine()
+    lacked = ["check tokens", "create leases", "get or update leases", "get services", "create or patch endpointslices"]
+    assert all(f"may not {what}" in problem for what, problem in zip(lacked, problems, strict=True))
 
 
 async def test_a_picker_reference_that_leads_nowhere(namespace, model, examine):

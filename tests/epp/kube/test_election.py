@@ -1,6 +1,8 @@
 import asyncio
 from contextlib import ExitStack
 
+import pytest
+
 from epp.kube import election
 from tests.support.chart import Release, is_serving, pick
 from tests.support.kube import LEAST_RIGHTS, Wire
@@ -8,8 +10,6 @@ from tests.support.observed import eventually
 from tests.support.processes import EPP, free_port, in_a_loop, running, until
 
 LEASES = [{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]
-
-
 SLICE = ("discovery.k8s.io/v1", "EndpointSlice", "pool-epp-leader")
 
 
@@ -127,3 +127,24 @@ async def test_the_leader_stays_through_an_outage_longer_than_its_lease(server, 
         await eventually(lambda: standby.is_leader)
         stop_standby.set()
     to_standby.cut()
+
+
+@pytest.mark.parametrize(
+    ("spec", "fix"),
+    [
+        ({"selector": {"app": "picker"}, "ports": [{"port": 9002}]}, "has a selector"),
+        ({"ports": [{"port": 9002, "targetPort": "grpc"}]}, "`targetPort` of Service picker a number"),
+    ],
+)
+async def test_a_service_that_cannot_lead_to_the_leader_alone_is_named(
+    namespace, connect, monkeypatch, caplog, spec, fix
+):
+    monkeypatch.setenv("POD_IP", "192.0.2.1")  # Only ever written down.
+    namespace.apply("v1", "Service", "picker", spec=spec)
+    leader = election.Election(connect(namespace.environment()), namespace.name, "pool", "picker")
+    synced, stopping = asyncio.Event(), asyncio.Event()
+    synced.set()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(leader.run(synced, stopping))
+        await eventually(lambda: fix in caplog.text)
+        stopping.set()
