@@ -3,28 +3,50 @@
 from pathlib import Path
 
 import msgspec
-from cyclopts import App
 from matplotlib import style
 from matplotlib.figure import Figure
 
+from epp.documents import ConfigError, read_file
+from loadtest.options import run_module
 from loadtest.report.model import Report
+from loadtest.report.page import with_gaps
+
+_PLOTS = {"goodput": "Goodput, requests/s", "p99_ttft_s": "p99 time to first token, s"}
+# Text stays text in the SVG, and a `$` in a policy's name starts no formula.
+_STYLE = {"svg.fonttype": "none", "text.parse_math": False}
 
 
 def main(report_file: Path, out: Path) -> None:
-    """Plot goodput beside the tail that it costs."""
-    report = msgspec.json.decode(report_file.read_bytes(), type=Report)
-    plots = {"goodput": "Goodput, requests/s", "p99_ttft_s": "p99 time to first token, s"}
-    with style.context(["seaborn-v0_8-whitegrid", "tableau-colorblind10", {"svg.fonttype": "none"}]):
-        figure = Figure((9.5, 3.2), layout="constrained")
-        for axes, (field, title) in zip(figure.subplots(1, 2), plots.items(), strict=True):
-            for name in report.names:
-                rows = [row for row in report.rows if row.name == name]
-                values = [row.mean(field) or 0 for row in rows]
-                axes.plot([row.load for row in rows], values, "o-", markersize=4, label=name)
-            axes.set(title=f"{title} ({report.origin})", xlabel=f"Load, {report.load_unit}", ylim=(0, None))
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
-        figure.savefig(out, metadata={"Date": None})
+    """Plot goodput beside the tail that it costs.
+
+    Parameters
+    ----------
+    report_file
+        What --json wrote.
+    out
+        The SVG file to write.
+    """
+    try:
+        report = msgspec.json.decode(read_file(report_file), type=Report)
+    except msgspec.DecodeError as cause:
+        raise ConfigError(f"{report_file}: not a report that --json wrote: {cause}.") from None
+    with style.context(["seaborn-v0_8-whitegrid", "tableau-colorblind10", _STYLE]):
+        try:
+            draw(report).savefig(out, format="svg", metadata={"Date": None})
+        except OSError as cause:
+            raise ConfigError(f"{out}: {cause.strerror}.") from None
+
+
+def draw(report: Report) -> Figure:
+    figure = Figure((9.5, 3.2), layout="constrained")
+    for axes, (field, title) in zip(figure.subplots(1, 2), _PLOTS.items(), strict=True):
+        for name in report.names:
+            rows = report.rows_of(name)
+            axes.plot([row.load for row in rows], with_gaps([row.mean(field) for row in rows]), "o-", markersize=4)
+        axes.set(title=f"{title} ({report.origin})", xlabel=f"Load, {report.load_unit}", ylim=(0, None))
+    figure.legend(figure.axes[0].lines, report.names, loc="outside right center")
+    return figure
 
 
 if __name__ == "__main__":
-    App(default_command=main)()
+    run_module("loadtest.auto_plot", main)

@@ -21,6 +21,8 @@ from routing.schema import Duration, Quantity
 from routing.settings import PoolSettings, Queue, Saturation
 
 _NEVER_SCRAPED = Load(0, 0)
+_GO_EPP_SCRAPE_S = 0.05
+_MIN_MATCH = 0.3  # Of both versions of `cache_aware`.
 
 
 class _Formula(Policy):
@@ -103,6 +105,7 @@ class Dynamo(_Formula):
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
+        # For each endpoint: its leases when last counted, their blocks, and those blocks' bytes.
         self._active: dict[Endpoint, tuple[list[Lease], set[int], int]] = {}
 
     def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
@@ -126,7 +129,6 @@ def _bytes_beyond(blocks: set[int], ticket: Ticket) -> int:
 class Smg(_Formula):
     """`cache_aware` of version 1.13: follow the deepest match over 30%, unless its holder is overloaded."""
 
-    MIN_MATCH = 0.3
     REQUEST_S = 1024 / 2000  # Over HTTP each request counts as 1,024 tokens, at 2,000 a second.
 
     def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
@@ -134,7 +136,7 @@ class Smg(_Formula):
         matches = {endpoint: self.match(ticket, endpoint) for endpoint in usable}
         deepest, mean = max(matches.values()), fmean(len(endpoint.leases) for endpoint in candidates)
         most = max(1.5 * mean, mean + min(64, max(4, 2 * math.sqrt(mean))))
-        holders = [e for e in usable if matches[e] == deepest > self.MIN_MATCH and len(e.leases) <= most]
+        holders = [e for e in usable if matches[e] == deepest > _MIN_MATCH and len(e.leases) <= most]
         kept = set(holders or usable)
         return [self._least_load(e) if e in kept else math.inf for e in candidates]
 
@@ -155,12 +157,9 @@ class ClassicCacheAware(_Formula):
         counts = [len(endpoint.leases) for endpoint in candidates]
         matches = [self.match(ticket, endpoint) for endpoint in candidates]
         deepest = max(matches)
-        if deepest <= Smg.MIN_MATCH or max(counts) > max(min(counts) + 64, 1.5 * min(counts)):
+        if deepest <= _MIN_MATCH or max(counts) > max(min(counts) + 64, 1.5 * min(counts)):
             return [float(n) for n in counts]
         return [n if match == deepest else math.inf for n, match in zip(counts, matches, strict=True)]
-
-
-_GO_EPP_SCRAPE_S = 0.05
 
 
 def flow_control(cap: int) -> Strategy:

@@ -46,11 +46,11 @@ async def _run(traffic: bool, flags: Flags) -> None:
     async def show(gateway: Gateway) -> None:
         print(_introduction(gateway), flush=True)
         async with asyncio.TaskGroup() as tasks:
-            narrator = Narrator()
+            narrator = _Narrator()
             gateway.picker.router.observers.append(narrator)
             tasks.create_task(narrator.run())
             if traffic:
-                tasks.create_task(send_traffic(gateway))
+                tasks.create_task(_send_traffic(gateway))
 
     async with AsyncExitStack() as running:
         servers = [await running.enter_async_context(ModelServer().running()) for _ in range(SERVERS)]
@@ -74,7 +74,7 @@ Each request gets a line below, and `epp explain{flag} ID` says more. Ctrl-C sto
 """
 
 
-class Narrator(Observer):
+class _Narrator(Observer):
     def __init__(self) -> None:
         self._ended: asyncio.Queue[Decision] = asyncio.Queue(LINES_PER_S)
 
@@ -96,15 +96,14 @@ def _line(decision: Decision) -> str:
     return printable(f"{decision.id} -> {decision.endpoint and decision.endpoint.name}: {why}{first_token}")
 
 
-async def send_traffic(gateway: Gateway) -> None:
+async def _send_traffic(gateway: Gateway) -> None:
     """Each user asks several questions about a document of its own, then takes another."""
 
     async def converse(client: httpx.AsyncClient, user: int) -> None:
         rng = random.Random(user)
+        instructions = Transcript().then("instructions", 100, "system")
         for document in count():
-            transcript = (
-                Transcript().then("instructions", 100, "system").then((user, document), rng.randint(2000, 8000))
-            )
+            transcript = instructions.then((user, document), rng.randint(2000, 8000))
             for turn in range(TURNS):
                 await asyncio.sleep(rng.uniform(0, 3))
                 if gateway.picker.stopping.is_set():

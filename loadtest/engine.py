@@ -81,7 +81,7 @@ class Progress:
 
 
 class Engine:
-    def __init__(self, profile: Profile, block_tokens: int = 16) -> None:
+    def __init__(self, profile: Profile, block_tokens: int) -> None:
         self.profile = profile
         self.slowdown = 1.0
         self.waiting: deque[Job] = deque()

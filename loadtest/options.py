@@ -1,13 +1,15 @@
-"""The command-line options that `epp simulate` and `epp load` share."""
+"""What the load-testing commands share on the command line."""
 
 import math
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter, validators
 
 from epp.documents import ConfigError, read_document, read_file
 from loadtest.engine import PROFILES, Profile
@@ -24,6 +26,7 @@ def _above_zero(_kind: Any, given: Any) -> None:
 
 
 ABOVE_ZERO = Parameter(validator=_above_zero)
+FROM_ZERO = Parameter(validator=validators.Number(gte=0))
 SEVERAL = Parameter(consume_multiple=True)
 
 
@@ -38,7 +41,7 @@ class Traffic:
     """Give several to average over them."""
     duration: Annotated[float | None, ABOVE_ZERO] = None
     """Seconds after which nothing more is sent."""
-    warm_up: float | None = None
+    warm_up: Annotated[float | None, FROM_ZERO] = None
     """Seconds at the start that are not scored."""
     max_prompt_tokens: Annotated[int | None, ABOVE_ZERO] = None
     """Cut longer prompts, for servers with a small context window."""
@@ -55,8 +58,8 @@ class Traffic:
 
     def build(self, load: float, seed: int) -> Workload:
         workload = self.source.workload(load, seed, self.duration).limited(scored_from_s=self.warm_up)
-        if not 0 <= workload.scored_from_s < workload.until_s:
-            raise ConfigError(f"--warm-up must be from 0 to less than the run's {workload.until_s:g} s.")
+        if not workload.scored_from_s < workload.until_s:
+            raise ConfigError(f"--warm-up must be shorter than the run's {workload.until_s:g} s.")
         return workload.clipped(self.max_prompt_tokens, self.max_output_tokens)
 
 
@@ -72,3 +75,11 @@ def read_profile(name_or_path: str) -> Profile:
 def require_extra(module: str, needed_by: str) -> None:
     if find_spec(module) is None:
         raise ConfigError(f"{needed_by} needs {module}. In the checkout, run: pip install '.[loadtest]'")
+
+
+def run_module(name: str, command: Callable[..., None]) -> None:
+    """For `python -m NAME`. As under `epp`, bad input gives one line and no traceback."""
+    try:
+        App(f"python -m {name}", default_command=command, default_parameter=Parameter(negative_iterable=()))()
+    except ConfigError as error:
+        sys.exit(f"{name}: {error}")

@@ -1,9 +1,13 @@
 """Child processes that end with the block that started them."""
 
+import multiprocessing
+import os
 import signal
 import socket
 import subprocess
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,3 +39,26 @@ def child(command: Sequence[object], **options: Any) -> Iterator["subprocess.Pop
                 process.wait(STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 process.kill()
+
+
+@contextmanager
+def worker_pool() -> Iterator[Executor]:
+    """A process for each core. Leaving drops the work that has not begun."""
+    workers = ProcessPoolExecutor(initializer=_end_with_parent)
+    try:
+        yield workers
+    finally:
+        workers.shutdown(cancel_futures=True)
+
+
+def _end_with_parent() -> None:
+    """Left to itself, a worker prints a traceback on Ctrl-C, and waits for ever once its parent is killed."""
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()

@@ -68,7 +68,7 @@ class Score(msgspec.Struct, frozen=True):
     side_fractions: dict[str, float]
 
 
-def scored_window(workload: Workload, records: Sequence[Record]) -> tuple[float, float]:
+def _scored_window(workload: Workload, records: Sequence[Record]) -> tuple[float, float]:
     """Once a user of a closed loop has finished, the load is no longer what was asked for."""
     ends: dict[int, list[float]] = {}
     for record in records:
@@ -85,7 +85,7 @@ def scored_window(workload: Workload, records: Sequence[Record]) -> tuple[float,
 
 def score(workload: Workload, records: Sequence[Record], cold_prefill_s: Callable[[int], float]) -> Score:
     """`records` has every request that was sent, answered or not."""
-    from_s, until_s = scored_window(workload, records)
+    from_s, until_s = _scored_window(workload, records)
     seconds = (until_s - from_s) or math.inf
     sent = [record for record in records if from_s <= record.sent_s <= until_s]
     served = [record for record in sent if record.succeeded]

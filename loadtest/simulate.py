@@ -1,7 +1,7 @@
 """`epp simulate`: policies and configuration files side by side, on a virtual clock."""
 
 import re
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -20,14 +20,15 @@ from epp.loading import SOURCE_KEYS, Given, current, load_config
 from loadtest import simulator
 from loadtest.baselines import BASELINES, FLOW_CONTROL
 from loadtest.options import ABOVE_ZERO, DEFAULT_ENGINE, SEVERAL, Traffic, read_profile
-from loadtest.report.model import Report, Run
+from loadtest.processes import worker_pool
+from loadtest.report.model import Run
 from loadtest.report.output import Output
 from loadtest.scoring import CAPACITY_GOOD_FRACTION
 from loadtest.simulator import Change, Scenario, Strategy
 from routing.schema import Duration
 
 _NAMED = {"auto": Strategy(), **BASELINES}
-_SEARCH_STEPS = 8
+_SEARCH_ROUNDS = 8
 _SEARCH_PRECISION = 0.1
 
 
@@ -99,18 +100,14 @@ def simulate(
     find_capacity
         Search for the highest load at which 90% of requests are good.
     """
-    output.check()
     scenario = fleet.scenario(traffic.source.endpoints)
     names = [name for given in policy for name in ([*_NAMED, "flow-control"] if given == "all" else [given])]
     entrants = [entrant_of(name, scenario, pool) for name in dict.fromkeys(names)]
-    runs: list[Run] = []
-    trials = [(entrant, load) for load in traffic.loads for entrant in entrants]
-    with ProcessPoolExecutor() as executor:
-        for _ in range(_SEARCH_STEPS if find_capacity else 1):
-            runs += _run_all(executor, traffic, trials)
+    with output.reporting(traffic.source, fleet.describe(scenario.endpoints)) as runs, worker_pool() as workers:
+        runs += _run_all(workers, traffic, [(entrant, load) for load in traffic.loads for entrant in entrants])
+        for _ in range(_SEARCH_ROUNDS - 1 if find_capacity else 0):
             loads = [(entrant, _next_load(entrant.name, runs, traffic.source.unit == "users")) for entrant in entrants]
-            trials = [(entrant, load) for entrant, load in loads if load]
-    output.deliver(Report.of(traffic.source, fleet.describe(scenario.endpoints), runs))
+            runs += _run_all(workers, traffic, [(entrant, load) for entrant, load in loads if load])
 
 
 def entrant_of(name: str, scenario: Scenario, pool_name: str | None = None) -> Entrant:
@@ -134,26 +131,22 @@ def run_once(traffic: Traffic, name: str, scenario: Scenario, strategy: Strategy
     return Run.of(name, "simulated", load, seed, workload, records, scenario.profile)
 
 
-def _run_all(executor: Executor, traffic: Traffic, trials: list[tuple[Entrant, float]]) -> list[Run]:
+def _run_all(workers: Executor, traffic: Traffic, trials: list[tuple[Entrant, float]]) -> list[Run]:
     def start(entrant: Entrant, strategy: Strategy, load: float) -> list[Future[Run]]:
         once = partial(run_once, traffic, entrant.name, entrant.scenario, strategy, load)
-        return [executor.submit(once, seed) for seed in traffic.seed]
+        return [workers.submit(once, seed) for seed in traffic.seed]
 
     started = [
         {variant: start(entrant, strategy, load) for variant, strategy in entrant.variants.items()}
         for entrant, load in trials
     ]
     runs = []
-    try:
-        with Console(stderr=True).status("") as status:
-            for number, variants in enumerate(started, 1):
-                status.update(f"Simulating {number} of {len(started)}")
-                ended = {variant: [future.result() for future in futures] for variant, futures in variants.items()}
-                _, best = max((fmean(run.score.goodput for run in ended[variant]), variant) for variant in ended)
-                runs += [structs.replace(run, variant=best if len(ended) > 1 else None) for run in ended[best]]
-    except BaseException:
-        executor.shutdown(cancel_futures=True)
-        raise
+    with Console(stderr=True).status("") as status:
+        for number, variants in enumerate(started, 1):
+            status.update(f"Simulating {number} of {len(started)}")
+            ended = {variant: [future.result() for future in futures] for variant, futures in variants.items()}
+            _, best = max((fmean(run.score.goodput for run in ended[variant]), variant) for variant in ended)
+            runs += [structs.replace(run, variant=best if len(ended) > 1 else None) for run in ended[best]]
     return runs
 
 

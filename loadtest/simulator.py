@@ -14,7 +14,7 @@ from typing import Literal
 
 from loadtest.engine import Engine, Job, Profile
 from loadtest.scoring import Record
-from loadtest.workloads import Turn, Workload
+from loadtest.workloads import STATED_MAX_TOKENS, Turn, Workload
 from routing.algorithms import PolicyFactory
 from routing.endpoint import EndpointSpec, Load
 from routing.health import Verdict
@@ -27,7 +27,7 @@ from routing.settings import PoolSettings
 
 ENGINE_BLOCK_TOKENS = 64
 SCRAPE_DELAY_S = 0.02
-MAX_OUTPUT_TOKENS = 32_768  # What every request asks for, so that its true length stays unknown.
+ATTEMPTS = 3  # The picker's choice, and the two fallbacks of `epp gateway`.
 
 
 @dataclass(frozen=True)
@@ -265,7 +265,7 @@ class _Simulation:
             prompt=prompt,
             body_bytes=prompt.size_bytes,
             streamed=self.scenario.streamed,
-            max_output_tokens=MAX_OUTPUT_TOKENS,
+            max_output_tokens=STATED_MAX_TOKENS,
             session=turn.session if self.scenario.session_ids else None,
         )
         self._rng.choice(self._routers).submit(request, partial(self._decided, call))
@@ -280,7 +280,7 @@ class _Simulation:
 
     def _forward(self, call: _Call, lease: Lease) -> None:
         """The proxy walks the picker's list until an endpoint takes the connection."""
-        servers = (self._servers[endpoint.address] for endpoint in lease.choice.ranked[:3])
+        servers = (self._servers[endpoint.address] for endpoint in lease.choice.ranked[:ATTEMPTS])
         server = next((server for server in servers if server.alive), None)
         if server is None:
             lease.answered(Verdict.FAILED)
@@ -289,10 +289,9 @@ class _Simulation:
         lease.served_by(server.spec.address)
         call.record.endpoint, call.record.side = server.spec.address, lease.ticket.side
         transcript = call.turn.transcript
+        job = Job(transcript.block_hashes(ENGINE_BLOCK_TOKENS), transcript.tokens, call.turn.output_tokens, call)
         try:
-            server.accept(
-                Job(transcript.block_hashes(ENGINE_BLOCK_TOKENS), transcript.tokens, call.turn.output_tokens, call)
-            )
+            server.accept(job)
         except ValueError:
             self.end(call, Outcome(400, complete=True), "too long for the engine")
 

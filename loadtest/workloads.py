@@ -23,6 +23,7 @@ MAX_THINK_S = 30
 MAX_CONTEXT_TOKENS = 131_072
 OPEN_LOOP_S = 300
 MAX_REQUESTS = 2_000_000
+STATED_MAX_TOKENS = 32_768  # What a request asks for where its reply's true length is to stay unknown.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,16 +95,18 @@ def closed_loop(
     seconds: float | None,
 ) -> Workload:
     """Each user holds one conversation after another. User number n has the same ones at every load."""
+    if users % 1:
+        raise ConfigError(f"--load {users:g}: this workload's load is a whole number of users.")
     _check_size(users * turns)
     ramp_s = min(ramp_s, (seconds or math.inf) / 2)
 
     def user(number: int) -> User:
         own = Random(rng.getrandbits(64))
-        start_s = (number + own.random()) * ramp_s / math.ceil(users)
+        start_s = (number + own.random()) * ramp_s / users
         played = (turn for _ in count() for turn in conversation(f"{own.getrandbits(64):016x}", own))
         return User(start_s, list(islice(played, turns)))
 
-    return Workload([user(number) for number in range(math.ceil(users))], closed_loop=True, scored_from_s=ramp_s)
+    return Workload([user(number) for number in range(int(users))], closed_loop=True, scored_from_s=ramp_s)
 
 
 def open_loop(arrivals: list[tuple[float, Turn]], until_s: float) -> Workload:

@@ -1,11 +1,12 @@
+"""`python -m loadtest.fuzz`."""
+
 import logging
 import random
 import time
 import traceback
 
-import cyclopts
-
 from loadtest.fuzz.targets import TARGETS, run_case
+from loadtest.options import run_module
 
 
 def fuzz(*targets: str, seconds: float = 10, seed: int | None = None) -> None:
@@ -45,4 +46,4 @@ def _run(target: str, first_seed: int, seconds: float) -> bool:
 
 
 if __name__ == "__main__":
-    cyclopts.App(name="python -m loadtest.fuzz", default_command=fuzz)()
+    run_module("loadtest.fuzz", fuzz)

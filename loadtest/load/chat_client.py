@@ -10,10 +10,8 @@ import urllib3
 from epp.documents import ConfigError
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.scoring import Record
-from loadtest.workloads import Turn
+from loadtest.workloads import STATED_MAX_TOKENS, Turn
 
-# With --hide-lengths every request states this limit, or a multiple of it where the reply is longer.
-STATED_MAX_TOKENS = 32_768
 _MAX_EVENT_BYTES = 2**20
 
 
@@ -50,7 +48,7 @@ _read_chunk = msgspec.json.Decoder(_Chunk).decode
 
 def chat_body(turn: Turn, model: str, salt: int, hide_length: bool) -> bytes:
     length: dict[str, Any] = {"max_tokens": turn.output_tokens, "ignore_eos": True}
-    if hide_length:
+    if hide_length:  # A reply that is longer still states a multiple.
         stated = (turn.output_tokens // STATED_MAX_TOKENS + 1) * STATED_MAX_TOKENS
         length = {"max_tokens": stated, "min_tokens": turn.output_tokens}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}

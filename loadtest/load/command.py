@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext, suppress
 from itertools import product
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -12,10 +13,7 @@ from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.load.runner import Swarm, measure, worker_command
 from loadtest.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra
 from loadtest.processes import exit_on_sigterm
-from loadtest.report.model import Report, Run
 from loadtest.report.output import Output
-
-INTERRUPTED = 130
 
 
 def load(
@@ -56,7 +54,6 @@ def load(
     if join:
         os.execv(sys.executable, worker_command(join))
     _check_target(url)
-    output.check()
     profile, loads = read_profile(engine), traffic.loads
     traffic.build(loads[-1], traffic.seed[0])  # Whatever is wrong with it shows before anything is sent.
     if (swarm.web or swarm.remote_workers) and len(loads) * len(traffic.seed) > 1:
@@ -64,20 +61,15 @@ def load(
     if swarm.web:
         print(f"Locust's page: http://{LOOPBACK}:{swarm.web}", file=sys.stderr)
     asked = Plan(model=model, session_ids=session_ids, hide_lengths=hide_lengths, request_timeout=request_timeout)
-    runs: list[Run] = []
-    status = 0
     exit_on_sigterm()
-    try:
+    with (
+        output.reporting(traffic.source, f"{url}, judged by the prefill time of {engine}") as runs,
+        suppress(KeyboardInterrupt) if swarm.web else nullcontext(),  # With the page, Ctrl-C is the usual end.
+    ):
         for amount, seed in product(loads, traffic.seed):
-            runs.extend(measure(None, url, asked.of(traffic, amount, seed), profile, traffic.warm_up, swarm))
-    except KeyboardInterrupt:
-        status = 0 if swarm.web else INTERRUPTED
-    finally:
-        if runs:  # A later run that fails does not lose the earlier ones.
-            output.deliver(Report.of(traffic.source, f"{url}, judged by the prefill time of {engine}", runs))
-    if not status and not any(run.ttft_percentiles_s for run in runs):
+            runs.extend(measure(url, asked.playing(traffic, amount, seed), profile, traffic.warm_up, swarm))
+    if not any(run.ttft_percentiles_s for run in runs):
         raise ConfigError("no request in the scored window was answered.")
-    sys.exit(status)
 
 
 def _check_target(url: str) -> None:

@@ -28,7 +28,7 @@ class Plan(msgspec.Struct, kw_only=True):
         if not all(0 <= number < math.inf for number in (self.load, self.duration, self.request_timeout)):
             raise ValueError("the load and the times must be numbers from 0 up")
 
-    def of(self, traffic: Traffic, load: float, seed: int) -> "Plan":
+    def playing(self, traffic: Traffic, load: float, seed: int) -> "Plan":
         return msgspec.structs.replace(
             self,
             workload=traffic.workload,

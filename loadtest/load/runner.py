@@ -22,6 +22,7 @@ from epp.logs import printable
 from epp.options import LOOPBACK
 from loadtest.engine import Profile
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Event, Plan, Started
+from loadtest.options import FROM_ZERO
 from loadtest.processes import STOP_TIMEOUT_S, child, free_port
 from loadtest.report.model import Run
 from loadtest.scoring import quantile
@@ -31,15 +32,14 @@ LOCUST = [sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("lo
 MAX_LATE_S = 0.1
 # By how an error starts. A run that opens with one of these would only repeat it.
 _SET_UP_ERRORS = {"HTTP 401": f"Put a key in ${API_KEY_VARIABLE}.", "HTTP 404": "Check the URL and --model."}
-_COUNT = Parameter(validator=validators.Number(gte=0))
 
 
 @Parameter(name="*", group="Locust")
 @dataclass(frozen=True, kw_only=True)
 class Swarm:
-    workers: Annotated[int, _COUNT] = 0
+    workers: Annotated[int, FROM_ZERO] = 0
     """Worker processes to start on this machine. With none, one process does it all."""
-    remote_workers: Annotated[int, _COUNT] = 0
+    remote_workers: Annotated[int, FROM_ZERO] = 0
     """Wait for this many more, each started with --join."""
     listen: str | None = None
     """HOST:PORT at which remote workers join. Locust asks them for no password: use a private network."""
@@ -73,27 +73,21 @@ def worker_command(master_address: str) -> list[str]:
     return [*LOCUST, "--worker", f"--master-host={host}", f"--master-port={port}"]
 
 
-def measure(
-    name: str | None,
-    url: str,
-    plan: Plan,
-    profile: Profile,
-    warm_up_s: float | None,
-    swarm: Swarm = Swarm(),
-) -> Iterator[Run]:
+def measure(url: str, plan: Plan, profile: Profile, warm_up_s: float | None, swarm: Swarm = Swarm()) -> Iterator[Run]:
     """One run, or with the web page as many as are started there. Ctrl-C yields what there is, and is raised again."""
     tally = None
     with _locust(swarm.commands(url, plan)) as events, Console(stderr=True).status("Starting Locust") as status:
         try:
             for event in events:
                 if isinstance(event, Started):
-                    tally = _Tally(name or urlsplit(event.url).netloc, event.plan, profile, warm_up_s)
+                    tally = _Tally(event, profile, warm_up_s)
                     status.update("Running")
                 elif isinstance(event, Ended):
                     if event.problem:
                         raise ConfigError(event.problem)
                     ended, tally = tally, None
-                    yield from [ended.run(event)] if ended else []
+                    if ended:
+                        yield ended.run(event)
                     if not swarm.web:
                         return
                     status.update("Ended. Start another run on the page, or press Ctrl-C for the report")
@@ -131,9 +125,9 @@ def _locust(commands: list[list[str]]) -> Iterator[Iterator[Event]]:
 
 
 class _Tally:
-    def __init__(self, name: str, plan: Plan, profile: Profile, warm_up_s: float | None) -> None:
-        self._name = name
-        self._plan = plan
+    def __init__(self, started: Started, profile: Profile, warm_up_s: float | None) -> None:
+        self._name = urlsplit(started.url).netloc
+        self._plan = started.plan
         self._profile = profile
         self._warm_up_s = warm_up_s
         self._started_at = time.monotonic()
@@ -148,10 +142,10 @@ class _Tally:
         self._failed += not answer.record.succeeded
 
     def progress(self) -> str:
-        elapsed = f"{time.monotonic() - self._started_at:.0f}" + (
-            f" of {self._plan.duration:g}" * bool(self._plan.duration)
-        )
-        return f"{elapsed} s: {len(self._answers)} requests ended, {self._good} good, {self._failed} failed"
+        elapsed_s = time.monotonic() - self._started_at
+        of_duration = f" of {self._plan.duration:g}" if self._plan.duration else ""
+        counts = f"{len(self._answers)} requests ended, {self._good} good, {self._failed} failed"
+        return f"{elapsed_s:.0f}{of_duration} s: {counts}"
 
     def run(self, ended: Ended) -> Run:
         plan, traffic = self._plan, self._plan.traffic()

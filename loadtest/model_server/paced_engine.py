@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator
 
 from loadtest.engine import Engine, Job, Profile
 
+BLOCK_TOKENS = 16  # vLLM's default.
+
 
 class PacedEngine(Engine):
-    def __init__(self, profile: Profile, block_tokens: int, speed: float, flush_s: float) -> None:
-        super().__init__(profile, block_tokens)
-        self.block_tokens = block_tokens
+    def __init__(self, profile: Profile, speed: float, flush_s: float) -> None:
+        super().__init__(profile, BLOCK_TOKENS)
         self.started_at = time.time()
         self._speed = speed
         self._flush_s = flush_s
@@ -57,8 +58,8 @@ class PacedEngine(Engine):
             "generation_tokens_total": self.generation_tokens_total,
         }
         escaped = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        blocks = self.profile.kv_cache_tokens // self.block_tokens
-        cache = f'block_size="{self.block_tokens}",enable_prefix_caching="True",engine="0",num_gpu_blocks="{blocks}"'
+        blocks = self.profile.kv_cache_tokens // BLOCK_TOKENS
+        cache = f'block_size="{BLOCK_TOKENS}",enable_prefix_caching="True",engine="0",num_gpu_blocks="{blocks}"'
         samples = [
             ("process_start_time_seconds", "", self.started_at),
             *((f"vllm:{name}", f'{{engine="0",model_name="{escaped}"}}', value) for name, value in series.items()),

@@ -5,6 +5,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from loadtest.model_server.paced_engine import BLOCK_TOKENS
 from loadtest.prompts import BYTES_PER_TOKEN
 
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
@@ -19,8 +20,8 @@ def token_ids(text: bytes) -> list[int]:
     return memoryview(text).cast("I").tolist()
 
 
-def block_hashes(text: bytes, salt: str, block_tokens: int) -> list[int]:
-    size, digest = block_tokens * BYTES_PER_TOKEN, xxh3_64_intdigest(salt.encode())
+def block_hashes(text: bytes, salt: str) -> list[int]:
+    size, digest = BLOCK_TOKENS * BYTES_PER_TOKEN, xxh3_64_intdigest(salt.encode())
     return [digest := xxh3_64_intdigest(text[at : at + size], digest) for at in range(0, len(text) - size + 1, size)]
 
 

@@ -4,7 +4,7 @@ import asyncio
 import random
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -68,7 +68,6 @@ class ModelServer:
         adapters: Sequence[str] = (),
         profile: Profile | None = None,
         speed: float = 1,
-        block_tokens: int = 16,
         flush_s: float = 0,
         host: str = LOOPBACK,
         port: int = 0,
@@ -84,7 +83,7 @@ class ModelServer:
         self.fault_share = 1.0
         self.received: deque[Received] = deque(maxlen=record)  # All but health checks, scrapes and model lists.
         self.open_requests = 0
-        self._new_engine = partial(PacedEngine, profile or Profile(), block_tokens, speed, flush_s)
+        self._new_engine = partial(PacedEngine, profile or Profile(), speed, flush_s)
         self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._rng = random.Random(0)
@@ -190,21 +189,15 @@ class ModelServer:
             await _unless_client_leaves(request, asyncio.create_task(self._fault_changed.wait()))
         body = _parse(content)
         job, reply = self._submit(_REPLIES[request.scope["path"]], body)
-        response = await self._respond(request, job, reply, fault, streamed=bool(body.get("stream")))
-        response.headers["x-served-by"] = self.address
-        return response
-
-    async def _respond(
-        self, request: Request, job: Job, reply: replies.Reply, fault: Fault | None, streamed: bool
-    ) -> Response:
-        if streamed:
-            return _Stream(self._stream(job, reply, fault), self.engine, job)
+        headers = {"x-served-by": self.address}
+        if body.get("stream"):
+            return _Stream(self._stream(job, reply, fault), headers, partial(self.engine.abort, job))
         try:
             await _unless_client_leaves(request, asyncio.create_task(self._finish(job)))
         finally:
             self.engine.abort(job)
         reply.cached_tokens = job.cached_tokens
-        return _json(reply.whole())
+        return _json(reply.whole(), headers=headers)
 
     def _submit(self, shape: type[replies.Reply], body: dict[str, Any]) -> tuple[Job, replies.Reply]:
         model = body.get("model") or self.models[0]
@@ -213,7 +206,7 @@ class ModelServer:
         earlier = body.get("previous_response_id")
         text = (self._recall(str(earlier))[0] if earlier else b"") + prompt_text(body)
         limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-        blocks = block_hashes(text, f"{model} {body.get('cache_salt')}", self.engine.block_tokens)
+        blocks = block_hashes(text, f"{model} {body.get('cache_salt')}")
         try:
             # No router reads `min_tokens`, so it can say what only the model should know: where the reply ends.
             wanted = 1 if shape is replies.Embedding else int(body.get("min_tokens") or limit or DEFAULT_OUTPUT_TOKENS)
@@ -257,17 +250,17 @@ class ModelServer:
 
 
 class _Stream(StreamingResponse):
-    """However it ends, its job leaves the engine."""
+    """Calls `ended` however it ends."""
 
-    def __init__(self, chunks: AsyncIterator[bytes], engine: PacedEngine, job: Job) -> None:
-        super().__init__(chunks, media_type="text/event-stream")
-        self._engine, self._job = engine, job
+    def __init__(self, chunks: AsyncIterator[bytes], headers: dict[str, str], ended: Callable[[], None]) -> None:
+        super().__init__(chunks, headers=headers, media_type="text/event-stream")
+        self._ended = ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            self._engine.abort(self._job)
+            self._ended()
 
 
 async def _unless_client_leaves(request: Request, work: asyncio.Task[Any]) -> None:
@@ -288,8 +281,8 @@ def _parse(content: bytes) -> dict[str, Any]:
         raise _RefusedError(400, str(cause)) from None
 
 
-def _json(payload: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(payload), status, media_type="application/json")
+def _json(payload: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(payload), status, headers, media_type="application/json")
 
 
 async def _error_response(_: Request, refusal: Exception) -> Response:

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from loadtest.engine import Profile
-from loadtest.scoring import Record, Score, cache_hit_fraction, capacity, quantile, score, scored_window
+from loadtest.scoring import Record, Score, cache_hit_fraction, capacity, quantile, score
 from loadtest.workloads import Source, Workload
 
 Origin = Literal["simulated", "measured"]
@@ -45,7 +45,8 @@ class Run(msgspec.Struct):
         records: Sequence[Record],
         profile: Profile,
     ) -> "Run":
-        from_s, until_s = scored_window(workload, records)
+        scored = score(workload, records, profile.cold_prefill_s)
+        from_s, until_s = scored.from_s, scored.until_s
         ttfts = sorted(record.ttft_s for record in records if record.succeeded and from_s <= record.sent_s <= until_s)
         percentiles = [quantile(ttfts, percent / 100) or 0 for percent in range(101)] if ttfts else []
         by_endpoint = defaultdict(list)
@@ -53,7 +54,7 @@ class Run(msgspec.Struct):
             if record.endpoint or record.succeeded:
                 by_endpoint[record.endpoint or ALL_ENDPOINTS].append(record)
         timelines = {endpoint: _timeline(by_endpoint[endpoint], until_s or 1) for endpoint in sorted(by_endpoint)}
-        return cls(name, origin, load, seed, score(workload, records, profile.cold_prefill_s), percentiles, timelines)
+        return cls(name, origin, load, seed, scored, percentiles, timelines)
 
 
 class Row(msgspec.Struct):
@@ -85,7 +86,7 @@ class Report(msgspec.Struct, kw_only=True):
     def of(cls, source: Source, setup: str, runs: list[Run]) -> "Report":
         report = cls(workload=source.name, load_unit=source.unit, setup=setup, capacity={}, runs=runs)
         for name in report.names:
-            good = {row.load: row.mean("good_fraction") or 0 for row in report.rows if row.name == name}
+            good = {row.load: row.mean("good_fraction") or 0 for row in report.rows_of(name)}
             if len(good) > 1:
                 report.capacity[name] = Capacity(load := capacity(good), reached=load != max(good))
         return report
@@ -100,6 +101,9 @@ class Report(msgspec.Struct, kw_only=True):
         for run in sorted(self.runs, key=lambda run: run.load):
             rows.setdefault((run.load, run.name), Row(run.name, run.load, [])).runs.append(run)
         return list(rows.values())
+
+    def rows_of(self, name: str) -> list[Row]:
+        return [row for row in self.rows if row.name == name]
 
     @property
     def origin(self) -> str:

@@ -4,6 +4,8 @@ import operator
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +13,12 @@ import msgspec
 from cyclopts import Parameter
 
 from epp.documents import ConfigError
+from epp.logs import printable
 from loadtest.options import require_extra
-from loadtest.report.model import Report
-from loadtest.report.table import plain, print_report
+from loadtest.report.model import Report, Run
+from loadtest.report.table import print_report
 from loadtest.scoring import Score
+from loadtest.workloads import Source
 
 MISSED_THRESHOLD = 3
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -57,17 +61,31 @@ class Output:
     require: tuple[str, ...] = ()
     """A threshold such as 'goodput>=1.5' or 'p99_ttft_s<2'. If a row misses one, the exit status is 3."""
 
-    def check(self) -> None:
-        """Before the run, so that a slip does not waste it."""
-        for written in self.require:
-            Threshold.parse(written)
+    @contextmanager
+    def reporting(self, source: Source, setup: str) -> Iterator[list[Run]]:
+        """A list to add runs to. They are reported even if a later one fails, but judged only if none does."""
+        thresholds = [Threshold.parse(written) for written in self.require]
+        self._check_files()
+        runs: list[Run] = []
+        try:
+            yield runs
+        finally:
+            report = Report.of(source, setup, runs)
+            if runs:
+                self._deliver(report)
+        if misses := [miss for threshold in thresholds for miss in threshold.misses(report)]:
+            print(*map(printable, misses), sep="\n", file=sys.stderr)
+            sys.exit(MISSED_THRESHOLD)
+
+    def _check_files(self) -> None:
+        """Before the runs, so that a slip does not waste them."""
         if self.html:
             require_extra("matplotlib", "--html")
         for path in filter(None, (self.json, self.html)):
             if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise ConfigError(f"{path}: cannot be written. Name a file in a folder that exists.")
 
-    def deliver(self, report: Report) -> None:
+    def _deliver(self, report: Report) -> None:
         print_report(report)
         if self.json:
             _write(self.json, msgspec.json.encode(report) + b"\n")
@@ -75,9 +93,6 @@ class Output:
             from loadtest.report.page import render_page
 
             _write(self.html, render_page(report).encode())
-        if misses := [miss for written in self.require for miss in Threshold.parse(written).misses(report)]:
-            print(*map(plain, misses), sep="\n", file=sys.stderr)
-            sys.exit(MISSED_THRESHOLD)
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -65,11 +65,10 @@ def _against_load(report: Report, colors: dict[str, str]) -> str:
         "p99_ttft_s": "p99 time to first token, s",
         "cache_hit_fraction": "Cache hits",
     }
-    all_rows = report.rows
     for axes, (field, title) in zip(figure.subplots(1, 3), plots.items(), strict=True):
         for number, (name, color) in enumerate(colors.items()):
-            rows = [row for row in all_rows if row.name == name]
-            values = _gaps([row.mean(field) for row in rows])
+            rows = report.rows_of(name)
+            values = with_gaps([row.mean(field) for row in rows])
             if report.capacity:
                 axes.plot([row.load for row in rows], values, "o-", color=color, markersize=4, clip_on=False)
                 axes.set_xlabel(f"Load, {report.load_unit}")
@@ -101,15 +100,8 @@ def _over_time(run: Run, rivals: list[Row]) -> str:
     times = [(at + 0.5) * run.score.until_s / TIME_SLICES for at in range(TIME_SLICES)]
     for number, timeline in enumerate(run.endpoints.values()):
         in_flight.plot(times, timeline.in_flight, color=_color(number), linewidth=1)
-        hits.plot(
-            times,
-            _gaps(timeline.cache_hit_fraction),
-            ".-",
-            color=_color(number),
-            linewidth=1,
-            markersize=3,
-            clip_on=False,
-        )
+        fractions = with_gaps(timeline.cache_hit_fraction)
+        hits.plot(times, fractions, ".-", color=_color(number), linewidth=1, markersize=3, clip_on=False)
     for axes, title in (in_flight, "Requests in flight"), (hits, "Cache hits"):
         axes.axvspan(0, run.score.from_s, color="#f1f3f5", zorder=0)
         axes.set(title=title, xlabel="Seconds", xlim=(0, run.score.until_s or 1), ylim=(0, None))
@@ -120,7 +112,8 @@ def _over_time(run: Run, rivals: list[Row]) -> str:
     return _data_url(figure)
 
 
-def _gaps(values: list[float | None]) -> list[float]:
+def with_gaps(values: list[float | None]) -> list[float]:
+    """An unknown figure breaks a plotted line, where a zero would flatter it."""
     return [math.nan if value is None else value for value in values]
 
 

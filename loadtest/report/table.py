@@ -86,17 +86,17 @@ def print_report(report: Report) -> None:
     for heading in ["Load", *(column.heading for column in shown)]:
         table.add_column(heading, justify="right")
     for row in rows:
-        table.add_row(plain(row.name), f"{row.load:g}", *(column.cell(row) for column in shown))
+        table.add_row(_plain(row.name), f"{row.load:g}", *(column.cell(row) for column in shown))
     console = Console(highlight=False)
     # A narrow terminal may wrap the lines, but no figure is cut short.
     console.width = max(console.width, console.measure(table, options=console.options.update_width(1000)).maximum)
-    console.print(plain(title(report)), style="bold")
-    console.print(plain(subtitle(report)), end="\n\n", soft_wrap=True)
+    console.print(_plain(title(report)), style="bold")
+    console.print(_plain(subtitle(report)), end="\n\n", soft_wrap=True)
     console.print(table)
     for line in capacities(report) + notes(report):
-        console.print(plain(line), soft_wrap=True)
+        console.print(_plain(line), soft_wrap=True)
 
 
-def plain(text: str) -> Text:
+def _plain(text: str) -> Text:
     """Names and servers' messages carry no markup and no terminal escapes."""
     return Text(printable(text))

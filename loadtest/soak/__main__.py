@@ -5,10 +5,9 @@ import signal
 import sys
 from typing import Annotated
 
-import cyclopts
 import uvloop
 
-from loadtest.options import ABOVE_ZERO
+from loadtest.options import ABOVE_ZERO, run_module
 from loadtest.soak.checks import Findings
 from loadtest.soak.run import Soak
 
@@ -41,4 +40,4 @@ async def _until_sigterm(soak: Soak) -> Findings:
 
 
 if __name__ == "__main__":
-    cyclopts.run(main)
+    run_module("loadtest.soak", main)

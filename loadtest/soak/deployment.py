@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from epp.config import Config
 from epp.files import replace_file
@@ -115,9 +114,8 @@ class Deployment:
 
     async def gauges(self, *names: str) -> list[float]:
         page = (await self._client.get(f"http://{LOOPBACK}:{self.picker.metrics_port}/metrics")).text
-        lines = "\n".join(line for line in page.splitlines() if line.startswith(names))
-        values = {family.name: family.samples[0].value for family in text_string_to_metric_families(lines)}
-        return [values[name] for name in names]
+        values = dict(line.split() for line in page.splitlines() if line.startswith(names))
+        return [float(values[name]) for name in names]
 
     def logged_errors(self) -> list[str]:
         """Also any line that is not the log's own, such as a traceback."""

@@ -134,20 +134,21 @@ class Soak:
     async def _watch_footprint(self, period_s: float) -> None:
         me, picker = psutil.Process(), psutil.Process(self._deployment.picker.process.pid)
         envoy = next(child for child in me.children() if f"{self._deployment.folder}/bootstrap.json" in child.cmdline())
-        watched: dict[str, tuple[psutil.Process, list[Footprint]]] = {"The picker": (picker, []), "Envoy": (envoy, [])}
+        of_picker: list[Footprint] = []
+        of_envoy: list[Footprint] = []
         cpu_before_s, began_at_s = _cpu_s(me, picker, envoy), time.monotonic()
         for number in range(1, SAMPLES + 1):
             await asyncio.sleep(began_at_s + period_s * number / SAMPLES - time.monotonic())
             if (status := self._deployment.picker.process.poll()) is not None:
                 self._findings.fail(Check.LOG, f"The picker ended with status {status}.")
                 return
-            for process, samples in watched.values():
+            for process, samples in (picker, of_picker), (envoy, of_envoy):
                 samples.append(Footprint(process.memory_info().rss, process.num_fds()))
             if number % (SAMPLES // 10) == 0:
-                await self._show_progress(watched["The picker"][1][-1])
-        self._findings.judge_growth("The picker", watched["The picker"][1], self._duration_s >= LONG_RUN_S)
+                await self._show_progress(of_picker[-1])
+        self._findings.judge_growth("The picker", of_picker, allocator_lets_go=self._duration_s >= LONG_RUN_S)
         # Envoy's connections to clients and endpoints come and go with the requests of the last few seconds.
-        self._findings.judge_growth("Envoy", watched["Envoy"][1], allocator_lets_go=False, spare_files=2 * self._rate)
+        self._findings.judge_growth("Envoy", of_envoy, allocator_lets_go=False, spare_files=2 * self._rate)
         cores = (_cpu_s(me, picker, envoy) - cpu_before_s) / (time.monotonic() - began_at_s)
         self._findings.figures.append(f"Clients, Envoy, the picker and the endpoints used {cores:.2f} of a core")
 
@@ -164,13 +165,11 @@ class Soak:
 
         async def nothing_left() -> bool:
             pools = (await self._deployment.status())["pools"]
-            leases = sum(
-                p["in_flight"] + p["waiting"] + sum(e["in_flight"] for e in p["endpoints"]) != 0 for p in pools
-            )
+            busy_pools = sum(map(_counts_requests, pools))
             streams, buffered = await self._deployment.gauges("epp_open_streams", "epp_buffered_bytes")
             left.clear()
-            if leases or streams:
-                left[Check.LEASES] = f"{leases} pools still count requests, and {streams:.0f} streams are open"
+            if busy_pools or streams:
+                left[Check.LEASES] = f"{busy_pools} pools still count requests, and {streams:.0f} streams are open"
             if buffered:
                 left[Check.BUFFERS] = f"{buffered:.0f} bytes"
             return not left
@@ -184,6 +183,10 @@ def _traffic(version: int) -> Json:
     algorithm = ALGORITHMS[version % len(ALGORITHMS)]
     key = {"consistentHash": {"type": "Body", "bodyField": "user"}} if algorithm == "ConsistentHash" else {}
     return {"algorithm": algorithm, **key}
+
+
+def _counts_requests(pool: Json) -> bool:
+    return any([pool["in_flight"], pool["waiting"], *(endpoint["in_flight"] for endpoint in pool["endpoints"])])
 
 
 def _cpu_s(*processes: psutil.Process) -> float:

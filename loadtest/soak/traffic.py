@@ -55,9 +55,8 @@ def draw_call(rng: Random, request_id: str) -> Call:
     if rng.random() < 0.8:  # The others are chunked.
         headers["content-length"] = str(len(body))
     pause_s = rng.uniform(0, 0.5) if rng.random() < 0.1 else 0
-    return Call(
-        request_id, path, model, headers, body, pause_s, 2 ** rng.uniform(-8, 0) if rng.random() < 0.15 else None
-    )
+    patience_s = 2 ** rng.uniform(-8, 0) if rng.random() < 0.15 else None
+    return Call(request_id, path, model, headers, body, pause_s, patience_s)
 
 
 def _fields(rng: Random, path: str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def run(engine, *jobs, max_steps=None):
 
 
 def test_cold_prefill_matches_the_measured_kernels():
-    [(first, _)] = run(Engine(Profile()), job(1, 32_768))
+    [(first, _)] = run(Engine(Profile(), BLOCK), job(1, 32_768))
     assert first == pytest.approx(4 * 0.1969 + 0.4566, rel=0.02)
     assert first == pytest.approx(Profile().cold_prefill_s(32_768))
 
@@ -31,13 +31,13 @@ def test_cold_prefill_matches_the_measured_kernels():
 def test_skipping_decode_steps_changes_no_time():
     def times(max_steps):
         jobs = [job(n, 3000 * n, 70 * n) for n in range(1, 6)]
-        return [t for pair in run(Engine(Profile()), *jobs, max_steps=max_steps) for t in pair]
+        return [t for pair in run(Engine(Profile(), BLOCK), *jobs, max_steps=max_steps) for t in pair]
 
     assert times(None) == pytest.approx(times(1))
 
 
 def test_interrupted_run_ends_with_the_step_under_way():
-    engine, long = Engine(Profile()), job(1, 100, 1000)
+    engine, long = Engine(Profile(), BLOCK), job(1, 100, 1000)
     engine.add(long)
     engine.begin()
     engine.finish()
@@ -48,7 +48,7 @@ def test_interrupted_run_ends_with_the_step_under_way():
 
 
 def test_request_waits_until_its_blocks_fit():
-    engine = Engine(Profile(kv_cache_tokens=1000))
+    engine = Engine(Profile(kv_cache_tokens=1000), BLOCK)
     (_, first_done), (second_started, _) = run(engine, job(1, 600, 50), job(2, 600, 50))
     assert second_started > first_done
     with pytest.raises(ValueError, match="needs 1001 tokens"):
@@ -57,14 +57,14 @@ def test_request_waits_until_its_blocks_fit():
 
 @pytest.mark.parametrize(("offload_tokens", "cached_tokens"), [(0, 384), (1000, 592)])
 def test_eviction_takes_the_tail_of_the_oldest_prompt(offload_tokens, cached_tokens):
-    engine, again = Engine(Profile(kv_cache_tokens=1000, offload_tokens=offload_tokens)), job(1, 600)
+    engine, again = Engine(Profile(kv_cache_tokens=1000, offload_tokens=offload_tokens), BLOCK), job(1, 600)
     for each in job(1, 600), job(2, 600), again:
         run(engine, each)
     assert again.cached_tokens == engine.cache_hit_tokens_total == cached_tokens
 
 
 def test_abort_frees_everything_and_caches_only_what_was_computed():
-    engine, jobs = Engine(Profile()), [job(1, 100, 500), job(2, 20_000), job(3, 100)]
+    engine, jobs = Engine(Profile(), BLOCK), [job(1, 100, 500), job(2, 20_000), job(3, 100)]
     for each in jobs:
         engine.add(each)
     engine.begin()

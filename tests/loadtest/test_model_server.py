@@ -117,7 +117,7 @@ def test_several_run_as_one_process():
 
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
-    [("{busy}", "already in use"), ("70000", "<= 65535"), ("--profile=none", "8b-h100"), ("--speed=0", "above zero")],
+    [("{busy}", "already in use"), ("70000", "<= 65535"), ("--engine=none", "8b-h100"), ("--speed=0", "above zero")],
 )
 def test_the_command_says_why_it_cannot_start(server, arguments, complaint):
     with running([sys.executable, "-m", "loadtest.model_server", arguments.format(busy=server.port)]) as process:

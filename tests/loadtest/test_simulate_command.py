@@ -1,19 +1,30 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
+from contextlib import suppress
 
+import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
 from epp.documents import ConfigError
 from loadtest.options import Traffic
 from loadtest.report.output import Output
-from loadtest.simulate import Fleet, simulate
-from tests.support.processes import EPP
+from loadtest.simulate import Fleet, run_once, simulate
+from loadtest.simulator import Scenario, Strategy
+from tests.support.processes import EPP, running, until
 
 BRIEF = Traffic(workload="shared-prefix", load=(4,), duration=20)
 MARKUP = "<img src=x onerror=alert(1)>[red]$_{$.yaml"
 SPLIT = "pools: [{name: p, traffic: {algorithm: RoundRobin, split: {label: revision, weights: {v1: 100, v2: 0}}}}]"
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @pytest.fixture
@@ -107,12 +118,38 @@ def test_an_engine_file_sets_the_speed(report_of, tmp_path):
         ({"fleet": Fleet(kill=("4@10",))}, "endpoints are 0 to 3"),
         ({"fleet": Fleet(slow=("1@10",))}, "like 0@60x3"),
         ({"traffic": Traffic(duration=10, warm_up=10)}, "--warm-up"),
+        ({"traffic": Traffic(load=(2.5,))}, "whole number of users"),
         ({"output": Output(require=("speed>1",))}, "The figures are"),
     ],
 )
 def test_a_wrong_option_names_its_fix(report_of, options, message):
     with pytest.raises(ConfigError, match=message):
         report_of(**options)
+
+
+def test_a_run_that_fails_keeps_the_earlier_ones_and_no_missed_threshold_hides_its_cause(capsys):
+    def sweep():
+        with Output(require=("goodput>1000",)).reporting(BRIEF.source, "") as runs:
+            runs.append(run_once(BRIEF, "the first", Scenario(), Strategy(), 4, 1))
+            raise ConfigError("the second failed")
+
+    with pytest.raises(ConfigError, match="the second failed"):
+        sweep()
+    assert "the first" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("send", "how"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)])
+def test_the_workers_end_quietly_with_the_command(send, how):
+    def is_at_work(worker):
+        return worker.cpu_times().user > 0.2
+
+    with running([*EPP, "simulate", "--policy=auto", "--load=400"], start_new_session=True) as command:
+        command.until(lambda: any(map(is_at_work, psutil.Process(command.pid).children())))
+        workers = psutil.Process(command.pid).children()
+        send(command.pid, how)
+        until(lambda: not any(map(is_alive, workers)))
+        assert command.wait(30) == (130 if how == signal.SIGINT else -how)
+        assert not command.output
 
 
 def test_a_seed_with_nothing_to_score_is_warned_of_even_if_others_have_some(report_of, capsys):
