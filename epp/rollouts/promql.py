@@ -1,7 +1,6 @@
 """A metric's query, filled in and put to Prometheus. Whatever goes wrong makes the sample inconclusive."""
 
 import asyncio
-import json
 import math
 import re
 import ssl
@@ -10,12 +9,14 @@ from functools import cache
 from pathlib import Path
 
 import httpx
+import msgspec
 
 from routing.rollout import Result
 from routing.rollout_settings import PLACEHOLDER, Metric, Prometheus
 
 QUERY_TIMEOUT_S = 10.0
 MAX_ANSWER_BYTES = 2**20
+MAX_MESSAGE_CHARACTERS = 300  # Messages are saved with the rollout's state.
 
 _PARTS = re.compile(
     r"""(?P<comment>\#.*)
@@ -28,6 +29,25 @@ _trusted_authorities = cache(ssl.create_default_context)
 
 class _Inconclusive(Exception):
     pass
+
+
+_Sample = tuple[float, str]  # A time, and a number as text, since JSON has no NaN or infinity.
+
+
+class _Series(msgspec.Struct):
+    value: _Sample | None = None  # A native histogram has none.
+
+
+class _Data(msgspec.Struct, rename="camel"):
+    result_type: str
+    result: msgspec.Raw
+
+
+class _Answer(msgspec.Struct):
+    status: str
+    data: _Data | None = None
+    error: str = ""
+    warnings: list[str] | None = None
 
 
 def fill(query: str, values: Mapping[str, str | None]) -> str:
@@ -66,12 +86,16 @@ async def _query(
         async with asyncio.timeout(QUERY_TIMEOUT_S):
             numbers = await _ask(client, server, fill(metric.query, values))
     except _Inconclusive as cause:
-        return Result(metric.name, None, str(cause)[:300])
+        return _inconclusive(metric, str(cause))
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, TimeoutError) as cause:
-        return Result(metric.name, None, f"no answer from {server.server_address} ({type(cause).__name__})")
+        return _inconclusive(metric, f"no answer from {server.server_address}: {str(cause) or type(cause).__name__}")
     if not (finite := list(filter(math.isfinite, numbers))):
-        return Result(metric.name, None, "the query gave no number")
+        return _inconclusive(metric, "the query gave no number")
     return Result.of(metric, max(finite) if metric.operator.startswith("LT") else min(finite))
+
+
+def _inconclusive(metric: Metric, why: str) -> Result:
+    return Result(metric.name, None, why[:MAX_MESSAGE_CHARACTERS])
 
 
 async def _ask(client: httpx.AsyncClient, server: Prometheus, query: str) -> list[float]:
@@ -84,15 +108,25 @@ async def _ask(client: httpx.AsyncClient, server: Prometheus, query: str) -> lis
             if len(body := body + chunk) > MAX_ANSWER_BYTES:
                 raise _Inconclusive("the answer is larger than 1 MiB: aggregate the query")
     try:
-        answer = json.loads(body)
-        if answer["status"] != "success":
-            raise _Inconclusive(f"Prometheus refused the query: {answer['error']}")
-        kind, result = answer["data"]["resultType"], answer["data"]["result"]
-        if kind not in ("scalar", "vector"):
-            raise _Inconclusive(f"the query gives a {kind}, not a scalar or an instant vector")
-        return [float(result[1])] if kind == "scalar" else [float(series["value"][1]) for series in result]
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return _numbers(msgspec.json.decode(body, type=_Answer))
+    except (ValueError, RecursionError):
         raise _Inconclusive(f"{url} answered {response.status_code}, with no query result") from None
+
+
+def _numbers(answer: _Answer) -> list[float]:
+    if answer.status != "success" or not answer.data:
+        raise _Inconclusive(f"Prometheus refused the query: {answer.error}")
+    # A warning means that series were left out, as when a remote store is down. Some releases list mere hints here too.
+    if warnings := [warning for warning in answer.warnings or () if not warning.startswith("PromQL info")]:
+        raise _Inconclusive(f"the answer may be incomplete: {warnings[0]}")
+    if answer.data.result_type == "scalar":
+        return [float(msgspec.json.decode(answer.data.result, type=_Sample)[1])]
+    if answer.data.result_type != "vector":
+        raise _Inconclusive(f"the query gives a {answer.data.result_type}, not a scalar or an instant vector")
+    samples = [series.value for series in msgspec.json.decode(answer.data.result, type=list[_Series])]
+    if None in samples:
+        raise _Inconclusive("the query gives a histogram: take a number from it, as with histogram_quantile")
+    return [float(sample[1]) for sample in samples if sample]
 
 
 def _read_token(path: str) -> str:

@@ -30,12 +30,12 @@ def manual(traffic):
 
 
 @contextmanager
-def prometheus(*targets):
+def prometheus(*targets, **settings):
     """Scrapes each `host:port` five times a second. Gives its address."""
     listen = f"127.0.0.1:{free_port()}"
     job = {"job_name": "picker", "scrape_interval": "200ms", "static_configs": [{"targets": targets}]}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        Path(folder, "prometheus.yml").write_text(json.dumps({"scrape_configs": [job], **settings}))
         with running([program("prometheus"), f"--web.listen-address={listen}"], cwd=folder) as process:
             process.until(lambda: httpx.get(f"http://{listen}/-/ready").is_success)
             yield f"http://{listen}"

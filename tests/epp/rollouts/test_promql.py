@@ -40,6 +40,7 @@ async def test_the_worst_finite_series_is_compared(server, query, operator, pass
         ("vector(1) / 0", "no number"),
         ("sum(", "refused the query"),
         ("up[1m]", "a matrix"),
+        ('"2"', "a string"),
         ('up{namespace="{{.Namespace}}"}', "has no value"),
         ("{{.CanaryRevision}}", "double quotes"),
     ],
@@ -66,6 +67,13 @@ async def test_a_revision_is_escaped_in_a_regular_expression(server, revision):
     assert (await ask(server, 'absent(x{r=~"{{.CanaryRevision}}"})', revision=revision)).value == 1
 
 
+async def test_an_answer_that_lacks_a_stores_series_is_inconclusive():
+    with prometheus(remote_read=[{"url": f"http://127.0.0.1:{free_port()}", "read_recent": True}]) as address:
+        result = await ask(Prometheus(address), "sum(errors) or vector(0)")
+    assert result.passed is None
+    assert "may be incomplete" in result.message
+
+
 async def test_a_server_that_is_down_is_inconclusive():
     assert "no answer" in (await ask(Prometheus(f"http://127.0.0.1:{free_port()}"), "1")).message
 
@@ -78,6 +86,10 @@ ODD_BODIES = {
     "large": b" " * (MAX_ANSWER_BYTES + 1),
     "deep": b"[" * 500_000,
     "huge": b'{"status": "success", "data": {"resultType": "scalar", "result": [0, %d]}}' % 10**400,
+    "hint": b'{"status": "success", "warnings": ["PromQL info: metric might not be a counter"], '
+    b'"data": {"resultType": "scalar", "result": [0, "2"]}}',
+    "histogram": b'{"status": "success", "data": {"resultType": "vector", '
+    b'"result": [{"value": [0, "1"]}, {"histogram": [0, {"count": "1", "sum": "9"}]}]}}',
 }
 
 
@@ -117,3 +129,11 @@ async def test_an_answer_is_read_only_up_to_a_bound(impostor):
 @pytest.mark.parametrize("body", ["deep", "huge"])
 async def test_an_answer_that_cannot_be_decoded_is_inconclusive(impostor, body):
     assert "no query result" in (await ask(Prometheus(f"{impostor[0]}/{body}"), "1")).message
+
+
+async def test_a_hint_among_the_warnings_spoils_no_answer(impostor):
+    assert (await ask(Prometheus(f"{impostor[0]}/hint"), "1")).passed
+
+
+async def test_a_native_histogram_is_inconclusive_with_the_fix(impostor):
+    assert "histogram_quantile" in (await ask(Prometheus(f"{impostor[0]}/histogram"), "1")).message
