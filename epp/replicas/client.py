@@ -1,6 +1,7 @@
 """The connection to the store. Every command ends within TIMEOUT_S, and fails only with a ValkeyError."""
 
 import asyncio
+import codecs
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def connect(store: Store) -> Client:
         "retry_on_error": [ReadOnlyError],
     }
     if store.password_file:
-        options["password"] = read_file(Path(store.password_file)).decode("utf-8-sig").strip()
+        options["password"] = read_file(Path(store.password_file)).removeprefix(codecs.BOM_UTF8).strip()
     if store.uses_tls:
         options["ssl_check_hostname"] = True  # The client leaves this off.
     if store.ca_file:

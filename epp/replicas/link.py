@@ -4,12 +4,13 @@ import asyncio
 import logging
 import uuid
 from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from valkey import OutOfMemoryError, ValkeyError
 
 from epp.metrics.page import Metrics
-from epp.replicas.client import connect
+from epp.replicas.client import Client, connect
 from epp.replicas.settings import Store
 from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
 from routing.router import Router
@@ -25,15 +26,27 @@ log = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(Batch).decode
 
 
+class _EntryId(NamedTuple):
+    time_ms: int
+    number: int
+
+    @classmethod
+    def parse(cls, written: bytes) -> Self:
+        return cls(*map(int, written.split(b"-")))
+
+    def __str__(self) -> str:
+        return f"{self.time_ms}-{self.number}"
+
+
 class Link:
     def __init__(self, router: Router, store: Store) -> None:
         self.client = connect(store)
         self._reader = connect(store)
-        self.connected: bool | None = None
+        self.connected: bool | None = None  # None until the first success or failure.
         self.store = store
         self._stream = f"epp:{store.group}:events:1"
         self._pending = asyncio.Event()
-        self._last_id: bytes | None = None
+        self._last_read: _EntryId | None = None
         self.replication = Replication(router, uuid.uuid4().hex[:12], self._pending.set)
         router.observers.append(self.replication)
 
@@ -64,7 +77,7 @@ class Link:
             batch = msgspec.msgpack.encode(self.replication.take_batch())
             self._pending.clear()
             try:
-                await self._append(batch)
+                await self._append(self.client, {"batch": batch})
             except ValkeyError as cause:
                 self._lost(cause)
                 await asyncio.sleep(HEARTBEAT_S)
@@ -74,45 +87,49 @@ class Link:
                     await self._pending.wait()
             await asyncio.sleep(GATHER_S)
 
-    async def _append(self, batch: bytes) -> None:
+    async def _append(self, client: Client, fields: dict[Any, Any]) -> _EntryId:
         try:
-            await self.client.xadd(self._stream, {"batch": batch}, maxlen=KEPT_BATCHES)
+            return _EntryId.parse(await client.xadd(self._stream, fields, maxlen=KEPT_BATCHES))
         except OutOfMemoryError:
             # Only an entry that is added trims the stream, so a store that it has filled would stay full.
-            await self.client.xtrim(self._stream, KEPT_WHEN_FULL, approximate=False)
+            await client.xtrim(self._stream, KEPT_WHEN_FULL, approximate=False)
             raise
 
     async def _read(self) -> None:
-        # Entry ids begin with the store's clock, in milliseconds.
-        now_s, _ = await self._reader.time()
-        live_from_ms = (now_s - LAPSE_AFTER_S) * 1000
-        if self._last_id is None or _time_ms(self._last_id) > (now_s + 1) * 1000:
-            self._last_id = b"%d-0" % ((now_s - CATCH_UP_S) * 1000)
+        # A new entry's id is the stream's own time. That never goes back, as the store's clock may in a failover.
+        now = await self._append(self._reader, {"joined": self.replication.name})
+        if self._last_read is None:
+            self._last_read = _EntryId(now.time_ms - CATCH_UP_S * 1000, 0)
+        self._last_read = min(self._last_read, now)  # We are past its end only if the stream was lost.
         empty_reads = 0
         while empty_reads < MAX_EMPTY_READS:
-            found = await self._reader.xread({self._stream: self._last_id}, BATCHES_A_READ, int(HEARTBEAT_S * 1000))
+            after = {self._stream: str(self._last_read)}
+            found = await self._reader.xread(after, count=BATCHES_A_READ, block=int(HEARTBEAT_S * 1000))
             empty_reads = 0 if found else empty_reads + 1
-            for self._last_id, fields in found[0][1] if found else ():
-                try:
-                    batch = _decode(fields.get(b"batch", b""))
-                except msgspec.DecodeError as cause:
-                    log.warning("Skipping an entry of %s that cannot be read: %s", self._stream, cause)
-                    continue
-                if _time_ms(self._last_id) < live_from_ms:
-                    self.replication.remember(batch)
-                    continue
-                self.replication.receive(batch)
-                # Hearing ourselves proves both directions, which a read-only store would not.
-                if not self.connected and batch.replica == self.replication.name:
-                    self.connected = True
-                    log.info("Sharing state with other replicas through %s", self.store.url)
+            for _, entries in found:
+                for entry_id, fields in entries:
+                    self._last_read = _EntryId.parse(entry_id)
+                    if b"batch" in fields:
+                        is_old = self._last_read.time_ms < now.time_ms - LAPSE_AFTER_S * 1000
+                        self._take(fields[b"batch"], is_old)
         raise ValkeyError("what is written to it cannot be read back")
+
+    def _take(self, encoded: bytes, is_old: bool) -> None:
+        try:
+            batch = _decode(encoded)
+        except msgspec.DecodeError as cause:
+            log.warning("Skipping an entry of %s that cannot be read: %s", self._stream, cause)
+            return
+        if is_old:
+            self.replication.remember(batch)
+            return
+        self.replication.receive(batch)
+        # Hearing ourselves proves both directions, which a read-only store would not.
+        if not self.connected and batch.replica == self.replication.name:
+            self.connected = True
+            log.info("Sharing state with other replicas through %s", self.store.url)
 
     def _lost(self, cause: Exception) -> None:
         if self.connected is not False:
             self.connected = False
             log.warning("The store at %s is away, so this picker routes on its own view: %s", self.store.url, cause)
-
-
-def _time_ms(entry_id: bytes) -> int:
-    return int(entry_id.partition(b"-")[0])

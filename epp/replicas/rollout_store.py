@@ -23,8 +23,10 @@ class ValkeyStore:
 
     async def load(self) -> Stored | None:
         content = await self._call("GET", self._key)
-        # The content is small, so it serves as its own version.
-        return None if content is None else Stored(content.decode(), content.decode())
+        if content is None:
+            return None
+        text = content.decode(errors="replace")
+        return Stored(text, version=text)  # It is small, so it serves as its own version.
 
     async def save(self, content: str, replaces: str | None) -> bool:
         return bool(await self._call("EVAL", _COMPARE_AND_SWAP, 1, self._key, replaces or "", content))
@@ -33,4 +35,4 @@ class ValkeyStore:
         try:
             return await self._client.execute_command(*command)
         except ValkeyError as cause:
-            raise StoreError(f"{self.location} cannot be reached: {cause}") from None
+            raise StoreError(str(cause)) from None

@@ -1,5 +1,6 @@
 """Where replicas meet."""
 
+import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
@@ -18,6 +19,8 @@ class Store(Settings, frozen=True):
             raise ValueError("`url` is shown in logs, so it takes no password or options. Use `passwordFile`")
         if not parts.hostname or parts.port == 0:
             raise ValueError("`url` needs a host, as in redis://valkey:6379")
+        if not re.fullmatch("/?[0-9]*", parts.path):  # The client would take any other path for database 0.
+            raise ValueError("only a database number may follow the host in `url`, as in redis://valkey:6379/2")
         if self.ca_file and not self.uses_tls:
             raise ValueError("`caFile` needs TLS: start `url` with rediss://")
 

@@ -1,8 +1,11 @@
 """The link to a real Valkey, through what stores and their client really do."""
 
 import asyncio
+import re
 import signal
+import time
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +16,10 @@ from valkey.asyncio.connection import Connection
 from epp.replicas import link as link_module
 from epp.replicas.client import connect
 from epp.replicas.link import Link
+from epp.replicas.rollout_store import ValkeyStore
 from epp.replicas.settings import Store
+from epp.rollouts.saved_state import SavedState
+from epp.rollouts.store import StoreError
 from tests.support.kube import Wire
 from tests.support.observed import eventually
 from tests.support.processes import free_port
@@ -77,6 +83,62 @@ async def test_a_store_that_hangs_is_given_up_and_found_again(store, monkeypatch
             await eventually(lambda: "routes on its own view: no answer" in caplog.text)
         store.process.send_signal(signal.SIGCONT)
         await eventually(lambda: link.connected)
+
+
+def set_the_clock_back_an_hour(store):
+    """As the stream sees it: ids keep the time of the newest entry until the clock has caught up."""
+    store.admin.xadd(STREAM, {"from": "the old primary"}, id=f"{int(time.time() + 3600) * 1000}-5000")
+
+
+async def reconnect(store, link):
+    store.admin.client_kill_filter(_type="normal", skipme=True)
+    await eventually(lambda: link.connected is False)
+    await eventually(lambda: link.connected)
+
+
+async def test_no_batch_counts_twice_after_the_stores_clock_goes_back(store, monkeypatch):
+    set_the_clock_back_an_hour(store)
+    async with linked(store.settings) as link:
+        heard = []
+        monkeypatch.setattr(link.replication, "receive", lambda batch: heard.append(batch.sequence))
+        await eventually(lambda: len(heard) > 3)
+        await reconnect(store, link)
+    assert heard == sorted(set(heard))
+
+
+async def test_a_stream_that_starts_again_with_lower_ids_is_read(store):
+    set_the_clock_back_an_hour(store)
+    async with linked(store.settings) as link:
+        await eventually(lambda: link.connected)
+        store.admin.flushall()
+        await reconnect(store, link)
+
+
+async def test_the_documented_user_may_do_all_that_is_needed_with_any_password(store, tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "replicas.md").read_text()
+    password = "sésame".encode("latin-1")
+    command = re.search("ACL SETUSER .*", page)[0].encode().replace(b"PASSWORD", password)
+    store.admin.execute_command(*command.split())
+    (tmp_path / "password").write_bytes(password + b"\r\n")
+    settings = Store(f"redis://epp@127.0.0.1:{store.port}/2", "chat-production", str(tmp_path / "password"))
+    async with linked(settings) as link:
+        await eventually(lambda: link.connected)
+        rollout_store = ValkeyStore(link.client, settings, "chat")
+        assert await rollout_store.save("state", None)
+        assert (await rollout_store.load()).content == "state"
+
+
+@pytest.mark.parametrize("path", ["/chat", "/1/2", "/-1"])
+def test_a_path_that_is_no_database_number_is_refused(path):
+    with pytest.raises(ValueError, match="database number"):
+        Store(f"redis://valkey{path}", "test")
+
+
+async def test_rollout_state_that_is_not_text_is_reported_as_damaged(store):
+    store.admin.set("epp:test:rollout:chat", b"\xff")
+    async with connect(store.settings) as client:
+        with pytest.raises(StoreError, match="damaged"):
+            await SavedState(ValkeyStore(client, store.settings, "chat")).load()
 
 
 async def test_a_cluster_is_named_as_the_cause(caplog):
