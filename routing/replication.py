@@ -83,8 +83,8 @@ class Batch(Struct, array_like=True):
 
 @dataclass(slots=True)
 class _Peer:
-    sequence: int
-    heard_at_s: float
+    sequence: int = 0
+    heard_at_s: float = 0.0
     leases: dict[int, Lease] = field(default_factory=dict)
 
 
@@ -103,10 +103,9 @@ class Replication(Observer):
         self.peers: dict[str, _Peer] = {}
 
     def take_batch(self) -> Batch:
-        for name in [
-            name for name, peer in self.peers.items() if self._router.clock() - peer.heard_at_s > LAPSE_AFTER_S
-        ]:
-            self._drop(name)
+        for name, peer in list(self.peers.items()):
+            if self._router.clock() - peer.heard_at_s > LAPSE_AFTER_S:
+                self._drop(name)
         events, self._pending = self._pending, []
         return Batch(self.name, next(self._sequence), events)
 
@@ -116,7 +115,7 @@ class Replication(Observer):
         peer = self.peers.get(batch.replica)
         if peer is None or batch.sequence != peer.sequence + 1:
             self._drop(batch.replica)
-            peer = self.peers[batch.replica] = _Peer(0, 0)
+            peer = self.peers[batch.replica] = _Peer()
             if batch.sequence:
                 self._tell(Hello())
         peer.sequence, peer.heard_at_s = batch.sequence, self._router.clock()
@@ -131,7 +130,7 @@ class Replication(Observer):
         """Takes from an old batch what outlasts a lease: where prefixes, conversations and responses are."""
         for event in batch.events:
             if isinstance(event, Issued):
-                self._apply(_Peer(0, 0), event)
+                self._remember_response(event)
             elif isinstance(event, Booked) and (found := self._ticket(event)):
                 pool, endpoint, ticket = found
                 pool.remember_draws(ticket)
@@ -186,17 +185,17 @@ class Replication(Observer):
     def _apply(self, peer: _Peer, event: Event) -> None:
         match event:
             case Booked() if event.lease not in peer.leases and (found := self._ticket(event)):
-                owner, endpoint, ticket = found
+                pool, endpoint, ticket = found
                 choice = Choice([endpoint], "another replica")
-                peer.leases[event.lease] = owner.book(ticket, choice, shadow=True, is_prefill=event.is_prefill)
+                peer.leases[event.lease] = pool.book(ticket, choice, shadow=True, is_prefill=event.is_prefill)
             case FirstToken() if lease := peer.leases.get(event.lease):
                 lease.first_token()
             case Moved() if lease := peer.leases.get(event.lease):
                 lease.served_by(event.endpoint)
             case Released() if lease := peer.leases.pop(event.lease, None):
                 lease.release(event.outcome)
-            case Issued() if pool := self._router.pools.get(event.pool):
-                pool.responses.remember(event.response_id, (event.endpoint, event.model))
+            case Issued():
+                self._remember_response(event)
             case Balances():
                 self._router.quotas.lower_to(event.tokens)
             case Hello():
@@ -205,6 +204,10 @@ class Replication(Observer):
                     if lease.first_token_at_s is not None:
                         self.first_token(lease)
                 self._tell(Balances(self._router.quotas.balances()))
+
+    def _remember_response(self, event: Issued) -> None:
+        if pool := self._router.pools.get(event.pool):
+            pool.responses.remember(event.response_id, (event.endpoint, event.model))
 
     def _ticket(self, event: Booked) -> tuple[Pool, Endpoint, Ticket] | None:
         pool = self._router.pools.get(event.pool)

@@ -27,7 +27,7 @@ REMEMBERED_REVISIONS = 1000
 _COMPARE = {"LT": operator.lt, "LTE": operator.le, "GT": operator.gt, "GTE": operator.ge}
 
 Phase = Literal["Stable", "Pending", "Canarying", "Paused", "Failed", "RolledBack"]
-Ready = Mapping[str, int]  # For each revision that has endpoints, how many of them can serve.
+Counts = Mapping[str, int]  # Of endpoints, for each revision that has any.
 
 
 class NotAllowed(Exception):
@@ -80,7 +80,7 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     results: tuple[Result, ...] = ()
 
 
-def revision_label(settings: Rollout, endpoints: Sequence[EndpointSpec]) -> str:
+def _revision_label(settings: Rollout, endpoints: Sequence[EndpointSpec]) -> str:
     carried = (label for label in REVISION_LABELS if any(label in endpoint.labels for endpoint in endpoints))
     return settings.revision_label or next(carried, REVISION_LABELS[0])
 
@@ -95,7 +95,7 @@ def named(revision: str) -> str:
 
 def begin(settings: Rollout, serving: Sequence[EndpointSpec]) -> State:
     """The first state. It is never a guess, which might hand all traffic to the canary."""
-    label = revision_label(settings, serving)
+    label = _revision_label(settings, serving)
     found = sorted(revisions(label, serving))
     stable = found[0] if len(found) == 1 and settings.stable_revision is None else settings.stable_revision
     if stable not in found:
@@ -108,7 +108,7 @@ def begin(settings: Rollout, serving: Sequence[EndpointSpec]) -> State:
 
 def stopgap(settings: Rollout, serving: Sequence[EndpointSpec], earlier: Split | None) -> Split:
     """What to route by while the rollout cannot begin. Unless told which revision is stable, it moves no traffic."""
-    label = revision_label(settings, serving)
+    label = _revision_label(settings, serving)
     found = revisions(label, serving)
     if settings.stable_revision is not None and settings.stable_revision in found:
         return Split(label, {settings.stable_revision: 100})
@@ -150,7 +150,7 @@ def describe(state: State, plan: Canary) -> str:
     return f"{phase_of(state, plan)}, {where}. {state.message}".strip()
 
 
-def advance(state: State, plan: Canary, present: Mapping[str, int], ready: Ready, now: float) -> State:
+def advance(state: State, plan: Canary, present: Counts, ready: Counts, now: float) -> State:
     """Takes every transition that needs only the endpoints and the time."""
     if state.paused_at is not None:
         return state
@@ -172,7 +172,7 @@ def advance(state: State, plan: Canary, present: Mapping[str, int], ready: Ready
     return state
 
 
-def _choose_canary(state: State, present: Mapping[str, int], now: float) -> State:
+def _choose_canary(state: State, present: Counts, now: float) -> State:
     """One at a time: a newer revision waits until the canary is done, has failed or is gone."""
     run = state.run
     known = {state.stable, *state.retired, *state.rolled_back, run and run.revision}
@@ -210,7 +210,9 @@ def sample_due_at(run: Run, analysis: Analysis) -> float:
 
 def verdict_of(results: Sequence[Result]) -> bool | None:
     verdicts = {result.passed for result in results}
-    return False if False in verdicts else None if None in verdicts else True
+    if False in verdicts:
+        return False
+    return None if None in verdicts else True
 
 
 def sampled(state: State, plan: Canary, results: Sequence[Result], now: float) -> State:

@@ -34,10 +34,10 @@ class Runner:
         name: str,
         settings: Rollout,
         store: StateStore,
-        serving: Sequence[EndpointSpec],
-        split: Split | None = None,
+        earlier_endpoints: Sequence[EndpointSpec],
+        earlier_split: Split | None = None,
     ) -> None:
-        """`serving` and `split` are the pool's from before the rollout."""
+        """The earlier endpoints and split are what the pool routed by before it had a `rollout`."""
         self.name = name
         self.settings = settings
         self.state: State | None = None
@@ -45,12 +45,12 @@ class Runner:
         self.measures = Measures(name, time.monotonic)
         self.pool: Pool | None = None  # The router makes it after the state is first loaded.
         self._saved = SavedState(store)
-        self._serving = self._endpoints = serving  # Those from before the rollout, and those of now.
-        self._earlier_split = split
+        self._earlier_endpoints = self._endpoints = earlier_endpoints
+        self._earlier_split = earlier_split
         self._changing = asyncio.Lock()
         self._started_at_s = time.monotonic()
         self._sampled_at_s = float("-inf")
-        self._window: object = None
+        self._window: object = None  # Whenever this changes, the measures start again.
 
     @property
     def plan(self) -> Canary:
@@ -59,21 +59,23 @@ class Runner:
     def expect(self, settings: Rollout, endpoints: Sequence[EndpointSpec]) -> None:
         """Hears of a change before the router does."""
         self.settings, self._endpoints = settings, endpoints
-        if not self._serving or not rollout.reaches(self._stopgap(), endpoints):
-            self._serving = endpoints
+        if not self._earlier_endpoints or not rollout.reaches(self._stopgap(), endpoints):
+            self._earlier_endpoints = endpoints
         self.steer()
 
     def steer(self) -> None:
         if not (pool := self.pool):
             return
-        if self.state:
-            present = rollout.revisions(self.state.label, (endpoint.spec for endpoint in pool.endpoints.values()))
-        split = rollout.split_of(self.state, present) if self.state else self._stopgap()
+        if state := self.state:
+            routable = (endpoint.spec for endpoint in pool.endpoints.values())
+            split = rollout.split_of(state, rollout.revisions(state.label, routable))
+        else:
+            split = self._stopgap()
         if split != pool.placement.split:
             pool.steer(split)
 
     def _stopgap(self) -> Split:
-        return rollout.stopgap(self.settings, self._serving, self._earlier_split)
+        return rollout.stopgap(self.settings, self._earlier_endpoints, self._earlier_split)
 
     def present(self, state: State) -> Counter[str]:
         return rollout.revisions(state.label, self._endpoints)
@@ -89,6 +91,7 @@ class Runner:
             await self.attempt(lambda state: self.advance(judge(state)))
 
     async def attempt(self, decide: Callable[[State], State]) -> None:
+        """As `change`, but a failure becomes `problem`."""
         try:
             await self.change(decide)
         except (StoreError, NotAllowed) as cause:
@@ -100,6 +103,7 @@ class Runner:
             self.problem = None
 
     async def change(self, decide: Callable[[State], State]) -> None:
+        """Raises StoreError, or NotAllowed if no first state can be made or `decide` refuses."""
         async with self._changing:
             try:
                 for _ in range(SAVE_ATTEMPTS):
@@ -126,8 +130,9 @@ class Runner:
     def _current(self) -> State | None:
         if self.state and self.settings.revision_label in (None, self.state.label):
             return self.state
-        unasked = self.settings.stable_revision is None and not self.state
-        endpoints = self._serving if unasked else self._endpoints
+        # Unless told which revision is stable, the first state takes the one that served before.
+        goes_by_earlier = self.settings.stable_revision is None and not self.state
+        endpoints = self._earlier_endpoints if goes_by_earlier else self._endpoints
         return rollout.begin(self.settings, endpoints) if endpoints else None
 
     def _adopt(self, state: State) -> None:
@@ -136,6 +141,9 @@ class Runner:
         if (line := rollout.describe(state, self.plan)) != (earlier and rollout.describe(earlier, self.plan)):
             alarming = rollout.phase_of(state, self.plan) in ("Failed", "RolledBack")
             log.log(logging.WARNING if alarming else logging.INFO, "Rollout of pool %s: %s", self.name, line)
+        self._move_window(state)
+
+    def _move_window(self, state: State) -> None:
         run, analysis = state.run, rollout.running_analysis(state, self.plan)
         warm = run and analysis and time.time() >= run.since + analysis.initial_delay
         window = state.label, state.stable, run and (run.revision, run.since, run.concluded_at), warm
