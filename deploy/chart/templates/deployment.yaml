@@ -97,7 +97,7 @@ spec:
             - --leader-service={{ include "epp.serviceName" . }}
             {{- end }}
             - --shutdown-delay={{ include "epp.shutdownDelay" . }}s
-            - --drain-timeout={{ int .Values.drainTimeoutSeconds }}s
+            - --shutdown-timeout={{ int .Values.drainTimeoutSeconds }}s
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}

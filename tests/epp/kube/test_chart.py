@@ -47,6 +47,7 @@ def test_the_picker_runs_with_the_arguments_and_the_account_that_the_chart_made(
         assert 'epp_kubernetes_sync_age_seconds{pool="pool"}' in httpx.get(url, headers=scraper).text
         until(lambda: namespace.get("v1", "ConfigMap", "pool-rollout-state"))
         assert "forbidden" not in pod.picker.output
+    assert {"--shutdown-delay=5s", "--shutdown-timeout=120s"} < set(pod.containers["epp"]["args"])
     assert release.spec["terminationGracePeriodSeconds"] > 5 + 120
 
 
