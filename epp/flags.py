@@ -56,10 +56,11 @@ def parse_flags(arguments: list[str]) -> argparse.Namespace:
     parser = GoFlags(
         "epp serve",
         usage="%(prog)s (--endpoint HOST:PORT... | --pool-name NAME | --config-file FILE) [FLAGS]",
-        description="Run the endpoint picker alone, behind your own proxy. "
+        description="Run the endpoint picker alone, behind your own proxy.\n"
         "Flags follow Go's syntax: turn a switch off like --secure-serving=false.",
-        epilog="These flags of the Go EPP are accepted, logged once and ignored: "
-        + ", ".join(f"--{name}" for name in sorted(IGNORED_SWITCHES | IGNORED_VALUES)),
+        epilog="These flags of the Go EPP are accepted, logged once and ignored:"
+        + "".join(f"\n  --{name}: {why}" for name, why in sorted((IGNORED_SWITCHES | IGNORED_VALUES).items())),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     for add_flags in _routing, _listeners, _protection, _process:
         add_flags(parser)

@@ -1,4 +1,4 @@
-"""The Go EPP and this picker, given the same files, loads and prompts, choose the same endpoints.
+"""The Go EPP and this picker, given the same files, loads and prompts, choose the same endpoints and report alike.
 
 Collected only when $GO_EPP is the path of its binary. It listens on every interface, so it needs a network of its own:
 
@@ -8,22 +8,27 @@ Collected only when $GO_EPP is the path of its binary. It listens on every inter
 import json
 import os
 import random
+import re
+import subprocess
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import psutil
 import pytest
 
 from tests.support import extproc, go_configs
 from tests.support.go_configs import plugin
+from tests.support.observed import Page
 from tests.support.picker_client import exchange, plain_channel
 from tests.support.processes import EPP, free_port, listens, running, until
 
 BINARY = os.environ.get("GO_EPP")
 __test__ = bool(BINARY)
+OURS = [*EPP, "--host=127.0.0.1", "--admin-port=off"]
 ROUNDS, PROMPTS_PER_ROUND = 12, 5
 PROMPT_BYTES = 8000
 # By the Go EPP's own scores: the best must lead by this much. The pickers cut prompts into blocks of different sizes.
@@ -58,7 +63,8 @@ class _Metrics(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def picker(name, command, config, folder):
+def picker(name, command, config, folder, metrics_port=None):
+    assert [nic for nic, state in psutil.net_if_stats().items() if state.isup] == ["lo"], __doc__
     files = plugin("file-discovery", path=str(folder / "endpoints.json"))
     own = [entry for entry in config["plugins"] if entry["type"] != "metrics-data-source"]
     config = config | {
@@ -67,7 +73,8 @@ def picker(name, command, config, folder):
     }
     flags = ["--pool-name=local", "--secure-serving=false", "--tracing=false", "--emit-endpoint-scores", "--v=0"]
     flags.append("--allow-experimental-plugins")
-    ports = ["--grpc-port", port := free_port(), "--grpc-health-port", free_port(), "--metrics-port", free_port()]
+    ports = ["--grpc-port", port := free_port(), "--grpc-health-port", free_port()]
+    ports += ["--metrics-port", metrics_port or free_port(), "--metrics-endpoint-auth=false"]
     with running([*command, *flags, *ports, "--config-text", json.dumps(config)]) as process:
         process.until(lambda: listens(port))
         with plain_channel(port) as channel:
@@ -75,7 +82,7 @@ def picker(name, command, config, folder):
 
 
 @contextmanager
-def request(channel, prompt, on=None):
+def request(channel, prompt, on=None, answer=b"{}"):
     """Yields the pick. The request has no answer until the block ends."""
     subset = on and [on.address]
     body = json.dumps({"model": "sql", "prompt": prompt}).encode()
@@ -85,7 +92,7 @@ def request(channel, prompt, on=None):
     )
     with exchange(channel, *messages) as (say, replies):
         yield next(replies)
-        say(extproc.response_headers(content_type="application/json"), extproc.response_body(b"{}", end=True))
+        say(extproc.response_headers(content_type="application/json"), extproc.response_body(answer, end=True))
         assert any(reply.kind == "response_body" for reply in replies)
 
 
@@ -126,7 +133,6 @@ def report_loads(engines, rng):
 )
 def test_both_choose_the_same_endpoint_wherever_the_margin_is_clear(name, holds, margin, tmp_path, capsys):
     """With `holds`, some requests are still open at each pick. That is for scorers that count those in both pickers."""
-    assert [nic for nic, state in psutil.net_if_stats().items() if state.isup] == ["lo"], __doc__
     rng, config = random.Random(name), getattr(go_configs, name)
     roles = ["decode"] * 4 + ["prefill"] * 3 * (name == "KSERVE_PREFILL")
     # Whether the Go EPP's token load credits a partial match varies from one start to the next: it does not order
@@ -147,7 +153,7 @@ def test_both_choose_the_same_endpoint_wherever_the_margin_is_clear(name, holds,
         ]
         (tmp_path / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
         go = stack.enter_context(picker("go", [BINARY], config, tmp_path))
-        ours = stack.enter_context(picker("ours", [*EPP, "--host=127.0.0.1", "--admin-port=off"], config, tmp_path))
+        ours = stack.enter_context(picker("ours", OURS, config, tmp_path))
         for _ in range(ROUNDS):
             report_loads(engines, rng)
             for _ in range(PROMPTS_PER_ROUND):
@@ -173,3 +179,52 @@ def test_both_choose_the_same_endpoint_wherever_the_margin_is_clear(name, holds,
     assert [mine for _, mine in clear] == [theirs for theirs, _ in clear]
     assert len(clear) >= len(outcomes) / 3
     assert len({destination for (destination, _), _ in clear}) == 4
+
+
+def test_every_flag_of_the_go_epp_is_one_of_ours():
+    def flags_of(*command):
+        shown = subprocess.run([*command, "--help"], capture_output=True, text=True)
+        return set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", shown.stdout + shown.stderr))
+
+    assert flags_of(BINARY) - flags_of(*EPP, "serve") == {"--pool-group", "--zap-log-level"}  # Taken, but not shown.
+
+
+def test_metrics_that_both_have_share_their_labels_buckets_and_counts(tmp_path):
+    usage = {"prompt_tokens": 100, "completion_tokens": 9, "prompt_tokens_details": {"cached_tokens": 64}}
+    config = go_configs.LLM_D_CHART | {"featureGates": ["flowControl"]}
+
+    def page_of(name, command):
+        with picker(name, command, config, tmp_path, port := free_port()) as channel:
+            until(lambda: engine.reads[f"/{name}"] >= 2)
+            with request(channel, "x" * 2000, answer=json.dumps({"usage": usage}).encode()):
+                pass
+
+            def full_page():  # The Go EPP sets some gauges on a timer.
+                page = Page(httpx.get(f"http://127.0.0.1:{port}/metrics").text)
+                late = "request_duration_seconds_count", "ready_endpoints", "prefix_indexer_size"
+                return all(page(f"llm_d_epp_{metric}") for metric in late) and page
+
+            return until(full_page)
+
+    def shapes(page):
+        found = defaultdict(set)
+        for sample in page.samples:
+            if sample.name.startswith(("llm_d_epp_", "inference_")):
+                labels = frozenset(sample.labels) - {"plugin_name", "plugin_type"}
+                found[sample.name].add((labels, sample.labels.get("le")))
+        return found
+
+    with Engine("127.0.0.2", "decode") as engine, ExitStack() as stack:
+        stack.callback(engine.shutdown)
+        listed = [{"name": "a", "address": engine.host, "port": str(engine.server_port)}]
+        (tmp_path / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
+        go, ours = page_of("go", [BINARY]), page_of("ours", OURS)
+    theirs, mine = shapes(go), shapes(ours)
+    assert len(mine) > 60
+    assert mine == {name: theirs[name] for name in mine}
+    for name in "request_total", "request_size_bytes_sum", "request_cached_tokens_sum", "scheduler_attempts_total":
+        [our_sample], [their_sample] = ours.series(f"llm_d_epp_{name}"), go.series(f"llm_d_epp_{name}")
+        for sample in our_sample, their_sample:
+            sample.labels.pop("namespace", None)  # Off Kubernetes ours is empty, and theirs `default`.
+        assert our_sample == their_sample
+    print(f"{len(mine)} names of series have the Go EPP's labels and buckets")
