@@ -69,8 +69,7 @@ class Discovery:
             return None if pods is None else PoolSnapshot(self._config, _endpoints(pods, selected.ports))
         name = str(self._config.inference_pool)
         pools = self._follow(POOLS, fieldSelector=f"metadata.name={name}")
-        objectives, rewrites = self._rules(OBJECTIVES, name), self._rules(REWRITES, name)
-        if pools is None or objectives is None or rewrites is None:
+        if pools is None:
             return None
         if not pools:
             self._stop_following(PODS)
@@ -79,10 +78,12 @@ class Discovery:
         pool = pools[0]
         labels = pool.spec.selector.match_labels
         pods = self._follow(PODS, labelSelector=label_selector(labels))
+        # Optional kinds are awaited for just one try, so they are asked for only once the server answers.
+        objectives, rewrites = self._rules(OBJECTIVES, name), self._rules(REWRITES, name)
         ome_services = self._ome_services(labels)
-        settings = self._settings(pool, objectives, rewrites)
-        if pods is None or ome_services is None:
+        if pods is None or objectives is None or rewrites is None or ome_services is None:
             return None
+        settings = self._settings(pool, objectives, rewrites)
         for service in ome_services:
             settings = _with_ome_weights(settings, service, labels.get("component", "engine"))
         return PoolSnapshot(settings, _endpoints(pods, pool.ports))

@@ -243,6 +243,24 @@ async def test_objectives_and_rewrites_of_both_groups_apply_once_their_crds_exis
         await pool.shows(lambda s: s.settings.objectives == {"configured": 1} and not s.settings.model_rewrites)
 
 
+async def test_a_picker_that_starts_in_an_outage_has_its_objectives_from_the_first_snapshot(
+    server, namespace, follow, wire, caplog, monkeypatch
+):
+    monkeypatch.setattr(mirror, "FIRST_RETRY_S", 0.01)
+    monkeypatch.setattr(mirror, "LONGEST_RETRY_S", 0.01)
+    server.install(definition := crd("llm-d.ai/v1alpha2", "InferenceObjective"))
+    namespace.apply("llm-d.ai/v1alpha2", "InferenceObjective", "chat", spec={"poolRef": {"name": "pool"}})
+    namespace.pool()
+    wire.cut()
+    async with follow(server.environment(namespace=namespace.name, url=wire.url)) as pool:
+        await eventually(lambda: "Cannot follow inferencepools" in caplog.text)
+        await asyncio.sleep(1.5)  # Long enough for optional kinds to be tried only seldom.
+        await wire.open()
+        await pool.has()
+    server.uninstall(definition)
+    assert pool.snapshots[0].settings.objectives == {"chat": 0}
+
+
 async def test_a_bad_annotation_keeps_the_last_good_one_and_none_restores_the_configuration(namespace, follow, caplog):
     namespace.pool(settings="traffic: {algorithm: Auto}")
     async with follow(traffic={"algorithm": "Random"}) as pool:
