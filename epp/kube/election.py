@@ -13,8 +13,10 @@ import os
 import socket
 import time
 import uuid
+from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -25,7 +27,9 @@ from routing.schema import to_plain
 
 LEASE_DURATION_S = 8
 ROUND_S = 1.5  # Well within the shutdown delay, so a standby takes over while the old leader still takes requests.
+CALL_TIMEOUT_S = 3.0  # As in client-go, a call that hangs must leave time for another before the Lease runs out.
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -89,7 +93,7 @@ class Election:
 
     async def _round(self, stopping: asyncio.Event) -> None:
         asked_at_s = time.monotonic()  # A slow answer tells nothing of the time that it took.
-        lease = await self._api.get(LEASES, self._namespace, self._name)
+        lease = await self._read()
         spec = lease.spec if lease else _LeaseSpec()
         if lease != self._seen:
             self._seen, self._unchanged_since_s = lease, time.monotonic()
@@ -110,17 +114,20 @@ class Election:
                 log.info("Leading, as %s", self._identity)
             self.is_leader = True
             if self._service:
-                await self._become_the_endpoint(self._service)
+                await _in_time(self._become_the_endpoint(self._service))
 
     async def _release(self) -> None:
         self.is_leader = False
-        lease = await self._api.get(LEASES, self._namespace, self._name)
+        lease = await self._read()
         if lease and lease.spec.holder_identity == self._identity:
             await self._write(lease, structs.replace(lease.spec, holder_identity="", lease_duration_seconds=1))
 
+    async def _read(self) -> _Lease | None:
+        return await _in_time(self._api.get(LEASES, self._namespace, self._name))
+
     async def _write(self, lease: _Lease | None, spec: _LeaseSpec) -> bool:
         version = lease.metadata.resource_version if lease else None
-        return await self._api.swap(LEASES, self._namespace, self._name, {"spec": to_plain(spec)}, version)
+        return await _in_time(self._api.swap(LEASES, self._namespace, self._name, {"spec": to_plain(spec)}, version))
 
     async def _become_the_endpoint(self, name: str) -> None:
         service = await self._api.get(SERVICES, self._namespace, name)
@@ -131,6 +138,14 @@ class Election:
         if any(isinstance(port.target_port, str) for port in service.spec.ports):
             raise ApiError(f"an EndpointSlice takes no port names. Give each `targetPort` of Service {name} a number")
         await self._api.apply(ENDPOINT_SLICES, self._namespace, name, _endpoint_slice(service, self._pod_ip))
+
+
+async def _in_time(call: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(CALL_TIMEOUT_S):
+            return await call
+    except TimeoutError:
+        raise ApiError(f"no answer from the API server in {CALL_TIMEOUT_S:g} s") from None
 
 
 def _endpoint_slice(service: Service, ip: str) -> dict[str, object]:

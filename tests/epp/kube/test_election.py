@@ -148,3 +148,19 @@ async def test_a_service_that_cannot_lead_to_the_leader_alone_is_named(
         tasks.create_task(leader.run(synced, stopping))
         await eventually(lambda: fix in caplog.text)
         stopping.set()
+
+
+async def test_a_connection_that_hangs_does_not_cost_the_leader_its_lease(server, namespace, connect, wire):
+    def renewed_at():
+        return namespace.get(*lease_of(namespace))["spec"]["renewTime"]
+
+    leader = election.Election(connect(server.environment(url=wire.url)), namespace.name, "pool", None)
+    synced, stopping = asyncio.Event(), asyncio.Event()
+    synced.set()
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(leader.run(synced, stopping))
+        await eventually(lambda: leader.is_leader)
+        wire.silence()
+        before = renewed_at()
+        await eventually(lambda: renewed_at() != before, timeout_s=election.LEASE_DURATION_S)
+        stopping.set()
