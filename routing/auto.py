@@ -223,6 +223,8 @@ class Auto(Policy):
         return Choice([ranked.pop(at), *ranked], "Auto, as overflow", COLUMNS, [rows.pop(at), *rows])
 
     def booked(self, lease: Lease) -> None:
+        if lease.ticket.request.bodyless:  # It takes no GPU, so it says nothing of speed, prompts or replies.
+            return
         if lease.shadow:
             self._returns.wanted(lease.ticket.blocks, lease.booked_at_s)
         pool, outlook, now_s = self.pool, self._outlook(lease.endpoint), self.pool.clock()
@@ -257,17 +259,18 @@ class Auto(Policy):
 
     def released(self, lease: Lease, outcome: Outcome) -> None:
         outlook, ticket, now_s = self._outlook(lease.endpoint), lease.ticket, self.pool.clock()
-        outlook.backlog.remove(lease, now_s)
+        if ticket.request.bodyless:
+            return
         self._blocked = _NOT_BLOCKED  # The room that it leaves goes to those who waited for it.
-        if outcome.succeeded:
+        outlook.backlog.remove(lease, now_s)
+        outlook.tally.released(lease, succeeded := outcome.succeeded)
+        if succeeded:
             # A whole reply hides its first token, but its prefill cannot have taken longer than all of it.
             seconds = now_s - lease.booked_at_s
             if not ticket.request.streamed and seconds < (work := self._work_of(lease)) * self._speed.work_s:
                 self._speed.observe(work, seconds)
             self._returns.fell_idle(ticket.blocks, ticket.request.prompt.size_bytes, now_s)
             self._calibration.replied(lease, outcome.usage, outcome.output_tokens)
-        elif lease.first_token_at_s is None:
-            outlook.tally.lose_count()
 
     def scraped(self, pool: "Pool", endpoint: Endpoint) -> None:
         outlook, cache, load = self._outlook(endpoint), pool.index.caches[endpoint], endpoint.load

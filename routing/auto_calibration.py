@@ -58,27 +58,38 @@ class Calibration:
 
 
 class Tally:
-    """Matches the prompts sent to an endpoint with the rise in its counters from one scrape to the next."""
+    """Matches the prompts sent to an endpoint with the rise in its counters from one scrape to the next.
+
+    vLLM counts a prompt when it leaves the queue, and SGLang when its request finishes.
+    """
 
     def __init__(self) -> None:
         self._uncounted: deque[tuple[int, int]] = deque(maxlen=UNCOUNTED_PROMPTS)
         self._earlier = Load(0, 0)
+        self._counts_at_finish = False
 
     def lose_count(self) -> None:
-        """A prompt may not have reached the engine, so the next scrape proves nothing."""
+        """A prompt may not have been counted, so the next scrape proves nothing."""
         self._earlier = Load(0, 0)
 
     def booked(self, lease: Lease) -> None:
-        self._uncounted.append((lease.ticket.request.prompt.size_bytes, lease.cached_bytes))
+        if not self._counts_at_finish:
+            self._uncounted.append((lease.ticket.request.prompt.size_bytes, lease.cached_bytes))
+
+    def released(self, lease: Lease, succeeded: bool) -> None:
+        if succeeded and self._counts_at_finish:
+            self._uncounted.append((lease.ticket.request.prompt.size_bytes, lease.cached_bytes))
+        elif not succeeded and (self._counts_at_finish or lease.first_token_at_s is None):
+            self.lose_count()
 
     def scraped(self, endpoint: Endpoint, load: Load, calibration: Calibration) -> None:
         earlier, overflowed = self._earlier, len(self._uncounted) == UNCOUNTED_PROMPTS
         tokens = _rise(earlier.cache_queried_tokens_total, load.cache_queried_tokens_total)
-        self._earlier = load
+        self._earlier, self._counts_at_finish = load, load.counts_at_finish
         if tokens == 0 and endpoint.leases:
             return
-        # An engine counts a prompt when it leaves its queue.
-        prompts = [self._uncounted.popleft() for _ in range(len(self._uncounted) - load.queued_requests)]
+        still_queued = 0 if load.counts_at_finish else load.queued_requests
+        prompts = [self._uncounted.popleft() for _ in range(len(self._uncounted) - still_queued)]
         if tokens and not overflowed and not endpoint.foreign_requests:
             hits = _rise(earlier.cache_hit_tokens_total, load.cache_hit_tokens_total)
             calibration.compare(endpoint, prompts, tokens, hits)

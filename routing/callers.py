@@ -28,6 +28,8 @@ def _read_cookie(cookie: Cookie, ticket: Ticket, rng: Random) -> str | None:
         name, _, value = pair.strip().partition("=")
         if name == cookie.name and (value := value.strip('"')):
             return value
+    if ticket.set_cookie and ticket.set_cookie.startswith(f"{cookie.name}="):  # Hashing and the split share it.
+        return ticket.set_cookie.partition(";")[0].partition("=")[2]
     if not cookie.ttl_seconds:
         return None
     value = f"{rng.getrandbits(128):032x}"

@@ -41,11 +41,13 @@ class Load:
     running_adapters: frozenset[str] = frozenset()
     waiting_adapters: frozenset[str] = frozenset()
     max_adapters: int = 0
+    counts_at_finish: bool = False  # The cache's counters rise when a request ends, not when it leaves the queue.
 
     def follows_restart(self, earlier: "Load") -> bool:
-        if self.prompt_tokens_total is not None and earlier.prompt_tokens_total is not None:
-            return self.prompt_tokens_total < earlier.prompt_tokens_total
-        return self.process_started_at != earlier.process_started_at
+        if earlier.prompt_tokens_total is None:
+            return self.process_started_at != earlier.process_started_at
+        # SGLang and TensorRT-LLM leave the counter out until a request has finished.
+        return (self.prompt_tokens_total or 0) < earlier.prompt_tokens_total
 
 
 class Endpoint:
@@ -59,6 +61,7 @@ class Endpoint:
         self.load: Load | None = None
         self.scraped_at_s = float("-inf")
         self.unscraped_leases: set[Lease] = set()  # Booked since the last scrape, with no first token yet.
+        self.leased_bytes = 0  # Of prompt, in all its leases.
         self.pending_bytes = 0  # Of uncached prompt, in the leases with no first token yet.
         self.foreign_requests = 0  # What the last scrape showed beyond the picker's leases.
 

@@ -115,8 +115,7 @@ class Lease:
 
     def release(self, outcome: Outcome) -> None:
         if self.outcome is None:
-            self.outcome = outcome
-            self.pool.release(self)
+            self.pool.release(self, outcome)
 
 
 class Observer:

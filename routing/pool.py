@@ -47,10 +47,8 @@ class Pool:
         self.troubled: set[Endpoint] = set()  # Those whose health needs a look; usually none.
         self.not_found = NotFound()
         self.last_joined_at_s = float("-inf")
-        self.leased_requests = 0
-        self.leased_bytes = 0
+        self.leased_requests = 0  # Those on endpoints that have left too.
         self.bytes_per_token = 4.0
-        self.draining = False
         self.adapters: frozenset[str] = frozenset()  # LoRA adapters that its endpoints list beside its models.
         self.index = PrefixIndex()
         self.responses: Recent[str, tuple[str, str]] = Recent(REMEMBERED_RESPONSES)  # Id to address and model.
@@ -168,9 +166,8 @@ class Pool:
         self.responses.remember(response_id, (lease.endpoint.address, lease.ticket.model))
         self._tell(lambda observer: observer.issued(lease))
 
-    def release(self, lease: Lease) -> None:
-        outcome = lease.outcome or Outcome()
-        lease.released_at_s = self.clock()
+    def release(self, lease: Lease, outcome: Outcome) -> None:
+        lease.outcome, lease.released_at_s = outcome, self.clock()
         self._give_back(lease)
         if lease.prefill:
             lease.prefill.release(Outcome())
@@ -223,23 +220,23 @@ class Pool:
 
     def _take(self, lease: Lease) -> None:
         endpoint, ticket, now_s = lease.endpoint, lease.ticket, self.clock()
-        size_bytes = ticket.request.prompt.size_bytes
         endpoint.leases[lease] = None
+        endpoint.leased_bytes += ticket.request.prompt.size_bytes
         endpoint.unscraped_leases.add(lease)
         if not lease.shadow and not ticket.request.bodyless:  # Neither would tell us how a probe went.
             endpoint.health.booked(now_s)
         self.leased_requests += 1
-        self.leased_bytes += size_bytes
         lease.cached_bytes = self.index.pin(lease)
         if lease.first_token_at_s is None:
             endpoint.pending_bytes += lease.uncached_bytes
 
     def _give_back(self, lease: Lease) -> None:
-        del lease.endpoint.leases[lease]
+        endpoint = lease.endpoint
+        del endpoint.leases[lease]
+        endpoint.leased_bytes -= lease.ticket.request.prompt.size_bytes
+        endpoint.unscraped_leases.discard(lease)
+        self.leased_requests -= 1
         reply_tokens = lease.outcome.output_tokens if lease.outcome else 0
         self.index.unpin(lease, self.clock(), int(reply_tokens * self.bytes_per_token))
         if lease.first_token_at_s is None:
-            lease.endpoint.pending_bytes -= lease.uncached_bytes
-        lease.endpoint.unscraped_leases.discard(lease)
-        self.leased_requests -= 1
-        self.leased_bytes -= lease.ticket.request.prompt.size_bytes
+            endpoint.pending_bytes -= lease.uncached_bytes

@@ -7,6 +7,7 @@ is positive and may leave a debt: a large prompt is never locked out, and the lo
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from routing.lease import Lease, Observer, Ticket
 from routing.request import Outcome, Reason, Refusal
@@ -17,8 +18,11 @@ ANY_TENANT = "*"  # One quota that all unlisted tenants share.
 
 @dataclass(slots=True)
 class _Bucket:
-    per_minute: float
-    tokens: float
+    per_minute: float = inf
+    tokens: float = inf  # Full, at whatever size it is given.
+
+    def resize(self, per_minute: float) -> None:
+        self.per_minute, self.tokens = per_minute, min(self.tokens, per_minute)
 
     def fill(self, tokens: float) -> float:
         """Returns what overflowed."""
@@ -65,24 +69,28 @@ class Quotas(Observer):
         self._clock = clock
         self._tenants: Sequence[Tenant] = ()
         self._accounts: dict[str, _Account] = {}
+        self._cohorts: dict[str, _Cohort] = {}
         self._charges: dict[Ticket, tuple[tuple[_Bucket, ...], float]] = {}
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
+        """Buckets outlive a reload, so it forgives no debt, and requests under way are still settled."""
         if tenants == self._tenants:
             return
+        now_s = self._clock()
+        for account in self._accounts.values():
+            account.refill(now_s)
         earlier, self._accounts, self._tenants = self._accounts, {}, tenants
-        cohorts: dict[str, _Cohort] = {}
+        self._cohorts = {tenant.cohort: self._cohorts.get(tenant.cohort) or _Cohort() for tenant in tenants}
         for tenant in tenants:
-            cohort = cohorts.setdefault(tenant.cohort, _Cohort())
+            kept = earlier.get(tenant.name)
+            own, borrowable = (kept.own, kept.borrowable) if kept else (_Bucket(), _Bucket())
+            own.resize(tenant.nominal)
+            borrowable.resize(tenant.borrowing_limit)
             lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
-            own = _Bucket(tenant.nominal, tenant.nominal)
-            if account := earlier.get(tenant.name):  # A reload forgives no debt.
-                account.refill(self._clock())
-                own.tokens = min(own.tokens, account.own.tokens)
-            borrowable = _Bucket(tenant.borrowing_limit, tenant.borrowing_limit)
-            self._accounts[tenant.name] = _Account(own, borrowable, lending, cohort, self._clock())
-            cohort.accounts.append(self._accounts[tenant.name])
-            cohort.spare.per_minute += lending
+            self._accounts[tenant.name] = _Account(own, borrowable, lending, self._cohorts[tenant.cohort], now_s)
+        for cohort in self._cohorts.values():
+            cohort.accounts = [account for account in self._accounts.values() if account.cohort is cohort]
+            cohort.spare.resize(sum(account.lending_per_minute for account in cohort.accounts))
 
     def balances(self) -> dict[str, float]:
         for account in self._accounts.values():

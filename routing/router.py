@@ -32,6 +32,7 @@ class Router:
         )
         self._pool_of_model: dict[str, Pool] = {}
         self._catch_all: Pool | None = None
+        self._draining = False
 
     def update(self, snapshots: Sequence[PoolSnapshot], tenants: Sequence[Tenant] = ()) -> None:
         """Swaps in the whole configuration. A pool that keeps its name keeps what it has learned."""
@@ -43,6 +44,8 @@ class Router:
         for pool in earlier.values():
             pool.update(PoolSnapshot(pool.settings, ()))
             pool.queue.flush(Refusal(Reason.NO_ENDPOINTS, f"Pool {pool.name} was removed."))
+        if self._draining:
+            self.drain()
         self.quotas.configure(tenants)
         pools = list(self.pools.values())
         self._catch_all = next((pool for pool in pools if not pool.settings.models), None)
@@ -80,9 +83,9 @@ class Router:
 
     def drain(self) -> None:
         """The picker is stopping: from now on nothing waits."""
+        self._draining = True
         for pool in self.pools.values():
-            pool.draining = True
-            pool.queue.flush(Refusal(Reason.SHUTTING_DOWN, "The picker is shutting down. Try again."))
+            pool.queue.drain()
 
     def _adapter_pool(self, model: str) -> Pool | None:
         for pool in self.pools.values():

@@ -1,5 +1,6 @@
 """How full a pool is, by the Go EPP's detectors. 1 is full."""
 
+from math import inf
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,9 +12,10 @@ def saturation(pool: "Pool") -> float:
     if not endpoints:
         return 1.0
     if limits.concurrent_requests or limits.concurrent_tokens:
-        requests = pool.leased_requests / (limits.concurrent_requests or float("inf"))
-        tokens = pool.leased_bytes / pool.bytes_per_token / (limits.concurrent_tokens or float("inf"))
-        return max(requests, tokens) / len(endpoints)
+        requests = sum(len(endpoint.leases) for endpoint in endpoints)
+        tokens = sum(endpoint.leased_bytes for endpoint in endpoints) / pool.bytes_per_token
+        fullest = max(requests / (limits.concurrent_requests or inf), tokens / (limits.concurrent_tokens or inf))
+        return fullest / len(endpoints)
     # Requests that the policy holds would otherwise stand in the engines' queues. Under flow control they cannot
     # count, or they would shut the gate on themselves.
     held = 0 if pool.settings.queue.flow_control else pool.queue.held_by_choice / len(endpoints)

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from routing.endpoint import Endpoint, Load
 from routing.lease import Choice, Lease, Ticket
-from routing.policy import Policy
+from routing.policy import LeastRequest, Policy
 from routing.recent import Recent
 from routing.request import Reason, Refusal
 from routing.scored_settings import DEFAULT_WEIGHTS, Below, Picker, PrefixAffinity, Scorer, Scoring
@@ -176,10 +176,11 @@ class Scored(Policy):
         return self.pool.settings.traffic.scored or _USUAL
 
     def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice | Refusal:
-        choice = blend(Signals(self.pool, ticket, candidates), self._settings, self._memory, ticket.narrowed)
-        return choice or Refusal(
-            Reason.SATURATED, f"No endpoint of pool {self.pool.name} is below the filters' limits."
-        )
+        if choice := blend(Signals(self.pool, ticket, candidates), self._settings, self._memory, ticket.narrowed):
+            return choice
+        if ticket.request.bodyless:
+            return LeastRequest(self.pool).choose(ticket, candidates, may_hold)
+        return Refusal(Reason.SATURATED, f"No endpoint of pool {self.pool.name} is below the filters' limits.")
 
     def booked(self, lease: Lease) -> None:
         if "session" not in self._settings.weights or lease.is_prefill:

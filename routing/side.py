@@ -27,15 +27,17 @@ class Side:
         self._leases = [endpoint.leases for endpoint in endpoints]
 
     def hashed(self, key: str, candidates: list[Endpoint], load_factor: float) -> Choice:
-        walk = self._rings.walk(key)
-        if len(candidates) < len(self.endpoints):
+        walk, has_all = self._rings.walk(key), len(candidates) == len(self.endpoints)
+        if not has_all:
             walk = filter(set(candidates).__contains__, walk)
         ranked = list(islice(walk, HASH_FALLBACKS))
         if len(ranked[0].leases) >= HASH_HEADROOM_REQUESTS:
-            bound = load_factor * sum(map(len, self._leases)) / len(self._leases) + HASH_HEADROOM_REQUESTS
+            # Endpoints that are out of reach would lower the mean until every candidate was above the bound.
+            leases = self._leases if has_all else [endpoint.leases for endpoint in candidates]
+            bound = load_factor * sum(map(len, leases)) / len(leases) + HASH_HEADROOM_REQUESTS
             if len(ranked[0].leases) >= bound:
                 everyone = ranked + list(walk)
-                ranked = [e for e in everyone if len(e.leases) < bound][:HASH_FALLBACKS] or ranked
+                ranked = [e for e in everyone if len(e.leases) < bound][:HASH_FALLBACKS]
                 return Choice(ranked, "ConsistentHash, spilled", ("requests",), [(len(e.leases),) for e in ranked])
         return Choice(ranked, "ConsistentHash")
 

@@ -27,6 +27,8 @@ RECHECK_S = 0.05
 # The proxy may learn of a pool's first endpoint later than the picker does.
 SETTLE_S = 1.0
 
+_SHUTTING_DOWN = Refusal(Reason.SHUTTING_DOWN, "The picker is shutting down. Try again.")
+
 
 class Wait(Enum):
     CHOICE = "a better placement"
@@ -62,6 +64,7 @@ class WaitQueue:
         self._deadlines: list[tuple[float, _Waiter]] = []
         self._serials = count()
         self._changed = False
+        self._draining = False
         self._rest_until_s = float("-inf")
         self._settled_at_s = float("-inf")
         self.size_bytes = 0
@@ -78,14 +81,14 @@ class WaitQueue:
         if ticket.priority < 0 and not pool.settings.queue.flow_control and self._is_saturated_for(ticket):
             pool.refuse(ticket, Refusal(Reason.SATURATED, f"Pool {pool.name} is saturated, and sheds this priority."))
             return
-        may_wait = not pool.draining and (ticket.request.proxy_waits or pool.settings.queue.hold_buffered)
+        may_wait = not self._draining and (ticket.request.proxy_waits or pool.settings.queue.hold_buffered)
         if self._changed and len(self) > self.held_by_choice:
             self._dispatch()  # Room that has just come free belongs to those who waited for it.
         settling = may_wait and self._waiters and pool.clock() < self._settled_at_s
         wait = Wait.SETTLING if settling else self._try(ticket, may_wait and pool.settings.queue.max_wait > 0)
         if wait and may_wait and self._patience_s(wait):
             self._add(ticket, wait)
-            self._trim(ticket.priority)
+            self._trim(self._waiters[ticket])
             if wait is Wait.SLOT and not pool.settings.queue.flow_control:
                 self._trim_to_max_queue_size()
             self._ask_for_tick()
@@ -121,6 +124,11 @@ class WaitQueue:
                 self._expire(waiter)
         self._ask_for_tick()
 
+    def drain(self) -> None:
+        """From now on nothing waits."""
+        self._draining = True
+        self.flush(_SHUTTING_DOWN)
+
     def flush(self, refusal: Refusal) -> None:
         """Sends on every request that has somewhere to go, and refuses the rest."""
         for waiter in sorted(self._waiters.values(), key=lambda waiter: -waiter.ticket.priority):
@@ -130,7 +138,7 @@ class WaitQueue:
     def _try(self, ticket: Ticket, may_hold: bool) -> Wait | None:
         """Decides the ticket, or says what it would wait for."""
         pool, waiter = self._pool, self._waiters.get(ticket)
-        is_due = pool.draining or (waiter and waiter.was_held and not may_hold)
+        is_due = self._draining or (waiter and waiter.was_held and not may_hold)
         if pool.settings.queue.flow_control and not is_due and self._is_saturated_for(ticket):
             return Wait.SATURATED
         result = pool.placement.place(ticket, may_hold)
@@ -188,12 +196,16 @@ class WaitQueue:
         elif wait:
             self._refuse(waiter, Refusal(Reason.QUEUE_TIMEOUT, f"The request waited too long for {wait.value}."))
 
-    def _trim(self, priority: int) -> None:
-        """Brings the queue back within its bounds after a request of this priority has joined."""
-        queue = self._pool.settings.queue
+    def _trim(self, newcomer: _Waiter) -> None:
+        """Brings the newcomer's band, and then the whole queue, back within their bounds."""
+        queue, priority = self._pool.settings.queue, newcomer.ticket.priority
         bounds = {band.priority: band for band in queue.bands}
-        if bound := bounds.get(priority) or bounds.get(None):
-            max_requests, max_bytes = bound.max_requests or queue.max_requests, bound.max_bytes or queue.max_bytes
+        bound = bounds.get(priority) or bounds.get(None)
+        max_bytes = (bound and bound.max_bytes) or queue.max_bytes
+        if newcomer.ticket.request.body_bytes > min(max_bytes, queue.max_bytes):
+            self._push_out(newcomer)  # It would push out everyone else, and still not fit.
+        if bound:
+            max_requests = bound.max_requests or queue.max_requests
             while (band := self._bands.get(priority)) and (band.requests > max_requests or band.size_bytes > max_bytes):
                 self._push_out(_last_in(band.lines.values()))
         while len(self) > queue.max_requests or self.size_bytes > queue.max_bytes:
@@ -216,8 +228,8 @@ class WaitQueue:
 
     def _refusal(self, wait: Wait) -> Refusal:
         name, limits = self._pool.name, self._pool.settings.limits
-        if self._pool.draining:
-            return Refusal(Reason.SHUTTING_DOWN, "The picker is shutting down. Try again.")
+        if self._draining:
+            return _SHUTTING_DOWN
         if wait is Wait.EMPTY_POOL:
             which = " that its selector admits and that has weight" if self._pool.endpoints else ""
             return Refusal(Reason.NO_ENDPOINTS, f"Pool {name} has no ready endpoint{which}.", retry_after_s=10)

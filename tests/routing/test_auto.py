@@ -125,6 +125,40 @@ def test_it_learns_bytes_per_token_from_counters_unless_others_add_to_them(forei
     assert fleet.pool.bytes_per_token == pytest.approx(learned, rel=0.05)
 
 
+def test_an_engine_that_counts_prompts_as_they_finish_does_not_mislead():
+    fleet, totals = Fleet(1, queue={"maxWait": 0}), {"cache_queried_tokens_total": 0, "cache_hit_tokens_total": 0}
+    scrape_all(fleet, counts_at_finish=True, **totals)
+    running = []
+    for n in range(60):
+        running.append(fleet.lease(chat(text(n // 2, 100_000))))  # Every second prompt is a hit.
+        if len(running) > 7:
+            (oldest := running.pop(0)).release(OK)
+            totals["cache_queried_tokens_total"] += 25_000
+            totals["cache_hit_tokens_total"] += oldest.cached_bytes / 4
+        scrape_all(fleet, counts_at_finish=True, **totals)
+        assert fleet.pool.bytes_per_token == pytest.approx(4, rel=0.01)
+        assert fleet.pool.index.caches[fleet.endpoint(0)].stretch == 1
+
+
+def test_bytes_per_token_are_learned_from_prompts_that_are_counted_as_they_finish():
+    fleet = Fleet(1)
+    for n in range(50):
+        fleet.scrape(0, cache_queried_tokens_total=12_000 * n, counts_at_finish=True)
+        fleet.serve(chat(text(n, 30_000)))
+    assert fleet.pool.bytes_per_token == pytest.approx(2.5, rel=0.05)
+
+
+def test_requests_that_only_list_or_poll_teach_nothing_of_speed_or_replies():
+    def prices_after(polls):
+        fleet = Fleet(1)
+        for _ in range(polls):
+            fleet.serve(chat(bodyless=True))
+        fleet.lease(chat(text(1, 40_000)))
+        return fleet.lease(chat(text(2, 40_000))).choice.figures
+
+    assert prices_after(500) == prices_after(0)
+
+
 def test_the_index_shrinks_when_expected_hits_miss():
     fleet = Fleet(1)
     for _ in range(6):

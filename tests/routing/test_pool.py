@@ -50,7 +50,8 @@ def test_leases_return_to_zero_however_requests_end(algorithm, seed):
             one.decision.release(OK)
             assert not one.decision.endpoint.leases.keys() & {one.decision}
     pool = fleet.pool
-    assert (pool.leased_requests, pool.leased_bytes) == (0, 0)
+    assert pool.leased_requests == 0
+    assert not any(endpoint.leased_bytes for endpoint in pool.endpoints.values())
     assert (len(pool.queue), pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
 
 
@@ -315,3 +316,14 @@ def test_the_subset_is_kept_to_and_an_empty_one_is_refused():
     }
     for subset in frozenset(), frozenset(["10.9.9.9:1"]):
         assert fleet.send(chat(subset=subset)).decision.reason is Reason.NO_ENDPOINTS
+
+
+@pytest.mark.parametrize(
+    ("counts", "restarted"), [([900, None, 10], True), ([900, 10], True), ([None, None, 10, 10], False)]
+)
+def test_a_restart_is_seen_though_the_counter_is_absent_until_a_request_has_finished(counts, restarted):
+    fleet = Fleet(1)
+    fleet.serve(chat(text(1)))
+    for count in counts:
+        fleet.scrape(0, prompt_tokens_total=count)
+    assert (len(fleet.pool.index) == 0) == restarted

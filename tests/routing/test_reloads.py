@@ -66,6 +66,6 @@ def test_every_request_is_decided_in_time_and_leaves_nothing_behind(seed):
     for lease in leases:
         lease.release(OK)
     pool = fleet.pool
-    assert (pool.leased_requests, pool.leased_bytes, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0, 0)
-    assert {(len(lease.endpoint.leases), lease.endpoint.pending_bytes) for lease in leases} == {(0, 0)}
+    assert (pool.leased_requests, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
+    assert not any(e.leases or e.leased_bytes or e.pending_bytes for e in {lease.endpoint for lease in leases})
     assert not any(cache.pins or cache.pinned_size for cache in pool.index.caches.values())

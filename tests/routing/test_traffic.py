@@ -277,3 +277,22 @@ def test_only_the_latest_response_ids_are_remembered(monkeypatch):
     for number in range(5):
         fleet.serve().issued(str(number))
     assert [bool(fleet.pool.issuer_of(str(number))) for number in range(5)] == [False] * 2 + [True] * 3
+
+
+def test_a_hot_key_is_bounded_by_the_mean_of_the_endpoints_that_can_take_it():
+    hashing = {"type": "Header", "headers": [{"name": "x-user"}]}
+    fleet = Fleet(8, traffic={"algorithm": "ConsistentHash", "consistentHash": hashing})
+    for number in range(2, 8):
+        fleet.pool.reached(fleet.endpoint(number), False)
+    shares = Counter(fleet.lease(chat(headers={"x-user": "hot"})).endpoint for _ in range(200))
+    assert max(shares.values()) == pytest.approx(1.25 * 100 + 8, abs=1)
+
+
+def test_hashing_and_a_split_on_one_cookie_issue_it_once():
+    key = {"type": "Cookie", "cookie": {"name": "who", "ttlSeconds": 60}}
+    split = {"label": "revision", "weights": {"a": 1, "b": 1}, "key": key}
+    specs = endpoints(4, revision="a") + endpoints(4, 4, revision="b")
+    fleet = Fleet(specs, traffic={"algorithm": "ConsistentHash", "consistentHash": key, "split": split})
+    for _ in range(20):
+        first = fleet.serve()
+        assert fleet.serve(chat(headers={"cookie": first.ticket.set_cookie.split(";")[0]})).endpoint is first.endpoint

@@ -2,7 +2,7 @@ import pytest
 
 from routing.lease import Lease
 from routing.policy import RoundRobin
-from routing.request import Outcome, Reason, Usage
+from routing.request import Reason
 from tests.support.routing import OK, AlwaysHolds, Fleet, chat, endpoints, text
 
 ROUND_ROBIN = {"algorithm": "RoundRobin"}
@@ -69,6 +69,16 @@ def test_a_full_queue_sheds_the_lowest_priority_then_the_greediest_tenant(bound)
         None,
         Reason.SATURATED,
     ]
+
+
+@pytest.mark.parametrize(
+    ("queue", "priority"), [({"maxBytes": 500}, 0), ({"maxBytes": 500}, 1), ({"bands": [{"maxBytes": 500}]}, 0)]
+)
+def test_a_request_that_could_never_fit_in_the_queue_pushes_nobody_out(queue, priority):
+    fleet = one_slot(queue=queue)
+    waiting = [fleet.send(chat(body_bytes=100, tenant="a")) for _ in range(3)]
+    assert fleet.send(chat(body_bytes=501, tenant="b", priority=priority)).decision.reason is Reason.SATURATED
+    assert [one.decision for one in waiting] == [None] * 3
 
 
 def test_a_band_has_its_own_bound():
@@ -205,6 +215,23 @@ def test_endpoints_that_take_no_requests_hide_no_saturation(traffic):
     assert fleet.send(chat(priority=-1)).decision.reason is Reason.SATURATED
 
 
+@pytest.mark.parametrize("limit", [{"concurrentRequests": 2}, {"concurrentTokens": 2000}])
+def test_requests_on_an_endpoint_that_has_left_do_not_saturate_the_rest(limit):
+    fleet = Fleet(1, traffic=ROUND_ROBIN, queue={"flowControl": True, "saturation": limit})
+    for seed in range(2):
+        fleet.lease(chat(text(seed)))
+    fleet.update(endpoints(1, first=1))
+    assert [fleet.send(chat(text(seed))).decision is None for seed in range(3)] == [False, False, True]
+
+
+def test_a_pool_that_is_added_during_shutdown_holds_nothing():
+    fleet = Fleet(1, policy=AlwaysHolds)
+    fleet.router.update([])
+    fleet.router.drain()
+    fleet.update()
+    assert isinstance(fleet.send().decision, Lease)
+
+
 def test_a_pool_that_is_removed_sends_no_waiting_request_to_its_endpoints():
     fleet = Fleet(1, policy=AlwaysHolds)
     held = fleet.send()
@@ -222,41 +249,9 @@ def test_a_request_to_list_or_cancel_passes_every_limit(flow_control):
         fleet.lease(chat(bodyless=True, may_be_held=False, priority=-1, previous_response_id=stored))
 
 
-def spend(fleet, seconds, *tenants):
-    """Each tenant asks for 100 tokens ten times a second. Gives the tokens a minute that each got."""
-    got = dict.fromkeys(tenants, 0)
-    for _ in range(seconds * 10):
-        fleet.advance(0.1)
-        for tenant in tenants:
-            if isinstance(lease := fleet.send(chat(tenant=tenant)).decision, Lease):
-                lease.release(Outcome(200, True, Usage(60, 40)))
-                got[tenant] += 100
-    return [tokens * 60 / seconds for tokens in got.values()]
-
-
-def steady(fleet, *tenants):
-    spend(fleet, 120, *tenants)
-    return pytest.approx(spend(fleet, 120, *tenants), rel=0.05)
-
-
-def test_idle_quota_is_lent_within_both_limits_and_comes_back():
-    tenants = [
-        {"name": "owner", "nominal": 6000, "lendingLimit": 4000},
-        {"name": "eager", "nominal": 1000, "borrowingLimit": 9000, "lendingLimit": 0},
-        {"name": "modest", "nominal": 1000, "borrowingLimit": 500, "lendingLimit": 0},
-        {"name": "alone", "nominal": 1000, "borrowingLimit": 9000, "cohort": "other"},
-    ]
-    fleet = Fleet(1, tenants, traffic=ROUND_ROBIN)
-    assert steady(fleet, "eager", "alone") == [5000, 1000]
-    assert steady(fleet, "modest") == [1500]
-    assert steady(fleet, "eager", "owner") == [1000, 6000]
-    assert steady(fleet, "unlisted") == [60_000]
-
-
-def test_a_quota_is_settled_by_estimate_where_no_usage_is_reported():
-    fleet = Fleet(1, [{"name": "*", "nominal": 1500}], traffic=ROUND_ROBIN)
-    fleet.lease(chat(text(1, 4000))).release(Outcome(500, True))
-    assert fleet.router.quotas.balances() == {"*": 1500}
-    fleet.lease(chat(text(1, 4000))).release(Outcome(200, True, streamed_events=750))
-    refusal = fleet.send().decision
-    assert (refusal.reason, refusal.retry_after_s) == (Reason.QUOTA_EXCEEDED, 10)
+def test_a_request_to_list_or_cancel_passes_a_filter_that_refuses():
+    below = {"type": "Below", "activeRequests": 1, "ifNone": "Refuse"}
+    fleet = Fleet(1, traffic={"algorithm": "Scored", "scored": {"filters": [below]}})
+    fleet.lease()
+    assert fleet.send().decision.reason is Reason.SATURATED
+    assert isinstance(fleet.send(chat(bodyless=True)).decision, Lease)

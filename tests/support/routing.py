@@ -67,7 +67,9 @@ class Fleet:
         self._settings, self._tenants = {"name": "chat"}, tenants
         self.update(specs, **settings)
 
-    def update(self, specs=None, **settings):
+    def update(self, specs=None, tenants=None, **settings):
+        if tenants is not None:
+            self._tenants = tenants
         if specs is not None:
             self._specs = endpoints(specs) if isinstance(specs, int) else specs
         self._settings |= settings
