@@ -74,11 +74,11 @@ class Lease:
     endpoint: Endpoint
     booked_at_s: float
     offered: Sequence[Endpoint]  # What the proxy may try, in order.
-    cached_bytes: int = 0  # How much of the prompt the index expected the endpoint to hold.
     # Booked by another replica, or as the prefill half of a request: it is load, but not a request of our own.
     shadow: bool = False
     is_prefill: bool = False
     prefill: "Lease | None" = None
+    cached_bytes: int = 0  # How much of the prompt the index expected the endpoint to hold.
     first_token_at_s: float | None = None
     released_at_s: float | None = None
     response_id: str | None = None

@@ -64,9 +64,9 @@ class Placement:
         candidates = self.in_service if ticket.side is None else side.endpoints
         if self.split:
             ticket.narrowed.append(("on another side of the split", candidates))
-        if request.subset is not None and not (
-            candidates := _keep(ticket, candidates, ticket.in_subset, "outside the subset")
-        ):
+        if request.subset is not None:
+            candidates = _keep(ticket, candidates, ticket.in_subset, "outside the subset")
+        if not candidates:
             return Refusal(Reason.NO_ENDPOINTS, f"No endpoint that serves pool {pool.name} is in the proxy's subset.")
         if pool.troubled:
             candidates = _prefer(ticket, candidates, lambda e: e.health.accepts(now_s), "set aside for failing")

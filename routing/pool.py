@@ -58,17 +58,15 @@ class Pool:
         self.queue = WaitQueue(self)
         self._observers = observers
         self._steered: Split | None = None
-        self._policy_factory = policy_factory or POLICIES[settings.traffic.algorithm]
-        self._policy_is_fixed = policy_factory is not None
-        self.policy = self._policy_factory(self)
+        self._fixed_policy = policy_factory  # The simulator's, in place of the configured algorithm.
+        self.policy = self._policy_factory()(self)
 
     def update(self, snapshot: PoolSnapshot) -> None:
-        self.settings = snapshot.settings
+        earlier_factory, self.settings = self._policy_factory(), snapshot.settings
         self.rewrites.configure(self.settings.model_rewrites)
-        factory = POLICIES[self.settings.traffic.algorithm]
         self._replace_endpoints({spec.address: spec for spec in snapshot.endpoints})
-        if not self._policy_is_fixed and factory is not self._policy_factory:
-            self._policy_factory, self.policy = factory, factory(self)
+        if (factory := self._policy_factory()) is not earlier_factory:
+            self.policy = factory(self)
             for ticket in self.queue:
                 ticket.notes = None
         self._prefillers.regroup()
@@ -79,6 +77,9 @@ class Pool:
         self._steered, was_empty = split, not self.placement.in_service
         self.placement.regroup(split or self.settings.traffic.split)
         self.queue.pool_changed(was_empty)
+
+    def _policy_factory(self) -> PolicyFactory:
+        return self._fixed_policy or POLICIES[self.settings.traffic.algorithm]
 
     def _replace_endpoints(self, specs: dict[str, EndpointSpec]) -> None:
         for endpoint in list(self.endpoints.values()):
@@ -120,7 +121,7 @@ class Pool:
         ticket.decide(lease)
 
     def book(self, ticket: Ticket, choice: Choice, shadow: bool = False, is_prefill: bool = False) -> Lease:
-        lease = Lease(self, ticket, choice, choice.ranked[0], self.clock(), choice.ranked, 0, shadow, is_prefill)
+        lease = Lease(self, ticket, choice, choice.ranked[0], self.clock(), choice.ranked, shadow, is_prefill)
         self._take(lease)
         self.remember_draws(ticket)
         self._tell(lambda observer: observer.booked(lease))

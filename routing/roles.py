@@ -24,9 +24,11 @@ class LabelRule(Settings, frozen=True):
         value = endpoint.spec.labels.get(self.key)
         if value is None:
             return self.or_unlabelled or self.operator in ("NotIn", "DoesNotExist")
-        return self.operator == "Exists" or (
-            self.operator != "DoesNotExist" and (value in self.values) == (self.operator == "In")
-        )
+        if self.operator == "In":
+            return value in self.values
+        if self.operator == "NotIn":
+            return value not in self.values
+        return self.operator == "Exists"
 
 
 _BOTH = ("both", "prefill-decode", "encode-prefill-decode")

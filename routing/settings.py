@@ -87,7 +87,9 @@ class Traffic(Settings, frozen=True):
 
     @property
     def answering(self) -> tuple[LabelRule, ...]:
-        return (DECODE_ROLE,) if self.selector is None and self.prefill else self.selector or ()
+        if self.selector is not None:
+            return self.selector
+        return (DECODE_ROLE,) if self.prefill else ()
 
 
 class ModelName(Settings, frozen=True):

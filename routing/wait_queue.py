@@ -168,15 +168,12 @@ class WaitQueue:
             wait = self._try(waiter.ticket, now_s < waiter.ticket.arrived_at_s + self._pool.settings.queue.max_wait)
             if wait is None:
                 sent += 1
-                continue
-            # One held by choice keeps that promise even while there happens to be no room.
-            if wait is Wait.CHOICE and waiter.wait is not Wait.CHOICE:
-                self._set_wait(waiter, wait)
-            # Those behind may want another side or endpoint, if any has a slot.
-            if wait is not Wait.CHOICE and not (
-                wait is Wait.SLOT and any(map(placement.has_slot, placement.in_service))
-            ):
-                break
+            elif wait is Wait.CHOICE:
+                # Never the other way: one held by choice keeps that promise while there happens to be no room.
+                if waiter.wait is not Wait.CHOICE:
+                    self._set_wait(waiter, wait)
+            elif wait is not Wait.SLOT or not any(map(placement.has_slot, placement.in_service)):
+                break  # Those behind may want another side or endpoint, but none has room.
         else:
             self._changed = sent > 0 and looked_at == LOOKAHEAD
         self._rest_until_s = now_s + looked_at * REST_PER_REQUEST_S
@@ -262,8 +259,11 @@ class WaitQueue:
         waiter.wait = wait
         waiter.was_held |= wait is Wait.CHOICE
         waiter.ticket.waited_for = waiter.ticket.waited_for or wait.value
-        since_s = waiter.ticket.arrived_at_s if wait is Wait.CHOICE else self._pool.clock()
-        waiter.deadline_s = since_s + self._patience_s(wait)
+        if wait is Wait.SETTLING and waiter.ticket.request.bodyless:
+            waiter.deadline_s = self._settled_at_s  # It needs no room, so it must not stand behind those that do.
+        else:
+            since_s = waiter.ticket.arrived_at_s if wait is Wait.CHOICE else self._pool.clock()
+            waiter.deadline_s = since_s + self._patience_s(wait)
         heapq.heappush(self._deadlines, (waiter.deadline_s, waiter))
 
     def _remove(self, waiter: _Waiter, served: bool = False) -> None:

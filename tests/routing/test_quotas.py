@@ -64,3 +64,11 @@ def test_a_reload_forgives_nothing_that_was_borrowed(lent, borrowable):
     fleet.update(tenants=[*tenants, {"name": "new", "nominal": 1}])
     fleet.advance(1)
     assert fleet.send(chat(tenant="guest")).decision.reason is Reason.QUOTA_EXCEEDED
+
+
+def test_a_stream_that_fails_midway_pays_for_what_it_got():
+    fleet = Fleet(1, [{"name": "*", "nominal": 5000}])
+    lease = fleet.lease(chat(text(1, 4000), streamed=True))
+    lease.first_token()
+    lease.release(Outcome(500, True, streamed_events=900))
+    assert fleet.router.quotas.balances() == {"*": 3100}

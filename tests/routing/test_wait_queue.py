@@ -255,3 +255,13 @@ def test_a_request_to_list_or_cancel_passes_a_filter_that_refuses():
     fleet.lease()
     assert fleet.send().decision.reason is Reason.SATURATED
     assert isinstance(fleet.send(chat(bodyless=True)).decision, Lease)
+
+
+def test_after_scale_from_zero_a_request_to_list_does_not_stand_behind_those_that_wait_for_a_slot():
+    fleet = Fleet(0, limits={"maxConcurrentRequests": 1}, queue={"emptyPoolTimeout": "10m"})
+    sent = [fleet.send(), fleet.send(), fleet.send(chat(bodyless=True, may_be_held=False))]
+    fleet.update(1)
+    fleet.advance(0.5)
+    assert not any(one.decision for one in sent)
+    fleet.advance(1)
+    assert [type(one.decision) for one in sent] == [Lease, type(None), Lease]
