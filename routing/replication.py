@@ -137,7 +137,8 @@ class Replication(Observer):
                 pool.index.touch(endpoint, ticket.blocks, self._router.clock())
 
     def booked(self, lease: Lease) -> None:
-        if not self._receiving:
+        # A bodyless request takes no GPU, and a peer would learn false speeds from it.
+        if not self._receiving and not lease.ticket.request.bodyless:
             self._own[lease] = next(self._lease_ids)
             self._announce(lease)
 
@@ -223,4 +224,6 @@ class Replication(Observer):
     def _drop(self, name: str) -> None:
         if peer := self.peers.pop(name, None):
             for lease in peer.leases.values():
+                # Refunded, since a peer that is still there will tell of it again, and of its balances.
+                self._router.quotas.cancelled(lease.ticket)
                 lease.release(Outcome())

@@ -3,7 +3,7 @@ import pytest
 
 from routing.health import Verdict
 from routing.replication import Batch, Replication
-from routing.request import Outcome, Reason, Usage
+from routing.request import Outcome, Reason, Request, Usage
 from tests.support.routing import OK, Fleet, address, chat, text
 
 
@@ -89,3 +89,17 @@ def test_another_replicas_requests_do_not_use_up_our_probe(a, b):
     a.serve(chat(subset=frozenset([address(0)])))
     exchange(a, b)
     assert b.endpoint(0).health.accepts(b.now)
+
+
+def test_a_lease_that_is_told_again_is_charged_once(a, b):
+    a.lease(chat(text(1, 9000), tenant="team"))
+    exchange(a, b)
+    a.batch()
+    exchange(a, b)
+    assert b.pool.leased_requests == 1
+    assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
+
+
+def test_a_request_that_takes_no_gpu_is_not_shared(a):
+    a.lease(Request(bodyless=True)).release(OK)
+    assert a.batch().events == []
