@@ -3,7 +3,7 @@
 import re
 from enum import Enum
 
-_STORED_RESPONSE = re.compile(r"/responses/([^/]+)(?:/cancel|/input_items)?$")
+_STORED_RESPONSE = re.compile(r"/responses/(?!compact$|input_tokens$)([^/]+)(?:/cancel|/input_items)?$")
 
 
 class Api(Enum):

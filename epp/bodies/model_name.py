@@ -8,6 +8,7 @@ import msgspec
 from epp.bodies.request_reader import UNREADABLE, read_members
 
 MAX_HELD_BYTES = 16 * 2**20  # A reply, or one line of a stream, beyond this passes unchanged.
+_MAX_PARSED_BYTES = 8 * MAX_HELD_BYTES  # Over all attempts to find where one reply ends.
 MAX_MODEL_KEYS = 10_000  # At any depth. A body with more counts as unreadable.
 
 # Inside a JSON string a quote is escaped, so these match only object keys, though at any depth.
@@ -56,24 +57,26 @@ def with_model(body: bytes, model: str) -> bytes:
 class NameRestorer:
     """Puts the client's own model name back into a reply that arrives in pieces."""
 
-    def __init__(self, served_name: str, client_name: str, event_stream: bool) -> None:
+    def __init__(self, served_name: str, client_name: str, event_stream: bool, end_is_sure: bool = True) -> None:
         self._client_name = client_name
         self._event_stream = event_stream
+        self._seeks_end = not event_stream and not end_is_sure
         self._served, self._client = msgspec.json.encode(served_name), msgspec.json.encode(client_name)
         self._held = bytearray()
-        self._gave_up = False
+        self._parsed_bytes = 0
+        self._done = False
 
     def feed(self, chunk: bytes, last: bool) -> bytes:
         """Holds back only what a client could not use yet: an unfinished line, or an unfinished JSON document."""
-        if self._gave_up:
+        if self._done:
             return chunk
         if self._event_stream and not self._held and chunk.endswith(b"\n"):
             return self._in_events(chunk)
         self._held += chunk
         if last:
             ready = len(self._held)
-        elif len(self._held) > MAX_HELD_BYTES:
-            ready, self._gave_up = len(self._held), True
+        elif len(self._held) > MAX_HELD_BYTES or (self._seeks_end and self._may_go(chunk)):
+            ready, self._done = len(self._held), True
         elif self._event_stream and b"\n" in chunk:
             ready = self._held.rfind(b"\n") + 1
         else:
@@ -81,6 +84,17 @@ class NameRestorer:
         text = bytes(self._held[:ready])
         del self._held[:ready]
         return self._in_events(text) if self._event_stream else with_model(text, self._client_name)
+
+    def _may_go(self, chunk: bytes) -> bool:
+        """Whether the document is whole, or has cost too much to keep asking."""
+        if not chunk.rstrip().endswith(b"}"):
+            return False
+        self._parsed_bytes += len(self._held)
+        try:
+            read_members(bytes(self._held))
+        except UNREADABLE:
+            return self._parsed_bytes > _MAX_PARSED_BYTES
+        return True
 
     def _in_events(self, lines: bytes) -> bytes:
         # Not only at the top: Responses and Anthropic events name the model one level down.

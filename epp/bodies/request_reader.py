@@ -11,18 +11,21 @@ from msgspec import Raw
 from xxhash import xxh3_128_digest
 
 from epp.bodies.apis import Api
-from epp.bodies.forms import form_model
+from epp.bodies.forms import form_model, is_form
 from routing.prompt import Prompt
 from routing.request import Request
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _ABSENT = Raw()
-_LIST, _STRING = b'["'
+_LIST, _STRING, _NULL = b'["n'
 # An image costs the engine about a thousand tokens, however many bytes carry it.
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
 # Coding agents change this line on every call, and engines drop it.
 _BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n]){0,4096}+(?:\\n)?')
-_SPOKEN_BY_MODEL = {"assistant", "function_call", "reasoning"}
+_TEXT_PARTS = {"text", "input_text", "output_text"}
+_CLIENT_TOOLS = "function", "custom_tool", "shell", "local_shell", "apply_patch", "computer", "tool_search"
+_SERVER_TOOLS = "web_search", "file_search", "code_interpreter", "image_generation", "mcp"
+_SPOKEN_BY_MODEL = {"assistant", "reasoning", *(f"{tool}_call" for tool in _CLIENT_TOOLS + _SERVER_TOOLS)}
 # Bounds the work on one request. Later items count in the prompt's size, but not in its key.
 MAX_ITEMS = 5000
 MAX_CONTENT_DEPTH = 3  # Each level of lists is parsed again. Messages, their parts, and a tool result's parts.
@@ -87,13 +90,16 @@ _read_members = msgspec.json.Decoder(dict[str, Raw]).decode
 def read_members(body: bytes) -> dict[str, Raw]:
     if len(body) > MAX_COLONS and body.count(b":") > MAX_COLONS:
         raise msgspec.DecodeError("too many keys")
-    return _read_members(body)
+    try:
+        return _read_members(body)
+    except msgspec.DecodeError:
+        return _read_members(_without_surrogates(body))
 
 
 def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection[str] = ()) -> None:
     """Fills in what the body tells. One that cannot be read is routed on load."""
     request.body_bytes = len(body)
-    if request.headers.get("content-type", "").startswith("multipart/"):
+    if is_form(request.headers):
         request.model = form_model(request.headers["content-type"], body)
         return
     unread = len(body) > 3 * MAX_BRACES and body.count(b"{") > MAX_BRACES
@@ -115,9 +121,17 @@ def read_body(request: Request, api: Api, body: bytes, wanted_fields: Collection
         if api is not Api.OTHER and not unread:
             request.prompt = _prompt(fields)
     except UNREADABLE:
+        if (mended := _without_surrogates(body)) != body:
+            read_body(request, api, mended, wanted_fields)
+            return
         unread = True
     if unread and api is not Api.OTHER:  # The server may read what we did not, so it still counts as load and quota.
         request.prompt = Prompt([], len(body))
+
+
+def _without_surrogates(body: bytes) -> bytes:
+    """JavaScript clients cut text inside an emoji. JSON allows the half that is left, and msgspec does not."""
+    return body.replace(rb"\ud", rb"\ue").replace(rb"\uD", rb"\ue")
 
 
 def _value(raw: Raw) -> object:
@@ -184,11 +198,14 @@ class _PromptText:
                 pieces.append(item.tool_calls)
             if not role:
                 pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
-                if media := _media(item):
+                if kind not in _TEXT_PARTS and (media := _media(item)):
                     pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
         pieces += [item.content for item in items[len(read) :]]
 
 
-def _media(item: _Item) -> Raw:
-    linked = item.image_url or item.audio_url or item.video_url or item.file_id
-    return linked or item.source or item.input_audio or item.image_embeds or item.file or item.file_data
+def _media(item: _Item) -> Raw | None:
+    linked = item.image_url, item.audio_url, item.video_url, item.file_id
+    for media in *linked, item.source, item.input_audio, item.image_embeds, item.file, item.file_data:
+        if media and memoryview(media)[0] != _NULL:  # Typed clients write every field of a part.
+            return media
+    return None

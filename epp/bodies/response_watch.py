@@ -15,8 +15,11 @@ KEPT_BYTES = 4096  # Of each end.
 MAX_JSON_BYTES = 2**20  # A reply, or a stream's last event, is kept whole up to this size.
 _EVENT_END = re.compile(rb"\n\r?\n")
 _RESPONSE_ID = re.compile(rb'"id"\s*:\s*"([^"\\]{1,200})"')
-# Responses and Messages streams open with events of their own, and put each event on three lines.
-_FIRST_TOKEN = {Api.RESPONSES: b'.delta"', Api.MESSAGES: b'_delta"'}
+# Responses and Messages streams open with events of their own, and put each event on three lines. Only the line that
+# names an event can end like this: the data may repeat any text of the client's, but never a line end.
+_FIRST_TOKEN = {Api.RESPONSES: re.compile(rb"\.delta[\r\n]"), Api.MESSAGES: re.compile(rb"_delta[\r\n]")}
+_ANY_DATA = re.compile(rb"data:")
+_MARK_BYTES = len(".delta")  # So much of a match may lie in earlier chunks.
 # The 503s of Envoy and agentgateway when they cannot reach the endpoint, and of another gateway that has none.
 _NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy upstream|"code":"no_endpoints"')
 # A stream has its 200 before the engine has done anything, so a failure comes as an event. The data of
@@ -52,7 +55,7 @@ class ResponseWatch:
         self._tail = bytearray()
         self._trim_above = 2 * KEPT_BYTES
         self._size = self._lines = 0
-        self._awaited = _FIRST_TOKEN.get(api, b"data:") if event_stream and status < 400 else None
+        self._awaited = _FIRST_TOKEN.get(api, _ANY_DATA) if event_stream and status < 400 else None
 
     def feed(self, chunk: bytes) -> None:
         tail = self._tail
@@ -79,7 +82,7 @@ class ResponseWatch:
 
     def _read_opening(self, chunk: bytes) -> None:
         self._head += chunk[: KEPT_BYTES - len(self._head)]
-        if self._awaited and self._awaited in self._tail[-len(chunk) - len(self._awaited) :]:
+        if self._awaited and self._awaited.search(self._tail, len(self._tail) - len(chunk) - _MARK_BYTES):
             self._awaited = None
             if not _streamed_error(self._head):
                 self._lease.first_token()

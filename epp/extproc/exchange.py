@@ -12,11 +12,12 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError
 
 from epp.bodies.apis import Api, api_of
+from epp.bodies.forms import form_with_model, is_form
 from epp.bodies.model_name import with_model
 from epp.bodies.request_reader import read_body
 from epp.extproc import headers as names
 from epp.extproc import replies
-from epp.extproc.chunks import REQUEST_BODY_REPLY, plain_response_chunk, streamed_replies
+from epp.extproc.chunks import REQUEST_BODY_REPLY, RESPONSE_BODY_REPLY, plain_response_chunk, streamed_replies
 from epp.extproc.context import Context, Stream
 from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
 from epp.extproc.local_replies import LocalReply, error, header_safe, refused
@@ -52,6 +53,7 @@ class _State(Enum):
     READING = auto()
     WAITING = auto()
     ROUTED = auto()
+    OVERTAKEN = auto()  # The proxy is answering by itself, say on a timeout.
     DONE = auto()
 
 
@@ -85,16 +87,17 @@ class Exchange:
         except DecodeError as cause:
             raise ProtocolError("the message is not a ProcessingRequest") from cause
         kind = message.WhichOneof("request") or "an empty message"
+        if self._state is _State.NEW and message.HasField("protocol_config"):
+            self._request_mode = message.protocol_config.request_body_mode
+            self._response_mode = message.protocol_config.response_body_mode
         if kind == "request_headers" and self._state is _State.NEW:
             self._on_headers(message)
         elif kind in ("request_body", "request_trailers") and self._state is not _State.NEW:
             self._on_body(message, kind)
         elif kind.startswith("response_") and relay:
             relay.receive(message, kind)
-        elif kind == "response_headers":
-            # The proxy answered by itself, say on a timeout. Ending the stream lets that answer through.
-            self._stream.send(replies.UNCHANGED[kind])
-            self._finish()
+        elif kind == "response_headers" or (kind.startswith("response_") and self._state is _State.OVERTAKEN):
+            self._hand_back(message, kind)
         else:
             raise ProtocolError(f"{kind} came out of order; processing_mode must send request and response headers")
 
@@ -103,6 +106,9 @@ class Exchange:
             return
         self._state = _State.DONE
         self._context.open_exchanges -= 1
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._context.uploads.pop(self._answer, None)
         self._drop_body()
         if self._relay:
@@ -113,12 +119,23 @@ class Exchange:
             self._ticket.cancel()
         self._ticket = self._lease = self._relay = None
 
+    def _hand_back(self, message: ProcessingRequest, kind: str) -> None:
+        """In full-duplex mode the proxy keeps no copy even of its own answer, so the stream must outlast that."""
+        self._state = _State.OVERTAKEN
+        self._let_go()
+        if kind == "response_body":
+            last = message.response_body.end_of_stream
+            for reply in streamed_replies(RESPONSE_BODY_REPLY, message.response_body.body, last):
+                self._stream.send(reply)
+        else:
+            last = kind == "response_trailers" or message.response_headers.end_of_stream
+            self._stream.send(replies.UNCHANGED[kind])
+        if last or self._response_mode != FULL_DUPLEX_STREAMED:
+            self._finish()
+
     def _on_headers(self, message: ProcessingRequest) -> None:
         context = self._context
         self._state = _State.READING
-        if message.HasField("protocol_config"):
-            self._request_mode = message.protocol_config.request_body_mode
-            self._response_mode = message.protocol_config.response_body_mode
         headers = names.read_headers(message.request_headers)
         request = self._request = names.request_from(headers)
         request.bodyless = message.request_headers.end_of_stream
@@ -160,6 +177,7 @@ class Exchange:
         elif not self._make_room():
             self._answer(_OUT_OF_BUFFER)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
+            self._request.bodyless = not self._buffered_bytes  # HTTP/2 clients may end an empty body by itself.
             self._route(kind)
         else:
             context.uploads.setdefault(self._answer, context.router.clock())
@@ -181,6 +199,8 @@ class Exchange:
 
     def _read(self, pieces: list[bytes]) -> LocalReply | None:
         """Gives the API key's denial, if any."""
+        if self._state is not _State.WAITING:  # The client left while other bodies had the thread.
+            return None
         pieces[:] = [body := b"".join(pieces)]
         if body:
             read_body(self._request, self._api, body, self._context.router.body_fields)
@@ -212,6 +232,8 @@ class Exchange:
         forward = partial(self._forward, decision, body)
         if model == self._request.model:
             self._go_on(forward, lambda: body)
+        elif is_form(headers := self._request.headers):
+            self._work_on_body(partial(form_with_model, headers["content-type"], body, model), forward)
         else:
             self._work_on_body(partial(with_model, body, model), forward)
 
@@ -224,7 +246,7 @@ class Exchange:
 
     def _go_on(self, then: Callable[[T], None], result: Callable[[], T]) -> None:
         try:
-            if self._state is not _State.DONE:
+            if self._state is _State.WAITING:
                 then(result())
         except Exception:  # The caller may be the queue's timer or another stream, and neither may fail.
             log.exception("Could not handle a request")

@@ -7,7 +7,7 @@ from epp.extproc import headers as names
 from epp.extproc import replies
 from epp.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
 from epp.extproc.context import Context, Stream
-from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
+from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, STREAMED, ProcessingRequest
 from epp.extproc.local_replies import header_safe
 from routing.lease import Lease
 from routing.request import Outcome
@@ -68,7 +68,9 @@ class Relay:
         self._feed = self._watch.feed
         readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
         if ticket.model != ticket.request.model and readable:
-            self._restorer = NameRestorer(ticket.model, ticket.request.model, event_stream)
+            # In STREAMED mode a reply that ends in trailers has no last chunk, so what is held for one would be lost.
+            end_is_sure = self._mode != STREAMED
+            self._restorer = NameRestorer(ticket.model, ticket.request.model, event_stream, end_is_sure)
         self.echoes = self._mode == FULL_DUPLEX_STREAMED and not self._restorer and not self._tap
         own = self._own_headers(served)
         self._send(replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"])
@@ -99,7 +101,7 @@ class Relay:
             for reply in streamed_replies(RESPONSE_BODY_REPLY, restored, carries_end):
                 self._send(reply)
         elif restored != chunk:
-            resized = self._mode in _ONE_PIECE and self._declares_length
+            resized = self._mode == BUFFERED and self._declares_length  # In the other modes the proxy removes it.
             length = [("content-length", str(len(restored)))] if resized else []
             self._send(replies.proceed("response_body", length, body=restored))
         else:

@@ -114,7 +114,10 @@ def responses(rng: Random) -> None:
         if not streamed:
             return json.dumps({"choices": tokens, **events[-1]}, separators=separators).encode()
         lines = [f"data: {json.dumps(event, separators=separators)}{line_end * 2}" for event in events]
-        return "".join(line if api is Api.CHAT else f"event: any{line_end}{line}" for line in lines).encode()
+        if api is not Api.CHAT:
+            names = [f"event: {event.get('type', 'other')}{line_end}" for event in events]
+            lines = [name + line for name, line in zip(names, lines, strict=True)]
+        return "".join(lines).encode()
 
     data = reply("served")
     seen = _watched(cut(data, rng), api, streamed)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from epp.bodies.apis import api_of
+from epp.bodies.model_name import names_model_once, with_model
 from epp.bodies.request_reader import read_body
 from routing.request import Request
 
@@ -76,6 +77,14 @@ def test_an_image_counts_by_its_identity_and_not_by_its_bytes():
     assert not set(one.blocks) & set(other.blocks)
 
 
+def test_a_null_is_not_an_image():
+    def prompt(**part):
+        return read({"input": [user([part])]}, "/v1/responses").prompt
+
+    assert prompt(text=LONG, image_url=None) == prompt(text=LONG)
+    assert prompt(image_url=None, file_id="one").blocks != prompt(image_url=None, file_id="other").blocks
+
+
 def test_what_the_engine_discards_is_left_out():
     def as_blocks(nonce, **marker):
         system = [{"type": "text", "text": f"x-anthropic-billing-header: cch={nonce}"}, {"type": "text", "text": LONG}]
@@ -100,6 +109,8 @@ def test_what_the_engine_discards_is_left_out():
             [{"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {}}]}],
         ),
         ("/v1/responses", "input", [{"type": "reasoning"}, {"type": "function_call", "name": "f", "arguments": "{}"}]),
+        ("/v1/responses", "input", [{"type": "custom_tool_call", "name": "apply_patch", "input": "patch"}]),
+        ("/v1/responses", "input", [{"type": "reasoning"}, {"type": "web_search_call"}, {"role": "assistant"}]),
     ],
 )
 def test_a_later_turn_is_linked_to_the_request_before_it(path, field, reply):
@@ -134,6 +145,16 @@ def test_what_only_the_model_server_can_judge_still_gives_the_model(extra):
 def test_an_unreadable_body_tells_nothing(body):
     request = read(body)
     assert (request.model, request.prompt.blocks, request.body_bytes) == ("", [], len(body))
+
+
+@pytest.mark.parametrize("half", [rb"\ud83d", rb"\uDE00"])
+def test_text_that_was_cut_in_the_middle_of_an_emoji_is_still_read(half):
+    template = b'{"messages":[{"role":"user","content":"%b%b"}],"model":"%%b"}' % (LONG.encode(), half)
+    request = read(body := template % b"llama", wanted={"model"})
+    assert (request.model, request.body_fields) == ("llama", {"model": "llama"})
+    assert request.prompt.blocks[:4] == blocks({"messages": [user(LONG)]})[:4]
+    assert names_model_once(body)
+    assert with_model(body, "new") == template % b"new"
 
 
 def test_a_prompt_that_only_the_server_can_read_still_has_a_size():

@@ -208,3 +208,25 @@ def test_the_clients_name_is_restored_wherever_the_bytes_are_cut(name):
 def test_restoring_leaves_generated_text_alone_and_delays_no_whole_event():
     event = rb'data: {"model":"%s","content":"{\"model\":\"v2\"} v2"}' + b"\n\n"
     assert NameRestorer("v2", "chat", True).feed(event % b"v2", False) == event % b"chat"
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize(
+    ("api", "opening", "token"),
+    [
+        (Api.RESPONSES, b'{"metadata":{"type":"response.output_text.delta"}}', b"response.reasoning_text.delta"),
+        (Api.MESSAGES, b'{"message":{"model":"adapter_delta"}}', b"content_block_delta"),
+    ],
+)
+def test_a_clients_text_in_the_opening_event_is_not_a_first_token(api, opening, token, line_end):
+    before = line_end.join([b"event: start", b"data: " + opening, b"", b""])
+    after = line_end.join([b"event: " + token, b"data: {}", b"", b""])
+    assert watch([before], api).first_token_at_s is None
+    for pieces in [before + after], in_pieces(before + after, 1):
+        assert watch(pieces, api).first_token_at_s is not None
+
+
+def test_a_reply_that_only_ever_looks_whole_is_let_go():
+    restorer, piece = NameRestorer("v2", "chat", event_stream=False, end_is_sure=False), b"x" * 999 + b"}"
+    passed = [restorer.feed(chunk, last=False) for chunk in [b'{"model":"v2","text":"', *[piece] * 1000]]
+    assert b"".join(passed) == b'{"model":"v2","text":"' + piece * 1000

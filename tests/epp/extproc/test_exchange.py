@@ -320,6 +320,14 @@ def test_restoring_a_name_holds_nothing_back_where_no_more_of_the_reply_will_com
     assert replies[-1].body is None
 
 
+@pytest.mark.parametrize(("mode", "length"), [(Mode.BUFFERED, "25"), (Mode.BUFFERED_PARTIAL, None)])
+def test_a_reply_is_given_a_new_length_only_where_all_of_it_is_seen(mode, length):
+    call = Desk(modelRewrites=TO_V2).post(mode=Mode.BUFFERED, response_mode=mode)
+    call.say(response_headers(headers={"content-length": "28"}))
+    [reply] = call.say(response_body(b'data: {"model":"llama-v2"}\n\n'))
+    assert (len(reply.body), reply.headers.get("content-length")) == (25, length)
+
+
 def test_a_stored_response_that_is_fetched_again_is_not_counted_again():
     desk = Desk()
     call = desk.open(request_headers("/v1/responses/resp_1", end=True))
@@ -455,3 +463,78 @@ def test_a_fault_while_a_key_is_checked_lets_nothing_through(monkeypatch, prompt
     if not call.replies:
         run_next()
     assert ([reply.status for reply in call.replies], desk.leases, desk.context.buffered_bytes) == ([500], [], 0)
+
+
+def test_a_large_body_whose_client_has_left_is_not_read(monkeypatch):
+    read = []
+    monkeypatch.setattr("epp.extproc.exchange.read_body", lambda *arguments: read.append(arguments))
+    run_next = with_a_thread(desk := Desk(1))
+    desk.post(chat_body("x" * 2_000_000)).exchange.close()
+    run_next()
+    assert not read
+
+
+@pytest.mark.parametrize("ending", [[response_body(b"", end=True)], [response_trailers()]], ids=["flag", "trailers"])
+@pytest.mark.parametrize(
+    "so_far",
+    [[], [request_headers(), request_body(b"{", False)], [request_headers(), request_body(chat_body())]],
+    ids=["unseen", "arriving", "held"],
+)
+def test_the_proxys_own_answer_is_handed_back_whole_and_ends_the_request(so_far, ending):
+    desk = Desk(1, policy=AlwaysHolds)
+    call = desk.open(*so_far, response_headers(408, "text/plain"), response_body(b"stream timeout"))
+    assert (len(desk.fleet.pool.queue), desk.context.buffered_bytes, call.finished) == (0, 0, False)
+    call.say(request_body(b"late"), *ending)
+    assert body_of(call.replies, "response_body") == b"stream timeout"
+    assert call.replies[-1].end or call.replies[-1].kind == "response_trailers"
+    assert (call.finished, desk.leases, desk.context.open_exchanges) == (True, [], 0)
+
+
+def test_the_proxys_own_answer_needs_no_echo_outside_full_duplex_mode():
+    first = response_headers(400)
+    first.protocol_config = request_headers(mode=Mode.BUFFERED).protocol_config
+    call = Desk().open(first)
+    assert (kinds(call.replies), call.finished) == (["response_headers"], True)
+
+
+def test_a_request_whose_body_turns_out_empty_is_kept_out_by_no_limit():
+    """As `POST /v1/responses/ID/cancel` comes from an HTTP/2 client."""
+    desk = Desk(1, limits={"maxConcurrentRequests": 1})
+    desk.post()
+    picked, end = desk.open(request_headers("/v1/responses/resp_1/cancel"), request_body(b"")).replies
+    assert (picked.destination, end.body, end.end) == (address(0), b"", True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "named"), [("resp_1/cancel", "resp_1"), ("compact", "resp_2"), ("input_tokens", "resp_2")]
+)
+def test_an_operation_on_responses_is_not_taken_for_the_id_of_one(ending, named):
+    desk = Desk()
+    desk.post(b'{"previous_response_id":"resp_2"}', path=f"/v1/responses/{ending}")
+    assert desk.leases[0].ticket.request.previous_response_id == named
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, Mode.BUFFERED])
+def test_a_forms_model_is_rewritten_and_its_files_are_not(mode):
+    def upload(model):
+        return form((b'name="file"; filename="llama"', b"llama\r\n--"), (b'name="model"', model), (b"name=a", b"llama"))
+
+    headers = {"content-type": "multipart/form-data; boundary=b", "content-length": str(len(upload(b"llama")))}
+    call = Desk(modelRewrites=TO_V2).post(upload(b"llama"), path="/v1/audio/transcriptions", headers=headers, mode=mode)
+    assert body_of(call.replies, "request_body") == upload(b"llama-v2")
+    assert {reply.headers.get("content-length") for reply in call.replies} == {None, str(len(upload(b"llama-v2")))}
+
+
+def test_a_limited_key_is_not_judged_by_the_start_of_a_form():
+    body = form((b'name="model"', b"llama"), (b'name="file"', b"x" * 999), (b'name="model"', b"big"))
+    headers = {"x-api-key": "k-few", "content-type": "multipart/form-data; boundary=b"}
+    call = keyed_desk().open(request_headers(headers=headers, mode=Mode.BUFFERED_PARTIAL))
+    assert call.say(request_body(body[:500], end=False))[0].status == 400
+
+
+def test_a_streamed_reply_that_ends_in_trailers_is_not_lost_while_its_name_is_restored():
+    """In this mode only a body's reply can carry bytes, and the proxy may not even tell of the trailers."""
+    call = Desk(modelRewrites=TO_V2).post(mode=Mode.BUFFERED, response_mode=Mode.STREAMED)
+    pieces = b'{"usage":{}', b',"model":"llama-v2"}\n'
+    replies = call.say(response_headers(200, "application/json"), *map(response_body, pieces))
+    assert body_of(replies, "response_body") == b'{"usage":{},"model":"llama"}\n'

@@ -1,15 +1,18 @@
 """The picker as a process, behind real Envoy with 64 KiB stream windows."""
 
+import json
 import random
 import signal
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
 
+from epp.gateway import standalone
 from tests.support.processes import until
 from tests.support.stack import stack
 
@@ -76,3 +79,14 @@ def test_sigterm_lets_an_open_response_finish(transport):
             front.picker.until(lambda: "with 1 streams open" in front.picker.output)
             assert response.read() == BLOCK * 100
         assert front.picker.wait(30) == 0
+
+
+def test_envoys_own_answer_to_a_stalled_upload_reaches_the_client_whole(transport, monkeypatch):
+    def impatient(*arguments, bootstrap=standalone.bootstrap):
+        return json.loads(json.dumps(bootstrap(*arguments)).replace('"3600s"', '"1s"'))
+
+    monkeypatch.setattr(standalone, "bootstrap", impatient)
+    with behind_envoy(transport) as (front, _), closing(HTTPConnection("127.0.0.1", front.port, timeout=20)) as client:
+        client.request("POST", "/1", b"{", {"content-length": "100"})
+        response = client.getresponse()
+        assert (response.status, response.read()) == (408, b"stream timeout")
