@@ -106,6 +106,7 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
         running_adapters=_adapters(lora, "running_lora_adapters"),
         waiting_adapters=_adapters(lora, "waiting_lora_adapters"),
         max_adapters=_count(lora, "max_lora"),
+        counts_at_finish=names.cache_queried_tokens == _SGLANG.cache_queried_tokens,
     )
 
 

@@ -78,7 +78,7 @@ sglang:prompt_tokens_total{model_name="m"} 900
 sglang:cached_tokens_total{cache_source="device"} 200
 sglang:cached_tokens_total{cache_source="host"} 100
 """
-    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 300)
+    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 300, counts_at_finish=True)
 
 
 @pytest.mark.parametrize(
