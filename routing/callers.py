@@ -28,13 +28,11 @@ def _read_cookie(cookie: Cookie, ticket: Ticket, rng: Random) -> str | None:
         name, _, value = pair.strip().partition("=")
         if name == cookie.name and (value := value.strip('"')):
             return value
-    if ticket.set_cookie and ticket.set_cookie.startswith(f"{cookie.name}="):  # Hashing and the split share it.
-        return ticket.set_cookie.partition(";")[0].partition("=")[2]
-    if not cookie.ttl_seconds:
+    if not cookie.ttl_seconds and cookie.name not in ticket.new_cookies:
         return None
-    value = f"{rng.getrandbits(128):032x}"
-    ticket.set_cookie = f"{cookie.name}={value}; Max-Age={cookie.ttl_seconds}; Path=/; HttpOnly"
-    return value
+    fresh = f"{cookie.name}={rng.getrandbits(128):032x}; Max-Age={cookie.ttl_seconds}; Path=/; HttpOnly"
+    issued = ticket.new_cookies.setdefault(cookie.name, fresh)  # Hashing and the split may share one.
+    return issued.partition(";")[0].partition("=")[2]
 
 
 class StickyDraw:

@@ -28,7 +28,7 @@ class Ticket:
     priority: int = 0
     hash_key: str | None = None
     caller_key: str | None = None
-    set_cookie: str | None = None
+    new_cookies: dict[str, str] = field(default_factory=dict)  # By name, as `set-cookie` has them.
     session_header: tuple[str, str] | None = None  # For the response.
     side: str | None = None
     side_was_empty: bool = False  # Its own side could not serve, so it went to another.

@@ -35,6 +35,8 @@ class Prefillers:
             candidates = list(filter(ticket.in_subset, candidates))
         if pool.troubled:
             candidates = [e for e in candidates if e.health.accepts(pool.clock())]
+        if pool.settings.limits.max_concurrent_requests:
+            candidates = list(filter(pool.placement.has_slot, candidates))
         if split := pool.placement.split:  # Another revision's KV cache may not fit this one's engine.
             candidates = [e for e in candidates if e.spec.labels.get(split.label) in (ticket.side, None)]
         candidates = self._side.shortlist(pool, ticket, candidates)

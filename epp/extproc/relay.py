@@ -79,8 +79,8 @@ class Relay:
 
     def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
         ticket, own = self._lease.ticket, []
-        if ticket.set_cookie:
-            own.append(("set-cookie", ticket.set_cookie))
+        for cookie in ticket.new_cookies.values():
+            own.append(("set-cookie", cookie))
         if ticket.session_header:
             own.append(ticket.session_header)
         if self._config.reveal_endpoint:

@@ -44,6 +44,11 @@ def test_short_cached_and_bodyless_requests_are_not_split():
     assert Fleet(roles(1, 1), traffic={"prefill": {}}).serve(chat()).prefill is None
 
 
+def test_a_prefiller_is_kept_to_max_concurrent_requests_too():
+    fleet = Fleet(roles(1, 3), traffic={"prefill": {}}, limits={"maxConcurrentRequests": 2})
+    assert [bool(fleet.lease(chat(text(seed))).prefill) for seed in range(3)] == [True, True, False]
+
+
 def test_with_no_working_prefiller_the_decoder_does_it_all():
     fleet = Fleet(roles(1, 1), traffic={"prefill": {}})
     for _ in range(3):

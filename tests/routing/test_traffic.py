@@ -126,13 +126,13 @@ def test_a_cookie_is_issued_only_when_it_has_a_ttl_and_is_missing():
     def hashing(**cookie):
         return {"algorithm": "ConsistentHash", "consistentHash": {"type": "Cookie", "cookie": {"name": "s", **cookie}}}
 
-    assert Fleet(8, traffic=hashing()).serve().ticket.set_cookie is None
+    assert Fleet(8, traffic=hashing()).serve().ticket.new_cookies == {}
     fleet = Fleet(8, traffic=hashing(ttlSeconds=60))
     for _ in range(10):
         first = fleet.serve()
-        cookie, max_age = first.ticket.set_cookie.split("; ")[:2]
+        cookie, max_age = first.ticket.new_cookies["s"].split("; ")[:2]
         second = fleet.serve(chat(headers={"cookie": cookie}))
-        assert (second.endpoint, second.ticket.set_cookie, max_age) == (first.endpoint, None, "Max-Age=60")
+        assert (second.endpoint, second.ticket.new_cookies, max_age) == (first.endpoint, {}, "Max-Age=60")
 
 
 @pytest.mark.parametrize(
@@ -288,11 +288,14 @@ def test_a_hot_key_is_bounded_by_the_mean_of_the_endpoints_that_can_take_it():
     assert max(shares.values()) == pytest.approx(1.25 * 100 + 8, abs=1)
 
 
-def test_hashing_and_a_split_on_one_cookie_issue_it_once():
+@pytest.mark.parametrize("split_cookie", ["who", "side"])
+def test_hashing_and_a_split_each_get_their_cookie_issued_once(split_cookie):
     key = {"type": "Cookie", "cookie": {"name": "who", "ttlSeconds": 60}}
-    split = {"label": "revision", "weights": {"a": 1, "b": 1}, "key": key}
+    split = {"label": "revision", "weights": {"a": 1, "b": 1}}
+    split["key"] = {"type": "Cookie", "cookie": {"name": split_cookie, "ttlSeconds": 60}}
     specs = endpoints(4, revision="a") + endpoints(4, 4, revision="b")
     fleet = Fleet(specs, traffic={"algorithm": "ConsistentHash", "consistentHash": key, "split": split})
     for _ in range(20):
         first = fleet.serve()
-        assert fleet.serve(chat(headers={"cookie": first.ticket.set_cookie.split(";")[0]})).endpoint is first.endpoint
+        cookies = "; ".join(cookie.split(";")[0] for cookie in first.ticket.new_cookies.values())
+        assert fleet.serve(chat(headers={"cookie": cookies})).endpoint is first.endpoint
