@@ -35,6 +35,9 @@ _UNSUPPORTED_MODE = error(
     "unsupported_body_mode",
     "Set the ext-proc filter's processing_mode.request_body_mode to FULL_DUPLEX_STREAMED, BUFFERED or NONE.",
 )
+_NO_WEBSOCKETS = error(
+    501, "unsupported_upgrade", "A WebSocket's body never ends. Set request_body_mode to NONE on the route for it."
+)
 _OUT_OF_BUFFER = error(
     503, "buffer_full", "The picker holds limits.maxBufferedBytes of request bodies. Try again.", ("retry-after", "1")
 )
@@ -150,6 +153,8 @@ class Exchange:
             self._answer(context.list_models(request.path, self._key))
         elif request.bodyless or self._request_mode == NONE:
             self._route("request_headers")
+        elif headers.get("upgrade", "").lower() == "websocket":
+            self._answer(_NO_WEBSOCKETS)
         elif declared_bytes.isdecimal() and float(declared_bytes) > context.config.limits.max_body_bytes:
             self._answer(self._too_large())
         elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):

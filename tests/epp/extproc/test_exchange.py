@@ -417,6 +417,11 @@ def test_a_json_body_cannot_pass_for_a_form():
     assert call.replies[0].status == 400
 
 
+def test_a_websocket_is_refused_at_once_since_its_body_would_never_end():
+    [reply] = Desk().open(request_headers(headers={"upgrade": "WebSocket", "connection": "upgrade"})).replies
+    assert reply.status == 501
+
+
 def with_a_thread(desk):
     """Gives a function that runs the next job put aside, as the other thread and then the event loop would."""
     jobs = []
