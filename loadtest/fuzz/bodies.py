@@ -12,6 +12,8 @@ from loadtest.fuzz.inputs import Members, cut, damaged, json_object, text, writt
 from routing.lease import Lease, Ticket
 from routing.request import Outcome, Request, Usage
 
+Json = dict[str, Any]
+
 
 def _read(body: bytes, api: Api = Api.CHAT) -> Request:
     read_body(request := Request(), api, body, ["system"])
@@ -87,7 +89,8 @@ def _watched(pieces: list[bytes], api: Api, streamed: bool) -> _Lease:
     return lease
 
 
-def _events(api: Api, tokens: list[str], usage: Usage, model: str) -> list[dict[str, Any]]:
+def _events(api: Api, tokens: list[str], usage: Usage, model: str, echoed: tuple[Json, Json]) -> list[Json]:
+    """A response repeats some of the client's own fields: `echoed` has those before its usage, and those after."""
     sent, made, cached = usage.input_tokens or 0, usage.output_tokens, usage.cached_tokens or 0
     if api is Api.MESSAGES:
         opening = {"model": model, "usage": {"input_tokens": sent - cached, "cache_read_input_tokens": cached}}
@@ -96,23 +99,32 @@ def _events(api: Api, tokens: list[str], usage: Usage, model: str) -> list[dict[
     if api is Api.RESPONSES:
         counts = {"input_tokens": sent, "output_tokens": made, "input_tokens_details": {"cached_tokens": cached}}
         deltas = [{"type": "response.output_text.delta", "delta": token} for token in tokens]
-        whole = {"id": "resp_1", "model": model, "output": "".join(tokens), "usage": counts}
+        whole = {"id": "resp_1", "model": model, "output": "".join(tokens), **echoed[0], "usage": counts, **echoed[1]}
         return [{"response": {"id": "resp_1", "model": model, "usage": None}}, *deltas, {"response": whole}]
     counts = {"prompt_tokens": sent, "completion_tokens": made, "prompt_tokens_details": {"cached_tokens": cached}}
     running = [{"model": model, "text": token, "usage": {"completion_tokens": n}} for n, token in enumerate(tokens)]
     return [*running, {"model": model, "usage": counts}]
 
 
+def _echoed(rng: Random) -> tuple[Json, Json]:
+    before: Json = {}
+    after: Json = {"instructions": "Be brief. " * rng.choice([0, 500, 5000])}
+    rng.choice([before, after, {}])["metadata"] = {"usage": {"input_tokens": 7, "output_tokens": 7}}
+    return before, after
+
+
 def responses(rng: Random) -> None:
     api, tokens = rng.choice([Api.CHAT, Api.RESPONSES, Api.MESSAGES]), [text(rng) for _ in range(rng.randint(1, 30))]
     usage = Usage(rng.randint(50, 10**6), len(tokens), rng.randrange(50))
-    streamed = api is not Api.CHAT or rng.random() < 0.7
+    streamed = api is Api.MESSAGES or rng.random() < 0.7
+    echoed = _echoed(rng)
     separators, line_end = rng.choice([(",", ":"), (", ", ": ")]), rng.choice(["\n", "\r\n"])
 
     def reply(model: str) -> bytes:
-        events = _events(api, tokens, usage, model)
+        events = _events(api, tokens, usage, model, echoed)
         if not streamed:
-            return json.dumps({"choices": tokens, **events[-1]}, separators=separators).encode()
+            whole = events[-1]["response"] if api is Api.RESPONSES else {"choices": tokens, **events[-1]}
+            return json.dumps(whole, separators=separators).encode()
         lines = [f"data: {json.dumps(event, separators=separators)}{line_end * 2}" for event in events]
         if api is not Api.CHAT:
             names = [f"event: {event.get('type', 'other')}{line_end}" for event in events]

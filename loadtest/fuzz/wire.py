@@ -7,6 +7,7 @@ from random import Random
 
 import uvloop
 from google.protobuf.message import DecodeError
+from hpack import Encoder
 from hyperframe import frame as frames
 
 from epp.extproc.chunks import MAX_CHUNK_BYTES, RESPONSE_BODY_REPLY, plain_response_chunk, streamed_replies
@@ -149,16 +150,20 @@ async def _heard(reads: list[bytes]) -> list[bytes]:
 
 def broken_frames(rng: Random) -> None:
     """Damaged HTTP/2 raises nothing, leaks nothing, and reads the same wherever the socket cuts it."""
-    sent: list[frames.Frame] = [frames.SettingsFrame(settings={4: rng.choice([0, 65_535])})]
+    settings = {frames.SettingsFrame.INITIAL_WINDOW_SIZE: rng.choice([0, 65_535])}
+    sent: list[frames.Frame] = [frames.SettingsFrame(settings=settings)]
+    encoder, headers = Encoder(), {":method": "POST", ":path": PROCESS, "content-type": "application/grpc"}
     for stream_id in 1, 3, 5:
-        block = b"\x83\x44" + bytes([len(PROCESS)]) + PROCESS.encode()
+        block = encoder.encode(headers.items(), huffman=False)
         sent += (
-            frames.HeadersFrame(stream_id, block[:9]),
-            frames.ContinuationFrame(stream_id, block[9:], flags=["END_HEADERS"]),
+            frames.HeadersFrame(stream_id, block[: len(block) // 2]),
+            frames.ContinuationFrame(stream_id, block[len(block) // 2 :], flags=["END_HEADERS"]),
         )
         data = b"".join(framed(rng.choice([b"end", b"raise", b"", rng.randbytes(30)])) for _ in range(3))
         sent += [frames.DataFrame(stream_id, piece, flags=["PADDED"] * rng.randrange(2)) for piece in cut(data, rng)]
         ends = frames.RstStreamFrame(stream_id), frames.DataFrame(stream_id, flags=["END_STREAM"]), frames.GoAwayFrame()
         sent += frames.WindowUpdateFrame(stream_id, 50), frames.PingFrame(), rng.choice(ends)
-    data = PREFACE + damaged(b"".join(frame.serialize() for frame in sent), rng)
+    whole = b"".join(frame.serialize() for frame in sent)
+    assert uvloop.run(_heard([PREFACE + whole])), "even undamaged, these frames reach no handler"
+    data = PREFACE + damaged(whole, rng)
     assert uvloop.run(_heard([data])) == uvloop.run(_heard(cut(data, rng)))
