@@ -2,11 +2,12 @@
 
 import shutil
 from itertools import product
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
 from msgspec import structs
 
-from epp.documents import ConfigError
+from epp.documents import ConfigError, read_file
 from loadtest import peers
 from loadtest.load.plan import Plan
 from loadtest.load.runner import measure
@@ -28,6 +29,7 @@ class _Rival(NamedTuple):
     program: str
     label: str
     twin: Entrant | None  # Its stand-in in the simulator.
+    model: str = DEFAULT_MODEL
 
 
 def compare(
@@ -57,11 +59,12 @@ def compare(
     setup = f"{scenario.endpoints} x {engine}, simulated; rows not marked simulated ran in real time"
     exit_on_sigterm()
     with output.reporting(traffic.source, setup) as runs:
-        for load, seed, (name, program, label, twin) in product(traffic.loads, traffic.seed, rivals):
-            plan = Plan(model=DEFAULT_MODEL, hide_lengths=True, session_ids=name == "vllm-router-programs")
+        for load, seed, (name, program, label, twin, model) in product(traffic.loads, traffic.seed, rivals):
+            plan = Plan(model=model, hide_lengths=True, session_ids=name == "vllm-router-programs")
+            flags = f"--model={model}", f"--engine={engine}", f"--flush-ms={_FLUSH_MS}"
             with (
-                peers.model_servers(scenario.endpoints, f"--engine={engine}", f"--flush-ms={_FLUSH_MS}") as addresses,
-                peers.router(name, program, addresses, profile.kv_cache_tokens) as router,
+                peers.model_servers(scenario.endpoints, *flags) as addresses,
+                peers.router(name, program, addresses, profile.kv_cache_tokens, model) as router,
             ):
                 if twin:
                     [strategy] = twin.variants.values()
@@ -75,7 +78,10 @@ def _rival(written: str, scenario: Scenario) -> _Rival:
     if name not in peers.ROUTERS:
         raise ConfigError(f"{name}: no such router. Use one of: {', '.join(peers.ROUTERS)}.")
     if name == "epp" and program:
-        return _Rival(name, program, program, entrant_of(program, scenario))
+        read_file(Path(program))  # The simulator would take a policy's name too.
+        twin = entrant_of(program, scenario)
+        models = twin.variants[program].settings.models
+        return _Rival(name, program, program, twin, models[0] if models else DEFAULT_MODEL)
     if name != "epp" and not shutil.which(program):
         raise ConfigError(f"{written}: no such program. Write it like {name}=PATH.")
     if name == "go-epp":

@@ -56,21 +56,23 @@ def model_servers(count: int, *flags: str) -> Iterator[list[str]]:
 
 
 @contextmanager
-def router(name: str, program: str, endpoints: Sequence[str], kv_cache_tokens: int) -> Iterator[Running]:
-    """Entered once a request has passed through it."""
+def router(
+    name: str, program: str, endpoints: Sequence[str], kv_cache_tokens: int, model: str = DEFAULT_MODEL
+) -> Iterator[Running]:
+    """Entered once a request for `model` has passed through it."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         launch = Launch(program, endpoints, kv_cache_tokens, free_port(), folder)
         log = stack.enter_context((folder / "log").open("wb"))
         processes = [stack.enter_context(child(command, stdout=log, stderr=log)) for command in ROUTERS[name](launch)]
         running = Running(f"http://{LOOPBACK}:{launch.port}", processes)
-        if not _answers(running):
+        if not _answers(running, model):
             raise ConfigError(f"{name} did not start:\n{(folder / 'log').read_text(errors='replace')[-2000:]}")
         yield running
 
 
-def _answers(running: Running) -> bool:
-    body = {"model": DEFAULT_MODEL, "messages": [{"role": "user", "content": "Ready?"}], "max_tokens": 1}
+def _answers(running: Running, model: str) -> bool:
+    body = {"model": model, "messages": [{"role": "user", "content": "Ready?"}], "max_tokens": 1}
     deadline_s = time.monotonic() + START_TIMEOUT_S
     with httpx.Client(base_url=running.url, trust_env=False) as client:
         while time.monotonic() < deadline_s and all(process.poll() is None for process in running.processes):

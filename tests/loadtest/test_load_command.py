@@ -164,8 +164,10 @@ def test_the_locustfile_works_with_plain_locust(server):
     assert len(chats(server)) == BRIEF_REQUESTS
 
 
-def test_the_comparison_sets_a_real_run_through_the_gateway_beside_the_simulator(tmp_path):
-    with running([sys.executable, "-m", "loadtest.compare", "epp", *BRIEF, "--json", tmp_path / "r.json"]) as process:
+@pytest.mark.parametrize("router", ["epp", "epp=own.yaml"])
+def test_the_comparison_sets_a_real_run_through_the_gateway_beside_the_simulator(tmp_path, router):
+    (tmp_path / "own.yaml").write_text("pools: [{name: main, models: [llama]}]")
+    with running([sys.executable, "-m", "loadtest.compare", router, *BRIEF, "--json=r.json"], cwd=tmp_path) as process:
         assert process.wait(150) == 0
     runs = json.loads((tmp_path / "r.json").read_text())["runs"]
     found = [(run["origin"], run["score"]["requests"], run["score"]["errors"]) for run in runs]
