@@ -172,9 +172,8 @@ def _process(parser: GoFlags) -> None:
     )
     add(
         "--shutdown-timeout",
-        dest="drain_timeout",
         type=Duration.parse,
-        default=usual.drain_timeout_s,
+        default=usual.shutdown_timeout_s,
         metavar="TIME",
         help="then let open requests run for this long (default: %(default)gs)",
     )

@@ -36,4 +36,4 @@ class Options:
     state_dir: Path | None = None  # Rollout state, off Kubernetes.
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.
     shutdown_delay_s: float = 5.0
-    drain_timeout_s: float = 120.0
+    shutdown_timeout_s: float = 120.0

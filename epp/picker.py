@@ -116,7 +116,7 @@ class Picker:
                 log.info("Stopping, with %d streams open", self.context.open_exchanges)
                 self.router.drain()
                 await asyncio.sleep(self.options.shutdown_delay_s)
-                await self.server.drain(self.options.drain_timeout_s)
+                await self.server.drain(self.options.shutdown_timeout_s)
                 for task in running:
                     task.cancel()
         except* ConfigError as errors:

@@ -85,7 +85,7 @@ def options_from(flags: Namespace, config: Config) -> Options:
         leader_service=flags.leader_service if on_kubernetes else None,
         state_dir=flags.state_dir,
         shutdown_delay_s=flags.shutdown_delay,
-        drain_timeout_s=flags.drain_timeout,
+        shutdown_timeout_s=flags.shutdown_timeout,
     )
 
 

@@ -56,7 +56,7 @@ allowRollouts: false
 
 # After SIGTERM: how long new requests are still taken, and then how long open ones may run.
 shutdownDelaySeconds: null # Default: 5, or 30 with a sidecar, whose clients keep their connections.
-drainTimeoutSeconds: 120
+shutdownTimeoutSeconds: 120
 
 resources:
   requests: { cpu: 500m, memory: 256Mi }

@@ -55,7 +55,7 @@ class Flags:
     """Default: 9090, or any free port if that is taken."""
     state_dir: Path | None = None
     """Where rollouts keep their state."""
-    drain_timeout: Time = _USUAL.drain_timeout_s
+    shutdown_timeout: Time = _USUAL.shutdown_timeout_s
     """How long open streams may run after SIGTERM or Ctrl-C: seconds, or like 5m."""
     transport: Transport = _USUAL.transport
     """What serves ext-proc to Envoy."""
@@ -127,7 +127,7 @@ def _options(flags: Flags) -> Options:
         transport=flags.transport,
         state_dir=flags.state_dir,
         shutdown_delay_s=0.2,  # Envoy is told at once, and stops taking requests.
-        drain_timeout_s=flags.drain_timeout,
+        shutdown_timeout_s=flags.shutdown_timeout,
     )
 
 

@@ -76,7 +76,7 @@ def _our_command(name: str, case: Case, endpoints: Sequence[str], grpc_port: int
         "metrics-port": metrics_port,
         "admin-port": free_port(),
         "shutdown-delay": 0,
-        "drain-timeout": "1s",
+        "shutdown-timeout": "1s",
     }
     return [sys.executable, "-m", "epp", *(f"--{flag}={value}" for flag, value in flags.items())]
 

@@ -90,7 +90,7 @@ def test_every_port_is_on_loopback(server):
         (["--host", "0.0.0.0"], "pass --allow-anonymous"),
         (["--host", "everywhere"], "is not an IP address"),
         (["--endpoint", "8001"], "epp: --endpoint: '8001' is not an address"),
-        (["--port", "{busy}", "--drain-timeout", "5m"], "another with --port"),
+        (["--port", "{busy}", "--shutdown-timeout", "5m"], "another with --port"),
         (["--port", "0", "--admin-port", "{busy}"], "another with --admin-port"),
         (["--tls-cert", __file__], "give both"),
         (["--tls-cert", __file__, "--tls-key", __file__], "are not a PEM certificate"),

@@ -61,7 +61,7 @@ def test_every_spelling_that_go_takes_means_the_same(arguments):
 )
 def test_the_go_epps_drain_timeout_is_for_new_requests_and_cuts_no_open_one(arguments, taking_new_s, finishing_open_s):
     options, _ = read(*POOL, *arguments.split())
-    assert (options.shutdown_delay_s, options.drain_timeout_s) == (taking_new_s, finishing_open_s)
+    assert (options.shutdown_delay_s, options.shutdown_timeout_s) == (taking_new_s, finishing_open_s)
 
 
 def test_log_levels_are_settled_as_in_go():

@@ -68,7 +68,7 @@ config:
   statsAddr: "off"
   readinessAddr: "off"
   connectionMinTerminationDeadline: 5s
-  connectionTerminationDeadline: {{ add (include "epp.shutdownDelay" .) .Values.drainTimeoutSeconds }}s
+  connectionTerminationDeadline: {{ add (include "epp.shutdownDelay" .) .Values.shutdownTimeoutSeconds }}s
 services:
   - name: pool
     namespace: default

@@ -25,7 +25,7 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ $name }}
-      terminationGracePeriodSeconds: {{ add (include "epp.shutdownDelay" .) .Values.drainTimeoutSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add (include "epp.shutdownDelay" .) .Values.shutdownTimeoutSeconds 10 }}
       securityContext:
         runAsNonRoot: true
         seccompProfile: { type: RuntimeDefault }
@@ -97,7 +97,7 @@ spec:
             - --leader-service={{ include "epp.serviceName" . }}
             {{- end }}
             - --shutdown-delay={{ include "epp.shutdownDelay" . }}s
-            - --shutdown-timeout={{ int .Values.drainTimeoutSeconds }}s
+            - --shutdown-timeout={{ int .Values.shutdownTimeoutSeconds }}s
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
