@@ -60,8 +60,8 @@ class PrefixCache:
         self.blocks += len(chain) - held
         return held
 
-    def unpin(self, chain: list[int], size: int, written_size: int, now_s: float = 0.0) -> None:
-        """Undoes `pin`. The first `written_size` stays cached, and so does whatever another request has used."""
+    def unpin(self, chain: list[int], size: int, written_size: int, now_s: float = 0.0) -> list[int]:
+        """Undoes `pin`. The first `written_size` stays, as does what others have used. Gives the blocks that went."""
         at = start = 0
         while at < len(chain):
             run = self.run_from[chain[at]]
@@ -82,6 +82,7 @@ class PrefixCache:
         if freed.blocks:
             self.run_from[chain[start]] = freed
         self._keep(freed)
+        return chain[end:]
 
     def evict(self, capacity: float, max_blocks: float = float("inf")) -> list[int]:
         """Frees what it must and can, and gives the hashes of the blocks that went."""

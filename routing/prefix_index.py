@@ -28,10 +28,11 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.caches: dict[Endpoint, Cache] = {}
         self._endpoint_of: dict[int, Endpoint] = {}
-        self._holders: dict[int, int] = {}  # Block hash to a mask of `Cache.bit`.
+        # Block hash to a mask of `Cache.bit`. Only a large pool asks who holds a prompt, so a small one keeps none.
+        self._holders: dict[int, int] | None = None
 
     def __len__(self) -> int:
-        return len(self._holders)
+        return sum(cache.blocks for cache in self.caches.values())
 
     def add(self, endpoint: Endpoint) -> None:
         bit = next(1 << n for n in count(max(0, len(self.caches) - 1)) if 1 << n not in self._endpoint_of)
@@ -54,8 +55,12 @@ class PrefixIndex:
 
     def best_holders(self, blocks: list[int]) -> Iterator[Endpoint]:
         """The endpoints that hold any of the chain, longest match first."""
+        if (holders := self._holders) is None:
+            holders = self._holders = {}
+            for cache in self.caches.values():
+                for run in cache.run_from.values():
+                    self._hold(cache, run.blocks)
         seen, end = 0, len(blocks)
-        holders = self._holders
         while end := bisect_left(blocks, True, hi=end, key=lambda block: not holders.get(block, 0) & ~seen):
             fresh = holders[blocks[end - 1]] & ~seen
             seen |= fresh
@@ -78,7 +83,7 @@ class PrefixIndex:
         cache = self.caches.get(lease.endpoint)
         if cache and (pin := cache.pins.pop(lease, None)):
             computed = lease.outcome is not None and (lease.outcome.status or 0) < 400
-            cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s)
+            self._drop(cache, cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s))
             self._shrink(cache)
 
     def touch(self, endpoint: Endpoint, blocks: list[int], now_s: float) -> None:
@@ -90,17 +95,20 @@ class PrefixIndex:
 
     def _pin(self, cache: Cache, blocks: list[int], size_bytes: int) -> int:
         held = cache.pin(blocks, size_bytes)
-        holders, bit = self._holders, cache.bit
-        for block in blocks[held:]:
-            holders[block] = holders[block] | bit if block in holders else bit
+        self._hold(cache, blocks[held:])
         self._shrink(cache)
         return held
 
     def _shrink(self, cache: Cache) -> None:
         self._drop(cache, cache.evict(cache.capacity_bytes * cache.stretch, MAX_BLOCKS // len(self.caches)))
 
+    def _hold(self, cache: Cache, blocks: list[int]) -> None:
+        if (holders := self._holders) is not None:
+            for block in blocks:
+                holders[block] = holders[block] | cache.bit if block in holders else cache.bit
+
     def _drop(self, cache: Cache, blocks: list[int]) -> None:
-        holders, bit = self._holders, cache.bit
-        for block in blocks:
-            if others := holders.pop(block) ^ bit:
-                holders[block] = others
+        if (holders := self._holders) is not None:
+            for block in blocks:
+                if others := holders.pop(block) ^ cache.bit:
+                    holders[block] = others
