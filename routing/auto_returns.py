@@ -47,15 +47,14 @@ class Returns:
         lost = working = 0.0
         chances, runs_left = self._chances, MAX_RUNS_WEIGHED
         for run in islice(cache.idle, MAX_RUNS_SEEN):
-            taken = min(run.size, short)
             if run.blocks:  # Otherwise it is the leftovers of a reply.
-                if not (runs_left := runs_left - 1):
-                    taken = short
+                runs_left -= 1
+                taken = min(run.size, short) if runs_left else short
                 chance = chances[bisect_right(AGES_S, now_s - run.used_at_s) - 1]
                 lost += chance * taken
                 if chance > LIKELY:
                     working += taken
-            if not (short := short - taken):
+            if (short := short - run.size) <= 0 or not runs_left:
                 break
         return lost / wanted, working / wanted
 

@@ -26,8 +26,10 @@ _read_head = frames.HEAD.unpack_from
 log = logging.getLogger(__name__)
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, methods: Methods, held: Held, connections: set["Connection"]) -> None:
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, methods: Methods, held: Held, connections: set["Connection"], inbox: memoryview) -> None:
+        """A port's connections all read into one `inbox`, so nothing may keep a view of it."""
+        self._inbox = inbox
         self._methods = methods
         self._held = held
         self._connections = connections
@@ -70,18 +72,19 @@ class Connection(asyncio.Protocol):
         self._outlet.flush_soon()
         self._transport.resume_reading()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        self._inbox[: len(self._unread)] = self._unread
+        return self._inbox[len(self._unread) :]
+
+    def buffer_updated(self, nbytes: int) -> None:
         self._heard = self._outlet.flush_due = True
+        data = self._inbox[: len(self._unread) + nbytes]
         try:
             if self._preface_left:
                 preface, data = data[: self._preface_left], data[self._preface_left :]
                 self._preface_left -= len(preface)
-                self._session.receive_preface(preface)
-            at = 0
-            if self._unread and len(data) > 2 * MAX_FRAME_BYTES:  # Spares a large read from being copied whole.
-                self._read_frames(self._unread + data[: 2 * MAX_FRAME_BYTES], 0)
-                at, self._unread = 2 * MAX_FRAME_BYTES - len(self._unread), b""
-            self._read_frames(self._unread + data, at)
+                self._session.receive_preface(bytes(preface))
+            self._read_frames(data)
         except BrokenConnectionError as cause:
             log.warning("Closed a connection that broke HTTP/2: %s", cause)
             self._drop_streams()
@@ -102,8 +105,8 @@ class Connection(asyncio.Protocol):
         self._drop_streams()
         self._transport.abort()
 
-    def _read_frames(self, data: bytes, at: int) -> None:
-        size, streams = len(data), self._streams
+    def _read_frames(self, data: memoryview) -> None:
+        at, size, streams = 0, len(data), self._streams
         while at + 9 <= size:
             head, flags, stream_id = _read_head(data, at)
             kind, length = head & 255, head >> 8
@@ -118,8 +121,8 @@ class Connection(asyncio.Protocol):
                 if not flags and not self._unfinished_headers and (stream := streams.get(stream_id)):
                     stream.on_data(data, start, at)
                     continue
-            self._on_frame(kind, flags, stream_id & MAX_31_BITS, data[start:at])
-        self._unread = data[at:]
+            self._on_frame(kind, flags, stream_id & MAX_31_BITS, data[start:at].tobytes())
+        self._unread = data[at:].tobytes()
         if self._uncredited >= CONNECTION_WINDOW_BYTES // 4:
             self._outlet.write(frames.window_update(0, self._uncredited))
             self._uncredited = 0

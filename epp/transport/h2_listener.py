@@ -9,6 +9,8 @@ from epp.transport.connection import Connection
 from epp.transport.sockets import BACKLOG, listen
 from epp.transport.tls import server_context
 
+READ_BYTES = 512 * 2**10
+
 
 class H2Listener:
     def __init__(self, methods: Methods, held: Held) -> None:
@@ -18,9 +20,10 @@ class H2Listener:
 
     async def start(self, host: str, port: int, flag: str, tls: Tls | None) -> int:
         context = server_context(tls, alpn=["h2"]) if tls else None
+        inbox = memoryview(bytearray(READ_BYTES))
         listening = listen(host, port, flag)
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._methods, self._held, self._connections),
+            lambda: Connection(self._methods, self._held, self._connections, inbox),
             sock=listening,
             ssl=context,
             backlog=BACKLOG,

@@ -79,18 +79,18 @@ class LaneStream:
             self._handler = None
             self._end(Status.OK, "")
 
-    def on_data(self, data: bytes, start: int, end: int) -> None:
+    def on_data(self, data: memoryview, start: int, end: int) -> None:
         """Takes the payload of a DATA frame, in place. Nearly always it is exactly one message."""
         size = end - start
         self._uncredited += size
         try:
             if self._reader.missing > size and self._handler:
-                self._reader.keep(memoryview(data)[start:end])
+                self._reader.keep(data[start:end])
             elif size >= 5 and _read_prefix(data, start) == (0, size - 5) and not self._reader.partway:
                 if self._handler:
-                    self._handler.receive(data[start + 5 : end])
+                    self._handler.receive(data[start + 5 : end].tobytes())
             elif self._handler:
-                for message in self._reader.feed(memoryview(data)[start:end]):
+                for message in self._reader.feed(data[start:end]):
                     self._handler.receive(message)
                     if not self._handler:
                         break
@@ -105,7 +105,7 @@ class LaneStream:
             return
         self._peer_ended = last
         self._uncredited += padding_bytes
-        self.on_data(data, 0, len(data))
+        self.on_data(memoryview(data), 0, len(data))
         if last and self._handler:  # A half-close: the proxy has no more use for this stream.
             if self._reader.partway:
                 self._end(*report(CallError(Status.INTERNAL, "the stream ended in the middle of a message")))
@@ -123,18 +123,14 @@ class LaneStream:
         queue, pieces = self._queue, self._outlet.pieces
         allowed = left = max(0, min(most_bytes, self._window))
         while queue and left:
-            head_at, room = len(pieces), min(left, MAX_FRAME_BYTES)
-            pieces.append(b"")
-            size = 0
-            while queue and size < room:
-                piece = queue.popleft()
-                if len(piece) > room - size:
-                    queue.appendleft(piece[room - size :])
-                    piece = piece[: room - size]
-                pieces.append(piece)
-                size += len(piece)
-            pieces[head_at] = _frame_head(size << 8, 0, self._id)
-            left -= size
+            piece = queue.popleft()
+            if len(piece) > left:
+                queue.appendleft(piece[left:])
+                piece = piece[:left]
+            left -= len(piece)
+            for at in range(0, len(piece), MAX_FRAME_BYTES):
+                payload = piece[at : at + MAX_FRAME_BYTES]
+                pieces += _frame_head(len(payload) << 8, 0, self._id), payload
         self._window -= allowed - left
         self._outlet.window -= allowed - left
         self._held.unsent_bytes -= allowed - left
