@@ -1,8 +1,13 @@
 """A prompt as the router sees it: a chain of block hashes, so that equal hashes mean an equal prefix."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_intdigest
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
 
 # Small blocks tell short prompts apart; large ones keep long prompts cheap.
 SMALL_BLOCK_BYTES = 256
@@ -27,6 +32,9 @@ def blocks_in(size_bytes: int) -> int:
     return SMALL_BLOCKS + (size_bytes - _SMALL_BYTES) // LARGE_BLOCK_BYTES
 
 
+_MAX_BLOCKS = blocks_in(MAX_HASHED_BYTES)
+
+
 @dataclass(slots=True)
 class Prompt:
     blocks: list[int]
@@ -36,30 +44,40 @@ class Prompt:
     turn_key: int = 0
     previous_turn_key: int | None = None
 
-    @classmethod
-    def of(cls, text: bytes, salt: bytes = b"", previous_turn_bytes: int | None = None) -> "Prompt":
-        view = memoryview(text)
-        digest = xxh3_64_intdigest(salt)
-        chain = [digest]
-        hashed = min(len(text), MAX_HASHED_BYTES)
-        for first, last, size in (
-            (0, min(hashed, _SMALL_BYTES), SMALL_BLOCK_BYTES),
-            (_SMALL_BYTES, hashed, LARGE_BLOCK_BYTES),
-        ):
-            chain += [
-                digest := xxh3_64_intdigest(view[at : at + size], digest) for at in range(first, last - size + 1, size)
-            ]
-
-        def key_at(end: int) -> int:
-            whole = blocks_in(min(end, hashed))
-            return xxh3_64_intdigest(view[bytes_in(whole) : end], chain[whole])
-
-        turn_key = key_at(len(text))
-        # Engines cache whole blocks only, but a prompt shorter than one of ours may fill several of theirs.
-        blocks = chain[1:] or ([turn_key] if text else [])
-        return cls(blocks, len(text), turn_key, None if previous_turn_bytes is None else key_at(previous_turn_bytes))
-
     def blocks_for(self, model: str) -> list[int]:
         """Each model, and each LoRA adapter, has a cache of its own."""
         model_hash = xxh3_64_intdigest(model.encode())
         return [block ^ model_hash for block in self.blocks]
+
+
+@dataclass(slots=True)
+class Chain:
+    """A prompt's text so far, as hashes. It is the same however the text was cut, and it never changes."""
+
+    blocks: list[int]
+    last_hash: int
+    rest: bytes  # What follows the last whole block.
+    size_bytes: int
+
+    @classmethod
+    def empty(cls, salt: bytes = b"") -> "Chain":
+        return cls([], xxh3_64_intdigest(salt), b"", 0)
+
+    @property
+    def key(self) -> int:
+        return xxh3_64_intdigest(self.rest, self.last_hash)
+
+    def extended(self, pieces: "Sequence[Buffer]") -> "Chain":
+        text = memoryview(b"".join([self.rest, *pieces]))
+        size_bytes = self.size_bytes - len(self.rest) + len(text)
+        had, has = blocks_in(self.size_bytes), blocks_in(size_bytes)
+        sizes = [SMALL_BLOCK_BYTES] * (min(has, SMALL_BLOCKS) - had)
+        sizes += [LARGE_BLOCK_BYTES] * (has - max(had, SMALL_BLOCKS))
+        last_hash, end = self.last_hash, 0
+        hashes = [last_hash := xxh3_64_intdigest(text[end : (end := end + size)], last_hash) for size in sizes]
+        return Chain((self.blocks + hashes)[:_MAX_BLOCKS], last_hash, bytes(text[end:]), size_bytes)
+
+    def prompt(self, previous_turn_key: int | None = None) -> Prompt:
+        key = self.key
+        # Engines cache whole blocks only, but a prompt shorter than one of ours may fill several of theirs.
+        return Prompt(self.blocks or ([key] if self.rest else []), self.size_bytes, key, previous_turn_key)

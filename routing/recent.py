@@ -13,7 +13,7 @@ class Recent(OrderedDict[Key, Value]):
         self._limit = limit
 
     def remember(self, key: Key, value: Value) -> None:
+        self.pop(key, None)
         self[key] = value
-        self.move_to_end(key)
         if len(self) > self._limit:
             self.popitem(last=False)

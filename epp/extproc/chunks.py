@@ -1,14 +1,19 @@
 """Body chunks in protobuf's wire format, by hand: every streamed token passes through here, in both directions."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
+
+Bytes = bytes | memoryview
 
 # Under the 64 KB that Envoy recommends and some proxies enforce.
 MAX_CHUNK_BYTES = 62_000
 # Tags of length-delimited fields: the field number, shifted, and wire type 2.
 REQUEST_BODY_REPLY, RESPONSE_BODY_REPLY = 0x1A, 0x22
-_RESPONSE_BODY, _METADATA_CONTEXT, _FIELD_1, _FIELD_3 = 0x2A, 0x42, 0x0A, 0x1A
+_REQUEST_BODY, _RESPONSE_BODY, _METADATA_CONTEXT, _FIELD_1, _FIELD_3 = 0x22, 0x2A, 0x42, 0x0A, 0x1A
 _END_OF_STREAM = b"\x10\x01"
+_LONG = rb"([\x80-\xff]{2,3}[\x01-\x7f])"  # A varint of 16 KiB or more.
+_LARGE_REQUEST_BODY = re.compile(b"%c%b%c%b" % (_REQUEST_BODY, _LONG, _FIELD_1, _LONG))
 
 
 def plain_response_chunk(message: bytes) -> bytes | None:
@@ -36,6 +41,17 @@ def plain_response_chunk(message: bytes) -> bytes | None:
     return message[start:end]
 
 
+def cut_out_request_body(message: bytes) -> tuple[bytes, Bytes]:
+    """A `request_body` without its bytes, and those in place: the decoder would copy them twice. Only if large."""
+    if len(message) > 2**14 and (lengths := _LARGE_REQUEST_BODY.match(message)):
+        start = lengths.end()
+        end, outer_end = start + _number(lengths[2]), lengths.end(1) + _number(lengths[1])
+        # The view keeps the whole message in memory, so little else may be in it.
+        if end <= outer_end <= len(message) < end + 1024:
+            return bytes([_REQUEST_BODY]) + _varint(outer_end - end) + message[end:], memoryview(message)[start:end]
+    return message, b""
+
+
 @lru_cache(maxsize=4096)
 def opening(reply_tag: int, size: int, last: bool = False) -> bytes:
     """What precedes `size` bytes in `{reply: {response: {body_mutation: {streamed_response: {body: ...}}}}}`."""
@@ -55,3 +71,7 @@ def streamed_replies(reply_tag: int, body: bytes, last: bool) -> Iterator[bytes]
 
 def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+def _number(varint: bytes) -> int:
+    return varint[0] & 127 | _number(varint[1:]) << 7 if varint else 0

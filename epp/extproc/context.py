@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from epp.bodies.history import REMEMBERED_HISTORIES, KnownHistories
 from epp.config import Config
 from epp.extproc.local_replies import LocalReply
 from epp.keys import ApiKey, Keyring
 from routing.lease import Lease
+from routing.recent import Recent
 from routing.request import Request
 from routing.router import Router
 
@@ -40,6 +42,7 @@ class Context:
     open_tap: Callable[[Lease, bytes], Tap | None] | None = None
     # Hear of requests that were answered before they reached the router.
     turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)
+    histories: KnownHistories = field(default_factory=lambda: Recent(REMEMBERED_HISTORIES))
     buffered_bytes: int = 0
     # How to refuse each body that is still arriving, and when it began. The oldest is first.
     uploads: dict[Callable[[LocalReply], None], float] = field(default_factory=dict)

@@ -17,7 +17,14 @@ from epp.bodies.model_name import with_model
 from epp.bodies.request_reader import read_body
 from epp.extproc import headers as names
 from epp.extproc import replies
-from epp.extproc.chunks import REQUEST_BODY_REPLY, RESPONSE_BODY_REPLY, plain_response_chunk, streamed_replies
+from epp.extproc.chunks import (
+    REQUEST_BODY_REPLY,
+    RESPONSE_BODY_REPLY,
+    Bytes,
+    cut_out_request_body,
+    plain_response_chunk,
+    streamed_replies,
+)
 from epp.extproc.context import Context, Stream
 from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
 from epp.extproc.local_replies import LocalReply, error, header_safe, refused
@@ -70,7 +77,7 @@ class Exchange:
         self._request = Request()
         self._api = Api.OTHER
         self._key: ApiKey | None = None
-        self._pieces: list[bytes] = []
+        self._pieces: list[Bytes] = []
         self._buffered_bytes = 0
         self._ended_by = ""  # The kind of message that ended the request.
         self._ticket: Ticket | None = None
@@ -85,6 +92,7 @@ class Exchange:
             return
         if self._state is _State.DONE:
             return
+        data, large_piece = cut_out_request_body(data)
         try:
             message = ProcessingRequest.FromString(data)
         except DecodeError as cause:
@@ -96,7 +104,7 @@ class Exchange:
         if kind == "request_headers" and self._state is _State.NEW:
             self._on_headers(message)
         elif kind in ("request_body", "request_trailers") and self._state is not _State.NEW:
-            self._on_body(message, kind)
+            self._on_body(message, kind, message.request_body.body or large_piece)
         elif kind.startswith("response_") and relay:
             relay.receive(message, kind)
         elif kind == "response_headers" or (kind.startswith("response_") and self._state is _State.OVERTAKEN):
@@ -162,16 +170,16 @@ class Exchange:
         elif self._request_mode != FULL_DUPLEX_STREAMED:
             self._answer(_UNSUPPORTED_MODE)
 
-    def _on_body(self, message: ProcessingRequest, kind: str) -> None:
+    def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
         context, duplex = self._context, self._request_mode == FULL_DUPLEX_STREAMED
         if self._state is not _State.READING:
             if kind == "request_trailers" and not duplex:
                 self._stream.send(replies.UNCHANGED[kind])
             return
-        piece = message.request_body.body
-        if self._pieces and (not piece or len(self._pieces[-1]) + len(piece) < _TINY_PIECE_BYTES):
-            self._pieces[-1] += piece  # Kept apart, they would take many times the bytes that are counted.
-        else:
+        # Kept apart, tiny pieces would take many times the bytes that are counted.
+        if self._pieces and len(self._pieces[-1]) + len(piece) < _TINY_PIECE_BYTES:
+            self._pieces[-1] = b"".join((self._pieces[-1], piece))
+        elif piece:
             self._pieces.append(piece)
         self._buffered_bytes += len(piece)
         context.buffered_bytes += len(piece)
@@ -202,13 +210,13 @@ class Exchange:
         self._context.uploads.pop(self._answer, None)
         self._work_on_body(partial(self._read, self._pieces), self._submit)
 
-    def _read(self, pieces: list[bytes]) -> LocalReply | None:
+    def _read(self, pieces: list[Bytes]) -> LocalReply | None:
         """Gives the API key's denial, if any."""
         if self._state is not _State.WAITING:  # The client left while other bodies had the thread.
             return None
         pieces[:] = [body := b"".join(pieces)]
         if body:
-            read_body(self._request, self._api, body, self._context.router.body_fields)
+            read_body(self._request, self._api, body, self._context.router.body_fields, self._context.histories)
         return self._key.vouch_for(self._request, body) if self._key else None
 
     def _submit(self, denial: LocalReply | None) -> None:
@@ -233,7 +241,7 @@ class Exchange:
             self._finish()
             return
         self._lease = decision
-        body, model = self._pieces[0], decision.ticket.model
+        body, model = bytes(self._pieces[0]), decision.ticket.model
         forward = partial(self._forward, decision, body)
         if model == self._request.model:
             self._go_on(forward, lambda: body)

@@ -13,7 +13,7 @@ _WORDS = ["the", "request", "def", "return", "self.value", '"name":', "of", "cac
 _CONVERSATION, _TURN = b"<conversation>", b"<turn>"
 
 
-def chat_bodies(size_bytes: int, stream: bool, seed: int) -> Iterator[bytes]:
+def chat_bodies(size_bytes: int, stream: bool, seed: int, turns: int = TURNS_A_CONVERSATION) -> Iterator[bytes]:
     rng, messages, room = random.Random(seed), list[dict[str, str]](), size_bytes - 200
     while room > 0:
         length = min(room, int(rng.lognormvariate(7.5, 1.2)) + 40)
@@ -27,5 +27,5 @@ def chat_bodies(size_bytes: int, stream: bool, seed: int) -> Iterator[bytes]:
     middle, tail = rest.split(_TURN)
     for number in count():
         slot, turn = number % CONVERSATIONS, number // CONVERSATIONS
-        conversation = b"%d.%d.%d" % (seed, slot, (turn + slot) // TURNS_A_CONVERSATION)
+        conversation = b"%d.%d.%d" % (seed, slot, (turn + slot) // turns)
         yield b"".join([head, conversation, middle, b"%d" % number, tail])

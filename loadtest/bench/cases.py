@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from loadtest.bench.bodies import TURNS_A_CONVERSATION
 from loadtest.model_server.server import DEFAULT_MODEL
 
 KB, MB = 1000, 1000_000
@@ -13,6 +14,7 @@ Measure = Literal["request", "chunk", "latency", "stall", "idle"]
 class Case:
     measure: Measure = "request"
     body_bytes: int = KB
+    turns: int = TURNS_A_CONVERSATION
     clients: int = 32
     tokens: int = 0  # Of each streamed reply. 0: a whole reply.
     step_s: float = 0.025
@@ -51,10 +53,11 @@ CASES = HEADLINE | {
     "1KB-scraped": Case(scraped=True),
     "1KB-1000-endpoints": Case(endpoints=1000),
     "40KB": Case(body_bytes=40 * KB, clients=16),
+    "400KB-cold": Case(body_bytes=400 * KB, clients=8, turns=1),
     "400KB-tls": Case(body_bytes=400 * KB, clients=8, tls=True),
     "4MB": Case(body_bytes=4 * MB, clients=2),
     "8MB": Case(body_bytes=8 * MB, clients=2),
-    "stall-8MB": Case("stall", 8 * MB, clients=1, step_s=0.001),
+    "stall-8MB": Case("stall", 8 * MB, turns=1, clients=1, step_s=0.001),
     "chunk-1": _chunks(1, 0.005),
     "chunk-16": _chunks(16, 0.01),
     "chunk-tls": _chunks(256, tls=True),

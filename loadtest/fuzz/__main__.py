@@ -15,7 +15,7 @@ def fuzz(*targets: str, seconds: float = 10, seed: int | None = None) -> None:
     Parameters
     ----------
     targets
-        Any of lane, frames, chunks, requests, rewrite, responses and metrics. Default: all.
+        Any of lane, frames, chunks, uploads, requests, histories, rewrite, responses and metrics. Default: all.
     seconds
         For each target. At least one case runs.
     seed

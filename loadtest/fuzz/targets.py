@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from random import Random
 
-from loadtest.fuzz import bodies, metric_lines, wire
+from loadtest.fuzz import bodies, histories, metric_lines, wire
 
 TARGETS: dict[str, Callable[[Random], None]] = {
     "lane": wire.lane,
     "frames": wire.broken_frames,
     "chunks": wire.chunks,
+    "uploads": wire.uploads,
     "requests": bodies.requests,
+    "histories": histories.conversation,
     "rewrite": bodies.rewrite,
     "responses": bodies.responses,
     "metrics": metric_lines.metrics,

@@ -10,11 +10,19 @@ from google.protobuf.message import DecodeError
 from hpack import Encoder
 from hyperframe import frame as frames
 
-from epp.extproc.chunks import MAX_CHUNK_BYTES, RESPONSE_BODY_REPLY, plain_response_chunk, streamed_replies
+from epp.extproc.chunks import (
+    MAX_CHUNK_BYTES,
+    RESPONSE_BODY_REPLY,
+    Bytes,
+    cut_out_request_body,
+    plain_response_chunk,
+    streamed_replies,
+)
 from epp.extproc.ext_proc_pb2 import HttpBody, ProcessingRequest, ProcessingResponse
 from epp.options import Options, Transport
 from epp.transport.calls import Held, Status
 from epp.transport.connection import Connection
+from epp.transport.h2_listener import READ_BYTES
 from epp.transport.server import PROCESS, ExtProcServer
 from loadtest.fuzz.inputs import cut, damaged
 from loadtest.fuzz.raw_client import MAX_FRAME, PREFACE, Echo, RawClient, framed
@@ -46,6 +54,29 @@ def chunks(rng: Random) -> None:
             else:
                 assert parsed.WhichOneof("request") == "response_body"
                 assert (parsed.response_body.body, parsed.response_body.end_of_stream) == (chunk, False)
+
+
+def uploads(rng: Random) -> None:
+    """A message means the same, or is as broken, with its bytes cut out."""
+    body = rng.randbytes(rng.choice([*_SIZES, 2**21 - 5, 2**21]))
+    request = ProcessingRequest(request_body=HttpBody(body=body, end_of_stream=rng.random() < 0.5))
+    if note_bytes := rng.choice([0, 100, 20_000]):
+        request.metadata_context.filter_metadata["envoy.lb"]["served"] = "x" * note_bytes
+    message = request.SerializeToString()
+    if len(body) >= 2**14 and note_bytes < 1000:
+        assert cut_out_request_body(message)[1] == body
+    for variant in message, damaged(message[:10], rng) + message[10:], message[:-9] + damaged(message[-9:], rng):
+        assert _decoded(*cut_out_request_body(variant)) == _decoded(variant)
+
+
+def _decoded(message: bytes, piece: Bytes = b"") -> ProcessingRequest | None:
+    try:
+        request = ProcessingRequest.FromString(message)
+    except DecodeError:
+        return None
+    if piece and request.HasField("request_body"):
+        request.request_body.body = request.request_body.body or bytes(piece)
+    return request
 
 
 @dataclass
@@ -138,11 +169,12 @@ async def _heard(reads: list[bytes]) -> list[bytes]:
             super().receive(message)
 
     held, socket = Held(), _Socket()
-    connection = Connection({PROCESS: Listening}, held, set())
+    connection = Connection({PROCESS: Listening}, held, set(), memoryview(bytearray(READ_BYTES)))
     connection.connection_made(socket)
     for data in reads:
         if not socket.closed:
-            connection.data_received(data)
+            connection.get_buffer(-1)[: len(data)] = data
+            connection.buffer_updated(len(data))
     connection.connection_lost(None)
     assert held == Held()
     return heard

@@ -1,34 +1,36 @@
 import random
 from collections import OrderedDict
+from itertools import pairwise
 
 import pytest
 
 from routing import prefix_index
 from routing.endpoint import Endpoint
 from routing.prefix_index import PrefixIndex
-from routing.prompt import Prompt, blocks_in, bytes_in
+from routing.prompt import MAX_HASHED_BYTES, Chain, blocks_in, bytes_in
 from routing.request import Outcome
-from tests.support.routing import Fleet, chat, endpoints, text
+from tests.support.routing import Fleet, chat, endpoints, prompt_of, text
 
 
 def test_prompts_share_exactly_the_blocks_of_their_common_prefix():
     for shared in 0, 255, 256, 8191, 8192, 10_240, 100_000:
-        one, other = (Prompt.of(text(1, shared) + tail * 5000).blocks for tail in (b"a", b"b"))
+        one, other = (prompt_of(text(1, shared) + tail * 5000).blocks for tail in (b"a", b"b"))
         assert len(set(one) & set(other)) == blocks_in(shared)
 
 
-def test_a_later_turn_names_the_turn_before_it():
-    for size in 10, 256, 9000, 5 * 2**20:
-        first = text(1, size)
-        assert (
-            Prompt.of(first + b"reply, question", previous_turn_bytes=size).previous_turn_key
-            == Prompt.of(first).turn_key
-        )
+@pytest.mark.parametrize("size", [10, 256, 9000, 5 * 2**20])
+def test_a_chain_is_the_same_however_its_text_was_cut(size):
+    whole, chain, rng = text(1, size), Chain.empty(), random.Random(size)
+    for start, end in pairwise(sorted([0, size, *rng.choices(range(min(size, 20_000)), k=9), rng.randrange(size)])):
+        chain = chain.extended([whole[start:end]])
+    assert chain.prompt() == prompt_of(whole)
+    assert len(chain.blocks) == blocks_in(min(size, MAX_HASHED_BYTES))
+    assert chain.key != prompt_of(whole[:-1] + b"!").turn_key
 
 
 def test_salts_and_models_have_caches_of_their_own():
-    prompt = Prompt.of(text(1))
-    assert not set(prompt.blocks) & set(Prompt.of(text(1), salt=b"s").blocks)
+    prompt = prompt_of(text(1))
+    assert not set(prompt.blocks) & set(Chain.empty(b"salt").extended([text(1)]).blocks)
     assert not set(prompt.blocks_for("a")) & set(prompt.blocks_for("b"))
 
 
@@ -43,7 +45,7 @@ def test_the_index_agrees_with_a_plain_tail_first_lru(seed):
     for step in range(300):
         earlier = rng.choice(texts)
         texts.append(earlier[: rng.randint(0, len(earlier))] + rng.randbytes(rng.randint(256, 20_000)))
-        blocks = Prompt.of(texts[-1]).blocks
+        blocks = prompt_of(texts[-1]).blocks
         held = {endpoint: sum(block in lru for block in blocks) for endpoint, lru in plain.items()}
         assert {endpoint: index.held_blocks(endpoint, blocks) for endpoint in plain} == held
         if step >= 20 * seed:  # A pool may grow large at any time.

@@ -8,7 +8,7 @@ from routing.endpoint import EndpointSpec, Load
 from routing.lease import Choice, Lease
 from routing.policy import Policy
 from routing.pool import PoolSnapshot
-from routing.prompt import Prompt
+from routing.prompt import Chain
 from routing.request import Outcome, Request
 from routing.router import Router
 from routing.schema import from_plain
@@ -39,9 +39,14 @@ def text(seed, size=4096):
     return random.Random(seed).randbytes(size)
 
 
+def prompt_of(text, previous_turn_bytes=None):
+    earlier = None if previous_turn_bytes is None else Chain.empty().extended([text[:previous_turn_bytes]]).key
+    return Chain.empty().extended([text]).prompt(earlier)
+
+
 def chat(prompt=b"", previous_turn_bytes=None, **fields):
     fields = {"model": "llama", "body_bytes": len(prompt), **fields}
-    return Request(prompt=Prompt.of(prompt, previous_turn_bytes=previous_turn_bytes), **fields)
+    return Request(prompt=prompt_of(prompt, previous_turn_bytes), **fields)
 
 
 class AlwaysHolds(Policy):

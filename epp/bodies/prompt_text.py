@@ -1,0 +1,138 @@
+"""A prompt's text, gathered from the messages and parts of any API.
+
+It stays as the JSON bytes it came in. It is only hashed, so there is no need to unescape it.
+"""
+
+import re
+from copy import copy
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_128_digest
+
+from routing.prompt import Chain, Prompt
+
+_ABSENT = Raw()
+_LIST, _STRING, _NULL = b'["n'
+# An image costs the engine about a thousand tokens, however many bytes carry it.
+_MEDIA_STAND_IN_DIGESTS = 4096 // 16
+# Coding agents change this line on every call, and engines drop it.
+_BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n]){0,4096}+(?:\\n)?')
+_TEXT_PARTS = {"text", "input_text", "output_text"}
+_CLIENT_TOOLS = "function", "custom_tool", "shell", "local_shell", "apply_patch", "computer", "tool_search"
+_SERVER_TOOLS = "web_search", "file_search", "code_interpreter", "image_generation", "mcp"
+_SPOKEN_BY_MODEL = {"assistant", "reasoning", *(f"{tool}_call" for tool in _CLIENT_TOOLS + _SERVER_TOOLS)}
+# Bounds the work on one request. Later items count in the prompt's size, but not in its key.
+MAX_ITEMS = 5000
+MAX_CONTENT_DEPTH = 3  # Each level of lists is parsed again. Messages, their parts, and a tool result's parts.
+MAX_BRACES = 250_000  # Parsed, `{}` takes sixty times its size.
+
+
+class Item(msgspec.Struct, gc=False):
+    """A message, a part of one or a Responses item. What is not listed, such as `cache_control`, is not cached."""
+
+    role: str | None = None
+    type: str | None = None
+    content: Raw = _ABSENT
+    output: Raw = _ABSENT
+    text: Raw = _ABSENT
+    thinking: Raw = _ABSENT
+    name: Raw = _ABSENT
+    arguments: Raw = _ABSENT
+    input: Raw = _ABSENT
+    tool_calls: Raw = _ABSENT
+    image_url: Raw = _ABSENT
+    audio_url: Raw = _ABSENT
+    video_url: Raw = _ABSENT
+    input_audio: Raw = _ABSENT
+    image_embeds: Raw = _ABSENT
+    source: Raw = _ABSENT
+    file: Raw = _ABSENT
+    file_data: Raw = _ABSENT
+    file_id: Raw = _ABSENT
+
+
+read_items = msgspec.json.Decoder(list[Item]).decode
+
+
+def has_too_many_objects(json: bytes) -> bool:
+    return len(json) > 3 * MAX_BRACES and json.count(b"{") > MAX_BRACES
+
+
+class PromptText:
+    def __init__(self, salt: bytes, opening: list[Raw | bytes]) -> None:
+        self._chain = Chain.empty(salt)
+        self._pieces = opening  # Not yet in the chain.
+        self._pieces_before_last_reply: int | None = None
+        self._previous_turn_key: int | None = None
+        self._replying = False
+        self._items_left = MAX_ITEMS
+
+    def add_system(self, system: Raw) -> None:
+        pieces, first = self._pieces, len(self._pieces)
+        self.add_content(system)
+        if len(pieces) > first and (billing := _BILLING_LINE.match(pieces[first])):
+            rest = memoryview(pieces[first])[billing.end() :]
+            pieces[first] = b'"' + rest if len(rest) > 1 else b""
+
+    def add_text(self, text: Raw) -> None:
+        self._pieces.append(text)
+
+    def add_content(self, content: Raw, depth: int = 0) -> None:
+        first_byte = memoryview(content)[0]
+        if first_byte == _LIST and self._items_left > 0 and depth < MAX_CONTENT_DEPTH:
+            try:
+                self.add_items(read_items(content), depth + 1)
+            except msgspec.ValidationError:  # Strings or token ids.
+                self._pieces.append(content)
+        elif first_byte in (_STRING, _LIST):
+            self._pieces.append(content)
+
+    def add_items(self, items: list[Item], depth: int = 1) -> None:
+        pieces, replying = self._pieces, self._replying and depth == 1
+        read, self._items_left = items[: max(0, self._items_left)], self._items_left - len(items)
+        for item in read:
+            role, kind, content = item.role, item.type, item.content or item.output
+            # One reply may be several Responses items in a row.
+            was_replying, replying = replying, (role or kind) in _SPOKEN_BY_MODEL
+            if replying and not was_replying:
+                self._pieces_before_last_reply = len(pieces)
+            if role:
+                pieces.append(role.encode())
+            if content and memoryview(content)[0] == _STRING:  # Nearly always, so it is spared a call.
+                pieces.append(content)
+            elif content:
+                self.add_content(content, depth)
+            if item.tool_calls:
+                pieces.append(item.tool_calls)
+            if not role:
+                pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
+                if kind not in _TEXT_PARTS and (media := _media(item)):
+                    pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
+        pieces += [item.content for item in items[len(read) :]]
+        self._replying = replying
+
+    def hashed(self) -> Chain:
+        """Hashes what has been added, and lets go of the body that it came from."""
+        pieces, chain = self._pieces, self._chain
+        if (earlier := self._pieces_before_last_reply) is not None:
+            chain, pieces = chain.extended(pieces[:earlier]), pieces[earlier:]
+            self._previous_turn_key = chain.key
+        self._chain, self._pieces, self._pieces_before_last_reply = chain.extended(pieces), [], None
+        return self._chain
+
+    def fork(self) -> "PromptText":
+        other = copy(self)
+        other._pieces = [*self._pieces]
+        return other
+
+    def prompt(self) -> Prompt:
+        return self.hashed().prompt(self._previous_turn_key)
+
+
+def _media(item: Item) -> Raw | None:
+    linked = item.image_url, item.audio_url, item.video_url, item.file_id
+    for media in *linked, item.source, item.input_audio, item.image_embeds, item.file, item.file_data:
+        if media and memoryview(media)[0] != _NULL:  # Typed clients write every field of a part.
+            return media
+    return None
