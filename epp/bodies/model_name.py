@@ -11,25 +11,21 @@ MAX_HELD_BYTES = 16 * 2**20  # A reply, or one line of a stream, beyond this pas
 _MAX_PARSED_BYTES = 8 * MAX_HELD_BYTES  # Over all attempts to find where one reply ends.
 MAX_MODEL_KEYS = 10_000  # At any depth. A body with more counts as unreadable.
 
-# Inside a JSON string a quote is escaped, so these match only object keys, though at any depth.
-_KEY = re.compile(rb'"model"(?=\s*:)')
-_ESCAPED_KEY = re.compile(
-    rb'"(?:m|\\u006[dD])(?:o|\\u006[fF])(?:d|\\u0064)(?:e|\\u0065)(?:l|\\u006[cC])"(?=\s*:)',
-)
+# Inside a JSON string a quote is escaped, so this matches only object keys, though at any depth.
+_KEY = re.compile(rb'"(?:m|\\u006[dD])(?:o|\\u006[fF])(?:d|\\u0064)(?:e|\\u0065)(?:l|\\u006[cC])"(?=\s*:)')
 _STRING_VALUE = re.compile(rb'\s*:\s*("(?:[^"\\]++|\\.)*+")')
 _MARK = "\0model at "
 
 
 def model_keys(body: bytes) -> list[int]:
     """Where each top-level `model` key ends. Raises one of UNREADABLE if the body is not a JSON object."""
-    pattern = _ESCAPED_KEY if b"\\u006" in body else _KEY
-    ends = {str(key.end()) for key in islice(pattern.finditer(body), MAX_MODEL_KEYS + 1)}
+    ends = {str(key.end()) for key in islice(_KEY.finditer(body), MAX_MODEL_KEYS + 1)}
     if len(ends) > MAX_MODEL_KEYS:
         raise msgspec.DecodeError("too many `model` keys")
     if len(ends) <= 1:
         return [int(end) for end in ends] if "model" in read_members(body) else []
     # Give every such key a name that holds its own position, and let the parser say which are at the top.
-    marked = pattern.sub(lambda key: b'"\\u0000model at %d"' % key.end(), body)
+    marked = _KEY.sub(lambda key: b'"\\u0000model at %d"' % key.end(), body)
     positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
     return sorted(int(position) for position in positions if position in ends)
 
