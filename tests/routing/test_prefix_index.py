@@ -1,5 +1,5 @@
 import random
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from itertools import pairwise
 
 import pytest
@@ -94,3 +94,52 @@ def test_an_endpoints_prefixes_are_forgotten_when_it(event):
     else:
         fleet.pool.reached(fleet.endpoint(0), False)
     assert len(fleet.pool.index) == 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed, monkeypatch):
+    monkeypatch.setattr(prefix_index, "MAX_BLOCKS", [100, 100_000][seed % 2])
+    rng, fleet, specs = random.Random(seed), Fleet(4), endpoints(6)
+    index, texts, leases = fleet.pool.index, [b""], []
+    for step in range(400):
+        earlier = rng.choice(texts[-8:])
+        kept = rng.choice([len(earlier), rng.randint(0, len(earlier))])
+        texts.append(earlier[:kept] + rng.randbytes(rng.choice([0, 10, 300, 3000, 12_000])))
+        endpoint = rng.choice(list(index.caches))
+        [event] = rng.choices(["pin", "unpin", "move", "touch", "resize", "forget", "replace"], [9, 8, 3, 3, 2, 1, 1])
+        if event == "pin":
+            leases.append(fleet.lease(chat(texts[-1])))
+        elif event == "unpin" and leases:
+            outcome = rng.choice([Outcome(), Outcome(400), Outcome(200, complete=True, streamed_events=step)])
+            leases.pop(rng.randrange(len(leases))).release(outcome)
+        elif event == "move" and leases:
+            rng.choice(leases).served_by(rng.choice(specs).address)
+        elif event == "touch":
+            index.touch(endpoint, prompt_of(texts[-1]).blocks_for("llama"), fleet.now)
+        elif event == "resize":
+            index.caches[endpoint].capacity_bytes = rng.choice([1, 1000, 20_000, 10**6])
+        elif event == "forget":
+            index.forget(endpoint)
+        elif event == "replace":
+            fleet.update(rng.sample(specs, rng.randint(1, len(specs))))
+        if step >= 25 * seed:  # A pool may grow large at any time.
+            assert_holders_match_caches(index, prompt_of(rng.choice(texts[-8:])).blocks_for("llama"))
+    for lease in leases:
+        lease.release(Outcome())
+    for endpoint, cache in index.caches.items():
+        assert (cache.pins, cache.pinned_size) == ({}, 0)
+        index.forget(endpoint)
+        assert (cache.size, cache.blocks, cache.run_from, len(cache.idle)) == (0, 0, {}, 0)
+    assert index._holders == {}
+
+
+def assert_holders_match_caches(index, blocks):
+    held = {endpoint: index.held_blocks(endpoint, blocks) for endpoint in index.caches}
+    assert [held[e] for e in index.best_holders(blocks)] == sorted(filter(None, held.values()), reverse=True)
+    masks = Counter()
+    for cache in index.caches.values():
+        in_runs = [block for run in cache.run_from.values() for block in run.blocks]
+        assert len(in_runs) == len(set(in_runs)) == cache.blocks
+        assert cache.size == cache.pinned_size + sum(run.size for run in cache.idle)
+        masks.update(dict.fromkeys(in_runs, cache.bit))
+    assert index._holders == masks  # A leaked entry shows nowhere else until its prompt comes again.
