@@ -1,18 +1,20 @@
 """A conversation's earlier messages, which come again in every turn.
 
 Hashing their bytes is many times quicker than parsing them, so what they add to a prompt is remembered by that hash.
-Finding them is a guess, and parsing checks it: they must be whole messages, and the body must be whole without them.
+Finding them is a guess, and parsing checks it: they must be whole messages, and a stand-in put in their place must
+come out as the body's first message.
 """
 
 import re
-from collections.abc import Iterator
+import secrets
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from msgspec import DecodeError
 from xxhash import xxh3_128_intdigest
 
-from epp.bodies.prompt_text import PromptText, has_too_many_objects, read_items
+from epp.bodies.prompt_text import Item, PromptText, has_too_many_objects, read_items
 from routing.recent import Recent
 
 REMEMBERED_HISTORIES = 2000
@@ -22,8 +24,14 @@ MAX_MISSED_TURNS = 3  # Other replicas may have served them.
 _MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
 _BEFORE_ROLE = re.compile(rb',\s*\{\s*"role"\s*:\s*\Z')
 _BEFORE_ROLE_BYTES = 64
+# Both are secret, so that no client can write the stand-in itself, or two histories with one hash.
+STAND_IN_ROLE = secrets.token_hex(16)
+_SEED = secrets.randbits(64)
+_STAND_IN = b'{"role":"%b"}' % STAND_IN_ROLE.encode()
 
-KnownHistories = Recent[int, PromptText]
+# By the state of the prompt's opening and the history's hash. The event loop shares it with the thread for large
+# bodies, with no lock: a text in it is only ever forked, and an entry that the other took is just parsed again.
+KnownHistories = Recent[tuple[Hashable, int], PromptText]
 
 
 @dataclass(slots=True)
@@ -41,25 +49,31 @@ class History:
         messages = _MESSAGES.match(body, body.find(b'"messages"', 0, end), end)
         return cls(body, messages.end(), end) if messages else None
 
-    def rest_of_body(self) -> bytes:
-        return self.body[: self.start] + self.body[self.end + 1 :]
+    def body_with_stand_in(self) -> bytes:
+        return b"".join([self.body[: self.start], _STAND_IN, self.body[self.end :]])
 
     def after(self, opening: PromptText, known: KnownHistories) -> PromptText:
         """The prompt's text up to the last reply. Only what no earlier turn has brought is parsed."""
-        view, seed = memoryview(self.body), opening.hashed().key
-        key = xxh3_128_intdigest(view[self.start : self.end], seed)
+        view, state = memoryview(self.body), opening.state()
+        key = state, xxh3_128_intdigest(view[self.start : self.end], _SEED)
         if not (text := known.get(key)):
             text, start = opening, self.start
             for end in islice(_commas_before_replies(self.body, self.end), MAX_MISSED_TURNS + 1):
-                if earlier := known.pop(xxh3_128_intdigest(view[self.start : end], seed), None):
+                if earlier := known.pop((state, xxh3_128_intdigest(view[self.start : end], _SEED)), None):
                     text, start = earlier.fork(), end + 1
                     break
-            if has_too_many_objects(messages := b"".join([b"[", view[start : self.end], b"]"])):
-                raise DecodeError("too many objects")
-            text.add_items(read_items(messages))
+            text.add_items(_read_messages(view[start : self.end]))
             text.hashed()
         known.remember(key, text)
         return text.fork()
+
+
+def _read_messages(between_brackets: memoryview) -> list[Item]:
+    if has_too_many_objects(json := b"".join([b"[", between_brackets, b"]"])):
+        raise DecodeError("too many objects")
+    if not (messages := read_items(json)):
+        raise DecodeError("a comma follows no message")
+    return messages
 
 
 def _commas_before_replies(body: bytes, end: int) -> Iterator[int]:

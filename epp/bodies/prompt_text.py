@@ -4,7 +4,9 @@ It stays as the JSON bytes it came in. It is only hashed, so there is no need to
 """
 
 import re
+from collections.abc import Hashable
 from copy import copy
+from operator import attrgetter
 
 import msgspec
 from msgspec import Raw
@@ -22,7 +24,8 @@ _TEXT_PARTS = {"text", "input_text", "output_text"}
 _CLIENT_TOOLS = "function", "custom_tool", "shell", "local_shell", "apply_patch", "computer", "tool_search"
 _SERVER_TOOLS = "web_search", "file_search", "code_interpreter", "image_generation", "mcp"
 _SPOKEN_BY_MODEL = {"assistant", "reasoning", *(f"{tool}_call" for tool in _CLIENT_TOOLS + _SERVER_TOOLS)}
-# Bounds the work on one request. Later items count in the prompt's size, but not in its key.
+# Bounds the work on one request's messages, and again on their parts. Later ones are taken as plain text.
+# With one bound for both, each new message would change how the parts of earlier ones are read.
 MAX_ITEMS = 5000
 MAX_CONTENT_DEPTH = 3  # Each level of lists is parsed again. Messages, their parts, and a tool result's parts.
 MAX_BRACES = 250_000  # Parsed, `{}` takes sixty times its size.
@@ -53,6 +56,7 @@ class Item(msgspec.Struct, gc=False):
 
 
 read_items = msgspec.json.Decoder(list[Item]).decode
+_texts_of = attrgetter("content", "output", "tool_calls", "text", "thinking", "name", "arguments", "input")
 
 
 def has_too_many_objects(json: bytes) -> bool:
@@ -60,13 +64,15 @@ def has_too_many_objects(json: bytes) -> bool:
 
 
 class PromptText:
+    """The same whether its messages are added at once or a few at a time."""
+
     def __init__(self, salt: bytes, opening: list[Raw | bytes]) -> None:
         self._chain = Chain.empty(salt)
         self._pieces = opening  # Not yet in the chain.
         self._pieces_before_last_reply: int | None = None
         self._previous_turn_key: int | None = None
         self._replying = False
-        self._items_left = MAX_ITEMS
+        self._messages_left = self._parts_left = MAX_ITEMS
 
     def add_system(self, system: Raw) -> None:
         pieces, first = self._pieces, len(self._pieces)
@@ -75,12 +81,10 @@ class PromptText:
             rest = memoryview(pieces[first])[billing.end() :]
             pieces[first] = b'"' + rest if len(rest) > 1 else b""
 
-    def add_text(self, text: Raw) -> None:
-        self._pieces.append(text)
-
     def add_content(self, content: Raw, depth: int = 0) -> None:
+        """`depth` is how many lists enclose it. The items of the outermost are messages, and all others are parts."""
         first_byte = memoryview(content)[0]
-        if first_byte == _LIST and self._items_left > 0 and depth < MAX_CONTENT_DEPTH:
+        if first_byte == _LIST and depth < MAX_CONTENT_DEPTH and (self._parts_left or not depth):
             try:
                 self.add_items(read_items(content), depth + 1)
             except msgspec.ValidationError:  # Strings or token ids.
@@ -89,10 +93,15 @@ class PromptText:
             self._pieces.append(content)
 
     def add_items(self, items: list[Item], depth: int = 1) -> None:
-        pieces, replying = self._pieces, self._replying and depth == 1
-        read, self._items_left = items[: max(0, self._items_left)], self._items_left - len(items)
+        pieces = self._pieces
+        if depth == 1:
+            read, replying = items[: self._messages_left], self._replying
+            self._messages_left -= len(read)
+        else:
+            read, replying = items[: self._parts_left], False
+            self._parts_left -= len(read)
         for item in read:
-            role, kind, content = item.role, item.type, item.content or item.output
+            role, kind, content = item.role, item.type, item.content
             # One reply may be several Responses items in a row.
             was_replying, replying = replying, (role or kind) in _SPOKEN_BY_MODEL
             if replying and not was_replying:
@@ -103,13 +112,16 @@ class PromptText:
                 pieces.append(content)
             elif content:
                 self.add_content(content, depth)
+            if item.output:
+                self.add_content(item.output, depth)
             if item.tool_calls:
                 pieces.append(item.tool_calls)
             if not role:
                 pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
                 if kind not in _TEXT_PARTS and (media := _media(item)):
                     pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
-        pieces += [item.content for item in items[len(read) :]]
+        for item in items[len(read) :]:
+            pieces += filter(None, _texts_of(item))
         self._replying = replying
 
     def hashed(self) -> Chain:
@@ -120,6 +132,12 @@ class PromptText:
             self._previous_turn_key = chain.key
         self._chain, self._pieces, self._pieces_before_last_reply = chain.extended(pieces), [], None
         return self._chain
+
+    def state(self) -> Hashable:
+        """Two texts with the same state give the same prompt, whatever is added to both."""
+        chain = self.hashed()
+        items_left = self._messages_left, self._parts_left
+        return chain.key, chain.size_bytes, self._previous_turn_key, self._replying, items_left
 
     def fork(self) -> "PromptText":
         other = copy(self)

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from epp.bodies.apis import Api
 from epp.bodies.forms import form_model, is_form
-from epp.bodies.history import History, KnownHistories
+from epp.bodies.history import STAND_IN_ROLE, History, KnownHistories
 from epp.bodies.prompt_text import Item, PromptText, has_too_many_objects
 from routing.prompt import Prompt
 from routing.request import Request
@@ -79,27 +79,30 @@ def read_body(
 
 def _read_whole(request: Request, body: bytes, wanted_fields: Collection[str]) -> None:
     try:
-        fields: _Fields = _read_body(body)
-    except msgspec.ValidationError:
-        fields = _read_fields(body)  # Messages of a shape we do not know still come with a model.
+        fields = _read_body(body)
+    except msgspec.ValidationError:  # Messages of a shape we do not know still come with a model.
+        _fill_in(request, _read_fields(body), body, wanted_fields)
+        return
     _fill_in(request, fields, body, wanted_fields)
-    request.prompt = _prompt(fields)
+    request.prompt = _prompt(_opening(fields), fields.messages, fields.input)
 
 
 def _read_last_turn(request: Request, body: bytes, wanted_fields: Collection[str], known: KnownHistories) -> bool:
-    """The same result as `_read_whole`, or False for a body with no history that can be set apart."""
-    if not (history := History.find(body)) or has_too_many_objects(rest := history.rest_of_body()):
+    """The same result as `_read_whole`, or False for a body with no history that can be set apart.
+
+    The bounds on objects and keys apply to what is parsed, so this may read a body that is too much to read whole.
+    """
+    if not (history := History.find(body)) or has_too_many_objects(rest := history.body_with_stand_in()):
         return False
     try:
         fields = _read_body(rest)
-        if not fields.messages or fields.messages[0].role != "assistant":  # It was cut from some other list.
+        if not fields.messages or fields.messages[0].role != STAND_IN_ROLE:  # It was cut from some other list.
             return False
         text = history.after(_opening(fields), known)
     except UNREADABLE:
         return False
     _fill_in(request, fields, rest, wanted_fields)
-    text.add_items(fields.messages)
-    request.prompt = text.prompt()
+    request.prompt = _prompt(text, fields.messages[1:], fields.input)
     return True
 
 
@@ -131,18 +134,16 @@ def _text(raw: Raw) -> str | None:
 
 def _opening(fields: _Fields) -> PromptText:
     """Engines lay a prompt out as function definitions, the system prompt, and then each turn."""
-    text = PromptText(bytes(fields.cache_salt), [fields.tools, fields.functions, fields.instructions])
+    text = PromptText(bytes(fields.cache_salt), [fields.tools, fields.functions, fields.instructions, fields.prompt])
     if fields.system:
         text.add_system(fields.system)
     return text
 
 
-def _prompt(fields: _Fields) -> Prompt:
-    text = _opening(fields)
-    if isinstance(fields, _Body) and fields.messages:
-        text.add_items(fields.messages)
-    elif fields.input:
-        text.add_content(fields.input)
-    else:
-        text.add_text(fields.prompt)
+def _prompt(text: PromptText, messages: list[Item] | None, responses_input: Raw) -> Prompt:
+    """Every API's field counts. Otherwise one that the server ignores could hide the one that it reads."""
+    if messages:
+        text.add_items(messages)
+    if responses_input:
+        text.add_content(responses_input)
     return text.prompt()
