@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -72,12 +73,16 @@ class Link:
                 await self.client.aclose()
 
     async def _write(self) -> None:
+        renew_at_s = 0.0
         while True:
             # A batch that cannot be sent is dropped. Peers see the gap, and ask for what is still open.
             batch = msgspec.msgpack.encode(self.replication.take_batch())
             self._pending.clear()
             try:
                 await self._append(self.client, {"batch": batch})
+                if time.monotonic() >= renew_at_s:  # The stream outlives the last picker only while it is of use.
+                    await self.client.expire(self._stream, CATCH_UP_S)
+                    renew_at_s = time.monotonic() + HEARTBEAT_S
             except ValkeyError as cause:
                 self._lost(cause)
                 await asyncio.sleep(HEARTBEAT_S)

@@ -74,6 +74,16 @@ async def test_a_store_that_the_stream_has_filled_is_made_room_in(store):
         await eventually(lambda: link.connected, timeout_s=15)
 
 
+async def test_the_stream_expires_only_after_the_last_picker_has_gone(store, monkeypatch):
+    monkeypatch.setattr(link_module, "CATCH_UP_S", 2)
+    async with linked(store.settings) as link:
+        await eventually(lambda: link.connected)
+        first = store.admin.xrange(STREAM, count=1)
+        await asyncio.sleep(2.5)
+        assert store.admin.xrange(STREAM, count=1) == first
+    await eventually(lambda: not store.admin.exists(STREAM), timeout_s=10)
+
+
 async def test_a_store_that_hangs_is_given_up_and_found_again(store, monkeypatch, caplog):
     async with linked(store.settings) as link:
         await eventually(lambda: link.connected)
