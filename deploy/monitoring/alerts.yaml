@@ -89,7 +89,14 @@ groups:
       summary: Picker {{ $labels.instance }} cannot reach the replicas' store.
       description: It routes on its own view, with fewer cache hits.
   - alert: PickerRolloutFailed
-    expr: max by (namespace, pool, phase) (epp_rollout_phase{phase=~"RolledBack|Failed"}) == 1
+    # Failed waits for a person, so it fires until one acts. RolledBack lasts until the next rollout and needs
+    # nobody, so it fires only for an hour.
+    expr: |
+      max by (namespace, pool, phase) (epp_rollout_phase{phase="Failed"}) == 1
+      or (
+        max by (namespace, pool, phase) (epp_rollout_phase{phase="RolledBack"}) == 1
+        and on (namespace, pool) max_over_time(epp_rollout_phase{phase!="RolledBack"}[1h]) == 1
+      )
     labels: {severity: warning}
     annotations:
       summary: The rollout of pool {{ $labels.pool }} is {{ $labels.phase }}.

@@ -138,7 +138,7 @@ def test_promtool_accepts_the_alerts_and_each_fires_on_its_trouble(tmp_path):
         "epp_loop_lag_seconds": "1x30",
         "epp_kubernetes_sync_age_seconds": "0+60x30",
         "epp_store_connected": "0x30",
-        'epp_rollout_phase{phase="RolledBack"}': "1x30",
+        'epp_rollout_phase{phase="Failed"}': "1x30",
         "epp_capture_dropped_total": "0+9x30",
     }
     firing = {
@@ -146,8 +146,28 @@ def test_promtool_accepts_the_alerts_and_each_fires_on_its_trouble(tmp_path):
         "eval_time": "20m",
         "exp_samples": [{"labels": f'{{alertname="{rule["alert"]}"}}', "value": 1} for rule in alerts()],
     }
-    series = [{"series": name, "values": values} for name, values in trouble.items()]
-    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
-    (tmp_path / "test.json").write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": [case]}))
     subprocess.run(["promtool", "check", "rules", MONITORING / "alerts.yaml"], check=True)
-    subprocess.run(["promtool", "test", "rules", tmp_path / "test.json"], check=True)
+    assert_in_promtool(tmp_path, trouble, firing)
+
+
+@needs_promtool
+@pytest.mark.parametrize(("after", "pools"), [("30m", ["dropped", "stuck"]), ("2h", ["stuck"])])
+def test_a_rollback_alerts_for_an_hour_and_a_failed_rollout_until_someone_acts(tmp_path, after, pools):
+    phases = {
+        'epp_rollout_phase{pool="dropped",phase="Canarying"}': "1 stale",
+        'epp_rollout_phase{pool="dropped",phase="RolledBack"}': "_ 1x150",
+        'epp_rollout_phase{pool="stuck",phase="Failed"}': "_ 1x150",
+    }
+    firing = {
+        "expr": 'count by (pool) (ALERTS{alertname="PickerRolloutFailed"})',
+        "eval_time": after,
+        "exp_samples": [{"labels": f'{{pool="{pool}"}}', "value": 1} for pool in pools],
+    }
+    assert_in_promtool(tmp_path, phases, firing)
+
+
+def assert_in_promtool(folder, values_by_minute, expected):
+    series = [{"series": name, "values": values} for name, values in values_by_minute.items()]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [expected]}
+    (folder / "test.json").write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": [case]}))
+    subprocess.run(["promtool", "test", "rules", folder / "test.json"], check=True)
