@@ -39,8 +39,12 @@ class Launch:
 
 @dataclass(frozen=True)
 class Running:
-    url: str
+    port: int
     processes: list["subprocess.Popen[bytes]"]  # The router's first, then its proxy if that is started apart.
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.port}"
 
 
 @contextmanager
@@ -65,7 +69,7 @@ def router(
         launch = Launch(program, endpoints, kv_cache_tokens, free_port(), folder)
         log = stack.enter_context((folder / "log").open("wb"))
         processes = [stack.enter_context(child(command, stdout=log, stderr=log)) for command in ROUTERS[name](launch)]
-        running = Running(f"http://{LOOPBACK}:{launch.port}", processes)
+        running = Running(launch.port, processes)
         if not _answers(running, model):
             raise ConfigError(f"{name} did not start:\n{(folder / 'log').read_text(errors='replace')[-2000:]}")
         yield running

@@ -17,7 +17,6 @@ from epp.options import LOOPBACK
 from loadtest import peers
 from loadtest.bench.cases import Case
 from loadtest.processes import child, free_port
-from routing.address import split_address
 
 PICKERS = ("epp", "epp-grpcio", "go-epp")
 START_TIMEOUT_S = 60
@@ -43,9 +42,7 @@ def started(name: str, program: str, case: Case, endpoints: Sequence[str]) -> It
     """Blocks, so call it off the event loop that serves the endpoints."""
     if name not in PICKERS:
         with peers.router(name, program, endpoints, kv_cache_tokens=0) as running:
-            yield Subject(
-                split_address(running.url.removeprefix("http://"))[1], psutil.Process(running.processes[0].pid)
-            )
+            yield Subject(running.port, psutil.Process(running.processes[0].pid))
         return
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -15,12 +15,14 @@ from envoy_data_plane.envoy.service.ext_proc.v3 import (
     ProtocolConfiguration,
 )
 
+from epp.documents import ConfigError
 from loadtest.load.chat_client import chat_body, refusal, turn_headers
 from loadtest.load.plan import Plan
 from loadtest.scoring import Record
 from loadtest.workloads import Turn
 
 TOKEN_INTERVAL_S = 0.02
+PROBE_TIMEOUT_S = 5
 _BODY_PIECE_BYTES = 2**16
 _DUPLEX = ProcessingModeBodySendMode(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
 
@@ -40,13 +42,21 @@ class ExtProcClient:
         self._channel = grpc.insecure_channel(url.removeprefix("grpc://").rstrip("/"), [("grpc.enable_http_proxy", 0)])
         self._plan = plan
         self._salt = salt
+        self._process: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(
+            "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
+        )
+        try:  # A picker ends a stream that carries no request at once, and without an error.
+            list(self._process(iter(()), timeout=PROBE_TIMEOUT_S))
+        except grpc.RpcError as cause:
+            self.close()
+            raise ConfigError(
+                f"no picker answers at {url}: gRPC {cause.code().name}. "
+                "Give the --grpc-port of one that runs with --secure-serving=false."
+            ) from None
 
     def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> None:
         outbox: queue.Queue[bytes | None] = queue.Queue()
-        process: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(
-            "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
-        )
-        replies = process(iter(outbox.get, None))
+        replies = self._process(iter(outbox.get, None))
         try:
             self._ask(turn, outbox.put, replies, record)
             if record.error is None:

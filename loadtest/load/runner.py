@@ -54,6 +54,8 @@ class Swarm:
         master += ["--autostart", f"--web-host={LOOPBACK}", f"--web-port={self.web}"] if self.web else ["--headless"]
         if self.remote_workers and not self.listen:
             raise ConfigError("--remote-workers needs --listen HOST:PORT, the address at which they join.")
+        if self.listen and not self.remote_workers:
+            raise ConfigError("--listen needs --remote-workers, the number of workers to wait for there.")
         if not (expected := self.workers + self.remote_workers):
             return [master]
         address = self.listen or f"{LOOPBACK}:{free_port()}"

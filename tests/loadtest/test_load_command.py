@@ -2,6 +2,7 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from loadtest.load.runner import LOCUST, Swarm
 from loadtest.scoring import Record
 from loadtest.workloads import BUILT_IN
 from tests.support.processes import EPP, free_port, listens, running, until
-from tests.support.stack import model_servers
+from tests.support.stack import gateway, model_servers, pool_of
 
 CAPTURES = Path(__file__).parents[1] / "captures"
 BRIEF = ["--workload=hot-prefix", "--load=12", "--duration=1.5", "--warm-up=0", "--max-output-tokens=5"]
@@ -184,6 +185,19 @@ def test_an_unknown_model_ends_the_run_at_once(server, epp_load):
     with epp_load(f"http://{server.address}", "--workload=hot-prefix", "--model=absent") as process:
         assert process.wait(120) == 1
         assert "Check the URL and --model" in process.output
+
+
+def test_a_grpc_url_that_leads_to_no_picker_ends_the_run_at_once(server, epp_load):
+    with gateway(pool_of([server])) as front, socket.create_server(("127.0.0.1", 0)) as silent:
+        for address in f"127.0.0.1:{front.port}", server.address, f"127.0.0.1:{silent.getsockname()[1]}":
+            with epp_load(f"grpc://{address}", *BRIEF) as process:
+                assert process.wait(30) == 1
+                assert process.output.startswith(f"epp: no picker answers at grpc://{address}")
+
+
+def test_an_address_for_workers_needs_workers():
+    with pytest.raises(ConfigError, match="--listen needs --remote-workers"):
+        Swarm(listen="127.0.0.1:5557").commands("http://127.0.0.1:1", Plan())
 
 
 def test_a_taken_web_port_is_refused_before_anything_is_sent(server):
