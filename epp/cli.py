@@ -3,6 +3,7 @@
 import sys
 from importlib.metadata import entry_points, version
 from io import TextIOWrapper
+from itertools import dropwhile
 
 from epp.documents import ConfigError
 
@@ -27,15 +28,14 @@ _COMMANDS = {
 def main() -> None:
     if isinstance(sys.stdout, TextIOWrapper):  # As on standard error: a name that the locale lacks is no crash.
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = [argument for argument in sys.argv[1:] if argument] or ["--help"]
+    # Where it stands in for the Go EPP, it is started with flags and no command, and perhaps with empty arguments.
+    arguments = list(dropwhile(lambda argument: not argument, sys.argv[1:])) or ["--help"]
+    first = arguments[0]
     try:
-        # Where it stands in for the Go EPP, it is started with flags and no command.
-        if arguments[0] == "serve" or (
-            arguments[0].startswith("-") and arguments[0] not in ("-h", "--help", "--version")
-        ):
+        if first == "serve" or (first.startswith("-") and first not in ("-h", "--help", "--version")):
             from epp.serve import serve
 
-            serve(sys.argv[2:] if sys.argv[1] == "serve" else sys.argv[1:])
+            serve(arguments[1:] if first == "serve" else arguments)
         else:
             _run_command(arguments)
     except ConfigError as error:
