@@ -1,5 +1,6 @@
 """The one configuration model. Flags, the Go EPP's files and Kubernetes objects are all translated to it."""
 
+import ipaddress
 from collections import Counter
 from typing import Annotated, Literal
 
@@ -22,7 +23,14 @@ def parse_endpoint(written: str) -> tuple[str, int]:
     if path.strip("/") not in ("", "v1"):
         raise ValueError(f"{written!r} has a path, but requests keep their own. Give only the host and the port")
     has_port = ":" in address.rpartition("]")[2]
-    return split_address(join_address(*split_address(f"{address}:80" if scheme and not has_port else address)))
+    host, port = split_address(join_address(*split_address(f"{address}:80" if scheme and not has_port else address)))
+    # The system's resolver would take 10.0.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8.
+    if host.replace(".", "").isdigit():
+        try:
+            ipaddress.IPv4Address(host)
+        except ValueError:
+            raise ValueError(f"{written!r} is not an address: IPv4 is four numbers to 255, no leading zeros") from None
+    return host, port
 
 
 class EndpointConfig(Settings, frozen=True):

@@ -92,6 +92,17 @@ class Document:
             data = data[step]
         return self.convert(kind, at)
 
+    def refuse_blank(self, at: At, fix: str) -> None:
+        """A key with no value counts as absent. This is for one whose absence grants access."""
+        node: yaml.Node | None = self.node
+        for step in at:
+            if isinstance(node, yaml.MappingNode):
+                node = {key.value: value for key, value in node.value}.get(step)
+            else:
+                node = node.value[step] if isinstance(node, yaml.SequenceNode) else None
+        if node and node.tag == "tag:yaml.org,2002:null":
+            raise self.error(f"this is empty. {fix}", at)
+
     def error(self, problem: str, at: At = ()) -> ConfigError:
         node, line = self.node, self.node.start_mark.line
         for step in at:

@@ -28,7 +28,11 @@ class KeysFile(Settings, frozen=True):
 
 
 def parse_keys(source: str, content: bytes) -> tuple[ApiKey, ...]:
-    return read_document(content, source).convert(KeysFile).keys
+    document = read_document(content, source)
+    keys = document.convert(KeysFile).keys
+    for index in range(len(keys)):
+        document.refuse_blank(("keys", index, "models"), "List some, or remove the line to allow every model")
+    return keys
 
 
 class KeyFollower:

@@ -16,9 +16,11 @@ from epp.watched_file import WatchedFile
 from routing.address import join_address
 from routing.endpoint import EndpointSpec
 from routing.pool import PoolSnapshot
+from routing.recent import Recent
 from routing.schema import Settings
 
 RESOLVE_EVERY_S = 10.0
+REMEMBERED_NAMES = 10_000
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +56,9 @@ def endpoints_file(path: str) -> WatchedFile[list[EndpointConfig]]:
     return WatchedFile(Path(path), partial(parse_endpoints_file, path))
 
 
-async def watch_listed(pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
+async def watch_listed(pool: PoolConfig, resolver: "Resolver") -> AsyncIterator[PoolSnapshot]:
     file = await asyncio.to_thread(endpoints_file, pool.endpoints_file) if pool.endpoints_file else None
-    changed, resolved = asyncio.Event(), _Resolver()
+    changed = asyncio.Event()
 
     async def follow_file() -> None:
         if file:
@@ -67,32 +69,29 @@ async def watch_listed(pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
     try:
         while True:
             changed.clear()
-            yield PoolSnapshot(
-                pool, await resolved.specs(file.value if file else listed_endpoints(pool.endpoints or ()))
-            )
+            endpoints = file.value if file else listed_endpoints(pool.endpoints or ())
+            yield PoolSnapshot(pool, await resolver.specs(endpoints))
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), RESOLVE_EVERY_S if resolved.has_names else None)
+                await asyncio.wait_for(changed.wait(), RESOLVE_EVERY_S if _host_names(endpoints) else None)
     finally:
         follower.cancel()
 
 
-class _Resolver:
-    def __init__(self) -> None:
-        self._known: dict[str, list[str]] = {}
+class Resolver:
+    """Outlives a reload, so that one during a failure of DNS empties no pool."""
 
-    @property
-    def has_names(self) -> bool:
-        return bool(self._known)
+    def __init__(self) -> None:
+        self._last_found: Recent[str, list[str]] = Recent(REMEMBERED_NAMES)
 
     async def specs(self, endpoints: list[EndpointConfig]) -> tuple[EndpointSpec, ...]:
-        parsed = [parse_endpoint(endpoint.address) for endpoint in endpoints]
-        names = list({host for host, _ in parsed if not is_ip(host)})
-        self._known = dict(zip(names, await asyncio.gather(*map(self._look_up, names)), strict=True))
-        specs = {
-            join_address(ip, port): EndpointSpec(join_address(ip, port), endpoint.labels, endpoint.name)
-            for endpoint, (host, port) in zip(endpoints, parsed, strict=True)
-            for ip in self._known.get(host, [host])
-        }
+        names = _host_names(endpoints)
+        ips = dict(zip(names, await asyncio.gather(*map(self._look_up, names)), strict=True))
+        specs = {}
+        for endpoint in endpoints:
+            host, port = parse_endpoint(endpoint.address)
+            for ip in ips.get(host, [host]):
+                address = join_address(ip, port)
+                specs[address] = EndpointSpec(address, endpoint.labels, endpoint.name)
         return tuple(specs.values())
 
     async def _look_up(self, host: str) -> list[str]:
@@ -100,10 +99,17 @@ class _Resolver:
             found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as cause:
             log.warning("Cannot resolve %s, so keeping its last addresses: %s", host, cause)
-            return self._known.get(host, [])
+            return self._last_found.get(host, [])
         # A name with both kinds of address is one server, and most servers listen on IPv4 alone.
         ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
-        return sorted({str(entry[4][0]) for entry in ipv4 or found})
+        ips = sorted({str(entry[4][0]) for entry in ipv4 or found})
+        self._last_found.remember(host, ips)
+        return ips
+
+
+def _host_names(endpoints: list[EndpointConfig]) -> set[str]:
+    hosts = {parse_endpoint(endpoint.address)[0] for endpoint in endpoints}
+    return {host for host in hosts if not is_ip(host)}
 
 
 def is_ip(host: str) -> bool:

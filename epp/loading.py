@@ -79,9 +79,16 @@ def parse_config(content: bytes, source: str, folder: Path, given: Given = Given
             raise ConfigError(f"{source} names no endpoints. Give --endpoint, or run `epp serve` with --pool-name.")
     elif document.kind:
         raise document.error(f"kind {document.kind} is not a configuration. For OME or HyperPod, see `epp import`")
+    document.refuse_blank(("apiKeysFile",), "Name a file, or remove the line to admit anyone")
     data = document.data | {"pools": _pools(document, given)} | dict.fromkeys(given.switches, True)
     config = replace(document, data=data).convert(Config)
-    return map_paths(config, lambda _, path: str(folder / os.path.expanduser(path)))  # noqa: PTH111
+
+    def absolute(key: str, path: str) -> str:
+        if "\0" in path:
+            raise ConfigError(f"{source}: `{key}` holds a NUL character. Write a path with `\\` in single quotes.")
+        return str(folder / os.path.expanduser(path))  # noqa: PTH111
+
+    return map_paths(config, absolute)
 
 
 def map_paths(value: T, change: Callable[[str, str], str]) -> T:

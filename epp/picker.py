@@ -19,7 +19,7 @@ from epp.extproc.context import Context
 from epp.extproc.exchange import Exchange
 from epp.fleet import Fleet
 from epp.keys_file import KeyFollower
-from epp.listed_source import watch_listed
+from epp.listed_source import Resolver, watch_listed
 from epp.loading import current
 from epp.observability import Observability
 from epp.options import Options
@@ -48,6 +48,7 @@ class Picker:
         self.router = Router(time.monotonic, random.Random(), self._wake_at)
         self.context = Context(self.router, config)
         self.keys = KeyFollower(self.context)
+        self._resolver = Resolver()
         self.fleet = Fleet(self.router, config, self._watch_pool)
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
         self.context.unsent_bytes = lambda: self.server.held.unsent_bytes
@@ -136,7 +137,7 @@ class Picker:
         await self.run()
 
     def _watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
-        return self.cluster.watch_pool(pool) if pool.on_kubernetes else watch_listed(pool)
+        return self.cluster.watch_pool(pool) if pool.on_kubernetes else watch_listed(pool, self._resolver)
 
     def _rollout_store(self, pool: PoolConfig) -> StateStore:
         if pool.on_kubernetes:
@@ -151,7 +152,7 @@ class Picker:
     async def _follow_config(self) -> None:
         if self._config_file:
             async for config in self._config_file.changes():
-                if config.store != self.config.store:
+                if config.store != (self._link.store if self._link else None):
                     log.warning("The change to `store` takes effect at the next start")
                 self.context.config = config
                 self.fleet.configure(config)

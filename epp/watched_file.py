@@ -36,11 +36,13 @@ class WatchedFile(Generic[T]):
             self._content = content
             try:
                 self.value = await asyncio.to_thread(lambda: self._parse(self._content or read_file(self.path)))
-            except ConfigError as cause:
+            except Exception as cause:  # Not even an edit that its reader did not foresee may end the picker.
+                foreseen = isinstance(cause, ConfigError)
+                problem = cause if foreseen else f"{self.path} cannot be read."
                 if self._if_bad is None:
-                    log.error("Keeping the last good version. %s", cause)
+                    log.error("Keeping the last good version. %s", problem, exc_info=not foreseen)
                     continue
-                log.error("Nothing in this file counts until it is mended. %s", cause)
+                log.error("Nothing in this file counts until it is mended. %s", problem, exc_info=not foreseen)
                 self.value = self._if_bad
             else:
                 log.info("Reloaded %s", self.path)

@@ -8,8 +8,10 @@ import yaml
 from epp import watched_file
 from epp.config import Config, parse_endpoint
 from epp.documents import ConfigError, read_document
-from epp.listed_source import parse_endpoints_file, watch_listed
+from epp.listed_source import Resolver, parse_endpoints_file, watch_listed
+from epp.loading import parse_config
 from epp.watched_file import WatchedFile
+from tests.support.observed import eventually
 
 CLEAN = """\
 pools:
@@ -105,6 +107,17 @@ def test_an_endpoint_that_would_be_misread_is_refused(written):
         parse_endpoint(written)
 
 
+@pytest.mark.parametrize("written", ["10.0.1:8000", "10.0.0.010:8000", "10.0.0.256:8000", "8000:8000"])
+def test_a_mistyped_ip_address_is_not_looked_up_as_a_name(written):
+    with pytest.raises(ValueError, match="four numbers"):
+        parse_endpoint(written)
+
+
+def test_a_path_that_no_file_can_have_is_refused_before_anything_opens_it(tmp_path):
+    with pytest.raises(ConfigError, match="`endpointsFile` holds a NUL"):
+        parse_config(rb'pools: [{name: a, endpointsFile: "lists\01.yaml"}]', "epp.yaml", tmp_path)
+
+
 def test_an_endpoints_file_may_be_in_our_shape_or_the_go_epps():
     content = b'endpoints:\n- 127.0.0.1:1\n- {name: a, namespace: x, address: "::1", port: "2", labels: {k: v}}\n'
     assert [(e.address, e.labels) for e in parse_endpoints_file("f", content)] == [
@@ -139,11 +152,21 @@ async def test_edits_renames_and_symlink_swaps_reload_and_a_bad_version_keeps_th
         assert (await anext(changes)).pools[0].name == "linked"
 
 
+async def test_a_version_that_breaks_its_reader_is_a_bad_version_like_any_other(tmp_path, caplog, quick_polls):
+    (path := tmp_path / "number").write_text("1")
+    async with aclosing(WatchedFile(path, int).changes()) as changes:
+        change = asyncio.ensure_future(anext(changes))
+        path.write_text("one")
+        await eventually(lambda: "Keeping the last good version" in caplog.text or change.done())
+        path.write_text("2")
+        assert await change == 2
+
+
 async def test_an_endpoints_file_is_followed_and_its_host_names_are_resolved(tmp_path, quick_polls):
     path = tmp_path / "endpoints.yaml"
     path.write_text("endpoints: [localhost:8001]")
     [pool] = parse(f"pools: [{{name: chat, endpointsFile: {path}}}]").pools
-    async with aclosing(watch_listed(pool)) as snapshots:
+    async with aclosing(watch_listed(pool, Resolver())) as snapshots:
         assert [spec.address for spec in (await anext(snapshots)).endpoints] == ["127.0.0.1:8001"]
         path.write_text("endpoints: []")
         assert (await anext(snapshots)).endpoints == ()

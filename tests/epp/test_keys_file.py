@@ -13,6 +13,7 @@ from epp.extproc.context import Context
 from epp.gateway.keys_command import create, list_keys, revoke
 from epp.keys import hash_of
 from epp.keys_file import KeyFollower, parse_keys
+from epp.loading import parse_config
 
 
 @pytest.fixture
@@ -72,6 +73,17 @@ def test_commands_at_the_same_time_lose_no_key(file):
 def test_the_hash_of_an_empty_key_is_refused():
     with pytest.raises(ConfigError, match="would admit anyone"):
         parse_keys("keys", f"version: 1\nkeys: [{{name: unset, sha256: {hash_of('')}}}]".encode())
+
+
+def test_a_key_whose_last_model_was_removed_does_not_gain_them_all():
+    content = f"version: 1\nkeys:\n- name: web\n  sha256: {hash_of('a')}\n  models:\n  # - llama\n"
+    with pytest.raises(ConfigError, match=r"keys:5: keys\[0\].models: this is empty"):
+        parse_keys("keys", content.encode())
+
+
+def test_a_blank_name_for_the_file_does_not_turn_keys_off(tmp_path):
+    with pytest.raises(ConfigError, match="apiKeysFile: this is empty"):
+        parse_config(b"pools: [{name: a, endpoints: []}]\napiKeysFile:\n", "epp.yaml", tmp_path)
 
 
 def test_a_later_version_is_refused():

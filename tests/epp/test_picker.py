@@ -1,13 +1,17 @@
 import asyncio
+import socket
 import time
 
+from msgspec.structs import replace
+
 from epp.config import Config
+from epp.loading import load_config
 from epp.options import Options
 from epp.picker import Picker
 from routing.endpoint import EndpointSpec
 from routing.pool import PoolSnapshot
 from routing.schema import from_plain
-from tests.support.observed import ANY_PORTS, Page, eventually, picker_of
+from tests.support.observed import ANY_PORTS, Page, eventually, picker_of, started
 from tests.support.processes import free_port
 
 
@@ -40,3 +44,25 @@ async def test_a_stall_of_the_event_loop_shows_in_the_metrics():
         await asyncio.sleep(0.1)
         page = Page(b"".join([piece async for piece in picker.metrics.page()]).decode())
         assert page("epp_loop_lag_seconds") >= 0.25
+
+
+async def test_a_reload_while_names_cannot_be_resolved_keeps_their_last_addresses(monkeypatch):
+    def no_answer(*_):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    async with picker_of({"name": "chat", "endpoints": ["localhost:8001"], "metrics": {"enabled": False}}) as picker:
+        monkeypatch.setattr(socket, "getaddrinfo", no_answer)
+        changed = replace(picker.config.pools[0], models=("llama",))
+        picker.fleet.configure(replace(picker.config, pools=(changed,)))
+        await eventually(lambda: picker.router.pools["chat"].settings == changed)
+        assert list(picker.router.pools["chat"].endpoints) == ["127.0.0.1:8001"]
+
+
+async def test_a_change_of_store_is_said_to_need_a_restart_until_it_is_undone(tmp_path, caplog):
+    (file := tmp_path / "epp.yaml").write_text(plain := "pools: [{name: chat, endpoints: []}]\n")
+    async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
+        file.write_text(plain + "store: {url: 'redis://127.0.0.1:1', group: test}")
+        await eventually(lambda: picker.config.store)
+        file.write_text(plain)
+        await eventually(lambda: not picker.config.store)
+    assert caplog.text.count("takes effect at the next start") == 1
