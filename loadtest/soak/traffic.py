@@ -76,7 +76,9 @@ def _fields(rng: Random, path: str) -> dict[str, Any]:
     if rng.random() < 0.03:
         image = "data:image/png;base64," + rng.randbytes(4099).hex() * rng.randrange(100, 1000)
         parts.append({"type": "image_url", "image_url": {"url": image}})
-    return fields | {"messages": [{"role": "user", "content": parts}], "max_tokens": tokens}
+    later_turn = [{"role": "assistant", "content": "Seen."}, {"role": "user", "content": "And then?"}]
+    messages = [{"role": "user", "content": parts}, *later_turn * rng.randrange(3)]
+    return fields | {"messages": messages, "max_tokens": tokens}
 
 
 def _form(rng: Random, model: str) -> bytes:
