@@ -44,8 +44,8 @@ class Context:
     turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)
     histories: KnownHistories = field(default_factory=lambda: Recent(REMEMBERED_HISTORIES))
     buffered_bytes: int = 0
-    # How to refuse each body that is still arriving, and when it began. The oldest is first.
-    uploads: dict[Callable[[LocalReply], None], float] = field(default_factory=dict)
+    # For each upload that has more to come: when it began, and how to refuse it. The oldest is first.
+    arriving: dict[object, tuple[float, Callable[[LocalReply], None]]] = field(default_factory=dict)
     unsent_bytes: Callable[[], int] = lambda: 0  # A body stays in the transport until the proxy has read it.
     open_exchanges: int = 0
     # Runs the first off the event loop, then gives the second a way to its result. None: there is no loop to spare.

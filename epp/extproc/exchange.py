@@ -26,17 +26,16 @@ from epp.extproc.chunks import (
     streamed_replies,
 )
 from epp.extproc.context import Context, Stream
+from epp.extproc.destination import destination_of
 from epp.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
-from epp.extproc.local_replies import LocalReply, error, header_safe, refused
+from epp.extproc.local_replies import LocalReply, error, refused
 from epp.extproc.relay import Relay
-from epp.keys import INVALID_KEY, KEY_HEADERS, ApiKey
+from epp.extproc.upload import Upload, too_large
+from epp.keys import INVALID_KEY, ApiKey
 from routing.lease import Lease, Ticket
 from routing.request import Outcome, Refusal, Request
 
-GATEWAY_FALLBACKS = 2
-SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
 LARGE_BODY_BYTES = 2**20  # Reading one takes over a millisecond, which other streams should not wait for.
-_TINY_PIECE_BYTES = 1024
 _UNSUPPORTED_MODE = error(
     500,
     "unsupported_body_mode",
@@ -44,9 +43,6 @@ _UNSUPPORTED_MODE = error(
 )
 _NO_WEBSOCKETS = error(
     501, "unsupported_upgrade", "A WebSocket's body never ends. Set request_body_mode to NONE on the route for it."
-)
-_OUT_OF_BUFFER = error(
-    503, "buffer_full", "The picker holds limits.maxBufferedBytes of request bodies. Try again.", ("retry-after", "1")
 )
 _OWN_FAULT = error(500, "picker_fault", "A fault in the picker; see its log.")
 
@@ -77,8 +73,7 @@ class Exchange:
         self._request = Request()
         self._api = Api.OTHER
         self._key: ApiKey | None = None
-        self._pieces: list[Bytes] = []
-        self._buffered_bytes = 0
+        self._upload = Upload(context)
         self._ended_by = ""  # The kind of message that ended the request.
         self._ticket: Ticket | None = None
         self._lease: Lease | None = None
@@ -120,8 +115,7 @@ class Exchange:
         self._let_go()
 
     def _let_go(self) -> None:
-        self._context.uploads.pop(self._answer, None)
-        self._drop_body()
+        self._upload.drop()
         if self._relay:
             self._relay.close()
         elif self._lease:
@@ -164,58 +158,36 @@ class Exchange:
         elif headers.get("upgrade", "").lower() == "websocket":
             self._answer(_NO_WEBSOCKETS)
         elif declared_bytes.isdecimal() and float(declared_bytes) > context.config.limits.max_body_bytes:
-            self._answer(self._too_large())
+            self._answer(too_large(context.config.limits.max_body_bytes))
         elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):
             self._stream.send(replies.UNCHANGED["request_headers"])  # The body comes only after this.
         elif self._request_mode != FULL_DUPLEX_STREAMED:
             self._answer(_UNSUPPORTED_MODE)
 
     def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
-        context, duplex = self._context, self._request_mode == FULL_DUPLEX_STREAMED
+        duplex = self._request_mode == FULL_DUPLEX_STREAMED
         if self._state is not _State.READING:
             if kind == "request_trailers" and not duplex:
                 self._stream.send(replies.UNCHANGED[kind])
             return
-        # Kept apart, tiny pieces would take many times the bytes that are counted.
-        if self._pieces and len(self._pieces[-1]) + len(piece) < _TINY_PIECE_BYTES:
-            self._pieces[-1] = b"".join((self._pieces[-1], piece))
-        elif piece:
-            self._pieces.append(piece)
-        self._buffered_bytes += len(piece)
-        context.buffered_bytes += len(piece)
         if (subset := names.subset_hint(message)) is not None:
             self._request.subset = subset
-        if self._buffered_bytes > context.config.limits.max_body_bytes:
-            self._answer(self._too_large())
-        elif not self._make_room():
-            self._answer(_OUT_OF_BUFFER)
+        if refusal := self._upload.add(piece):
+            self._answer(refusal)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
-            self._request.bodyless = not self._buffered_bytes  # HTTP/2 clients may end an empty body by itself.
+            self._request.bodyless = not self._upload.size_bytes  # HTTP/2 clients may end an empty body by itself.
             self._route(kind)
         else:
-            context.uploads.setdefault(self._answer, context.router.clock())
-
-    def _make_room(self) -> bool:
-        """Otherwise a few stalled uploads would have every other request refused."""
-        context = self._context
-        while context.buffered_bytes + context.unsent_bytes() > context.config.limits.max_buffered_bytes:
-            refuse = next(iter(context.uploads), self._answer)
-            if refuse == self._answer or context.router.clock() - context.uploads[refuse] < SLOW_UPLOAD_S:
-                return False
-            refuse(_OUT_OF_BUFFER)
-        return True
+            self._upload.expect_more(self._answer)
 
     def _route(self, ended_by: str) -> None:
         self._state, self._ended_by = _State.WAITING, ended_by
-        self._context.uploads.pop(self._answer, None)
-        self._work_on_body(partial(self._read, self._pieces), self._submit)
+        self._upload.expect_no_more()
+        self._work_on_body(self._read, self._submit)
 
-    def _read(self, pieces: list[Bytes]) -> LocalReply | None:
-        """Gives the API key's denial, if any."""
-        if self._state is not _State.WAITING:  # The client left while other bodies had the thread.
-            return None
-        pieces[:] = [body := b"".join(pieces)]
-        if body:
+    def _read(self) -> LocalReply | None:
+        """Gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
+        if body := self._upload.body():
             read_body(self._request, self._api, body, self._context.router.body_fields, self._context.histories)
         return self._key.vouch_for(self._request, body) if self._key else None
 
@@ -241,7 +213,7 @@ class Exchange:
             self._finish()
             return
         self._lease = decision
-        body, model = bytes(self._pieces[0]), decision.ticket.model
+        body, model = self._upload.body(), decision.ticket.model
         forward = partial(self._forward, decision, body)
         if model == self._request.model:
             self._go_on(forward, lambda: body)
@@ -251,8 +223,8 @@ class Exchange:
             self._work_on_body(partial(with_model, body, model), forward)
 
     def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        """With a large body `work` runs on another thread, perhaps after `close`, so it touches nothing shared."""
-        if self._context.run_aside and self._buffered_bytes > LARGE_BODY_BYTES:
+        """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
+        if self._context.run_aside and self._upload.size_bytes > LARGE_BODY_BYTES:
             self._context.run_aside(work, partial(self._go_on, then))
         else:
             self._go_on(then, work)
@@ -270,49 +242,20 @@ class Exchange:
 
     def _forward(self, lease: Lease, original: bytes, body: bytes) -> None:
         self._state = _State.ROUTED
-        self._drop_body()
+        self._upload.drop()
         self._relay = Relay(self._context, self._stream, lease, self._api, self._response_mode, original)
         send, ended_by, changed = self._stream.send, self._ended_by, body is not original
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
-        fallbacks = self._context.config.fallbacks
-        if fallbacks is None:
-            fallbacks = GATEWAY_FALLBACKS if self._context.gateway else 0
-        offered = lease.offer(1 + fallbacks)
-        destination = ",".join([endpoint.address for endpoint in offered])
-        headers = self._own_headers(lease)
-        if len(offered) > 1:
-            headers[names.MAX_RETRIES] = str(len(offered) - 1)
-        if (changed or (duplex and body)) and "content-length" in self._request.headers:
-            headers["content-length"] = str(len(body))  # In full-duplex mode the proxy has removed it.
-        unwanted = names.CONTROL.union(KEY_HEADERS) if self._key else names.CONTROL
-        remove = sorted(unwanted.intersection(self._request.headers).difference(headers, [names.DESTINATION]))
+        length = len(body) if changed or (duplex and body) else None  # In full-duplex mode the proxy has removed it.
+        destination = destination_of(lease, self._context, bool(self._key), length)
         if not duplex and ended_by == "request_body":
-            send(replies.routed(ended_by, destination, list(headers.items()), remove, body if changed else None))
+            send(replies.routed(ended_by, *destination, body if changed else None))
         elif duplex or ended_by == "request_headers":
-            send(replies.routed("request_headers", destination, list(headers.items()), remove))
+            send(replies.routed("request_headers", *destination))
             for reply in streamed_replies(REQUEST_BODY_REPLY, body, last=ended_by == "request_body"):
                 send(reply)
         if ended_by == "request_trailers":
             send(replies.UNCHANGED[ended_by])
-
-    def _own_headers(self, lease: Lease) -> dict[str, str]:
-        request, headers = self._request, {}
-        if names.REQUEST_ID not in request.headers:
-            headers[names.REQUEST_ID] = request.id
-        if lease.prefill:
-            headers[names.PREFILLER] = lease.prefill.endpoint.address
-        if self._context.gateway:
-            headers[names.POOL] = lease.pool.name
-            headers[names.MODEL_NAME] = header_safe(request.model)
-        return headers
-
-    def _too_large(self) -> LocalReply:
-        limit = self._context.config.limits.max_body_bytes
-        return error(413, "request_too_large", f"The request body is larger than limits.maxBodyBytes, {limit} bytes.")
-
-    def _drop_body(self) -> None:
-        self._context.buffered_bytes -= self._buffered_bytes
-        self._pieces, self._buffered_bytes = [], 0
 
     def _answer(self, reply: LocalReply) -> None:
         if reply.status >= 400:
