@@ -56,14 +56,14 @@ def load_assignment(name: str, addresses: Iterable[str]) -> Json:
     return {"cluster_name": name, "endpoints": [{"lb_endpoints": members}]}
 
 
-def cluster(name: str, protocol: AppProtocol, http2: Json | None = None, **fields: object) -> Json:
+def cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _NO_BREAKER)
     if protocol == "http":
         # vLLM closes a connection that has idled for 5 s, and a request sent at that moment would fail.
         version: Json = {"http_protocol_options": {}}
         common = {"idle_timeout": "4s"}
     else:
-        version, common = {"http2_protocol_options": http2 or {}}, {}
+        version, common = {"http2_protocol_options": {}}, {}
     options = "extensions.upstreams.http.v3.HttpProtocolOptions"
     return {
         "name": name,
@@ -89,11 +89,8 @@ def pool_cluster(name: str, protocol: AppProtocol, **members: Any) -> Json:
     return cluster(name, protocol, load_balancing_policy={"policies": [{"typed_extension_config": policy}]}, **members)
 
 
-def picker_cluster(address: str, tls: bool = False, window_bytes: int | None = None) -> Json:
-    windows = {"initial_stream_window_size": window_bytes} if window_bytes else {}
-    picker = cluster(
-        PICKER, "kubernetes.io/h2c", windows, type="STRICT_DNS", load_assignment=load_assignment(PICKER, [address])
-    )
+def picker_cluster(address: str, tls: bool = False) -> Json:
+    picker = cluster(PICKER, "kubernetes.io/h2c", type="STRICT_DNS", load_assignment=load_assignment(PICKER, [address]))
     picker["dns_lookup_family"] = "V4_PREFERRED"
     if tls:
         context = "transport_sockets.tls.v3.UpstreamTlsContext"

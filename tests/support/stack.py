@@ -144,7 +144,9 @@ def _front(pools, settings):
 @contextmanager
 def envoy(picker_port, port, config=None, body_mode="FULL_DUPLEX_STREAMED", protocol=None, tls=False):
     """Envoy as `epp render envoy` sets it up, with 64 KiB windows towards any picker. It goes where it is told."""
-    to_picker = picker_cluster(f"127.0.0.1:{picker_port}", tls, window_bytes=65536)
+    to_picker = picker_cluster(f"127.0.0.1:{picker_port}", tls)
+    [options] = to_picker["typed_extension_protocol_options"].values()
+    options["explicit_http_config"]["http2_protocol_options"]["initial_stream_window_size"] = 65536
     bootstrap = standalone.bootstrap(
         Listener("127.0.0.1", port, body_mode, all_paths=True), to_picker, config, protocol
     )
