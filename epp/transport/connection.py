@@ -60,7 +60,10 @@ class Connection(asyncio.BufferedProtocol):
         self._keepalive.cancel()
         self._connections.discard(self)
         self._drop_streams()
+        self._accepting = False
         self.closed.set()
+        # uvloop's TLS layer keeps our methods for good. In a cycle, its 256 KiB would wait for the collector.
+        del self._transport, self._outlet
 
     def pause_writing(self) -> None:
         """A peer that does not read its socket is not read either, or its pings alone could fill our memory."""
