@@ -1,7 +1,7 @@
 """Where one request can go right now: pin, split, subset, health, room, and then the algorithm."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from routing.address import canonical
@@ -78,12 +78,19 @@ class Placement:
             return side.hashed(ticket.hash_key, candidates, hashing.load_factor)
         return self._ask_policy(ticket, side, candidates, may_hold and request.may_be_held, now_s)
 
-    def spares(self, ticket: Ticket) -> Iterator[Endpoint]:
-        """What a proxy may try once the ticket's own side has run out: the other sides that have weight."""
-        if self.split and not self._pinned(ticket):
-            others = [name for name, weight in self.split.weights.items() if weight and name != ticket.side]
-            members = (e for name in others if name in self.sides for e in self.sides[name].endpoints)
-            yield from (e for e in members if ticket.in_subset(e) and not e.health.set_aside and self.has_slot(e))
+    def spares(self, ticket: Ticket, ranked: Sequence[Endpoint]) -> Iterator[Endpoint]:
+        """What a proxy may try after those: the rest of the ticket's side, and then the other sides that have weight.
+
+        An endpoint that was merely passed over, say for being busy, is better than failing on a dead one.
+        """
+        if self._pinned(ticket):
+            return
+        for own_side in True, False:
+            for endpoint in self.in_service:
+                is_spare = (self.side_of(endpoint) == ticket.side) is own_side and endpoint not in ranked
+                works = not endpoint.health.set_aside and self.has_slot(endpoint)
+                if is_spare and works and ticket.in_subset(endpoint):
+                    yield endpoint
 
     def has_slot(self, endpoint: Endpoint) -> bool:
         limit = self._pool.settings.limits.max_concurrent_requests

@@ -327,3 +327,13 @@ def test_a_restart_is_seen_though_the_counter_is_absent_until_a_request_has_fini
     for count in counts:
         fleet.scrape(0, prompt_tokens_total=count)
     assert (len(fleet.pool.index) == 0) == restarted
+
+
+@pytest.mark.parametrize("verdict", [Verdict.NOT_FOUND, Verdict.BUSY])
+def test_endpoints_that_were_passed_over_are_still_fallbacks(verdict):
+    fleet = Fleet(3, traffic={"algorithm": "RoundRobin"})
+    for _ in range(2):
+        fleet.lease().answered(verdict)
+    lease = fleet.lease()
+    assert len(lease.choice.ranked) == 1
+    assert sorted(endpoint.address for endpoint in lease.offer(5)) == [address(n) for n in range(3)]
