@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 
 from routing.prompt import Chain, Prompt
 
-_ABSENT = Raw()
+ABSENT = Raw()
 _LIST, _STRING, _NULL = b'["n'
 # An image costs the engine about a thousand tokens, however many bytes carry it.
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
@@ -36,23 +36,23 @@ class Item(msgspec.Struct, gc=False):
 
     role: str | None = None
     type: str | None = None
-    content: Raw = _ABSENT
-    output: Raw = _ABSENT
-    text: Raw = _ABSENT
-    thinking: Raw = _ABSENT
-    name: Raw = _ABSENT
-    arguments: Raw = _ABSENT
-    input: Raw = _ABSENT
-    tool_calls: Raw = _ABSENT
-    image_url: Raw = _ABSENT
-    audio_url: Raw = _ABSENT
-    video_url: Raw = _ABSENT
-    input_audio: Raw = _ABSENT
-    image_embeds: Raw = _ABSENT
-    source: Raw = _ABSENT
-    file: Raw = _ABSENT
-    file_data: Raw = _ABSENT
-    file_id: Raw = _ABSENT
+    content: Raw = ABSENT
+    output: Raw = ABSENT
+    text: Raw = ABSENT
+    thinking: Raw = ABSENT
+    name: Raw = ABSENT
+    arguments: Raw = ABSENT
+    input: Raw = ABSENT
+    tool_calls: Raw = ABSENT
+    image_url: Raw = ABSENT
+    audio_url: Raw = ABSENT
+    video_url: Raw = ABSENT
+    input_audio: Raw = ABSENT
+    image_embeds: Raw = ABSENT
+    source: Raw = ABSENT
+    file: Raw = ABSENT
+    file_data: Raw = ABSENT
+    file_id: Raw = ABSENT
 
 
 read_items = msgspec.json.Decoder(list[Item]).decode

@@ -8,32 +8,31 @@ from msgspec import Raw
 from epp.bodies.apis import Api
 from epp.bodies.forms import form_model, is_form
 from epp.bodies.history import STAND_IN_ROLE, History, KnownHistories
-from epp.bodies.prompt_text import Item, PromptText, has_too_many_objects
+from epp.bodies.prompt_text import ABSENT, Item, PromptText, has_too_many_objects
 from routing.prompt import Prompt
 from routing.request import Request
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
-_ABSENT = Raw()
 MAX_COLONS = 1_000_000  # They bound the keys, and are quick to count.
 MAX_VALUE_BYTES = 4096  # Of a name or an id, which outlives the body. A longer one counts as absent.
 
 
 class _Fields(msgspec.Struct, gc=False):
-    model: Raw = _ABSENT
-    stream: Raw = _ABSENT
-    max_tokens: Raw = _ABSENT
-    max_completion_tokens: Raw = _ABSENT
-    max_output_tokens: Raw = _ABSENT
-    user: Raw = _ABSENT
-    prompt_cache_key: Raw = _ABSENT
-    previous_response_id: Raw = _ABSENT
-    cache_salt: Raw = _ABSENT
-    tools: Raw = _ABSENT
-    functions: Raw = _ABSENT
-    system: Raw = _ABSENT
-    instructions: Raw = _ABSENT
-    prompt: Raw = _ABSENT
-    input: Raw = _ABSENT
+    model: Raw = ABSENT
+    stream: Raw = ABSENT
+    max_tokens: Raw = ABSENT
+    max_completion_tokens: Raw = ABSENT
+    max_output_tokens: Raw = ABSENT
+    user: Raw = ABSENT
+    prompt_cache_key: Raw = ABSENT
+    previous_response_id: Raw = ABSENT
+    cache_salt: Raw = ABSENT
+    tools: Raw = ABSENT
+    functions: Raw = ABSENT
+    system: Raw = ABSENT
+    instructions: Raw = ABSENT
+    prompt: Raw = ABSENT
+    input: Raw = ABSENT
 
 
 class _Body(_Fields, gc=False):

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from epp.bodies.request_reader import UNREADABLE
 from routing.request import Usage
 
 Counts = dict[str, Any]
@@ -24,13 +25,12 @@ class _Event(_Holder):
 
 _decode_reply = msgspec.json.Decoder(_Holder).decode
 _decode_event = msgspec.json.Decoder(_Event).decode
-_UNREADABLE = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 
 
 def counts_in_reply(reply: bytes) -> Counts:
     try:
         return _decode_reply(reply).usage or {}
-    except _UNREADABLE:
+    except UNREADABLE:
         return {}
 
 
@@ -45,7 +45,7 @@ def counts_in_events(events: bytes) -> Counts:
         if b'"usage"' in line and line.startswith(b"data:"):
             try:
                 event = _decode_event(line.removeprefix(b"data:"))
-            except _UNREADABLE:
+            except UNREADABLE:
                 continue
             if counts := (event.response or event.message or event).usage:
                 return counts
