@@ -41,15 +41,16 @@ async def echoing(rig, **settings):
 async def test_a_reader_that_stalls_is_stalled_in_turn_and_loses_nothing(rig):
     client = await echoing(rig)
     slow, other, message = client.open(), client.open(), framed(bytes(1000))
-    sent = idle_rounds = 0
-    while idle_rounds < 10:
-        idle_rounds += 1
+    sent = 0
+    # grpcio reads one message of each stream in turn, so it takes this many turns to read a whole window.
+    for _ in range(2 * STREAM_WINDOW_BYTES // len(message)):
         while client.room(slow) >= len(message):
             client.data(slow, message)
-            sent, idle_rounds = sent + 1, 0
+            sent += 1
         assert await echoes(client, other)
-        assert sent * len(message) < 4 * STREAM_WINDOW_BYTES
-    assert 0 < rig.server.held.unsent_bytes <= STREAM_WINDOW_BYTES
+        assert sent * len(message) < 3 * STREAM_WINDOW_BYTES
+    await client.until(lambda: len(client.streams[slow].data) == client.window)
+    assert await eventually(lambda: rig.server.held.unsent_bytes) <= STREAM_WINDOW_BYTES
     client.credit(slow, 2**30)
     await client.send(slow, message * 2000)
     await client.until(lambda: len(client.streams[slow].data) == (sent + 2000) * len(message))
