@@ -19,7 +19,8 @@ from epp.gateway import standalone
 from epp.gateway.envoy_config import Listener, picker_cluster
 from epp.options import LOOPBACK
 from loadtest.model_server.server import DEFAULT_MODEL
-from loadtest.processes import child, free_port
+from loadtest.ports import free_port
+from loadtest.processes import child
 from routing.address import split_address
 
 START_TIMEOUT_S = 90

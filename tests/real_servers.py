@@ -14,7 +14,8 @@ import cyclopts
 import httpx
 import openai
 
-from tests.support.processes import free_port, running
+from loadtest.ports import free_port
+from tests.support.processes import running
 from tests.support.stack import gateway
 
 TOPICS = ("lighthouses", "glaciers", "bees", "violins")

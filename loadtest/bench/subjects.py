@@ -16,7 +16,8 @@ from epp.documents import ConfigError
 from epp.options import LOOPBACK
 from loadtest import peers
 from loadtest.bench.cases import Case
-from loadtest.processes import child, free_port
+from loadtest.ports import free_port
+from loadtest.processes import child
 
 PICKERS = ("epp", "epp-grpcio", "go-epp")
 START_TIMEOUT_S = 60

@@ -23,7 +23,8 @@ from epp.options import LOOPBACK
 from loadtest.engine import Profile
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Event, Plan, Started
 from loadtest.options import FROM_ZERO
-from loadtest.processes import STOP_TIMEOUT_S, child, free_port
+from loadtest.ports import free_port
+from loadtest.processes import STOP_TIMEOUT_S, child
 from loadtest.report.model import Run
 from loadtest.scoring import quantile
 from routing.address import split_address

@@ -26,6 +26,7 @@ from loadtest.engine import Job, Profile
 from loadtest.model_server import replies
 from loadtest.model_server.paced_engine import PacedEngine
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
+from loadtest.ports import free_port
 from loadtest.prompts import BYTES_PER_TOKEN
 from routing.address import join_address
 from routing.recent import Recent
@@ -78,7 +79,7 @@ class ModelServer:
         With `flush_s`, tokens between the first and the last are written that often, which costs less CPU.
         """
         self.models, self.adapters = list(models), list(adapters)
-        self.host, self.port = host, port
+        self.host, self.port = host, port or free_port()
         self.fault: Fault | None = None
         self.fault_share = 1.0
         self.received: deque[Received] = deque(maxlen=record)  # All but health checks, scrapes and model lists.
@@ -116,7 +117,6 @@ class ModelServer:
         """Leaving cuts every connection, as a crash would. Entering again gives the same port and an empty cache."""
         worker = WorkerContext(None)
         listener = await asyncio.start_server(partial(self._connected, worker), self.host, self.port, backlog=4096)
-        self.port = listener.sockets[0].getsockname()[1]
         engine = asyncio.create_task(self.engine.run())
         try:
             yield self

@@ -19,7 +19,8 @@ from epp.gateway.envoy_config import PICKER, Json, Listener
 from epp.gateway.envoy_process import EnvoyProcess
 from epp.options import LOOPBACK, Tls
 from epp.transport.tls import Certificate
-from loadtest.processes import child, free_port
+from loadtest.ports import free_port
+from loadtest.processes import child
 from routing.address import join_address
 from routing.schema import from_plain
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from loadtest.ports import free_port
 from tests.e2e import test_through_envoy as shared
 from tests.e2e.test_through_envoy import (  # noqa: F401
     servers,
@@ -15,7 +16,7 @@ from tests.e2e.test_through_envoy import (  # noqa: F401
     test_a_rewritten_model_keeps_its_public_name,
     test_an_unknown_model_is_refused,
 )
-from tests.support.processes import EPP, free_port, listens, running, until
+from tests.support.processes import EPP, listens, running, until
 from tests.support.stack import H2C, Front, chat_body, pool_of
 
 BINARY = os.environ.get("AGENTGATEWAY")

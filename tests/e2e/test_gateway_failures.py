@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support.processes import free_port, in_a_loop, until
+from loadtest.ports import free_port
+from tests.support.processes import in_a_loop, until
 from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of
 
 # With no scrapes, only what Envoy reports can tell the picker of a failure.

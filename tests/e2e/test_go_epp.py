@@ -20,11 +20,12 @@ import httpx
 import psutil
 import pytest
 
+from loadtest.ports import free_port
 from tests.support import extproc, go_configs
 from tests.support.go_configs import plugin
 from tests.support.observed import Page
 from tests.support.picker_client import exchange, plain_channel
-from tests.support.processes import EPP, free_port, listens, running, until
+from tests.support.processes import EPP, listens, running, until
 
 BINARY = os.environ.get("GO_EPP")
 __test__ = bool(BINARY)

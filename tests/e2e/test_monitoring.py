@@ -12,7 +12,8 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.processes import EPP, free_port, running, until
+from loadtest.ports import free_port
+from tests.support.processes import EPP, running, until
 from tests.support.stack import chat_body
 from tests.support.tools import program
 

@@ -11,10 +11,11 @@ import yaml
 
 from epp.check import check
 from epp.importing.command import import_manifest
+from loadtest.ports import free_port
 from tests.support import go_configs
 from tests.support.certificates import write_pair
 from tests.support.kube import LEAST_RIGHTS, POOL_GROUP, UPSTREAM_CRDS, api_server, upstream_crd
-from tests.support.processes import EPP, free_port, listens, running, until
+from tests.support.processes import EPP, listens, running, until
 from tests.support.stack import Front, envoy, model_servers
 
 EXAMPLES = Path(__file__).parents[2] / "deploy/examples"

@@ -10,8 +10,9 @@ from epp.replicas.client import connect
 from epp.replicas.rollout_store import ValkeyStore
 from epp.replicas.settings import Store
 from epp.rollouts.store import StoreError
+from loadtest.ports import free_port
 from tests.support.certificates import write_pair
-from tests.support.processes import free_port, in_a_loop, until
+from tests.support.processes import in_a_loop, until
 from tests.support.stack import chat_body, model_servers, pool_of, stack
 from tests.support.valkey import over_tls, valkey
 

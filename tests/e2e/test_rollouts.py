@@ -6,7 +6,8 @@ import subprocess
 import httpx
 import pytest
 
-from tests.support.processes import EPP, free_port, in_a_loop, running, until
+from loadtest.ports import free_port
+from tests.support.processes import EPP, in_a_loop, running, until
 from tests.support.rollouts import ALL, ERRORS, PACE, analysed, canary, manual, prometheus
 from tests.support.stack import model_servers, stack
 from tests.support.tools import program

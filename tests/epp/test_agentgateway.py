@@ -10,10 +10,11 @@ from envoy_data_plane.envoy.config.core.v3 import HeaderValue
 
 from epp.agentgateway import render
 from epp.documents import ConfigError
+from loadtest.ports import free_port
 from tests.support import extproc, go_configs
 from tests.support.certificates import write_pair
 from tests.support.picker_client import exchange
-from tests.support.processes import EPP, free_port, listens, running
+from tests.support.processes import EPP, listens, running
 
 ENDPOINTS = ["127.0.0.1:8001", "127.0.0.1:8002"]
 

@@ -8,11 +8,11 @@ from epp.config import Config
 from epp.loading import load_config
 from epp.options import Options
 from epp.picker import Picker
+from loadtest.ports import free_port
 from routing.endpoint import EndpointSpec
 from routing.pool import PoolSnapshot
 from routing.schema import from_plain
 from tests.support.observed import ANY_PORTS, Page, eventually, picker_of, started
-from tests.support.processes import free_port
 
 
 async def test_it_is_ready_only_once_every_pool_is_listed_and_until_it_stops():

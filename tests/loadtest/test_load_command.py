@@ -17,9 +17,10 @@ from loadtest.load.chat_client import ChatClient, read_stream
 from loadtest.load.command import load
 from loadtest.load.plan import Plan
 from loadtest.load.runner import LOCUST, Swarm
+from loadtest.ports import free_port
 from loadtest.scoring import Record
 from loadtest.workloads import BUILT_IN
-from tests.support.processes import EPP, free_port, listens, running, until
+from tests.support.processes import EPP, listens, running, until
 from tests.support.stack import gateway, model_servers, pool_of
 
 CAPTURES = Path(__file__).parents[1] / "captures"

@@ -15,9 +15,10 @@ import grpc
 from cryptography import x509
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from loadtest.ports import free_port
 from tests.support.extproc import request_headers
 from tests.support.picker_client import exchange
-from tests.support.processes import free_port, running
+from tests.support.processes import running
 from tests.support.tools import program
 
 CHART = Path(__file__).parents[2] / "deploy" / "chart"

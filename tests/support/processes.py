@@ -1,4 +1,4 @@
-"""Free ports, child processes that never outlive their test, and waiting without fixed sleeps."""
+"""Child processes that never outlive their test, and waiting without fixed sleeps."""
 
 import os
 import socket
@@ -14,17 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from loadtest import processes
-
 EPP = [sys.executable, "-m", "epp"]
-_given_out = set()
-
-
-def free_port():
-    """Never the same one twice, since a test may count on nothing listening there."""
-    port = next(port for port in iter(processes.free_port, None) if port not in _given_out)
-    _given_out.add(port)
-    return port
 
 
 def until(condition, timeout_s=30):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.processes import free_port, running
+from loadtest.ports import free_port
+from tests.support.processes import running
 from tests.support.tools import program
 
 ERRORS = {"name": "errors", "measure": "ErrorRate", "operator": "LTE", "threshold": "0.05"}

@@ -21,8 +21,9 @@ from epp.gateway import standalone
 from epp.gateway.envoy_config import Listener, picker_cluster
 from epp.loading import Given, current, load_config
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
+from loadtest.ports import free_port
 from tests.support.observed import Page
-from tests.support.processes import EPP, Process, free_port, listens, running
+from tests.support.processes import EPP, Process, listens, running
 
 H2C = "kubernetes.io/h2c"
 

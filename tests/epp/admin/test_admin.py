@@ -9,11 +9,12 @@ import pytest
 
 from epp.admin.decisions import REMEMBERED_DECISIONS
 from epp.documents import ConfigError
+from loadtest.ports import free_port
 from routing.health import Verdict
 from routing.request import Outcome, Usage
 from tests.support import extproc
 from tests.support.observed import Observed
-from tests.support.processes import EPP, free_port
+from tests.support.processes import EPP
 from tests.support.routing import address, chat, endpoints, text
 
 

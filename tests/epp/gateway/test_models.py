@@ -12,12 +12,12 @@ from epp.config import Config
 from epp.extproc.context import Context
 from epp.gateway import models
 from loadtest.model_server.server import ModelServer
+from loadtest.ports import free_port
 from routing.endpoint import EndpointSpec
 from routing.pool import PoolSnapshot
 from routing.request import Request
 from routing.router import Router
 from routing.schema import from_plain
-from tests.support.processes import free_port
 from tests.support.stack import pool_of
 
 

@@ -6,11 +6,12 @@ import pytest
 from epp.config import PoolConfig
 from epp.kube.objects import POOLS
 from epp.kube.rights import TO_CHECK_TOKENS, lacking, rights_needed
+from loadtest.ports import free_port
 from routing.rollout_settings import Rollout
 from tests.support.certificates import write_pair
 from tests.support.chart import CHART, Release, helm
 from tests.support.kube import POOL_GROUP, crd
-from tests.support.processes import free_port, listens, until
+from tests.support.processes import listens, until
 from tests.support.stack import H2C, chat_body
 from tests.support.valkey import over_tls, valkey
 

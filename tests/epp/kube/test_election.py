@@ -4,10 +4,11 @@ from contextlib import ExitStack
 import pytest
 
 from epp.kube import election
+from loadtest.ports import free_port
 from tests.support.chart import Release, is_serving, pick
 from tests.support.kube import LEAST_RIGHTS, Wire
 from tests.support.observed import eventually
-from tests.support.processes import EPP, free_port, in_a_loop, running, until
+from tests.support.processes import EPP, in_a_loop, running, until
 
 LEASES = [{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]
 SLICE = ("discovery.k8s.io/v1", "EndpointSlice", "pool-epp-leader")

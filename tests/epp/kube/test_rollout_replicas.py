@@ -2,8 +2,9 @@
 
 import httpx
 
+from loadtest.ports import free_port
 from tests.support.kube import LEAST_RIGHTS
-from tests.support.processes import free_port, until
+from tests.support.processes import until
 from tests.support.rollouts import ALL, canary, manual
 from tests.support.stack import model_servers, stack
 

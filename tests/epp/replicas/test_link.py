@@ -20,9 +20,9 @@ from epp.replicas.rollout_store import ValkeyStore
 from epp.replicas.settings import Store
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StoreError
+from loadtest.ports import free_port
 from tests.support.kube import Wire
 from tests.support.observed import eventually
-from tests.support.processes import free_port
 from tests.support.routing import Fleet
 from tests.support.valkey import valkey
 

@@ -10,9 +10,9 @@ from epp.config import Config
 from epp.documents import ConfigError
 from epp.options import Options
 from epp.picker import Picker
+from loadtest.ports import free_port
 from routing.schema import from_plain
 from tests.support import observed
-from tests.support.processes import free_port
 from tests.support.rollouts import ALL, canary, manual
 from tests.support.routing import Sent, chat
 

@@ -11,11 +11,11 @@ from epp.scrape import scraper as scraper_module
 from epp.scrape.engines import ScrapeError
 from epp.scrape.probe import Probe
 from loadtest.model_server.server import ModelServer
+from loadtest.ports import free_port
 from routing.endpoint import STALE_AFTER_S, Load
 from routing.schema import from_plain
 from tests.support.certificates import write_pair
 from tests.support.observed import Observed, eventually, picker_of
-from tests.support.processes import free_port
 
 PAGE = b"vllm:num_requests_waiting 3\nvllm:num_requests_running 4\n"
 H2C = "kubernetes.io/h2c"
