@@ -14,7 +14,8 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support.processes import free_port, running, until
+from loadtest.ports import free_port
+from tests.support.processes import running, until
 from tests.support.tools import program
 
 UPSTREAM_CRDS = Path(__file__).parents[2].parent / "shared" / "crds"
@@ -222,6 +223,18 @@ class Namespace:
         role = {"apiGroup": group, "kind": kind, "name": name}
         self.apply(f"{group}/v1", kind, name, rules=rules)
         self.apply(f"{group}/v1", f"{kind}Binding", name, subjects=subjects, roleRef=role)
+        until(lambda: all(self._may(account, rule) for rule in rules))  # The authoriser learns of both by a watch.
+
+    def _may(self, account, rule):
+        asked = {"verb": rule["verbs"][0]}
+        if "nonResourceURLs" in rule:
+            spec = {"nonResourceAttributes": asked | {"path": rule["nonResourceURLs"][0]}}
+        else:
+            what = {"namespace": self.name, "group": rule["apiGroups"][0], "resource": rule["resources"][0]}
+            spec = {"resourceAttributes": asked | what}
+        review = {"spec": spec | {"user": f"system:serviceaccount:{self.name}:{account}"}}
+        reviews = path_of("authorization.k8s.io/v1", "SubjectAccessReview")
+        return self.server.call("POST", reviews, review)["status"]["allowed"]
 
 
 class Wire:
