@@ -1,4 +1,9 @@
+import signal
+
 import pytest
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
