@@ -82,9 +82,9 @@ class Picker:
         if config.store:
             from epp.replicas.link import Link
 
-            self._link = Link(self.router, config.store)
+            self._link = Link(self.context, config.store)
             self._link.publish(self.metrics)
-            self.services.append(self._link.run)
+            self.services.append(partial(self._link.run, self.fleet.synced))
 
     @property
     def config(self) -> Config:

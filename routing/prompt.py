@@ -60,8 +60,9 @@ class Chain:
     size_bytes: int
 
     @classmethod
-    def empty(cls, salt: bytes = b"") -> "Chain":
-        return cls([], xxh3_64_intdigest(salt), b"", 0)
+    def empty(cls, salt: bytes = b"", secret: int = 0) -> "Chain":
+        """Clients' text needs a `secret`. The index relies on different prefixes never having one hash."""
+        return cls([], xxh3_64_intdigest(salt, secret), b"", 0)
 
     @property
     def key(self) -> int:

@@ -66,8 +66,8 @@ def has_too_many_objects(json: bytes) -> bool:
 class PromptText:
     """The same whether its messages are added at once or a few at a time."""
 
-    def __init__(self, salt: bytes, opening: list[Raw | bytes]) -> None:
-        self._chain = Chain.empty(salt)
+    def __init__(self, chain: Chain, opening: list[Raw | bytes]) -> None:
+        self._chain = chain
         self._pieces = opening  # Not yet in the chain.
         self._pieces_before_last_reply: int | None = None
         self._previous_turn_key: int | None = None

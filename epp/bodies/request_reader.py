@@ -9,7 +9,7 @@ from epp.bodies.apis import Api
 from epp.bodies.forms import form_model, is_form
 from epp.bodies.history import STAND_IN_ROLE, History, KnownHistories
 from epp.bodies.prompt_text import ABSENT, Item, PromptText, has_too_many_objects
-from routing.prompt import Prompt
+from routing.prompt import Chain, Prompt
 from routing.request import Request
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -54,7 +54,12 @@ def read_members(body: bytes) -> dict[str, Raw]:
 
 
 def read_body(
-    request: Request, api: Api, body: bytes, wanted_fields: Collection[str] = (), known: KnownHistories | None = None
+    request: Request,
+    api: Api,
+    body: bytes,
+    wanted_fields: Collection[str] = (),
+    known: KnownHistories | None = None,
+    secret: int = 0,
 ) -> None:
     """Fills in what the body tells. One that cannot be read is routed on load."""
     request.body_bytes = len(body)
@@ -65,28 +70,30 @@ def read_body(
     if wants_prompt:  # The server may read what we cannot, so that still counts as load and quota.
         request.prompt = Prompt([], len(body))
     try:
-        if wants_prompt and known is not None and _read_last_turn(request, body, wanted_fields, known):
+        if wants_prompt and known is not None and _read_last_turn(request, body, wanted_fields, known, secret):
             return
         if wants_prompt and not has_too_many_objects(body):
-            _read_whole(request, body, wanted_fields)
+            _read_whole(request, body, wanted_fields, secret)
         else:
             _fill_in(request, _read_fields(body), body, wanted_fields)
     except UNREADABLE:
         if (mended := _without_surrogates(body)) != body:
-            read_body(request, api, mended, wanted_fields, known)
+            read_body(request, api, mended, wanted_fields, known, secret)
 
 
-def _read_whole(request: Request, body: bytes, wanted_fields: Collection[str]) -> None:
+def _read_whole(request: Request, body: bytes, wanted_fields: Collection[str], secret: int) -> None:
     try:
         fields = _read_body(body)
     except msgspec.ValidationError:  # Messages of a shape we do not know still come with a model.
         _fill_in(request, _read_fields(body), body, wanted_fields)
         return
     _fill_in(request, fields, body, wanted_fields)
-    request.prompt = _prompt(_opening(fields), fields.messages, fields.input)
+    request.prompt = _prompt(_opening(fields, secret), fields.messages, fields.input)
 
 
-def _read_last_turn(request: Request, body: bytes, wanted_fields: Collection[str], known: KnownHistories) -> bool:
+def _read_last_turn(
+    request: Request, body: bytes, wanted_fields: Collection[str], known: KnownHistories, secret: int
+) -> bool:
     """The same result as `_read_whole`, or False for a body with no history that can be set apart.
 
     The bounds on objects and keys apply to what is parsed, so this may read a body that is too much to read whole.
@@ -97,7 +104,7 @@ def _read_last_turn(request: Request, body: bytes, wanted_fields: Collection[str
         fields = _read_body(rest)
         if not fields.messages or fields.messages[0].role != STAND_IN_ROLE:  # It was cut from some other list.
             return False
-        text = history.after(_opening(fields), known)
+        text = history.after(_opening(fields, secret), known)
     except UNREADABLE:
         return False
     _fill_in(request, fields, rest, wanted_fields)
@@ -131,9 +138,10 @@ def _text(raw: Raw) -> str | None:
     return value if type(value := _value(raw)) is str else None
 
 
-def _opening(fields: _Fields) -> PromptText:
+def _opening(fields: _Fields, secret: int) -> PromptText:
     """Engines lay a prompt out as function definitions, the system prompt, and then each turn."""
-    text = PromptText(bytes(fields.cache_salt), [fields.tools, fields.functions, fields.instructions, fields.prompt])
+    chain = Chain.empty(bytes(fields.cache_salt), secret)
+    text = PromptText(chain, [fields.tools, fields.functions, fields.instructions, fields.prompt])
     if fields.system:
         text.add_system(fields.system)
     return text

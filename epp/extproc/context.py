@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from epp.bodies.history import REMEMBERED_HISTORIES, KnownHistories
+from epp.bodies.prompt_secret import PromptSecret
 from epp.config import Config
 from epp.extproc.local_replies import LocalReply
 from epp.keys import ApiKey, Keyring
@@ -43,6 +44,7 @@ class Context:
     # Hear of requests that were answered before they reached the router.
     turned_away: list[Callable[[Request, LocalReply], None]] = field(default_factory=list)
     histories: KnownHistories = field(default_factory=lambda: Recent(REMEMBERED_HISTORIES))
+    prompt_secret: PromptSecret = field(default_factory=PromptSecret.new)
     buffered_bytes: int = 0
     # For each upload that has more to come: when it began, and how to refuse it. The oldest is first.
     arriving: dict[object, tuple[float, Callable[[LocalReply], None]]] = field(default_factory=dict)

@@ -187,8 +187,10 @@ class Exchange:
 
     def _read(self) -> LocalReply | None:
         """Gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
+        context = self._context
         if body := self._upload.body():
-            read_body(self._request, self._api, body, self._context.router.body_fields, self._context.histories)
+            fields, secret = context.router.body_fields, context.prompt_secret.value
+            read_body(self._request, self._api, body, fields, context.histories, secret)
         return self._key.vouch_for(self._request, body) if self._key else None
 
     def _submit(self, denial: LocalReply | None) -> None:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Self
 import msgspec
 from valkey import OutOfMemoryError, ValkeyError
 
+from epp.bodies.prompt_secret import PromptSecret
+from epp.extproc.context import Context
 from epp.metrics.page import Metrics
 from epp.replicas.client import Client, connect
 from epp.replicas.settings import Store
 from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
-from routing.router import Router
 
 GATHER_S = 0.004  # Events this close together share one write.
 KEPT_BATCHES = 100_000
@@ -24,7 +25,7 @@ BATCHES_A_READ = 50  # Bounds how long catching up keeps the event loop.
 MAX_EMPTY_READS = 5  # In a row, each as long as our own heartbeat.
 
 log = logging.getLogger(__name__)
-_decode = msgspec.msgpack.Decoder(Batch).decode
+_decode = msgspec.msgpack.Decoder(tuple[PromptSecret, Batch]).decode
 
 
 class _EntryId(NamedTuple):
@@ -40,7 +41,8 @@ class _EntryId(NamedTuple):
 
 
 class Link:
-    def __init__(self, router: Router, store: Store) -> None:
+    def __init__(self, context: Context, store: Store) -> None:
+        self._context = context
         self.client = connect(store)
         self._reader = connect(store)
         self.connected: bool | None = None  # None until the first success or failure.
@@ -48,8 +50,8 @@ class Link:
         self._stream = f"epp:{store.group}:events:1"
         self._pending = asyncio.Event()
         self._last_read: _EntryId | None = None
-        self.replication = Replication(router, uuid.uuid4().hex[:12], self._pending.set)
-        router.observers.append(self.replication)
+        self.replication = Replication(context.router, uuid.uuid4().hex[:12], self._pending.set)
+        context.router.observers.append(self.replication)
 
     def publish(self, metrics: Metrics) -> None:
         metrics.gauge(
@@ -57,8 +59,9 @@ class Link:
         )
         metrics.gauge("epp_store_peers", "Other replicas heard from lately.", lambda: len(self.replication.peers))
 
-    async def run(self) -> None:
+    async def run(self, synced: asyncio.Event) -> None:
         try:
+            await synced.wait()  # What is heard of a pool that has not been listed yet would be dropped.
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write())
                 while True:
@@ -76,7 +79,7 @@ class Link:
         renew_at_s = 0.0
         while True:
             # A batch that cannot be sent is dropped. Peers see the gap, and ask for what is still open.
-            batch = msgspec.msgpack.encode(self.replication.take_batch())
+            batch = msgspec.msgpack.encode((self._context.prompt_secret, self.replication.take_batch()))
             self._pending.clear()
             try:
                 await self._append(self.client, {"batch": batch})
@@ -121,10 +124,11 @@ class Link:
 
     def _take(self, encoded: bytes, is_old: bool) -> None:
         try:
-            batch = _decode(encoded)
+            secret, batch = _decode(encoded)
         except msgspec.DecodeError as cause:
             log.warning("Skipping an entry of %s that cannot be read: %s", self._stream, cause)
             return
+        self._context.prompt_secret = min(self._context.prompt_secret, secret)
         if is_old:
             self.replication.remember(batch)
             return

@@ -13,6 +13,9 @@ import uvloop
 from valkey import Valkey, ValkeyError
 from valkey.asyncio.connection import Connection
 
+from epp.config import Config
+from epp.options import Options
+from epp.picker import Picker
 from epp.replicas import link as link_module
 from epp.replicas.client import connect
 from epp.replicas.link import Link
@@ -21,9 +24,13 @@ from epp.replicas.settings import Store
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StoreError
 from loadtest.ports import free_port
+from routing.pool import PoolSnapshot
+from routing.schema import from_plain
+from tests.support.exchange import Desk
+from tests.support.extproc import chat_body
 from tests.support.kube import Wire
-from tests.support.observed import eventually
-from tests.support.routing import Fleet
+from tests.support.observed import ANY_PORTS, eventually, started
+from tests.support.routing import endpoints
 from tests.support.valkey import valkey
 
 STREAM = "epp:test:events:1"
@@ -43,12 +50,44 @@ def store():
 
 
 @asynccontextmanager
-async def linked(settings):
-    link = Link(Fleet().router, settings)
+async def linked(settings, desk=None):
+    link, synced = Link((desk or Desk()).context, settings), asyncio.Event()
+    synced.set()
     async with asyncio.TaskGroup() as tasks:
-        task = tasks.create_task(link.run())
+        task = tasks.create_task(link.run(synced))
         yield link
         task.cancel()
+
+
+def hashes_at(desk):
+    desk.post(chat_body("The same words. " * 100)).exchange.close()
+    return desk.leases[-1].ticket.request.prompt.turn_key
+
+
+async def test_each_picker_hashes_prompts_its_own_way_until_it_hears_of_an_older_one(store):
+    elder, newcomer = Desk(), Desk()
+    known = hashes_at(elder)
+    assert hashes_at(newcomer) != known
+    async with linked(store.settings, newcomer), linked(store.settings, elder) as link:
+        await eventually(lambda: link.replication.peers and hashes_at(newcomer) == known)
+        assert hashes_at(elder) == known
+
+
+async def test_a_picker_whose_pool_is_slow_to_be_listed_still_catches_up(store):
+    class Slow(Picker):
+        async def _watch_pool(self, pool):
+            await asyncio.sleep(0.5)
+            yield PoolSnapshot(pool, tuple(endpoints(2)))
+            await asyncio.Event().wait()
+
+    pool = {"name": "chat", "endpoints": [], "metrics": {"enabled": False}}
+    config = from_plain({"pools": [pool], "store": {"url": store.settings.url, "group": "test"}}, Config)
+    async with linked(store.settings, elder := Desk()) as link:
+        await eventually(lambda: link.connected)
+        elder.fleet.lease().issued("resp_1")
+        async with started(Slow(Options(**ANY_PORTS), config)) as newcomer:
+            pool = newcomer.router.pools["chat"]
+            await eventually(lambda: pool.issuer_of("resp_1") and pool.leased_requests == 1, timeout_s=15)
 
 
 async def test_after_a_failover_writes_follow_the_address_to_the_new_primary(store):
