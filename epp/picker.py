@@ -124,8 +124,12 @@ class Picker:
             raise _first(errors) from None
 
     async def run_as_process(self) -> None:
+        def stop() -> None:
+            self.stopping.set()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait for open streams.
+
         for stop_signal in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(stop_signal, self.stopping.set)
+            asyncio.get_running_loop().add_signal_handler(stop_signal, stop)
         # Requests leave no cycles behind, so the collector has little to find, and each run of it stalls every stream.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)

@@ -1,7 +1,6 @@
 """Joins a picker to an Envoy of its own: each starts, learns of changes and stops in step with the other."""
 
 import asyncio
-import signal
 
 from epp.extproc.headers import POOL
 from epp.gateway import envoy_config
@@ -46,7 +45,6 @@ class Gateway:
             await self._envoy.started()
             self.ready.set()
             await self.picker.stopping.wait()
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second Ctrl-C does not wait for open streams.
             await self._envoy.ask("/drain_listeners?graceful", "POST")
 
     def _bootstrap(self) -> Json:

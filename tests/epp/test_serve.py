@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -11,7 +12,8 @@ from epp.flags import parse_flags
 from epp.loading import current, load_config
 from epp.options import Options, Tls
 from epp.serve import given_by, options_from
-from tests.support.processes import EPP, running
+from loadtest.ports import free_port
+from tests.support.processes import EPP, listens, running
 
 POOL = ["--pool-name", "chat"]
 QUIET = "--host 127.0.0.1 --grpc-port 0 --grpc-health-port off --metrics-port off --admin-port off --shutdown-delay 0"
@@ -184,3 +186,13 @@ def test_flags_with_no_meaning_are_logged_once():
         picker.until(lambda: "--tracing" in picker.output)
         [line] = [json.loads(line) for line in picker.output.splitlines() if "Ignoring" in line]
     assert "--refresh-metrics-interval" in line["message"]
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_drain():
+    flags = ["--shutdown-delay=1h", "--endpoint", f"127.0.0.1:{free_port()}", "--grpc-port", port := free_port()]
+    with running([*EPP, *QUIET.split(), *flags]) as picker:
+        picker.until(lambda: listens(port))
+        picker.send_signal(signal.SIGINT)
+        picker.until(lambda: "Stopping" in picker.output)
+        picker.send_signal(signal.SIGINT)
+        assert picker.wait(30) == -signal.SIGINT
