@@ -15,7 +15,7 @@ from xxhash import xxh3_128_digest
 from routing.prompt import Chain, Prompt
 
 ABSENT = Raw()
-_LIST, _STRING, _NULL = b'["n'
+_LIST, _OBJECT, _STRING, _NULL = b'[{"n'
 # An image costs the engine about a thousand tokens, however many bytes carry it.
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
 # Coding agents change this line on every call, and engines drop it.
@@ -56,6 +56,8 @@ class Item(msgspec.Struct, gc=False):
 
 
 read_items = msgspec.json.Decoder(list[Item]).decode
+_read_items_or_one = msgspec.json.Decoder(list[Item] | Item).decode
+_read_items_and_strings = msgspec.json.Decoder(list[Item | str]).decode
 _texts_of = attrgetter("content", "output", "tool_calls", "text", "thinking", "name", "arguments", "input")
 
 
@@ -84,12 +86,12 @@ class PromptText:
     def add_content(self, content: Raw, depth: int = 0) -> None:
         """`depth` is how many lists enclose it. The items of the outermost are messages, and all others are parts."""
         first_byte = memoryview(content)[0]
-        if first_byte == _LIST and depth < MAX_CONTENT_DEPTH and (self._parts_left or not depth):
+        if first_byte in (_LIST, _OBJECT) and depth < MAX_CONTENT_DEPTH and (self._parts_left or not depth):
             try:
-                self.add_items(read_items(content), depth + 1)
-            except msgspec.ValidationError:  # Strings or token ids.
+                self.add_items(_read_parts(content) if depth else read_items(content), depth + 1)
+            except msgspec.ValidationError:  # A batch of strings, or token ids.
                 self._pieces.append(content)
-        elif first_byte in (_STRING, _LIST):
+        elif first_byte in (_STRING, _LIST, _OBJECT):
             self._pieces.append(content)
 
     def add_items(self, items: list[Item], depth: int = 1) -> None:
@@ -116,7 +118,7 @@ class PromptText:
                 self.add_content(item.output, depth)
             if item.tool_calls:
                 pieces.append(item.tool_calls)
-            if not role:
+            if kind or not role:
                 pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
                 if kind not in _TEXT_PARTS and (media := _media(item)):
                     pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
@@ -146,6 +148,18 @@ class PromptText:
 
     def prompt(self) -> Prompt:
         return self.hashed().prompt(self._previous_turn_key)
+
+
+def _read_parts(content: Raw) -> list[Item]:
+    """A computer's screenshot is one part with no list around it. vLLM also takes bare strings among parts."""
+    try:
+        parts: list[Item] | Item = _read_items_or_one(content)
+    except msgspec.ValidationError:
+        if bytes(content).count(b'"') > MAX_BRACES:
+            raise
+        mixed = _read_items_and_strings(content)
+        return [Item(text=Raw(msgspec.json.encode(part))) if isinstance(part, str) else part for part in mixed]
+    return [parts] if isinstance(parts, Item) else parts
 
 
 def _media(item: Item) -> Raw | None:

@@ -120,6 +120,7 @@ def test_a_full_buffer_refuses_a_body_but_stalled_uploads_cannot_keep_it_full(fr
 ODD_SHAPES = {
     "many messages": (b'"messages":[', b"{},", b"{}]}"),
     "many parts": (b'"messages":[{"content":[', b"{},", b"{}]}]}"),
+    "many bare strings": (b'"messages":[{"content":[', b'"ab",', b"{}]}]}"),
     "many model keys": (b"", b'"model":"alias",', b'"n":1}'),
     "a user that is a huge list": (b'"user":[', b"[],", b"[]]}"),
     "an endless billing line": (b'"system":"x-anthropic-billing-header:', b"a", b'"}'),

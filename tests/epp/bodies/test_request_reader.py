@@ -28,6 +28,12 @@ def user(content):
 SHAPES = {
     "chat": ("/ns/name/v1/chat/completions", lambda text: {"messages": [user(text)]}),
     "chat parts": ("/v1/chat/completions", lambda text: {"messages": [user([{"type": "text", "text": text}])]}),
+    "chat bare part": ("/v1/chat/completions", lambda text: {"messages": [user([text, {"text": "Hi"}])]}),
+    "chat part with a role": (
+        "/v1/chat/completions",
+        lambda text: {"messages": [user([{"type": "text", "role": "user", "text": text}])]},
+    ),
+    "chat lone part": ("/v1/chat/completions", lambda text: {"messages": [user({"type": "text", "text": text})]}),
     "completion": ("/v1/completions", lambda text: {"prompt": text}),
     "completion batch": ("/v1/completions", lambda text: {"prompt": [text, "other"]}),
     "completion tokens": ("/v1/completions", lambda text: {"prompt": list(text.encode())}),
@@ -69,10 +75,17 @@ def test_sampling_settings_and_key_order_do_not_change_the_key():
     )
 
 
-def test_an_image_counts_by_its_identity_and_not_by_its_bytes():
-    one, other = (
-        read({"messages": [user([{"type": "image_url", "image_url": {"url": IMAGE + end}}])]}).prompt for end in "AB"
-    )
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda url: {"messages": [user([{"type": "image_url", "image_url": {"url": url}}])]},
+        lambda url: {"messages": [user(["What is this?", {"type": "image_url", "image_url": {"url": url}}])]},
+        lambda url: {"input": [{"type": "computer_call_output", "output": {"image_url": url}}]},
+    ],
+    ids=["a part", "beside a bare string", "a screenshot"],
+)
+def test_an_image_counts_by_its_identity_and_not_by_its_bytes(shape):
+    one, other = (read(shape(IMAGE + end)).prompt for end in "AB")
     assert one.size_bytes < 5000
     assert not set(one.blocks) & set(other.blocks)
 
