@@ -25,7 +25,7 @@ _NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy 
 # A stream has its 200 before the engine has done anything, so a failure comes as an event. The data of
 # `response.failed` is left out of the match: it has no status, and repeats the client's own JSON.
 _ERROR_EVENT = re.compile(rb'(?:^|\n)(?:data: ?\{"error".*|event: ?error\r?\n.*|event: ?response\.failed\r?\n)')
-_ERROR_STATUS = re.compile(rb'"code": ?([45]\d\d)\b')
+_ERROR_STATUS = re.compile(rb'"code": ?"?([45]\d\d)\b')
 _LAST_EVENT = re.compile(
     rb"(?:^|\n)(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete))\r?\n.*)\r?\n\r?\n"
 )
@@ -128,5 +128,6 @@ def _streamed_error(events: bytes | bytearray) -> int | None:
     # The plain searches are many times quicker than the pattern, and nearly always enough.
     if (b"error" not in events and b".failed" not in events) or not (event := _ERROR_EVENT.search(events)):
         return None
-    status = _ERROR_STATUS.search(event[0])
-    return int(status[1]) if status else 500
+    if status := _ERROR_STATUS.search(event[0]):
+        return int(status[1])
+    return 400 if b'"invalid_request_error"' in event[0] else 500

@@ -160,6 +160,9 @@ def test_only_evidence_of_a_broken_endpoint_sets_it_aside(status, body, set_asid
     [
         (Api.CHAT, b'data: {"error": {"message": "EngineDeadError", "code": 500}}\n\ndata: [DONE]', 500),
         (Api.CHAT, b'data: {"error":{"code":400,"message":"too long"}}', 400),
+        (Api.CHAT, b'data: {"error":{"code":"422"}}', 422),
+        (Api.CHAT, b'data: {"error":{"type":"invalid_request_error","code":"context_length_exceeded"}}', 400),
+        (Api.MESSAGES, b'event: error\ndata: {"type":"error","error":{"type":"invalid_request_error"}}', 400),
         (Api.MESSAGES, b'event: error\ndata: {"type":"error","error":{"type":"api_error"}}', 500),
         (Api.RESPONSES, b'event: response.failed\ndata: {"type":"response.failed"}', 500),
         (Api.CHAT, b'data: {"content":"\\ndata: {\\"error\\": 1}", "error": null}', 200),
