@@ -101,9 +101,11 @@ class Lease:
     def answered(self, verdict: Verdict) -> None:
         if verdict is Verdict.NOT_FOUND:
             self.pool.not_found.note(self, self.pool.clock())
-        # A server whose engine is dead may still list its models.
-        elif verdict is not Verdict.SERVED or not self.ticket.request.bodyless:
+        elif verdict is not Verdict.SERVED:
             self.pool.judge(self.endpoint, verdict)
+        elif not self.ticket.request.bodyless:  # A server whose engine is dead may still list its models.
+            self.pool.judge(self.endpoint, verdict)
+            self.pool.not_found.served(self)
 
     def first_token(self) -> None:
         if self.first_token_at_s is None and self.outcome is None:

@@ -194,6 +194,14 @@ def test_a_404_counts_only_against_its_own_model_and_path():
         assert len(fleet.shares([request] * 4)) == 2
 
 
+def test_a_few_404s_do_not_tell_against_an_endpoint_that_has_the_model():
+    fleet, first = Fleet(2, traffic={"algorithm": "RoundRobin"}), frozenset([address(0)])
+    for not_found_since_it_served, serving in (2, 2), (3, 1), (0, 2):
+        for verdict in [Verdict.SERVED] + [Verdict.NOT_FOUND] * not_found_since_it_served:
+            fleet.serve(chat(subset=first)).answered(verdict)
+        assert len(fleet.shares([chat()] * 4)) == serving
+
+
 @pytest.mark.parametrize("share_that_leaves", [0.2, 1])
 def test_clients_that_leave_set_no_endpoint_aside(share_that_leaves):
     fleet, rng = Fleet(4), random.Random(1)
