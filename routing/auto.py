@@ -101,7 +101,7 @@ class Auto(Policy):
             choice = self._spread_if_hot(ticket, choice)
         best = choice.figures[0]
         if best[_NO_ROOM] or (best[_BUSY] and self._are_busy(candidates, now_s)):
-            if may_hold:
+            if may_hold and not self._fits_nowhere(ticket, candidates):
                 self._hold(ticket, min(row[_PREFILL] for row in rows), now_s)
                 return None
             if held:
@@ -148,7 +148,7 @@ class Auto(Policy):
                 if strain > BUSY_STRAIN and work > MIN_BUSY_WORK and reply_tokens >= MIN_REPLY_TOKENS:
                     busy_s = BUSY_WORK * pool_work_s
                 excess_bytes = running_bytes + reply_bytes * requests - cache.capacity_bytes
-                if excess_bytes + size_bytes - (pinned and bytes_in(pinned)) > 0 and _reports_its_cache(endpoint):
+                if excess_bytes + size_bytes - (pinned and bytes_in(pinned)) > 0 and endpoint.reports_its_cache:
                     wait_s += work_s * prefill_work(max(0, excess_bytes) / bytes_per_token, 0)
                     no_room_s = NO_ROOM_WORK * pool_work_s
                 elif working_share > WORKING_SET_SHARE and self._protects(endpoint, new_bytes, cached_bytes, now_s):
@@ -179,9 +179,12 @@ class Auto(Policy):
         """Whether the endpoint's working set is kept from a request that would evict it."""
         cache = self.pool.index.caches[endpoint]
         # A cache of unknown size cannot be known to be full, and one that always misses has nothing to lose.
-        is_understood = (_reports_its_cache(endpoint) or cache.stretch != 1) and cache.stretch > MIN_STRETCH
+        is_understood = (endpoint.reports_its_cache or cache.stretch != 1) and cache.stretch > MIN_STRETCH
         is_short = self.pool.queue.held_by_choice or self._pool_prefill_share(now_s) > SPARE_TIME_SHARE
         return bool(is_understood and is_short and new_bytes > max(cached_bytes, SMALL_PROMPT * self._usual_bytes))
+
+    def _fits_nowhere(self, ticket: Ticket, candidates: list[Endpoint]) -> bool:
+        return all(self.pool.index.is_too_long(endpoint, ticket.request.prompt.size_bytes) for endpoint in candidates)
 
     def _pool_prefill_share(self, now_s: float) -> float:
         return self._prefill_share.with_work(0, now_s, self._speed.work_s)
@@ -263,14 +266,22 @@ class Auto(Policy):
             return
         self._blocked = _NOT_BLOCKED  # The room that it leaves goes to those who waited for it.
         outlook.backlog.remove(lease, now_s)
-        outlook.tally.released(lease, succeeded := outcome.succeeded)
-        if succeeded:
-            # A whole reply hides its first token, but its prefill cannot have taken longer than all of it.
-            seconds = now_s - lease.booked_at_s
-            if not ticket.request.streamed and seconds < (work := self._work_of(lease)) * self._speed.work_s:
-                self._speed.observe(work, seconds)
+        outlook.tally.released(lease, computed := outcome.succeeded and not outcome.turned_down)
+        if computed:
+            if not ticket.request.streamed:
+                self._time_whole_reply(lease, outcome, now_s - lease.booked_at_s)
             self._returns.fell_idle(ticket.blocks, ticket.request.prompt.size_bytes, now_s)
             self._calibration.replied(lease, outcome.usage, outcome.output_tokens)
+        elif outcome.turned_down and lease.first_token_at_s is None:
+            work, since_s, work_s = self._work_of(lease) * outlook.slowness, lease.booked_at_s, self._speed.work_s
+            self._prefill_share.withdraw(work / max(1, len(self.pool.endpoints)), since_s, now_s, work_s)
+            outlook.prefill_share.withdraw(work, since_s, now_s, work_s)
+
+    def _time_whole_reply(self, lease: Lease, outcome: Outcome, seconds: float) -> None:
+        """It hides its first token, but its prefill cannot have taken longer than all of it."""
+        only_queued = outcome.response_bytes and not outcome.usage.input_tokens  # As a background response is.
+        if not only_queued and seconds < (work := self._work_of(lease)) * self._speed.work_s:
+            self._speed.observe(work, seconds)
 
     def scraped(self, pool: "Pool", endpoint: Endpoint) -> None:
         outlook, cache, load = self._outlook(endpoint), pool.index.caches[endpoint], endpoint.load
@@ -296,7 +307,3 @@ class Auto(Policy):
                 self._outlooks = {e: outlook for e, outlook in self._outlooks.items() if e in self.pool.index.caches}
             self._outlooks[endpoint] = Outlook(PrefillShare(ENDPOINT_WINDOW_WORK))
         return self._outlooks[endpoint]
-
-
-def _reports_its_cache(endpoint: Endpoint) -> bool:
-    return bool(endpoint.load and endpoint.load.kv_cache_tokens)

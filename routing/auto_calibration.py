@@ -40,13 +40,14 @@ class Calibration:
         """`prompts` has each one's size and the bytes thought cached. The engine counted `tokens` and `hits`."""
         pool = self._pool
         size_bytes, expected_bytes = map(sum, zip((0, 0), *prompts, strict=True))
-        if size_bytes < MIN_PROMPT_BYTES * len(prompts):
+        least, most = BYTES_PER_TOKEN_RANGE
+        # Outside the range, the engine has counted something other than the text that we did.
+        if size_bytes < MIN_PROMPT_BYTES * len(prompts) or not least <= size_bytes / tokens <= most:
             return
         counted_the_same = abs(tokens * pool.bytes_per_token - size_bytes) < TOLERANCE * size_bytes
         kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / pool.bytes_per_token)
         self._tokens, self._bytes = self._tokens * kept + tokens, self._bytes * kept + size_bytes
-        least, most = BYTES_PER_TOKEN_RANGE
-        pool.bytes_per_token = min(most, max(least, self._bytes / (self._tokens + 1)))
+        pool.bytes_per_token = self._bytes / self._tokens
         if hits is None or not counted_the_same or not (cache := pool.index.caches.get(endpoint)):
             return
         surprise_bytes = min(1, hits / tokens) * size_bytes - expected_bytes

@@ -50,6 +50,11 @@ class PrefillShare:
     def add(self, work: float, now_s: float, work_s: float) -> None:
         self._share, self._at_s = self.with_work(work, now_s, work_s), now_s
 
+    def withdraw(self, work: float, added_at_s: float, now_s: float, work_s: float) -> None:
+        """For prefill that was booked and never done."""
+        self.add(-work * exp((added_at_s - now_s) / (self._window_work * work_s)), now_s, work_s)
+        self._share = max(0, self._share)
+
 
 class Backlog:
     """Engines prefill in order of arrival. A reply that is not streamed shows no first token, so the clock ends it."""

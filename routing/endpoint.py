@@ -72,6 +72,10 @@ class Endpoint:
     def name(self) -> str:
         return self.spec.name or self.address
 
+    @property
+    def reports_its_cache(self) -> bool:
+        return bool(self.load and self.load.kv_cache_tokens)
+
     def scraped(self, load: Load, now_s: float) -> None:
         self.load = load
         self.scraped_at_s = now_s

@@ -69,11 +69,17 @@ class PrefixIndex:
                 fresh ^= bit
                 yield self._endpoint_of[bit]
 
+    def is_too_long(self, endpoint: Endpoint, prompt_bytes: int) -> bool:
+        """Whether a prompt is larger than the whole cache. The engine will refuse it, and evict nothing."""
+        cache = self.caches[endpoint]
+        return prompt_bytes > cache.capacity_bytes * max(1, cache.stretch) and endpoint.reports_its_cache
+
     def pin(self, lease: Lease) -> int:
         """The lease's endpoint starts on its prompt. Says how many bytes of it were cached there."""
         cache, blocks = self.caches[lease.endpoint], lease.ticket.blocks
         prompt_bytes = lease.ticket.request.prompt.size_bytes
-        if not cache.idle and cache.blocks >= MAX_BLOCKS // len(self.caches):
+        is_full = not cache.idle and cache.blocks >= MAX_BLOCKS // len(self.caches)
+        if is_full or self.is_too_long(lease.endpoint, prompt_bytes):
             return min(prompt_bytes, bytes_in(cache.match(blocks)[0]))
         cache.pins[lease] = pin = blocks, max(prompt_bytes, bytes_in(len(blocks)))
         return min(prompt_bytes, bytes_in(self._pin(cache, *pin)))
@@ -82,7 +88,7 @@ class PrefixIndex:
         """The reply stays in the cache beside the prompt. An endpoint that refused or was passed over has neither."""
         cache = self.caches.get(lease.endpoint)
         if cache and (pin := cache.pins.pop(lease, None)):
-            computed = lease.outcome is not None and (lease.outcome.status or 0) < 400
+            computed = lease.outcome is not None and not lease.outcome.turned_down
             self._drop(cache, cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s))
             self._shrink(cache)
 

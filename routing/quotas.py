@@ -119,7 +119,7 @@ class Quotas(Observer):
     def released(self, lease: Lease, outcome: Outcome) -> None:
         if lease.ticket not in self._charges or lease.is_prefill:
             return
-        if outcome.status is not None and outcome.status >= 400 and lease.first_token_at_s is None:
+        if outcome.turned_down and lease.first_token_at_s is None:
             self._settle(lease.ticket, 0)
         else:
             reported, (_, estimate) = outcome.usage.input_tokens, self._charges[lease.ticket]

@@ -7,6 +7,7 @@ from enum import Enum
 from routing.prompt import Prompt
 
 DEFAULT_TENANT = "default-flow"  # The Go EPP's name for it.
+MAX_GUESSED_TOKENS = 16_384  # A whole reply that is larger is mostly not text: log probabilities, say.
 
 
 @dataclass(slots=True)
@@ -56,11 +57,16 @@ class Outcome:
         return self.complete and self.status is not None and self.status < 400
 
     @property
+    def turned_down(self) -> bool:
+        """With an error or a redirect."""
+        return self.status is not None and self.status >= 300
+
+    @property
     def output_tokens(self) -> int:
         """Reported, or else estimated: a token for each streamed event, or for every four bytes of a whole reply."""
         if self.usage.output_tokens is not None:
             return self.usage.output_tokens
-        return self.streamed_events or (self.response_bytes // 4 if self.generated_text else 0)
+        return self.streamed_events or min(self.response_bytes // 4 if self.generated_text else 0, MAX_GUESSED_TOKENS)
 
 
 class Reason(Enum):

@@ -159,6 +159,49 @@ def test_requests_that_only_list_or_poll_teach_nothing_of_speed_or_replies():
     assert prices_after(500) == prices_after(0)
 
 
+@pytest.mark.parametrize("outcome", [Outcome(307, True), Outcome(200, True, response_bytes=300)])
+def test_a_redirect_or_a_background_response_does_not_make_the_pool_seem_fast(outcome):
+    fleet = Fleet(1)
+    for n in range(5):
+        fleet.lease(chat(text(n, 40_000))).release(outcome)
+    next_one = chat(text("next", 40_000))
+    assert fleet.lease(next_one).choice.expected_ttft_s == Fleet(1).lease(next_one).choice.expected_ttft_s
+
+
+def test_tokens_that_cannot_be_those_of_our_text_teach_nothing():
+    fleet = Fleet(1)
+    for n in range(50):
+        fleet.scrape(0, cache_queried_tokens_total=2000 * n)  # Others' requests, over between two scrapes.
+    for size_bytes, tokens in (3_000_000, 1000), (3000, 100_000):
+        fleet.lease(chat(text(1, size_bytes))).release(Outcome(200, True, Usage(tokens)))
+    assert fleet.pool.bytes_per_token == 4
+
+
+def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing():
+    fleet = crowded(returning=True)
+    blocks = len(fleet.pool.index)
+    fleet.lease(chat(text("huge", 6 * CONTEXT_BYTES))).release(Outcome(400, True))
+    assert len(fleet.pool.index) == blocks
+
+
+@pytest.mark.parametrize(("status", "held"), [(400, False), (307, False), (200, True)])
+def test_prefill_that_was_refused_does_not_make_a_pool_busy(status, held):
+    fleet = Fleet(2)
+    for n in range(2):
+        fleet.lease(chat(b"running", subset=frozenset([address(n)])))
+    for n in range(8):
+        fleet.lease(conversation(n)).release(Outcome(status, True, response_bytes=1200))
+    scrape_all(fleet, kv_cache_used_fraction=0.6)
+    assert (fleet.send(conversation("next")).decision is None) == held
+
+
+def test_a_huge_reply_with_no_usage_does_not_empty_the_index():
+    fleet = Fleet(1)
+    fleet.serve(conversation(1))
+    fleet.lease(chat(text(2))).release(Outcome(200, True, response_bytes=10**7))
+    assert fleet.lease(conversation(1)).cached_bytes > 0.99 * CONTEXT_BYTES
+
+
 def test_the_index_shrinks_when_expected_hits_miss():
     fleet = Fleet(1)
     for _ in range(6):
