@@ -86,7 +86,7 @@ def test_sampling_settings_and_key_order_do_not_change_the_key():
 )
 def test_an_image_counts_by_its_identity_and_not_by_its_bytes(shape):
     one, other = (read(shape(IMAGE + end)).prompt for end in "AB")
-    assert one.size_bytes < 5000
+    assert 4000 < one.size_bytes < 5000
     assert not set(one.blocks) & set(other.blocks)
 
 
