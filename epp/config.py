@@ -77,6 +77,11 @@ class PoolConfig(PoolSettings, frozen=True):
             )
 
     @property
+    def envoy_cluster(self) -> str:
+        """The gateway has one for each protocol, so that a pool can change its protocol and endpoints in one step."""
+        return f"{self.name}-{self.app_protocol.rpartition('/')[2]}"
+
+    @property
     def on_kubernetes(self) -> bool:
         return bool(self.inference_pool or self.pods)
 

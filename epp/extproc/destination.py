@@ -5,6 +5,7 @@ from typing import NamedTuple
 from epp.extproc import headers as names
 from epp.extproc.context import Context
 from epp.extproc.local_replies import header_safe
+from epp.fleet import config_of
 from epp.keys import KEY_HEADERS
 from routing.lease import Lease
 
@@ -28,7 +29,7 @@ def destination_of(lease: Lease, context: Context, has_key: bool, content_length
     if lease.prefill:
         headers[names.PREFILLER] = lease.prefill.endpoint.address
     if context.gateway:
-        headers[names.POOL] = lease.pool.name
+        headers[names.POOL] = config_of(lease.pool).envoy_cluster
         headers[names.MODEL_NAME] = header_safe(request.model)
     if len(offered) > 1:
         headers[names.MAX_RETRIES] = str(len(offered) - 1)

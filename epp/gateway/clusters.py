@@ -1,11 +1,20 @@
-"""Keeps Envoy's clusters the same as the pools, so that it knows an endpoint before the picker can name it."""
+"""Keeps Envoy's clusters in step with the pools.
+
+Envoy learns of an endpoint before the picker can name it, and forgets it only after the picker has stopped. Told to use
+one that it does not know, it would take any other of the cluster, even a revision that was rolled back.
+"""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import NamedTuple
 
 import msgspec
 
+from epp.config import AppProtocol
 from epp.fleet import config_of
 from epp.gateway.envoy_config import Json, from_file, load_assignment, pool_cluster, typed
 from epp.gateway.envoy_process import POLL_S, EnvoyProcess
@@ -14,35 +23,50 @@ from routing.pool import PoolSnapshot
 
 CLUSTERS_FILE = "clusters.json"
 APPLY_TIMEOUT_S = 5.0
+KEPT_FOR_S = 2 * APPLY_TIMEOUT_S  # An endpoint that has left goes with the first change after this.
 
 log = logging.getLogger(__name__)
+
+
+class _Member(NamedTuple):
+    cluster: str
+    protocol: AppProtocol
+    address: str
 
 
 class Clusters:
     def __init__(self, envoy: EnvoyProcess) -> None:
         self._envoy = envoy
-        self._clusters: list[Json] | None = None
+        self._kept_until_s: dict[_Member, float] = {}
         self._members: dict[str, set[str]] = {}
 
     async def update(self, snapshots: Mapping[str, PoolSnapshot]) -> None:
-        clusters, members = [], {}
-        for name, snapshot in snapshots.items():
-            protocol = config_of(snapshot).app_protocol
-            # A file for each protocol, so that a pool can change its protocol and its endpoints in one step.
-            label = f"{name}-{protocol.rpartition('/')[2]}"
-            members[label] = {endpoint.address for endpoint in snapshot.endpoints}
-            if members[label] != self._members.get(label):
-                assignment = load_assignment(name, sorted(members[label]))
-                resource = typed("config.endpoint.v3.ClusterLoadAssignment", **assignment)
-                await self._envoy.write(f"{label}.json", {"resources": [resource]})
-            source = {"eds_config": from_file(self._envoy.folder / f"{label}.json")}
-            cluster = pool_cluster(name, protocol, type="EDS", eds_cluster_config=source, alt_stat_name=label)
-            clusters.append(typed("config.cluster.v3.Cluster", **cluster))
-        if clusters != self._clusters:
-            await self._envoy.write(CLUSTERS_FILE, {"resources": clusters})
+        members, protocols = defaultdict[str, set[str]](set), {}
+        for member in self._with_the_departed(snapshots):
+            members[member.cluster].add(member.address)
+            protocols[member.cluster] = member.protocol
+        for name, addresses in members.items():
+            if addresses != self._members.get(name):
+                resource = typed("config.endpoint.v3.ClusterLoadAssignment", **load_assignment(name, sorted(addresses)))
+                await self._envoy.write(f"{name}.json", {"resources": [resource]})
+        if members.keys() != self._members.keys() or not members:
+            await self._envoy.write(CLUSTERS_FILE, {"resources": [self._cluster(*each) for each in protocols.items()]})
         if members != self._members:
             await self._applied(members)
-        self._clusters, self._members = clusters, members
+        self._members = members
+
+    def _with_the_departed(self, snapshots: Mapping[str, PoolSnapshot]) -> Iterable[_Member]:
+        now_s = time.monotonic()
+        kept = {m: min(until_s, now_s + KEPT_FOR_S) for m, until_s in self._kept_until_s.items() if now_s < until_s}
+        for snapshot in snapshots.values():
+            pool = config_of(snapshot)
+            kept |= {_Member(pool.envoy_cluster, pool.app_protocol, e.address): inf for e in snapshot.endpoints}
+        self._kept_until_s = kept
+        return kept
+
+    def _cluster(self, name: str, protocol: AppProtocol) -> Json:
+        source = {"eds_config": from_file(self._envoy.folder / f"{name}.json")}
+        return typed("config.cluster.v3.Cluster", **pool_cluster(name, protocol, type="EDS", eds_cluster_config=source))
 
     async def _applied(self, members: dict[str, set[str]]) -> None:
         """An Envoy that has not started yet will read the files when it does."""
@@ -60,5 +84,5 @@ def _members_in(page: str) -> dict[str, set[str]]:
     members = {}
     for cluster in msgspec.json.decode(page).get("cluster_statuses", ()):
         sockets = [host["address"]["socket_address"] for host in cluster.get("host_statuses", ())]
-        members[cluster["observability_name"]] = {join_address(s["address"], s["port_value"]) for s in sockets}
+        members[cluster["name"]] = {join_address(s["address"], s["port_value"]) for s in sockets}
     return members

@@ -155,6 +155,23 @@ def test_a_retry_never_goes_to_a_side_with_no_weight(front_for):
         assert not drained.received
 
 
+def test_no_request_fails_or_strays_while_a_pools_endpoint_protocol_and_name_change():
+    def pool(server, name, protocol):
+        sides = split_over({"east": 1, "west": 0}, east=server.address, west=drained.address)
+        return sides | {"name": name, "appProtocol": protocol}
+
+    with (
+        model_servers(3) as (one, other, drained),
+        gateway(pool(one, "a", "http")) as front,
+        in_a_loop(front.chat, threads=8, pause_s=0) as responses,
+    ):
+        for name, protocol in ("a", "http"), ("a", "http"), ("a", H2C), ("a", "http"), ("b", "http"), ("c", H2C):
+            one, other = other, one
+            front.configure(pool(one, name, protocol))
+            until(lambda: {r.headers.get("x-served-by") for r in responses[-20:]} == {one.address})  # noqa: B023
+    assert ({response.status_code for response in responses}, len(drained.received)) == ({200}, 0)
+
+
 def test_a_model_is_spread_over_other_clusters_gateways_with_failover(front_for):
     def served(count):
         responses = [front.chat(headers={"x-session-id": str(n)}) for n in range(count)]
