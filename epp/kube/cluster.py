@@ -8,7 +8,7 @@ from epp.config import Config, PoolConfig
 from epp.kube.access import MetricsGuard
 from epp.kube.api import Api
 from epp.kube.config_map_store import ConfigMapStore
-from epp.kube.discovery import Discovery
+from epp.kube.discovery import Discovery, GoodAnnotations
 from epp.kube.election import Election
 from epp.loading import DEFAULT_POOL
 from routing.pool import PoolSnapshot
@@ -19,9 +19,10 @@ class Cluster:
         self.api = Api()
         self.may_read_metrics = MetricsGuard(self.api).status_for
         self._discoveries: WeakValueDictionary[str, Discovery] = WeakValueDictionary()
+        self._good_annotations: GoodAnnotations = {}
 
     def watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
-        discovery = self._discoveries[pool.name] = Discovery(self.api, pool)
+        discovery = self._discoveries[pool.name] = Discovery(self.api, pool, self._good_annotations)
         return discovery.snapshots()
 
     def seconds_since_sync(self) -> dict[str, float]:

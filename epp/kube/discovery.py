@@ -26,17 +26,22 @@ OME_REVISION_LABEL = "ome.io/revision-hash"
 STALE_CRD = "The InferencePool CRD is older than v1.4.0: it drops `appProtocol`, so gateways use HTTP/1.1."
 STALE_CRD_FIX = "Apply the CRDs of Gateway API Inference Extension v1.4.0 or later, then apply the pool again."
 
+# The last of each InferencePool, by namespace and name. They outlive a reload, which starts a new discovery.
+GoodAnnotations = dict[tuple[str, str | None], str | None]
+
 log = logging.getLogger(__name__)
 
 
 class Discovery:
-    def __init__(self, api: Api, config: PoolConfig) -> None:
+    def __init__(self, api: Api, config: PoolConfig, good_annotations: GoodAnnotations) -> None:
         self._api = api
         self._namespace = config.namespace or api.default_namespace
         self._config = structs.replace(config, namespace=self._namespace)
         self._annotated = self._config  # With the last good annotation.
         self._annotation: str | None = None  # The last one read, good or not.
         self._annotation_problem = ""
+        self._good_annotations, self._pool_key = good_annotations, (self._namespace, config.inference_pool)
+        self._read_annotation(good_annotations.get(self._pool_key))
         self._changed = asyncio.Event()
         self._mirrors: dict[Kind[Any], Mirror[Any]] = {}
         self._warnings: set[str] = set()  # Of the last snapshot. Each is logged when it first appears.
@@ -119,6 +124,8 @@ class Discovery:
 
     def _settings(self, pool: InferencePool, objectives: list[PoolRule], rewrites: list[PoolRule]) -> PoolConfig:
         self._read_annotation(pool.metadata.annotations.settings)
+        if self._annotation_problem:
+            self._warnings.add(self._annotation_problem)
         if pool.spec.app_protocol is None:
             self._warnings.add(f"{STALE_CRD} {STALE_CRD_FIX}")
         return structs.replace(
@@ -133,10 +140,9 @@ class Discovery:
             self._annotation, self._annotation_problem = annotation, ""
             try:
                 self._annotated = annotated(self._config, annotation)
+                self._good_annotations[self._pool_key] = annotation
             except ConfigError as cause:
                 self._annotation_problem = f"Keeping the last good settings. {cause}"
-        if self._annotation_problem:
-            self._warnings.add(self._annotation_problem)
 
     def _model_rewrites(self, rewrites: list[PoolRule]) -> list[ModelRewrite]:
         rules = []

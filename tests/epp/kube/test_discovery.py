@@ -22,8 +22,8 @@ from tests.support.observed import eventually
 
 
 class Followed:
-    def __init__(self, api, config):
-        self.discovery = Discovery(api, from_plain({"name": "pool", **config}, PoolConfig))
+    def __init__(self, api, config, good_annotations):
+        self.discovery = Discovery(api, from_plain({"name": "pool", **config}, PoolConfig), good_annotations)
         self.snapshots = []
 
     async def run(self):
@@ -40,10 +40,12 @@ class Followed:
 
 @pytest.fixture
 def follow(namespace, connect):
+    good_annotations = {}
+
     @asynccontextmanager
     async def follow(environment=None, **config):
         source = {} if "pods" in config else {"inferencePool": "pool"}
-        followed = Followed(connect(environment or namespace.environment()), source | config)
+        followed = Followed(connect(environment or namespace.environment()), source | config, good_annotations)
         async with asyncio.TaskGroup() as tasks:
             task = tasks.create_task(followed.run())
             yield followed
@@ -272,6 +274,17 @@ async def test_a_bad_annotation_keeps_the_last_good_one_and_none_restores_the_co
         namespace.pool()
         await pool.shows(lambda snapshot: snapshot.settings.traffic.algorithm == "Random")
     assert caplog.text.count("Keeping the last good settings") == 1
+
+
+async def test_the_last_good_annotation_outlives_a_reload(namespace, follow, caplog):
+    namespace.pool(settings="traffic: {algorithm: Random}")
+    async with follow() as pool:
+        await pool.has()
+    namespace.pool(settings="traffic: {algorithm: Best}")
+    async with follow(warmUp="7s") as pool:
+        settings = (await pool.has()).settings
+        await eventually(lambda: "Keeping the last good settings" in caplog.text)
+    assert (settings.traffic.algorithm, settings.warm_up) == ("Random", 7)
 
 
 async def test_omes_published_weights_replace_our_own_rollout(server, namespace, follow):
