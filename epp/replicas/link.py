@@ -72,17 +72,17 @@ class Link:
                         self._lost(cause)
                         await asyncio.sleep(HEARTBEAT_S)
         finally:
+            if self.connected:
+                with suppress(ValkeyError):
+                    await self._send_batch()  # The last requests have only just ended.
             with suppress(ValkeyError):
                 await self.client.aclose()
 
     async def _write(self) -> None:
         renew_at_s = 0.0
         while True:
-            # A batch that cannot be sent is dropped. Peers see the gap, and ask for what is still open.
-            batch = msgspec.msgpack.encode((self._context.prompt_secret, self.replication.take_batch()))
-            self._pending.clear()
             try:
-                await self._append(self.client, {"batch": batch})
+                await self._send_batch()
                 if time.monotonic() >= renew_at_s:  # The stream outlives the last picker only while it is of use.
                     await self.client.expire(self._stream, CATCH_UP_S)
                     renew_at_s = time.monotonic() + HEARTBEAT_S
@@ -94,6 +94,12 @@ class Link:
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._pending.wait()
             await asyncio.sleep(GATHER_S)
+
+    async def _send_batch(self) -> None:
+        """One that cannot be sent is dropped. Peers see the gap, and ask for what is still open."""
+        batch = msgspec.msgpack.encode((self._context.prompt_secret, self.replication.take_batch()))
+        self._pending.clear()
+        await self._append(self.client, {"batch": batch})
 
     async def _append(self, client: Client, fields: dict[Any, Any]) -> _EntryId:
         try:

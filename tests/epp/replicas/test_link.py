@@ -90,6 +90,14 @@ async def test_a_picker_whose_pool_is_slow_to_be_listed_still_catches_up(store):
             await eventually(lambda: pool.issuer_of("resp_1") and pool.leased_requests == 1, timeout_s=15)
 
 
+async def test_what_happened_just_before_a_stop_still_reaches_the_others(store):
+    async with linked(store.settings, staying := Desk()):
+        async with linked(store.settings, leaving := Desk()) as link:
+            await eventually(lambda: link.connected)
+            leaving.fleet.lease().issued("resp_1")
+        await eventually(lambda: staying.fleet.pool.issuer_of("resp_1"), timeout_s=15)
+
+
 async def test_after_a_failover_writes_follow_the_address_to_the_new_primary(store):
     address = SimpleNamespace(port=store.port)
     await (wire := Wire(address)).open()
