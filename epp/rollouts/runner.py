@@ -63,6 +63,13 @@ class Runner:
             self._earlier_endpoints = endpoints
         self.steer()
 
+    async def use(self, store: StateStore) -> None:
+        """A pool's new source may bring another store, where the next start will look."""
+        if store.location != self._saved.store.location:
+            async with self._changing:
+                self._saved = SavedState(store)
+            await self.attempt(lambda state: state)
+
     def steer(self) -> None:
         if not (pool := self.pool):
             return

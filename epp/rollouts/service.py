@@ -83,14 +83,14 @@ class Rollouts:
         for name, snapshot in snapshots.items():
             if not (settings := snapshot.settings.rollout):
                 continue
+            store = self._open_store(config_of(snapshot))
             if runner := self._runners.get(name):
                 runner.expect(settings, snapshot.endpoints)
+                await runner.use(store)
                 continue
             pool = self._router.pools.get(name)
             serving = [endpoint.spec for endpoint in pool.endpoints.values()] if pool else []
-            runner = Runner(
-                name, settings, self._open_store(config_of(snapshot)), serving, pool.placement.split if pool else None
-            )
+            runner = Runner(name, settings, store, serving, pool.placement.split if pool else None)
             runner.expect(settings, snapshot.endpoints)
             await runner.attempt(lambda state: state)
             if runner.problem and self._must_stop_for(snapshot):

@@ -10,6 +10,7 @@ from epp.config import Config
 from epp.documents import ConfigError
 from epp.options import Options
 from epp.picker import Picker
+from epp.rollouts.file_store import FileStore
 from loadtest.ports import free_port
 from routing.schema import from_plain
 from tests.support import observed
@@ -64,6 +65,15 @@ async def test_a_reload_may_bring_the_rollout_and_its_canary_at_once(tmp_path, s
     async with started(tmp_path, config(stable)) as picker:
         assert await picker.reload(config(stable, "a", "a", rollout=HELD)) == {stable}
         assert await picker.reload(config(stable, "a", "a")) == {stable, "a"}
+
+
+async def test_the_state_moves_with_a_pool_whose_new_source_has_another_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(Watched, "_rollout_store", lambda _, pool: FileStore(tmp_path / pool.app_protocol, pool.name))
+    moved = config("v1", "a", "a", rollout=HELD, appProtocol="kubernetes.io/h2c")
+    async with started(tmp_path, config("v1", rollout=HELD)) as picker:
+        await picker.reload(moved)
+    async with started(tmp_path, moved) as picker:
+        assert await picker.served.get() == {"v1"}
 
 
 async def test_a_pool_that_starts_empty_takes_its_first_revision_as_stable(tmp_path):
