@@ -44,15 +44,17 @@ class Fleet:
             while True:
                 self._changed.clear()
                 wanted = {pool.name: pool for pool in self._config.pools}
-                for name in [name for name, (pool, _) in followers.items() if wanted.get(name) != pool]:
-                    followers.pop(name)[1].cancel()
-                for name in wanted.keys() - followers.keys():
-                    followers[name] = wanted[name], tasks.create_task(self._follow(wanted[name]))
-                # Pools serve on from their last snapshots, even removed ones, until every new source has spoken.
                 if complete := wanted.keys() <= self._snapshots.keys():
                     self._snapshots = {name: self._snapshots[name] for name in wanted}
-                if self._snapshots:
-                    await self._publish(dict(self._snapshots), complete)
+                # Even pools that were removed serve on, and are followed, until every new source has spoken.
+                followed = {name: followers[name][0] for name in self._snapshots} | wanted
+                for name in [name for name, (pool, _) in followers.items() if followed.get(name) != pool]:
+                    followers.pop(name)[1].cancel()
+                for name in followed.keys() - followers.keys():
+                    followers[name] = followed[name], tasks.create_task(self._follow(followed[name]))
+                # With only some of its first pools, the router would take the others' models for unknown ones.
+                if complete or self.synced.is_set():
+                    await self._publish(dict(self._snapshots))
                 await self._changed.wait()
 
     async def _follow(self, pool: PoolConfig) -> None:
@@ -68,11 +70,10 @@ class Fleet:
                 log.error("Pool %s stays as it was. %s", pool.name, cause)
             await asyncio.sleep(RETRY_S)
 
-    async def _publish(self, snapshots: dict[str, PoolSnapshot], complete: bool) -> None:
+    async def _publish(self, snapshots: dict[str, PoolSnapshot]) -> None:
         for prepare in self.before_change:
             await prepare(snapshots)
         self._router.update(list(snapshots.values()), self._config.tenants)
         for listener in self.after_change:
             listener()
-        if complete:
-            self.synced.set()
+        self.synced.set()

@@ -95,7 +95,7 @@ class Router:
 
     def _unroutable(self, request: Request) -> Refusal:
         if not self.pools:
-            return Refusal(Reason.NO_ENDPOINTS, "The picker has not loaded a pool yet.")
+            return Refusal(Reason.NO_ENDPOINTS, "The picker has not listed its pools yet.")
         if not request.model:
             return Refusal(Reason.NO_MODEL, "The request names no model, so no pool can be chosen.", None)
         return Refusal(Reason.UNKNOWN_MODEL, f"The model {request.model[:200]!r} does not exist.", None)

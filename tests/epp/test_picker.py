@@ -1,6 +1,7 @@
 import asyncio
 import socket
 import time
+from collections import defaultdict
 
 from msgspec.structs import replace
 
@@ -8,33 +9,53 @@ from epp.config import Config
 from epp.loading import load_config
 from epp.options import Options
 from epp.picker import Picker
-from loadtest.ports import free_port
-from routing.endpoint import EndpointSpec
 from routing.pool import PoolSnapshot
+from routing.request import Reason
 from routing.schema import from_plain
 from tests.support.observed import ANY_PORTS, Page, eventually, picker_of, started
+from tests.support.routing import Sent, chat, endpoints
 
 
-async def test_it_is_ready_only_once_every_pool_is_listed_and_until_it_stops():
-    listed = {"a": asyncio.Event(), "b": asyncio.Event()}
+class Told(Picker):
+    """The test says when each pool is listed, and with how many endpoints."""
 
-    class Slow(Picker):
-        async def _watch_pool(self, pool):
-            await listed[pool.name].wait()
-            yield PoolSnapshot(pool, (EndpointSpec(f"127.0.0.1:{free_port()}"),))
-            await asyncio.Event().wait()
+    def __init__(self, *names):
+        self.lists = defaultdict(asyncio.Queue)
+        super().__init__(Options(**ANY_PORTS), config_with(*names))
 
-    pools = [{"name": name, "models": [name], "endpoints": [], "metrics": {"enabled": False}} for name in listed]
-    picker = Slow(Options(**ANY_PORTS), from_plain({"pools": pools}, Config))
+    async def _watch_pool(self, pool):
+        while True:
+            yield PoolSnapshot(pool, tuple(endpoints(await self.lists[pool.name].get())))
+
+
+def config_with(*names):
+    pools = [{"name": name, "models": [name], "endpoints": [], "metrics": {"enabled": False}} for name in names]
+    return from_plain({"pools": pools}, Config)
+
+
+async def test_it_routes_and_is_ready_only_once_every_pool_is_listed_and_until_it_stops():
+    picker = Told("a", "b")
     running = asyncio.create_task(picker.run())
-    listed["a"].set()
-    await eventually(lambda: "a" in picker.router.pools)
-    assert not picker.is_ready()
-    listed["b"].set()
+    picker.lists["a"].put_nowait(1)
+    await eventually(picker.lists["a"].empty)
+    await asyncio.sleep(0.05)
+    assert (picker.is_ready(), Sent(picker.router, chat(model="b")).decision.reason) == (False, Reason.NO_ENDPOINTS)
+    picker.lists["b"].put_nowait(1)
     await eventually(picker.is_ready)
     picker.stopping.set()
     assert not picker.is_ready()
     await running
+
+
+async def test_a_removed_pool_is_followed_for_as_long_as_it_serves():
+    (picker := Told("old")).lists["old"].put_nowait(1)
+    async with started(picker):
+        picker.fleet.configure(config_with("new"))
+        await eventually(lambda: "new" in picker.lists)
+        picker.lists["old"].put_nowait(2)
+        await eventually(lambda: len(picker.router.pools["old"].endpoints) == 2, timeout_s=10)
+        picker.lists["new"].put_nowait(1)
+        await eventually(lambda: list(picker.router.pools) == ["new"])
 
 
 async def test_a_stall_of_the_event_loop_shows_in_the_metrics():
