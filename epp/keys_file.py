@@ -9,7 +9,7 @@ from typing import Literal
 from epp.documents import ConfigError, read_document
 from epp.extproc.context import Context
 from epp.keys import ApiKey, Keyring
-from epp.watched_file import POLL_S, WatchedFile
+from epp.watched_file import WatchedFile
 from routing.schema import Settings
 
 _NO_KEYS = Keyring(())
@@ -44,19 +44,27 @@ class KeyFollower:
         self._context = context
         self._path = context.config.api_keys_file
         self._file = _watch(self._path) if self._path else None
+        self._following: asyncio.Task[None] | None = None
+        self._renamed = asyncio.Event()
         context.keyring = Keyring(self._file.value) if self._file else None
+
+    def follow_config(self) -> None:
+        """At once, so that nothing else that a reload brings is served without the keys that came with it."""
+        if self._context.config.api_keys_file != self._path:
+            self._path, self._file = self._context.config.api_keys_file, None
+            self._context.keyring = _NO_KEYS if self._path or self.required else None
+            if self.required and not self._path:
+                log.error("Refusing every request: beyond loopback, `apiKeysFile` or --allow-anonymous is needed")
+            if self._following:
+                self._following.cancel()
+            self._renamed.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                following = tasks.create_task(self._follow())
-                while self._context.config.api_keys_file == self._path:
-                    await asyncio.sleep(POLL_S)
-                following.cancel()
-                self._path, self._file = self._context.config.api_keys_file, None
-                self._context.keyring = _NO_KEYS if self._path or self.required else None
-                if self.required and not self._path:
-                    log.error("Refusing every request: beyond loopback, `apiKeysFile` or --allow-anonymous is needed")
+                self._renamed.clear()
+                self._following = tasks.create_task(self._follow())
+                await self._renamed.wait()
 
     async def _follow(self) -> None:
         if not self._path:

@@ -159,6 +159,7 @@ class Picker:
                 if config.store != (self._link.store if self._link else None):
                     log.warning("The change to `store` takes effect at the next start")
                 self.context.config = config
+                self.keys.follow_config()
                 self.fleet.configure(config)
 
     def _run_aside(self, work: Callable[[], object], then: Callable[[Callable[[], object]], None]) -> None:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from epp import keys_file, watched_file
+from epp import watched_file
 from epp.config import Config, PoolConfig
 from epp.documents import ConfigError
 from epp.extproc.context import Context
@@ -107,6 +107,7 @@ class Followed:
 
     def name_file(self, path):
         self.context.config = replace(self.context.config, api_keys_file=path and str(path))
+        self.follower.follow_config()
 
     async def comes_to_admit(self, whom):
         async with asyncio.timeout(20):
@@ -121,8 +122,7 @@ class Followed:
 
 @pytest.fixture
 async def followed(file, secret, monkeypatch):
-    for module in keys_file, watched_file:
-        monkeypatch.setattr(module, "POLL_S", 0.01)
+    monkeypatch.setattr(watched_file, "POLL_S", 0.01)
     followed = Followed(file, secret)
     task = asyncio.create_task(followed.follower.run())
     await followed.comes_to_admit("the key")

@@ -87,3 +87,14 @@ async def test_a_change_of_store_is_said_to_need_a_restart_until_it_is_undone(tm
         file.write_text(plain)
         await eventually(lambda: not picker.config.store)
     assert caplog.text.count("takes effect at the next start") == 1
+
+
+async def test_a_pool_that_a_reload_brings_with_keys_is_never_open(tmp_path):
+    (tmp_path / "keys.yaml").write_text("version: 1")
+    (file := tmp_path / "epp.yaml").write_text("pools: [{name: open, endpoints: []}]")
+    async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
+        guarded = []
+        picker.fleet.after_change.append(lambda: guarded.append(bool(picker.context.keyring)))
+        file.write_text("{pools: [{name: private, endpoints: []}], apiKeysFile: keys.yaml}")
+        await eventually(lambda: "private" in picker.router.pools)
+    assert set(guarded) == {True}
