@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from epp.config import AppProtocol
 from epp.fleet import config_of
 from epp.gateway.envoy_config import Json, from_file, load_assignment, pool_cluster, typed
 from epp.gateway.envoy_process import POLL_S, EnvoyProcess
+from epp.scrape.settings import AppProtocol
 from routing.address import join_address
 from routing.pool import PoolSnapshot
 
