@@ -40,14 +40,10 @@ class Calibration:
         """`prompts` has each one's size and the bytes thought cached. The engine counted `tokens` and `hits`."""
         pool = self._pool
         size_bytes, expected_bytes = map(sum, zip((0, 0), *prompts, strict=True))
-        least, most = BYTES_PER_TOKEN_RANGE
-        # Outside the range, the engine has counted something other than the text that we did.
-        if size_bytes < MIN_PROMPT_BYTES * len(prompts) or not least <= size_bytes / tokens <= most:
+        if size_bytes < MIN_PROMPT_BYTES * len(prompts):
             return
         counted_the_same = abs(tokens * pool.bytes_per_token - size_bytes) < TOLERANCE * size_bytes
-        kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / pool.bytes_per_token)
-        self._tokens, self._bytes = self._tokens * kept + tokens, self._bytes * kept + size_bytes
-        pool.bytes_per_token = self._bytes / self._tokens
+        self._learn_bytes_per_token(size_bytes, tokens)
         if hits is None or not counted_the_same or not (cache := pool.index.caches.get(endpoint)):
             return
         surprise_bytes = min(1, hits / tokens) * size_bytes - expected_bytes
@@ -56,6 +52,14 @@ class Calibration:
         if not -TOLERANCE * size_bytes < surprise_bytes < TOLERANCE * size_bytes + unseen_bytes:
             stretch = cache.stretch + surprise_bytes / max(1, cache.capacity_bytes) / 2
             cache.stretch = min(MAX_STRETCH, max(MIN_STRETCH, stretch))
+
+    def _learn_bytes_per_token(self, size_bytes: float, tokens: float) -> None:
+        # What lies beyond the range is not the same text on both sides: media, say, or others' requests.
+        least, most = BYTES_PER_TOKEN_RANGE
+        size_bytes, tokens = min(size_bytes, most * tokens), min(tokens, size_bytes / least)
+        kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / self._pool.bytes_per_token)
+        self._tokens, self._bytes = self._tokens * kept + tokens, self._bytes * kept + size_bytes
+        self._pool.bytes_per_token = self._bytes / self._tokens
 
 
 class Tally:

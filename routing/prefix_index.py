@@ -70,7 +70,7 @@ class PrefixIndex:
                 yield self._endpoint_of[bit]
 
     def is_too_long(self, endpoint: Endpoint, prompt_bytes: int) -> bool:
-        """Whether a prompt is larger than the whole cache. The engine will refuse it, and evict nothing."""
+        """Whether a prompt seems larger than the whole cache. The engine would refuse it, and evict nothing."""
         cache = self.caches[endpoint]
         return prompt_bytes > cache.capacity_bytes * max(1, cache.stretch) and endpoint.reports_its_cache
 
@@ -91,6 +91,8 @@ class PrefixIndex:
             computed = lease.outcome is not None and not lease.outcome.turned_down
             self._drop(cache, cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s))
             self._shrink(cache)
+        elif cache and lease.outcome and lease.outcome.succeeded:  # It fitted after all: some text has longer tokens.
+            self.touch(lease.endpoint, lease.ticket.blocks, now_s)
 
     def touch(self, endpoint: Endpoint, blocks: list[int], now_s: float) -> None:
         """The endpoint has used this prompt, and is done with it."""
