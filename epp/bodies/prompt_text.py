@@ -57,7 +57,8 @@ class Item(msgspec.Struct, gc=False):
 
 read_items = msgspec.json.Decoder(list[Item]).decode
 _read_items_or_one = msgspec.json.Decoder(list[Item] | Item).decode
-_read_items_and_strings = msgspec.json.Decoder(list[Item | str]).decode
+_read_item = msgspec.json.Decoder(Item).decode
+_read_elements = msgspec.json.Decoder(list[Raw]).decode
 _texts_of = attrgetter("content", "output", "tool_calls", "text", "thinking", "name", "arguments", "input")
 
 
@@ -155,10 +156,10 @@ def _read_parts(content: Raw) -> list[Item]:
     try:
         parts: list[Item] | Item = _read_items_or_one(content)
     except msgspec.ValidationError:
-        if bytes(content).count(b'"') > MAX_BRACES:
+        if bytes(content).count(b",") > MAX_ITEMS:
             raise
-        mixed = _read_items_and_strings(content)
-        return [Item(text=Raw(msgspec.json.encode(part))) if isinstance(part, str) else part for part in mixed]
+        elements = _read_elements(content)
+        return [Item(text=each) if memoryview(each)[0] == _STRING else _read_item(each) for each in elements]
     return [parts] if isinstance(parts, Item) else parts
 
 
