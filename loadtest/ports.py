@@ -4,6 +4,7 @@ The kernel's own choice would not do: it gives a port that was let go to whoever
 """
 
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -16,8 +17,9 @@ _BLOCKS = range(10_000, 29_000, 100)
 
 def free_port() -> int:
     """Never the same one twice, nor one that another live process got here."""
-    if port := next(_ports, None):
-        return port
+    with _taking:
+        if port := next(_ports, None):
+            return port
     raise ConfigError(f"no port from {_BLOCKS.start} to {_BLOCKS.stop} is free on {LOOPBACK}.")
 
 
@@ -41,4 +43,4 @@ def _binds(unbound: socket.socket, port: int) -> bool:
     return True
 
 
-_ports = _unused_ports()
+_ports, _taking = _unused_ports(), threading.Lock()

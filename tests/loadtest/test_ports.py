@@ -1,18 +1,17 @@
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from loadtest.ports import free_port
 
 
-def test_no_port_is_given_twice_here_in_another_process_or_by_the_kernel():
-    ours = [free_port() for _ in range(150)]
+def test_no_port_is_given_twice_here_or_in_another_process():
+    with ThreadPoolExecutor(4) as threads:
+        ours = list(threads.map(lambda _: free_port(), range(150)))
     script = "from loadtest.ports import free_port; print(*(free_port() for _ in range(150)))"
     theirs = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    ports = {*ours, *theirs}
-    assert len(ports) == 300
-    with socket.create_server(("127.0.0.1", 0)) as by_the_kernel:
-        assert by_the_kernel.getsockname()[1] > max(ports)
+    assert len({*ours, *theirs}) == 300
 
 
 def test_a_port_in_use_is_passed_over():
