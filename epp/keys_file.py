@@ -49,9 +49,10 @@ class KeyFollower:
         context.keyring = Keyring(self._file.value) if self._file else None
 
     def follow_config(self) -> None:
-        """At once, so that nothing else that a reload brings is served without the keys that came with it."""
-        if self._context.config.api_keys_file != self._path:
-            self._path, self._file = self._context.config.api_keys_file, None
+        """Keys that a reload brings count at once. Those that it drops stay while a pool that it removed serves on."""
+        config, serving = self._context.config, self._context.router.pools.keys()
+        if config.api_keys_file != self._path and (config.api_keys_file or serving <= {p.name for p in config.pools}):
+            self._path, self._file = config.api_keys_file, None
             self._context.keyring = _NO_KEYS if self._path or self.required else None
             if self.required and not self._path:
                 log.error("Refusing every request: beyond loopback, `apiKeysFile` or --allow-anonymous is needed")

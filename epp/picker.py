@@ -61,7 +61,7 @@ class Picker:
         recorder = Recorder(self.context, self.fleet)
         self.observability = Observability(options, self.context, self.is_ready)
         self.admin, self.metrics = self.observability.admin, self.observability.metrics
-        self.fleet.after_change.append(self.observability.follow_fleet)
+        self.fleet.after_change += [self.observability.follow_fleet, self.keys.follow_config]
         rollouts.publish(self.admin, self.metrics)
         recorder.publish(self.metrics)
         self.services: list[Service] = [

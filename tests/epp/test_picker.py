@@ -98,3 +98,14 @@ async def test_a_pool_that_a_reload_brings_with_keys_is_never_open(tmp_path):
         file.write_text("{pools: [{name: private, endpoints: []}], apiKeysFile: keys.yaml}")
         await eventually(lambda: "private" in picker.router.pools)
     assert set(guarded) == {True}
+
+
+async def test_a_pool_that_a_reload_removes_with_its_keys_keeps_them_while_it_serves(tmp_path):
+    (tmp_path / "keys.yaml").write_text("version: 1")
+    (file := tmp_path / "epp.yaml").write_text("{pools: [{name: private, endpoints: []}], apiKeysFile: keys.yaml}")
+    async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
+        file.write_text("pools: [{name: open, endpointsFile: not-yet.yaml}]")
+        await eventually(lambda: not picker.config.api_keys_file)
+        assert (list(picker.router.pools), bool(picker.context.keyring)) == (["private"], True)
+        (tmp_path / "not-yet.yaml").write_text("endpoints: []")
+        await eventually(lambda: not picker.context.keyring)
