@@ -30,14 +30,14 @@ class Placement:
         self.split: Split | None = None
         self.sides: dict[str | None, Side] = {}
         self.in_service: list[Endpoint] = []  # Those that answer requests, on a side with weight.
-        self._answering = Side([])
+        self.answering = Side([])  # All but those that only prefill, or that the selector leaves out.
 
     def regroup(self, split: Split | None) -> None:
         """A side that has not changed is kept, with the hash rings that it has built."""
         self.split = split
         endpoints = selected(self._pool.endpoints.values(), self._pool.settings.traffic.answering)
-        if endpoints != self._answering.endpoints:
-            self._answering = Side(endpoints)
+        if endpoints != self.answering.endpoints:
+            self.answering = Side(endpoints)
         groups: dict[str | None, list[Endpoint]] = {}
         for endpoint in endpoints if split else ():
             groups.setdefault(self.side_of(endpoint), []).append(endpoint)
@@ -53,14 +53,14 @@ class Placement:
     def place(self, ticket: Ticket, may_hold: bool) -> Choice | Wait | Refusal:
         pool, request, now_s = self._pool, ticket.request, self._pool.clock()
         limited = pool.settings.limits.max_concurrent_requests and not request.bodyless
-        ticket.narrowed = [("", self._answering.endpoints)]
+        ticket.narrowed = [("", self.answering.endpoints)]
         if pinned := self._pinned(ticket):
             ticket.side = self.side_of(pinned.ranked[0])
             return Wait.SLOT if limited and not self.has_slot(pinned.ranked[0]) else pinned
         if not self.in_service:
             return Wait.EMPTY_POOL
         ticket.side = self._side_for(ticket, self.split, now_s) if self.split else None
-        side = self._answering if ticket.side is None else self.sides[ticket.side]
+        side = self.answering if ticket.side is None else self.sides[ticket.side]
         candidates = self.in_service if ticket.side is None else side.endpoints
         if self.split:
             ticket.narrowed.append(("on another side of the split", candidates))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from routing.endpoint import Endpoint
+from routing.endpoint import Endpoint, EndpointSpec
 from routing.schema import Count, Name, Settings
 from routing.scored_settings import Scoring
 
@@ -20,8 +20,8 @@ class LabelRule(Settings, frozen=True):
         if bool(self.values) != (self.operator in ("In", "NotIn")):
             raise ValueError(f"operator {self.operator} {'takes no' if self.values else 'needs'} `values`")
 
-    def admits(self, endpoint: Endpoint) -> bool:
-        value = endpoint.spec.labels.get(self.key)
+    def admits(self, spec: EndpointSpec) -> bool:
+        value = spec.labels.get(self.key)
         if value is None:
             return self.or_unlabelled or self.operator in ("NotIn", "DoesNotExist")
         if self.operator == "In":
@@ -45,5 +45,9 @@ class Prefill(Settings, frozen=True):
     min_uncached_tokens: Count = 0  # On the endpoint that decodes.
 
 
+def admitted(spec: EndpointSpec, selector: tuple[LabelRule, ...]) -> bool:
+    return all(rule.admits(spec) for rule in selector)
+
+
 def selected(endpoints: Iterable[Endpoint], selector: tuple[LabelRule, ...]) -> list[Endpoint]:
-    return [endpoint for endpoint in endpoints if all(rule.admits(endpoint) for rule in selector)]
+    return [endpoint for endpoint in endpoints if admitted(endpoint.spec, selector)]

@@ -90,7 +90,7 @@ class Measures(Observer):
 
     def results(self, pool: Pool, analysis: Analysis) -> list[Result]:
         """One for each metric with a `measure`, and a failure of its own if the canary cannot serve at all."""
-        endpoints = [e for e in pool.endpoints.values() if self._revision_of(e) == self._canary]
+        endpoints = [e for e in pool.placement.answering.endpoints if self._revision_of(e) == self._canary]
         canary, stable = self._tallies[self._canary], self._tallies[self._stable]
         if stable.served + stable.errors < analysis.min_requests:
             stable = self._earlier_stable

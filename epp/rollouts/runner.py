@@ -24,6 +24,7 @@ TICK_S = 1.0
 SAVE_ATTEMPTS = 5
 # A listed endpoint may still be loading its model. It counts once it is scraped, or has had time to refuse a scrape.
 UNSCRAPED_FOR_S = 5.0
+LISTING_LAG_S = 180.0  # Between replicas. A change to a mounted ConfigMap can take over a minute to reach a pod.
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ class Runner:
         self.measures = Measures(name, time.monotonic)
         self.pool: Pool | None = None  # The router makes it after the state is first loaded.
         self._saved = SavedState(store)
+        self._saved_at = {store.location: self._saved}  # What was left in a store is no news when we come back to it.
+        self._listed_canary: str | None = None
         self._earlier_endpoints = self._endpoints = earlier_endpoints
         self._earlier_split = earlier_split
         self._changing = asyncio.Lock()
@@ -65,16 +68,16 @@ class Runner:
 
     async def use(self, store: StateStore) -> None:
         """A pool's new source may bring another store, where the next start will look."""
-        if store.location != self._saved.store.location:
+        if (saved := self._saved_at.setdefault(store.location, SavedState(store))) is not self._saved:
             async with self._changing:
-                self._saved = SavedState(store)
+                self._saved = saved
             await self.attempt(lambda state: state)
 
     def steer(self) -> None:
         if not (pool := self.pool):
             return
         if state := self.state:
-            routable = (endpoint.spec for endpoint in pool.endpoints.values())
+            routable = (endpoint.spec for endpoint in pool.placement.answering.endpoints)
             split = rollout.split_of(state, rollout.revisions(state.label, routable))
         else:
             split = self._stopgap()
@@ -158,11 +161,21 @@ class Runner:
             self._window = window
             self.measures.open_window(state.label, state.stable, run.revision if run else None)
 
+    def _lags(self, state: State) -> bool:
+        """Whether the canary is one that another replica has listed, and this one may yet."""
+        if not (run := state.run):
+            return False
+        if run.revision in self.present(state):
+            self._listed_canary = run.revision
+        return run.revision != self._listed_canary and time.time() < run.since + LISTING_LAG_S
+
     def advance(self, state: State) -> State:
+        if self._lags(state):
+            return state
         now_s = time.monotonic()
         ready = [
             endpoint.spec
-            for endpoint in (self.pool.endpoints.values() if self.pool else ())
+            for endpoint in (self.pool.placement.answering.endpoints if self.pool else ())
             if not endpoint.health.set_aside
             and (endpoint.load or now_s >= max(endpoint.joined_at_s, self._started_at_s) + UNSCRAPED_FOR_S)
         ]
@@ -177,6 +190,8 @@ class Runner:
         """If a sample is due, takes it, and gives the change that it calls for."""
         state, pool, plan, now_s = self.state, self.pool, self.plan, time.monotonic()
         if not (state and pool and (run := state.run) and (analysis := rollout.running_analysis(state, plan))):
+            return None
+        if self._lags(state):
             return None
         waited_s = now_s - self._sampled_at_s
         if any(metric.measure for metric in analysis.metrics):

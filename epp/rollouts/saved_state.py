@@ -22,19 +22,19 @@ class _Envelope(msgspec.Struct):
 
 class SavedState:
     def __init__(self, store: StateStore) -> None:
-        self.store = store
+        self._store = store
         self._version: str | None = None
         self.state: State | None = None  # As last loaded or saved.
 
     async def load(self) -> None:
-        stored = await self._ask(self.store.load())
+        stored = await self._ask(self._store.load())
         self.state = self._decode(stored.content) if stored else None
         self._version = stored.version if stored else None
 
     async def save(self, state: State) -> bool:
         """False if another replica has saved since `load`."""
         content = msgspec.json.format(msgspec.json.encode({"version": FORMAT_VERSION, "state": state})).decode()
-        if won := await self._ask(self.store.save(content + "\n", self._version)):
+        if won := await self._ask(self._store.save(content + "\n", self._version)):
             self.state = state
         return won
 
@@ -58,4 +58,4 @@ class SavedState:
             ) from None
 
     def _error(self, problem: str) -> StoreError:
-        return StoreError(f"{self.store.location}: {problem.rstrip('.')}.")
+        return StoreError(f"{self._store.location}: {problem.rstrip('.')}.")

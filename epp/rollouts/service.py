@@ -20,7 +20,9 @@ from epp.metrics.page import Metrics
 from epp.rollouts.runner import Runner
 from epp.rollouts.store import StateStore, StoreError
 from routing import rollout
+from routing.endpoint import EndpointSpec
 from routing.pool import PoolSnapshot
+from routing.roles import admitted
 from routing.rollout import NotAllowed, Phase, Result, State
 
 
@@ -83,15 +85,15 @@ class Rollouts:
         for name, snapshot in snapshots.items():
             if not (settings := snapshot.settings.rollout):
                 continue
-            store = self._open_store(config_of(snapshot))
+            store, endpoints = self._open_store(config_of(snapshot)), _answering(snapshot)
             if runner := self._runners.get(name):
-                runner.expect(settings, snapshot.endpoints)
+                runner.expect(settings, endpoints)
                 await runner.use(store)
                 continue
             pool = self._router.pools.get(name)
-            serving = [endpoint.spec for endpoint in pool.endpoints.values()] if pool else []
+            serving = [endpoint.spec for endpoint in pool.placement.answering.endpoints] if pool else []
             runner = Runner(name, settings, store, serving, pool.placement.split if pool else None)
-            runner.expect(settings, snapshot.endpoints)
+            runner.expect(settings, endpoints)
             await runner.attempt(lambda state: state)
             if runner.problem and self._must_stop_for(snapshot):
                 raise ConfigError(f"The `rollout` of pool {name} cannot run: {runner.problem}")
@@ -108,7 +110,7 @@ class Rollouts:
         if config.store and settings.rollout:
             # A shared store may be back in a moment. Until then one revision serves, if it is plain which.
             with suppress(NotAllowed):
-                rollout.begin(settings.rollout, snapshot.endpoints)
+                rollout.begin(settings.rollout, _answering(snapshot))
                 return False
         return True
 
@@ -152,6 +154,11 @@ class Rollouts:
         if pool not in self._runners:
             raise HTTPException(404, f"Give --pool one of those with a rollout: {', '.join(self._runners)}.")
         return self._runners[pool]
+
+
+def _answering(snapshot: PoolSnapshot) -> list[EndpointSpec]:
+    """A revision with only prefillers could serve nothing."""
+    return [spec for spec in snapshot.endpoints if admitted(spec, snapshot.settings.traffic.answering)]
 
 
 def _obey(command: Command, runner: Runner, state: State) -> State:

@@ -1,3 +1,4 @@
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -145,3 +146,35 @@ async def test_an_endpoint_that_refuses_connections_is_no_capacity(world, tmp_pa
     replica.scrape(1)
     await world.wait(1)
     assert replica.share == 100
+
+
+def relist(replica, specs):
+    replica.runner.expect(replica.pool.settings.rollout, specs)
+    replica.update(specs)
+
+
+@pytest.mark.parametrize("lists", [BOTH[:1], BOTH[:1] + endpoints(1, 2, revision="older")], ids=["nothing", "another"])
+async def test_a_replica_that_has_not_listed_the_canary_leaves_it_to_the_others_for_a_while(world, tmp_path, lists):
+    await world.start(step := analysed(50), ALL)
+    world.replicas[:] = [late := Replica(tmp_path, canary(step, ALL))]
+    relist(late, lists)
+    await world.wait(60)
+    assert late.runner.state.run.revision == "v2"
+    await world.wait(int(runner.LISTING_LAG_S))
+    assert not late.runner.state.run or late.runner.state.run.revision != "v2"
+
+
+async def test_a_prefiller_does_not_keep_a_canary_with_no_working_decoder_going(world):
+    replica = await world.start(analysed(50), ALL)
+    replica.update(BOTH + endpoints(1, 2, revision="v2", **{"llm-d.ai/role": "prefill"}), traffic={"prefill": {}})
+    replica.pool.reached(replica.endpoint(1), False)
+    await world.wait(15)
+    assert replica.runner.state.rolled_back == ("v2",)
+
+
+async def test_a_state_left_in_a_store_does_not_undo_what_came_after(world, tmp_path):
+    replica = await world.start(analysed(50), ALL)
+    await replica.runner.use(FileStore(tmp_path / "other", "chat"))
+    await replica.runner.change(lambda state: rollout.make_stable(state, "v2"))
+    await replica.runner.use(FileStore(tmp_path, "chat"))
+    assert replica.runner.state.stable == json.loads(world.file.read_text())["state"]["stable"] == "v2"

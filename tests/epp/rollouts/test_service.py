@@ -76,6 +76,13 @@ async def test_the_state_moves_with_a_pool_whose_new_source_has_another_store(tm
         assert await picker.served.get() == {"v1"}
 
 
+async def test_prefillers_with_a_label_of_their_own_are_no_revision(tmp_path):
+    apart = {"selector": [{"key": "revision", "operator": "NotIn", "values": ["prefill"]}]}
+    async with started(tmp_path, config("v1", "prefill", rollout={}, traffic=apart)) as picker:
+        assert await picker.served.get() == {"v1"}
+        assert picker.admin.notes["rollout"]("chat") == "Stable, v1 has all traffic."
+
+
 async def test_a_pool_that_starts_empty_takes_its_first_revision_as_stable(tmp_path):
     async with started(tmp_path, config(rollout=HELD)) as picker:
         assert await picker.reload(config("v1", rollout=HELD)) == {"v1"}
