@@ -91,7 +91,7 @@ class Lease:
     def offer(self, count: int) -> Sequence[Endpoint]:
         self.offered = self.choice.ranked[:count]
         if missing := count - len(self.offered):
-            self.offered = [*self.offered, *islice(self.pool.placement.spares(self.ticket, self.offered), missing)]
+            self.offered = [*self.offered, *islice(self.pool.placement.spares(self), missing)]
         return self.offered
 
     def served_by(self, address: str) -> None:

@@ -1,13 +1,13 @@
 """Where one request can go right now: pin, split, subset, health, room, and then the algorithm."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from routing.address import canonical
 from routing.callers import StickyDraw
 from routing.endpoint import Endpoint
-from routing.lease import Choice, Ticket
+from routing.lease import Choice, Lease, Ticket
 from routing.policy import LeastRequest
 from routing.request import Reason, Refusal
 from routing.roles import selected
@@ -78,16 +78,17 @@ class Placement:
             return side.hashed(ticket.hash_key, candidates, hashing.load_factor)
         return self._ask_policy(ticket, side, candidates, may_hold and request.may_be_held, now_s)
 
-    def spares(self, ticket: Ticket, ranked: Sequence[Endpoint]) -> Iterator[Endpoint]:
-        """What a proxy may try after those: the rest of the ticket's side, and then the other sides that have weight.
+    def spares(self, lease: Lease) -> Iterator[Endpoint]:
+        """What a proxy may try after those offered: the rest of its side, and then the other sides that have weight.
 
         An endpoint that was merely passed over, say for being busy, is better than failing on a dead one.
         """
-        if self._pinned(ticket):
+        if self._pinned(ticket := lease.ticket):
             return
-        for own_side in True, False:
+        tied_to_side = lease.prefill and self.side_of(lease.prefill.endpoint)  # Its KV cache may not fit another.
+        for own_side in (True,) if tied_to_side else (True, False):
             for endpoint in self.in_service:
-                is_spare = (self.side_of(endpoint) == ticket.side) is own_side and endpoint not in ranked
+                is_spare = (self.side_of(endpoint) == ticket.side) is own_side and endpoint not in lease.offered
                 works = not endpoint.health.set_aside and self.has_slot(endpoint)
                 if is_spare and works and ticket.in_subset(endpoint):
                     yield endpoint

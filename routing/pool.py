@@ -62,8 +62,11 @@ class Pool:
         self.policy = self._policy_factory()(self)
 
     def update(self, snapshot: PoolSnapshot) -> None:
-        earlier_factory, self.settings = self._policy_factory(), snapshot.settings
+        earlier_factory, earlier_rules, self.settings = self._policy_factory(), self.rewrites.rules, snapshot.settings
         self.rewrites.configure(self.settings.model_rewrites)
+        if self.rewrites.rules != earlier_rules:
+            for ticket in self.queue:
+                self._rewrite(ticket)
         self._replace_endpoints({spec.address: spec for spec in snapshot.endpoints})
         if (factory := self._policy_factory()) is not earlier_factory:
             self.policy = factory(self)
@@ -108,10 +111,14 @@ class Pool:
             ticket.hash_key = read_key(traffic.consistent_hash, ticket, self.rng)
         split_key = traffic.split and traffic.split.key and read_key(traffic.split.key, ticket, self.rng)
         ticket.caller_key = split_key or ticket.hash_key or request.session
+        self._rewrite(ticket)
+        self.queue.admit(ticket)
+
+    def _rewrite(self, ticket: Ticket) -> None:
+        request = ticket.request
         issued = self.responses.get(request.previous_response_id) if request.previous_response_id else None
         self.rewrites.apply(ticket, issued[1] if issued else None)
         ticket.blocks = request.prompt.blocks_for(ticket.model)
-        self.queue.admit(ticket)
 
     def grant(self, ticket: Ticket, choice: Choice) -> None:
         prefill = self._prefillers.choose(ticket, choice.ranked[0])

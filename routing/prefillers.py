@@ -39,5 +39,7 @@ class Prefillers:
             candidates = list(filter(pool.placement.has_slot, candidates))
         if split := pool.placement.split:  # Another revision's KV cache may not fit this one's engine.
             candidates = [e for e in candidates if e.spec.labels.get(split.label) in (ticket.side, None)]
-        candidates = self._side.shortlist(pool, ticket, candidates)
-        return blend(Signals(pool, ticket, candidates), prefill.scored, self._memory, []) if candidates else None
+        if not (candidates := self._side.shortlist(pool, ticket, candidates)):
+            return None
+        choice = blend(Signals(pool, ticket, candidates), prefill.scored, self._memory, [])
+        return choice if choice and choice.ranked[0] is not decoder else None

@@ -15,11 +15,13 @@ from routing.endpoint import Endpoint
 from routing.lease import Choice, Lease, Observer, Ticket
 from routing.pool import Pool
 from routing.prompt import Prompt
+from routing.recent import Recent
 from routing.request import Outcome, Request
 from routing.router import Router
 
 HEARTBEAT_S = 1.0
 LAPSE_AFTER_S = 5.0
+REMEMBERED_UNLISTED = 16  # Endpoints that a peer booked before we knew them. Once one is listed, we ask again.
 
 
 class _Event(Struct, array_like=True, tag=True, gc=False):
@@ -99,6 +101,7 @@ class Replication(Observer):
         self._sequence = count()
         self._lease_ids = count()
         self._own: dict[Lease, int] = {}
+        self._unlisted: Recent[tuple[str, str], None] = Recent(REMEMBERED_UNLISTED)  # Pools and addresses.
         self._receiving = False
         self.peers: dict[str, _Peer] = {}
 
@@ -106,6 +109,9 @@ class Replication(Observer):
         for name, peer in list(self.peers.items()):
             if self._router.clock() - peer.heard_at_s > LAPSE_AFTER_S:
                 self._drop(name)
+        if any(self._find(*where) for where in self._unlisted):
+            self._unlisted.clear()
+            self._tell(Hello())
         events, self._pending = self._pending, []
         return Batch(self.name, next(self._sequence), events)
 
@@ -211,8 +217,8 @@ class Replication(Observer):
             pool.responses.remember(event.response_id, (event.endpoint, event.model))
 
     def _ticket(self, event: Booked) -> tuple[Pool, Endpoint, Ticket] | None:
-        pool = self._router.pools.get(event.pool)
-        if pool is None or event.endpoint not in pool.endpoints:
+        if not (pool := self._find(event.pool, event.endpoint)):
+            self._unlisted.remember((event.pool, event.endpoint), None)
             return None
         blocks = array("Q", event.blocks).tolist()
         prompt = Prompt(blocks, event.prompt_bytes, event.turn_key, event.previous_turn_key)
@@ -220,6 +226,10 @@ class Replication(Observer):
         ticket = Ticket(request, self._router.clock(), None, pool, event.model, event.rewrite_name, blocks)
         ticket.side, ticket.caller_key = event.side, "" if event.has_caller_key else None
         return pool, pool.endpoints[event.endpoint], ticket
+
+    def _find(self, name: str, address: str) -> Pool | None:
+        pool = self._router.pools.get(name)
+        return pool if pool and address in pool.endpoints else None
 
     def _drop(self, name: str) -> None:
         if peer := self.peers.pop(name, None):

@@ -28,7 +28,7 @@ class Rewrites:
     def apply(self, ticket: Ticket, earlier_model: str | None) -> None:
         """An exact match comes before a catch-all, the first rule before later ones, and any rule before the header."""
         request = ticket.request
-        ticket.model = request.model
+        ticket.model, ticket.rewrite_name = request.model, None
         if not request.model:
             return
         if rule := self.rules.get(request.model) or self.rules.get(_ANY_MODEL):

@@ -172,7 +172,7 @@ class WaitQueue:
                 # Never the other way: one held by choice keeps that promise while there happens to be no room.
                 if waiter.wait is not Wait.CHOICE:
                     self._set_wait(waiter, wait)
-            elif wait is not Wait.SLOT or not any(map(placement.has_slot, placement.in_service)):
+            elif wait is not Wait.SLOT or not any(map(placement.has_slot, placement.answering.endpoints)):
                 break  # Those behind may want another side or endpoint, but none has room.
         else:
             self._changed = sent > 0 and looked_at == LOOKAHEAD

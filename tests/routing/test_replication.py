@@ -103,3 +103,13 @@ def test_a_lease_that_is_told_again_is_charged_once(a, b):
 def test_a_request_that_takes_no_gpu_is_not_shared(a):
     a.lease(Request(bodyless=True)).release(OK)
     assert a.batch().events == []
+
+
+def test_a_booking_on_an_endpoint_that_is_listed_only_later_is_asked_for_again(a, b):
+    b.update(3)
+    a.lease(chat(text(1, 9000), tenant="team", subset=frozenset([address(3)])))
+    exchange(a, b)
+    b.update(4)
+    exchange(a, b)
+    assert len(b.endpoint(3).leases) == 1
+    assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())

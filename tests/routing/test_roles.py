@@ -100,3 +100,15 @@ def test_a_selector_reads_labels_as_kubernetes_does(rule, expected):
     specs = endpoints(1, tier="a") + endpoints(1, 1, tier="b") + endpoints(1, 2)
     fleet = Fleet(specs, traffic={"algorithm": "RoundRobin", "selector": [{"key": "tier", **rule}]})
     assert set(fleet.shares([chat()] * 6)) == set(map(address, expected))
+
+
+def test_a_fallback_stays_on_its_prefillers_side():
+    specs = endpoints(1, revision="a", **{ROLE: "prefill"})
+    specs += endpoints(2, 1, revision="a") + endpoints(1, 3, revision="b")
+    fleet = Fleet(specs, traffic={"prefill": {}, "split": {"label": "revision", "weights": {"a": 10**6, "b": 1}}})
+    assert [len(fleet.lease(chat(prompt)).offer(5)) for prompt in (text(1), b"")] == [2, 3]
+
+
+def test_an_endpoint_with_both_roles_is_not_booked_twice_for_one_request():
+    fleet = Fleet(endpoints(1, **{ROLE: "both"}), traffic={"prefill": {}})
+    assert (fleet.lease(chat(text(1))).prefill, fleet.pool.leased_requests) == (None, 1)

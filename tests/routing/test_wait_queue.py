@@ -265,3 +265,26 @@ def test_after_scale_from_zero_a_request_to_list_does_not_stand_behind_those_tha
     assert not any(one.decision for one in sent)
     fleet.advance(1)
     assert [type(one.decision) for one in sent] == [Lease, type(None), Lease]
+
+
+def test_a_follow_up_takes_its_endpoints_free_slot_though_that_side_has_no_weight():
+    def only(revision):
+        return {"split": {"label": "revision", "weights": {revision: 1}}}
+
+    specs = endpoints(1, revision="v1") + endpoints(1, 1, revision="v2")
+    fleet = Fleet(specs, limits={"maxConcurrentRequests": 1, "maxQueueSize": 5}, traffic=only("v1"))
+    (issuer := fleet.lease()).issued("resp_1")
+    fleet.update(traffic=only("v2"))
+    _running, ahead, follow_up = fleet.lease(), fleet.send(), fleet.send(chat(previous_response_id="resp_1"))
+    issuer.release(OK)
+    fleet.advance(1)
+    assert (ahead.decision, follow_up.decision.endpoint) == (None, issuer.endpoint)
+
+
+@pytest.mark.parametrize(("rules", "model"), [([{"targets": [{"modelRewrite": "new"}]}], "new"), ([], "llama")])
+def test_a_waiting_request_is_rewritten_by_the_rules_in_force_when_it_goes(rules, model):
+    fleet = Fleet(0, queue={"emptyPoolTimeout": 600}, modelRewrites=[{"targets": [{"modelRewrite": "old"}]}])
+    waiting = fleet.send()
+    fleet.update(1, modelRewrites=rules)
+    fleet.advance(2)
+    assert waiting.decision.ticket.model == model
