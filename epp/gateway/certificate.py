@@ -21,6 +21,11 @@ class Certificate:
     async def hand_to(self, envoy: EnvoyProcess) -> None:
         await self._write(envoy, self._files[0].value)
 
+    async def check_taken_by(self, envoy: EnvoyProcess) -> None:
+        """Envoy is stricter than `ssl`, and starts even with a certificate that it has rejected."""
+        if "update_rejected" in await envoy.ask(r"/stats?usedonly&filter=^sds\..*update_rejected$"):
+            raise ConfigError(f"Envoy rejected {self._chain}. Its own message, above, says why.")
+
     async def follow(self, envoy: EnvoyProcess) -> None:
         async def renew(file: WatchedFile[str]) -> None:
             async for chain in file.changes():

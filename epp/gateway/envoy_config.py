@@ -26,6 +26,10 @@ INFERENCE_PATHS = (
     r"(/v1)?/(classify|tokenize|detokenize)",
 )
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
+_SIGNATURES = [
+    *("ecdsa_secp256r1_sha256", "ecdsa_secp384r1_sha384", "ecdsa_secp521r1_sha512", "ed25519"),
+    *(f"rsa_{padding}_sha{bits}" for padding in ("pss_rsae", "pkcs1") for bits in (256, 384, 512)),
+]
 _NO_BREAKER = 1_000_000
 MAX_CLIENT_CONNECTIONS = 50_000
 MAX_HEADERS = 500  # With those that Envoy and the picker add. Envoy's default is 100.
@@ -94,7 +98,10 @@ def picker_cluster(address: str, tls: bool = False) -> Json:
     picker["dns_lookup_family"] = "V4_PREFERRED"
     if tls:
         context = "transport_sockets.tls.v3.UpstreamTlsContext"
-        picker["transport_socket"] = extension("tls", context, common_tls_context={"alpn_protocols": ["h2"]})
+        # As a client, Envoy otherwise stops at TLS 1.2, and at keys on the curve P-256 or in RSA.
+        offered = {"tls_maximum_protocol_version": "TLSv1_3", "signature_algorithms": _SIGNATURES}
+        common = {"alpn_protocols": ["h2"], "tls_params": offered}
+        picker["transport_socket"] = extension("tls", context, common_tls_context=common)
     return picker
 
 

@@ -43,6 +43,8 @@ class Gateway:
                 tasks.create_task(self._certificate.follow(self._envoy))
             tasks.create_task(self._envoy.run(self._bootstrap()))
             await self._envoy.started()
+            if self._certificate:
+                await self._certificate.check_taken_by(self._envoy)
             self.ready.set()
             await self.picker.stopping.wait()
             await self._envoy.ask("/drain_listeners?graceful", "POST")

@@ -72,10 +72,11 @@ def render(
 def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None) -> Json:
     limit = int((config.limits if config else BodyLimits()).max_body_bytes)
     routes, clusters = [], [to_picker]
-    for pool in config.pools if config else ():
-        if addresses := _listed_ips(pool):
+    listed = [(pool, _listed_ips(pool)) for pool in (config.pools if config else ())]
+    for pool, addresses in listed:
+        if addresses:
             name = f"pool-{pool.name}"
-            members = envoy.load_assignment(name, addresses)
+            members = envoy.load_assignment(name, _with_neighbours(pool, set(addresses), listed))
             clusters.append(envoy.pool_cluster(name, pool.app_protocol, load_assignment=members))
             # A route for each address, since Envoy limits the size of a pattern.
             routes += [envoy.forward(limit, _first_choice_is(address), cluster=name) for address in addresses]
@@ -94,6 +95,18 @@ def _listed_ips(pool: PoolConfig) -> list[str]:
     """Empty unless every endpoint is listed by its IP address."""
     parsed = [parse_endpoint(endpoint.address) for endpoint in listed_endpoints(pool.endpoints or ())]
     return [join_address(host, port) for host, port in parsed] if all(is_ip(host) for host, _ in parsed) else []
+
+
+def _with_neighbours(pool: PoolConfig, own: set[str], listed: list[tuple[PoolConfig, list[str]]]) -> list[str]:
+    """A route knows only the first choice. Where pools share it, its cluster must hold the fallbacks of each."""
+    neighbours = [(other, addresses) for other, addresses in listed if own.intersection(addresses)]
+    for other, _ in neighbours:
+        if other.app_protocol != pool.app_protocol:
+            raise ConfigError(
+                f"This Envoy has one `appProtocol` for each endpoint, and the pools {pool.name} and {other.name} share "
+                "one but differ. Give them the same, or use `epp gateway`."
+            )
+    return sorted({address for _, addresses in neighbours for address in addresses})
 
 
 def _first_choice_is(address: str) -> Json:

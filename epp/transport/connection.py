@@ -178,7 +178,10 @@ class Connection(asyncio.BufferedProtocol):
             call = self._session.read_call(block)
             if is_new:
                 self._last_stream_id = stream_id
-                self._open(stream_id, call)
+                if refusal := self._open(stream_id, call):
+                    self._outlet.write(refusal)
+                    if not flags & END_STREAM:  # Otherwise it is closed, and nothing more may be sent on it.
+                        self._outlet.write(frames.reset(stream_id, ErrorCodes.NO_ERROR))
             if not call:
                 self._stop_accepting(f"headers are larger than {MAX_HEADER_BYTES} bytes")
         elif is_new:
@@ -186,10 +189,10 @@ class Connection(asyncio.BufferedProtocol):
         if flags & END_STREAM and (stream := self._streams.get(stream_id)):
             stream.on_flagged_data(b"", 0, last=True)
 
-    def _open(self, stream_id: int, call: Call | None) -> None:
+    def _open(self, stream_id: int, call: Call | None) -> bytes | None:
+        """Gives the refusal, if there is one."""
         if call and not call.is_grpc:  # Any other client would take gRPC's 200 for success.
-            self._outlet.write(frames.refusal(stream_id, Status.INVALID_ARGUMENT, "this port speaks only gRPC", 415))
-            return
+            return frames.refusal(stream_id, Status.INVALID_ARGUMENT, "this port speaks only gRPC", 415)
         try:
             self._held.check_room_for_stream()
             if not call:
@@ -197,14 +200,14 @@ class Connection(asyncio.BufferedProtocol):
             if call.path not in self._methods:
                 raise CallError(Status.UNIMPLEMENTED, f"this port does not serve {call.path[:200]!r}")
         except CallError as cause:
-            self._outlet.write(frames.refusal(stream_id, *report(cause)))
-            return
+            return frames.refusal(stream_id, *report(cause))
         stream = LaneStream(stream_id, self._outlet, self._stream_window, self._held, call.encoding, self._forget)
         self._streams[stream_id] = stream
         self._held.streams += 1
         if call.timeout_s is not None:
             self._deadlines[stream_id] = self._loop.call_later(call.timeout_s, stream.reset, ErrorCodes.CANCEL)
         stream.start(self._methods[call.path])
+        return None
 
     def _on_reset(self, stream_id: int) -> None:
         if not (stream := self._find(stream_id)):

@@ -76,7 +76,7 @@ def trailers(status: Status, detail: str) -> bytes:
 def refusal(stream_id: int, status: Status, detail: str, http_status: int = 200) -> bytes:
     """A whole response, for a call that never started."""
     block = _block(_RESPONSE | {":status": str(http_status)} | _outcome(status, detail))
-    return frame(HEADERS, END_HEADERS | END_STREAM, stream_id, block) + reset(stream_id, ErrorCodes.NO_ERROR)
+    return frame(HEADERS, END_HEADERS | END_STREAM, stream_id, block)
 
 
 def _outcome(status: Status, detail: str) -> dict[str, str]:

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from epp.options import Options
+from loadtest.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import EPP, running, until
 from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of
@@ -119,6 +120,15 @@ def test_it_serves_tls_and_takes_up_a_renewed_certificate(server, tmp_path):
         assert (response.status_code, response.http_version) == (200, "HTTP/2")
         write_pair(tmp_path)
         assert until(asked).status_code == 200
+
+
+def test_a_certificate_that_only_envoy_rejects_stops_the_start(server, tmp_path):
+    write_pair(tmp_path, named=False)
+    flags = ["--tls-cert", tmp_path / "tls.crt", "--tls-key", tmp_path / "tls.key", "--port", free_port()]
+    flags += ["--admin-port", free_port(), "--metrics-port", free_port()]
+    with running([*EPP, "gateway", "--endpoint", server.address, *flags]) as process:
+        assert process.wait(30) == 1
+        assert re.search("neither subject CN nor SAN.*epp: Envoy rejected", process.output, re.DOTALL)
 
 
 @pytest.mark.parametrize(("trusted", "destinations"), [(0, 1), (1, 2)])

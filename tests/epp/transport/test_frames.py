@@ -161,6 +161,14 @@ async def test_a_client_that_is_not_grpc_gets_415(lane, content_type):
     assert await echoes(client, client.open(extra={"content-type": "application/grpc+proto"}))
 
 
+@pytest.mark.parametrize(("flags", "reset"), [([], ErrorCodes.NO_ERROR), (["END_STREAM"], None)])
+async def test_a_refused_stream_is_reset_only_if_the_peer_has_more_to_send(lane, flags, reset):
+    client = await echoing(lane)
+    client.write(frames.HeadersFrame(1, client.encoder.encode([(":path", "/")]), flags=["END_HEADERS", *flags]))
+    await client.settle()
+    assert (client.streams[1].headers[":status"], client.streams[1].reset) == ("415", reset)
+
+
 @pytest.mark.parametrize("timeout", ["50m", "50000u", "50000000n"])
 async def test_a_call_ends_at_its_deadline_though_the_caller_does_not_cancel(rig, timeout):
     client = await echoing(rig)
