@@ -48,11 +48,11 @@ class KeyFollower:
         self._renamed = asyncio.Event()
         context.keyring = Keyring(self._file.value) if self._file else None
 
-    def follow_config(self) -> None:
-        """Keys that a reload brings count at once. Those that it drops stay while a pool that it removed serves on."""
-        config, serving = self._context.config, self._context.router.pools.keys()
-        if config.api_keys_file != self._path and (config.api_keys_file or serving <= {p.name for p in config.pools}):
-            self._path, self._file = config.api_keys_file, None
+    def follow_config(self, fleet_is_current: bool) -> None:
+        """Keys that a reload brings count at once. Those that it drops stay while what they guarded serves on."""
+        path = self._context.config.api_keys_file
+        if path != self._path and (path or fleet_is_current):
+            self._path, self._file = path, None
             self._context.keyring = _NO_KEYS if self._path or self.required else None
             if self.required and not self._path:
                 log.error("Refusing every request: beyond loopback, `apiKeysFile` or --allow-anonymous is needed")

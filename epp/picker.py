@@ -61,7 +61,7 @@ class Picker:
         recorder = Recorder(self.context, self.fleet)
         self.observability = Observability(options, self.context, self.is_ready)
         self.admin, self.metrics = self.observability.admin, self.observability.metrics
-        self.fleet.after_change += [self.observability.follow_fleet, self.keys.follow_config]
+        self.fleet.after_change += [self.observability.follow_fleet, self._follow_keys]
         rollouts.publish(self.admin, self.metrics)
         recorder.publish(self.metrics)
         self.services: list[Service] = [
@@ -159,8 +159,11 @@ class Picker:
                 if config.store != (self._link.store if self._link else None):
                     log.warning("The change to `store` takes effect at the next start")
                 self.context.config = config
-                self.keys.follow_config()
                 self.fleet.configure(config)
+                self._follow_keys()
+
+    def _follow_keys(self) -> None:
+        self.keys.follow_config(self.fleet.is_current)
 
     def _run_aside(self, work: Callable[[], object], then: Callable[[Callable[[], object]], None]) -> None:
         running = asyncio.get_running_loop().run_in_executor(self._body_thread, work)

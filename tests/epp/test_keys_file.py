@@ -1,9 +1,7 @@
 """The keys file, the command that edits it, and a picker that follows it."""
 
 import asyncio
-import time
 from concurrent.futures import ThreadPoolExecutor
-from random import Random
 
 import pytest
 from msgspec.structs import replace
@@ -16,7 +14,6 @@ from epp.gateway.keys_command import create, list_keys, revoke
 from epp.keys import hash_of
 from epp.keys_file import KeyFollower, parse_keys
 from epp.loading import parse_config
-from routing.router import Router
 
 
 @pytest.fixture
@@ -95,10 +92,7 @@ def test_a_later_version_is_refused():
 
 
 def context_with(file):
-    return Context(
-        Router(time.monotonic, Random(), lambda _: None),
-        Config((PoolConfig("main", endpoints=()),), api_keys_file=str(file)),
-    )
+    return Context(None, Config((PoolConfig("main", endpoints=()),), api_keys_file=str(file)))
 
 
 def test_a_picker_does_not_start_without_its_keys(file):
@@ -113,7 +107,7 @@ class Followed:
 
     def name_file(self, path):
         self.context.config = replace(self.context.config, api_keys_file=path and str(path))
-        self.follower.follow_config()
+        self.follower.follow_config(fleet_is_current=True)
 
     async def comes_to_admit(self, whom):
         async with asyncio.timeout(20):

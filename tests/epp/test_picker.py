@@ -3,6 +3,7 @@ import socket
 import time
 from collections import defaultdict
 
+import pytest
 from msgspec.structs import replace
 
 from epp.config import Config
@@ -100,11 +101,12 @@ async def test_a_pool_that_a_reload_brings_with_keys_is_never_open(tmp_path):
     assert set(guarded) == {True}
 
 
-async def test_a_pool_that_a_reload_removes_with_its_keys_keeps_them_while_it_serves(tmp_path):
+@pytest.mark.parametrize("name", ["private", "renamed"])
+async def test_endpoints_that_a_reload_removes_with_their_keys_keep_them_while_they_serve(tmp_path, name):
     (tmp_path / "keys.yaml").write_text("version: 1")
     (file := tmp_path / "epp.yaml").write_text("{pools: [{name: private, endpoints: []}], apiKeysFile: keys.yaml}")
     async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
-        file.write_text("pools: [{name: open, endpointsFile: not-yet.yaml}]")
+        file.write_text(f"pools: [{{name: {name}, endpointsFile: not-yet.yaml}}]")
         await eventually(lambda: not picker.config.api_keys_file)
         assert (list(picker.router.pools), bool(picker.context.keyring)) == (["private"], True)
         (tmp_path / "not-yet.yaml").write_text("endpoints: []")
