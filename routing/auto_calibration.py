@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from routing.endpoint import Endpoint, Load
 from routing.lease import Lease
-from routing.prompt import LARGE_BLOCK_BYTES
+from routing.prompt import LARGE_BLOCK_BYTES, could_be_same_text
 from routing.request import Usage
 
 if TYPE_CHECKING:
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 MEMORY_TOKENS = 500_000
 FIRST_GUESS_TOKENS = 20_000  # How much the starting value of bytes per token counts for.
 MIN_PROMPT_BYTES = 2048  # In shorter prompts the chat template outweighs the text.
-BYTES_PER_TOKEN_RANGE = (1.0, 16.0)
 TOLERANCE = 0.15  # Of a prompt. Text varies this much in bytes per token.
 MIN_STRETCH = 0.25
 MAX_STRETCH = 16.0
@@ -40,10 +39,12 @@ class Calibration:
         """`prompts` has each one's size and the bytes thought cached. The engine counted `tokens` and `hits`."""
         pool = self._pool
         size_bytes, expected_bytes = map(sum, zip((0, 0), *prompts, strict=True))
-        if size_bytes < MIN_PROMPT_BYTES * len(prompts):
+        if size_bytes < MIN_PROMPT_BYTES * len(prompts) or not could_be_same_text(size_bytes, tokens):
             return
         counted_the_same = abs(tokens * pool.bytes_per_token - size_bytes) < TOLERANCE * size_bytes
-        self._learn_bytes_per_token(size_bytes, tokens)
+        kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / pool.bytes_per_token)
+        self._tokens, self._bytes = self._tokens * kept + tokens, self._bytes * kept + size_bytes
+        pool.bytes_per_token = self._bytes / self._tokens
         if hits is None or not counted_the_same or not (cache := pool.index.caches.get(endpoint)):
             return
         surprise_bytes = min(1, hits / tokens) * size_bytes - expected_bytes
@@ -52,14 +53,6 @@ class Calibration:
         if not -TOLERANCE * size_bytes < surprise_bytes < TOLERANCE * size_bytes + unseen_bytes:
             stretch = cache.stretch + surprise_bytes / max(1, cache.capacity_bytes) / 2
             cache.stretch = min(MAX_STRETCH, max(MIN_STRETCH, stretch))
-
-    def _learn_bytes_per_token(self, size_bytes: float, tokens: float) -> None:
-        # What lies beyond the range is not the same text on both sides: media, say, or others' requests.
-        least, most = BYTES_PER_TOKEN_RANGE
-        size_bytes, tokens = min(size_bytes, most * tokens), min(tokens, size_bytes / least)
-        kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / self._pool.bytes_per_token)
-        self._tokens, self._bytes = self._tokens * kept + tokens, self._bytes * kept + size_bytes
-        self._pool.bytes_per_token = self._bytes / self._tokens
 
 
 class Tally:

@@ -54,7 +54,7 @@ class Placement:
         pool, request, now_s = self._pool, ticket.request, self._pool.clock()
         limited = pool.settings.limits.max_concurrent_requests and not request.bodyless
         ticket.narrowed = [("", self.answering.endpoints)]
-        if pinned := self._pinned(ticket):
+        if pinned := self.pinned(ticket):
             ticket.side = self.side_of(pinned.ranked[0])
             return Wait.SLOT if limited and not self.has_slot(pinned.ranked[0]) else pinned
         if not self.in_service:
@@ -83,7 +83,7 @@ class Placement:
 
         An endpoint that was merely passed over, say for being busy, is better than failing on a dead one.
         """
-        if self._pinned(ticket := lease.ticket):
+        if self.pinned(ticket := lease.ticket):
             return
         tied_to_side = lease.prefill and self.side_of(lease.prefill.endpoint)  # Its KV cache may not fit another.
         for own_side in (True,) if tied_to_side else (True, False):
@@ -97,7 +97,7 @@ class Placement:
         limit = self._pool.settings.limits.max_concurrent_requests
         return limit is None or len(endpoint.leases) < limit
 
-    def _pinned(self, ticket: Ticket) -> Choice | None:
+    def pinned(self, ticket: Ticket) -> Choice | None:
         pool, request = self._pool, ticket.request
         if override := pool.settings.traffic.endpoint_override:
             for header in override.headers:

@@ -66,7 +66,8 @@ class Pool:
         self.rewrites.configure(self.settings.model_rewrites)
         if self.rewrites.rules != earlier_rules:
             for ticket in self.queue:
-                self._rewrite(ticket)
+                if self.rewrites.rule_for(ticket.request.model):  # With its rule gone, an alias would name nothing.
+                    self._rewrite(ticket)
         self._replace_endpoints({spec.address: spec for spec in snapshot.endpoints})
         if (factory := self._policy_factory()) is not earlier_factory:
             self.policy = factory(self)

@@ -7,7 +7,7 @@ from itertools import count
 from routing.endpoint import Endpoint
 from routing.lease import Lease
 from routing.prefix_cache import PrefixCache
-from routing.prompt import bytes_in
+from routing.prompt import bytes_in, could_be_same_text
 
 MAX_BLOCKS = 1_000_000  # In a pool, shared equally among its endpoints.
 DEFAULT_CAPACITY_BYTES = 2_000_000  # Until the engine reports its size: about 500,000 tokens.
@@ -91,8 +91,10 @@ class PrefixIndex:
             computed = lease.outcome is not None and not lease.outcome.turned_down
             self._drop(cache, cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s))
             self._shrink(cache)
-        elif cache and lease.outcome and lease.outcome.succeeded:  # It fitted after all: some text has longer tokens.
-            self.touch(lease.endpoint, lease.ticket.blocks, now_s)
+        elif cache and (outcome := lease.outcome) and outcome.succeeded:  # It fitted after all, unless it was cut.
+            tokens = outcome.usage.input_tokens
+            if not tokens or could_be_same_text(lease.ticket.request.prompt.size_bytes, tokens):
+                self.touch(lease.endpoint, lease.ticket.blocks, now_s)
 
     def touch(self, endpoint: Endpoint, blocks: list[int], now_s: float) -> None:
         """The endpoint has used this prompt, and is done with it."""

@@ -32,6 +32,11 @@ def blocks_in(size_bytes: int) -> int:
     return SMALL_BLOCKS + (size_bytes - _SMALL_BYTES) // LARGE_BLOCK_BYTES
 
 
+def could_be_same_text(size_bytes: float, tokens: float) -> bool:
+    """Text that JSON escapes has up to 32 bytes a token. Media, truncation and others' requests fall outside."""
+    return tokens <= size_bytes <= 32 * tokens
+
+
 _MAX_BLOCKS = blocks_in(MAX_HASHED_BYTES)
 
 

@@ -25,13 +25,16 @@ class Rewrites:
             for model in [match.model.value for match in rule.matches] or [_ANY_MODEL]:
                 self.rules.setdefault(model, (rule.name, weights))
 
+    def rule_for(self, model: str) -> tuple[str, Counter[str]] | None:
+        return self.rules.get(model) or self.rules.get(_ANY_MODEL)
+
     def apply(self, ticket: Ticket, earlier_model: str | None) -> None:
         """An exact match comes before a catch-all, the first rule before later ones, and any rule before the header."""
         request = ticket.request
-        ticket.model, ticket.rewrite_name = request.model, None
+        ticket.model = request.model
         if not request.model:
             return
-        if rule := self.rules.get(request.model) or self.rules.get(_ANY_MODEL):
+        if rule := self.rule_for(request.model):
             ticket.rewrite_name, weights = rule
             # A chain of stored responses keeps its target, unless the client now asks for another model.
             kept = earlier_model if earlier_model in weights else None

@@ -161,8 +161,9 @@ class WaitQueue:
             return
         self._changed = False
         looked_at = sent = 0
+        only_pinned = False  # They may want an endpoint with no weight, which is all that has room.
         for waiter in islice(self._in_order(), LOOKAHEAD):
-            if waiter.ticket not in self._waiters:
+            if waiter.ticket not in self._waiters or (only_pinned and not placement.pinned(waiter.ticket)):
                 continue
             looked_at += 1
             wait = self._try(waiter.ticket, now_s < waiter.ticket.arrived_at_s + self._pool.settings.queue.max_wait)
@@ -174,6 +175,8 @@ class WaitQueue:
                     self._set_wait(waiter, wait)
             elif wait is not Wait.SLOT or not any(map(placement.has_slot, placement.answering.endpoints)):
                 break  # Those behind may want another side or endpoint, but none has room.
+            else:
+                only_pinned = not any(map(placement.has_slot, placement.in_service))
         else:
             self._changed = sent > 0 and looked_at == LOOKAHEAD
         self._rest_until_s = now_s + looked_at * REST_PER_REQUEST_S

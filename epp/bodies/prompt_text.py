@@ -7,9 +7,10 @@ import re
 from collections.abc import Hashable
 from copy import copy
 from operator import attrgetter
+from typing import Annotated
 
 import msgspec
-from msgspec import Raw
+from msgspec import Meta, Raw
 from xxhash import xxh3_128_digest
 
 from routing.prompt import Chain, Prompt
@@ -58,7 +59,7 @@ class Item(msgspec.Struct, gc=False):
 read_items = msgspec.json.Decoder(list[Item]).decode
 _read_items_or_one = msgspec.json.Decoder(list[Item] | Item).decode
 _read_item = msgspec.json.Decoder(Item).decode
-_read_elements = msgspec.json.Decoder(list[Raw]).decode
+_read_elements = msgspec.json.Decoder(Annotated[list[Raw], Meta(max_length=MAX_ITEMS)]).decode
 _texts_of = attrgetter("content", "output", "tool_calls", "text", "thinking", "name", "arguments", "input")
 
 
@@ -156,7 +157,7 @@ def _read_parts(content: Raw) -> list[Item]:
     try:
         parts: list[Item] | Item = _read_items_or_one(content)
     except msgspec.ValidationError:
-        if bytes(content).count(b",") > MAX_ITEMS:
+        if bytes(content).count(b",") > MAX_BRACES:  # The decoder checks a length only afterwards.
             raise
         elements = _read_elements(content)
         return [Item(text=each) if memoryview(each)[0] == _STRING else _read_item(each) for each in elements]

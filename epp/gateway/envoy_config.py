@@ -25,11 +25,11 @@ INFERENCE_PATHS = (
     r"(/v[12])?/(rerank|score)|/pooling",
     r"(/v1)?/(classify|tokenize|detokenize)",
 )
-# Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _SIGNATURES = [
     *("ecdsa_secp256r1_sha256", "ecdsa_secp384r1_sha384", "ecdsa_secp521r1_sha512", "ed25519"),
     *(f"rsa_{padding}_sha{bits}" for padding in ("pss_rsae", "pkcs1") for bits in (256, 384, 512)),
 ]
+# Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
 MAX_CLIENT_CONNECTIONS = 50_000
 MAX_HEADERS = 500  # With those that Envoy and the picker add. Envoy's default is 100.

@@ -109,7 +109,7 @@ def test_the_backlog_of_an_unstreamed_reply_drains_with_the_clock():
         assert (fleet.lease(chat(b"hello")).choice.expected_ttft_s > 1) == waits
 
 
-@pytest.mark.parametrize(("size_bytes", "learned"), [(30_000, 2.5), (240_000, 16)], ids=["code", "escaped Cyrillic"])
+@pytest.mark.parametrize(("size_bytes", "learned"), [(30_000, 2.5), (240_000, 20)], ids=["code", "escaped Cyrillic"])
 def test_it_learns_bytes_per_token_from_usage(size_bytes, learned):
     fleet = Fleet(1)
     for n in range(50):
@@ -169,13 +169,13 @@ def test_a_redirect_or_a_background_response_does_not_make_the_pool_seem_fast(ou
     assert fleet.lease(next_one).choice.expected_ttft_s == Fleet(1).lease(next_one).choice.expected_ttft_s
 
 
-def test_tokens_that_cannot_be_those_of_our_text_teach_little():
+def test_tokens_that_cannot_be_those_of_our_text_teach_nothing():
     fleet = Fleet(1)
     for n in range(50):
         fleet.scrape(0, cache_queried_tokens_total=2000 * n)  # Others' requests, over between two scrapes.
     for size_bytes, tokens in (3_000_000, 1000), (3000, 100_000):
         fleet.lease(chat(text(1, size_bytes))).release(Outcome(200, True, Usage(tokens)))
-        assert fleet.pool.bytes_per_token == pytest.approx(4, rel=0.2)
+    assert fleet.pool.bytes_per_token == 4
 
 
 def test_a_prompt_that_only_seemed_too_long_is_found_again():
@@ -184,11 +184,12 @@ def test_a_prompt_that_only_seemed_too_long_is_found_again():
     assert len(fleet.shares(chat(text(1, CONTEXT_BYTES) + b"more" * turn) for turn in range(10))) == 1
 
 
-def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing():
+@pytest.mark.parametrize("outcome", [Outcome(400, True), Outcome(200, True, Usage(8000))], ids=["refused", "truncated"])
+def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing(outcome):
     fleet = crowded(returning=True)
-    blocks = len(fleet.pool.index)
-    fleet.lease(chat(text("huge", 6 * CONTEXT_BYTES))).release(Outcome(400, True))
-    assert len(fleet.pool.index) == blocks
+    runs = [set(cache.run_from) for cache in fleet.pool.index.caches.values()]
+    fleet.lease(chat(text("huge", 6 * CONTEXT_BYTES))).release(outcome)
+    assert [set(cache.run_from) for cache in fleet.pool.index.caches.values()] == runs
 
 
 @pytest.mark.parametrize(("status", "held"), [(400, False), (307, False), (200, True)])

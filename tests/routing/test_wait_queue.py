@@ -281,10 +281,20 @@ def test_a_follow_up_takes_its_endpoints_free_slot_though_that_side_has_no_weigh
     assert (ahead.decision, follow_up.decision.endpoint) == (None, issuer.endpoint)
 
 
-@pytest.mark.parametrize(("rules", "model"), [([{"targets": [{"modelRewrite": "new"}]}], "new"), ([], "llama")])
-def test_a_waiting_request_is_rewritten_by_the_rules_in_force_when_it_goes(rules, model):
+@pytest.mark.parametrize(("rules", "model"), [([{"targets": [{"modelRewrite": "new"}]}], "new"), ([], "old")])
+def test_a_waiting_request_follows_a_rewrite_that_changes_and_keeps_one_that_goes(rules, model):
     fleet = Fleet(0, queue={"emptyPoolTimeout": 600}, modelRewrites=[{"targets": [{"modelRewrite": "old"}]}])
     waiting = fleet.send()
     fleet.update(1, modelRewrites=rules)
     fleet.advance(2)
     assert waiting.decision.ticket.model == model
+
+
+def test_an_idle_endpoint_with_no_weight_does_not_slow_a_full_queue():
+    specs = endpoints(1, revision="v1") + endpoints(1, 1, revision="v2")
+    traffic = {"split": {"label": "revision", "weights": {"v1": 1}}}
+    fleet = Fleet(specs, limits={"maxConcurrentRequests": 1, "maxQueueSize": 200}, traffic=traffic)
+    for sent in [fleet.send() for _ in range(200)]:
+        assert sent.decision, "its turn should have come"
+        sent.decision.release(OK)
+        fleet.advance(0.005)

@@ -90,6 +90,10 @@ def test_an_image_counts_by_its_identity_and_not_by_its_bytes(shape):
     assert not set(one.blocks) & set(other.blocks)
 
 
+def test_commas_in_a_bare_string_do_not_make_the_image_beside_it_text():
+    assert read({"messages": [user(["1," * 10_000, {"image_url": IMAGE}])]}).prompt.size_bytes < 25_000
+
+
 def test_a_null_is_not_an_image():
     def prompt(**part):
         return read({"input": [user([part])]}, "/v1/responses").prompt
