@@ -6,9 +6,10 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from epp.bodies.apis import stored_response_id
 from epp.bodies.model_name import names_model_once
 from epp.extproc.local_replies import LocalReply, error
-from routing.request import Request
+from routing.request import DEFAULT_TENANT, Request
 from routing.schema import Name, Settings, matching
 
 KEY_HEADERS = ("authorization", "x-api-key")
@@ -34,16 +35,14 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
 
-    def vouch_for(self, request: Request, body: bytes) -> LocalReply | None:
-        """Replaces what the client claimed by header with what its key says, or refuses the request."""
-        request.tenant, request.priority = self.tenant or self.name, self.priority
-        request.objective = request.model_override = None
+    def denial(self, request: Request, body: bytes) -> LocalReply | None:
         if self.models is None:
             return None
         # Parsers disagree on which of two values counts, so ours might check one while the server runs the other.
         # A form has a model only if it names just one.
         is_form = request.headers.get("content-type", "").startswith("multipart/")
-        if not request.model or not (is_form or names_model_once(body)):
+        is_stored = stored_response_id(request.path)  # The server ignores such a request's body.
+        if not request.model or is_stored or not (is_form or names_model_once(body)):
             return error(400, "invalid_request_body", "This API key needs a request that names its model exactly once.")
         if not self.allows(request.model):
             return error(403, "model_not_allowed", f"This API key may not use the model {request.model[:200]!r}.")
@@ -53,6 +52,13 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
 class Keyring:
     def __init__(self, keys: Iterable[ApiKey]) -> None:
         self._keys = {key.sha256: key for key in keys}
+
+    def identify(self, request: Request) -> ApiKey | None:
+        """Replaces what the client claimed by header with what its key says."""
+        key = self.find(request.headers)
+        request.tenant, request.priority = (key.tenant or key.name, key.priority) if key else (DEFAULT_TENANT, None)
+        request.objective = request.model_override = None
+        return key
 
     def find(self, headers: Mapping[str, str]) -> ApiKey | None:
         """OpenAI's clients send a bearer token, Anthropic's an `x-api-key`."""

@@ -37,6 +37,11 @@ class Ticket:
     narrowed: list[tuple[str, Sequence[Endpoint]]] = field(default_factory=list)
     notes: Any = None  # The policy's own.
 
+    @classmethod
+    def turned_away(cls, request: Request, now_s: float) -> "Ticket":
+        """For the record of a request that never reached the router."""
+        return cls(request, now_s, None, model=request.model, priority=request.priority or 0)
+
     def in_subset(self, endpoint: Endpoint) -> bool:
         subset = self.request.subset
         return subset is None or endpoint.address in subset or endpoint.host in subset

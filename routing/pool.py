@@ -104,9 +104,7 @@ class Pool:
 
     def submit(self, ticket: Ticket) -> None:
         request, traffic = ticket.request, self.settings.traffic
-        if request.priority is not None:
-            ticket.priority = request.priority
-        elif request.objective:
+        if request.priority is None and request.objective:
             ticket.priority = self.settings.objectives.get(request.objective, 0)
         if traffic.consistent_hash:
             ticket.hash_key = read_key(traffic.consistent_hash, ticket, self.rng)

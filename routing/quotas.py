@@ -135,7 +135,8 @@ class Quotas(Observer):
         return self._accounts.get(ticket.request.tenant) or self._accounts.get(ANY_TENANT)
 
     def _charge(self, ticket: Ticket, buckets: tuple[_Bucket, ...]) -> None:
-        estimate = ticket.request.prompt.size_bytes / ticket.pool.bytes_per_token if ticket.pool else 0
+        size_bytes = ticket.request.prompt.size_bytes + ticket.request.other_text_bytes
+        estimate = size_bytes / ticket.pool.bytes_per_token if ticket.pool else 0
         self._charges[ticket] = buckets, estimate
         for bucket in buckets:
             bucket.tokens -= estimate

@@ -17,6 +17,7 @@ class Request:
     model: str = ""
     prompt: Prompt = field(default_factory=lambda: Prompt([], 0))
     body_bytes: int = 0
+    other_text_bytes: int = 0  # Not one prompt, but documents to rank, say. Only quotas count them.
     bodyless: bool = False  # It lists, fetches or cancels. That takes no GPU, so no limit or quota keeps it out.
     streamed: bool = False
     max_output_tokens: int | None = None

@@ -58,7 +58,7 @@ class Router:
     def submit(self, request: Request, on_decided: Callable[[Lease | Refusal], None]) -> Ticket:
         """`on_decided` is called once, perhaps before this returns, unless the ticket is cancelled first."""
         pool = self.pool_for(request)
-        ticket = Ticket(request, self.clock(), on_decided, pool, request.model)
+        ticket = Ticket(request, self.clock(), on_decided, pool, request.model, priority=request.priority or 0)
         if pool is None:
             refusal = self._unroutable(request)
             tell(self.observers, lambda observer: observer.refused(ticket, refusal))

@@ -139,7 +139,7 @@ class Decisions(Observer):
         self._ended.append(Decision.of(ticket, self._router.clock(), Outcome()))
 
     def turned_away(self, request: Request, reply: LocalReply) -> None:
-        ticket = Ticket(request, self._router.clock(), None, model=request.model)
+        ticket = Ticket.turned_away(request, self._router.clock())
         self._ended.append(Decision.of(ticket, ticket.arrived_at_s, Outcome(reply.status), reply.code))
 
     def find(self, request_id: str) -> Decision | None:

@@ -27,6 +27,11 @@ def api_of(path: str) -> Api:
     return Api.OTHER
 
 
+def is_other_text(path: str) -> bool:
+    """Whether the body is all text for a model, though in no shape that we read."""
+    return path.endswith(("/completions/batch", "/embed", "/rerank", "/score", "/pooling", "/classify"))
+
+
 def stored_response_id(path: str) -> str | None:
     match = _STORED_RESPONSE.search(path)
     return match[1] if match else None

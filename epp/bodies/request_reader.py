@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 from msgspec import Raw
 
-from epp.bodies.apis import Api
+from epp.bodies.apis import Api, is_other_text
 from epp.bodies.forms import form_model, is_form
 from epp.bodies.history import STAND_IN_ROLE, History, KnownHistories
 from epp.bodies.prompt_text import ABSENT, Item, PromptText, has_too_many_objects
@@ -69,6 +69,8 @@ def read_body(
     wants_prompt = api is not Api.OTHER
     if wants_prompt:  # The server may read what we cannot, so that still counts as load and quota.
         request.prompt = Prompt([], len(body))
+    elif is_other_text(request.path):
+        request.other_text_bytes = len(body)
     try:
         if wants_prompt and known is not None and _read_last_turn(request, body, wanted_fields, known, secret):
             return

@@ -106,7 +106,7 @@ class Recorder(Observer):
 
     def _turned_away(self, request: Request, reply: LocalReply) -> None:
         if self._logs_access:
-            record = _arrived(request, 0)
+            record = _submitted(Ticket.turned_away(request, time.monotonic()))
             record.status, record.refusal = reply.status, reply.code
             self._log(record)
 

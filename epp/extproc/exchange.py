@@ -147,7 +147,7 @@ class Exchange:
         request.subset = names.subset_hint(message)
         request.source_address = names.reported_source(message) or request.source_address
         self._api = api_of(request.path)
-        self._key = context.keyring.find(headers) if context.keyring else None
+        self._key = context.keyring.identify(request) if context.keyring else None
         declared_bytes = headers.get("content-length", "")
         if context.keyring and not self._key:
             self._answer(INVALID_KEY)
@@ -191,7 +191,7 @@ class Exchange:
         if body := self._upload.body():
             fields, secret = context.router.body_fields, context.prompt_secret.value
             read_body(self._request, self._api, body, fields, context.histories, secret)
-        return self._key.vouch_for(self._request, body) if self._key else None
+        return self._key.denial(self._request, body) if self._key else None
 
     def _submit(self, denial: LocalReply | None) -> None:
         if denial:

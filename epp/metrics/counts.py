@@ -94,9 +94,9 @@ class RequestCounts(Observer):
             self._count_wait(flow, ticket, "Dispatched")
         else:
             self.pick_s.observe(lease.booked_at_s - ticket.arrived_at_s)
-        if prompt_bytes := request.prompt.size_bytes:
+        if request.prompt.blocks:
             self.hit_bytes.observe(lease.cached_bytes)
-            self.hit_ratio.observe(lease.cached_bytes / prompt_bytes)
+            self.hit_ratio.observe(lease.cached_bytes / request.prompt.size_bytes)
         else:
             pool.without_key["prefix"] += 1
         if ticket.hash_key is None and lease.pool.settings.traffic.consistent_hash:
@@ -145,7 +145,7 @@ class RequestCounts(Observer):
         self._count_wait(flow, ticket, "EvictedContextCancelled")
 
     def turned_away(self, request: Request, reply: LocalReply) -> None:
-        self._count_refusal(Ticket(request, 0, None, model=request.model), reply.code, reply.status)
+        self._count_refusal(Ticket.turned_away(request, 0), reply.code, reply.status)
 
     def _count_refusal(self, ticket: Ticket, reason: str, status: int) -> Flow:
         flow = self.flows.of(ticket)

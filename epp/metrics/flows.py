@@ -96,8 +96,7 @@ class Flows:
             return name if configured or (has_room and len(name) <= MAX_LABEL_CHARACTERS) else OTHER
 
         model, target = (label(m, m in self._models or m in adapters) for m in (ticket.request.model, ticket.model))
-        named_by_key = bool(self._context.keyring and ticket.pool)
-        tenant = label(ticket.request.tenant, named_by_key or ticket.request.tenant in self._tenants)
+        tenant = label(ticket.request.tenant, bool(self._context.keyring) or ticket.request.tenant in self._tenants)
         key = model, target, tenant, ticket.priority
         if key not in self._flows:
             self._flows[key] = Flow(*key)

@@ -462,7 +462,7 @@ def test_a_large_body_is_rewritten_away_from_the_event_loop(client_leaves):
 
 @pytest.mark.parametrize("prompt_bytes", [10, 2_000_000])
 def test_a_fault_while_a_key_is_checked_lets_nothing_through(monkeypatch, prompt_bytes):
-    monkeypatch.setattr(ApiKey, "vouch_for", lambda *_: 1 / 0)
+    monkeypatch.setattr(ApiKey, "denial", lambda *_: 1 / 0)
     run_next = with_a_thread(desk := keyed_desk())
     call = desk.post(chat_body("x" * prompt_bytes), headers={"x-api-key": "k-few"})
     if not call.replies:
@@ -543,3 +543,15 @@ def test_a_streamed_reply_that_ends_in_trailers_is_not_lost_while_its_name_is_re
     pieces = b'{"usage":{}', b',"model":"llama-v2"}\n'
     replies = call.say(response_headers(200, "application/json"), *map(response_body, pieces))
     assert body_of(replies, "response_body") == b'{"usage":{},"model":"llama"}\n'
+
+
+def test_a_limited_key_cannot_fetch_a_stored_response_by_naming_its_own_model_in_a_body():
+    assert keyed_desk().post(path="/v1/responses/resp_1", headers={"x-api-key": "k-few"}).replies[0].status == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "status"), [("/v1/chat/completions/batch", 429), ("/v2/embed", 429), ("/rerank", 429), ("/tokenize", None)]
+)
+def test_a_burst_of_text_in_another_shape_uses_up_a_quota_too(path, status):
+    desk, body = Desk(tenants=[{"name": "*", "nominal": 1000}]), chat_body("word " * 8000)
+    assert [desk.post(body, path=path).replies[0].status for _ in range(2)] == [None, status]

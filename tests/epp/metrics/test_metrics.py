@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from epp.config import PoolConfig
-from epp.keys import Keyring
+from epp.keys import ApiKey, Keyring, hash_of
 from epp.metrics import flows
 from epp.metrics import page as page_module
 from epp.metrics.aliases import ALIASES
@@ -19,6 +19,7 @@ from routing.lease import Choice, Ticket
 from routing.request import Outcome, Usage
 from routing.schema import from_plain
 from tests.support.certificates import write_pair
+from tests.support.extproc import chat_body
 from tests.support.observed import Observed
 from tests.support.routing import address, chat, endpoints, text
 
@@ -206,7 +207,24 @@ async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none(monk
     desk.post(headers={"x-llm-d-inference-fairness-id": "claimed"})
     desk.fleet.serve(chat(tenant="from-a-key"))
     tenants = {sample.labels["fairness_id"] for sample in (await desk.page()).series("llm_d_epp_request_total")}
-    assert tenants == {"other", "from-a-key"}
+    assert tenants == {"default-flow", "from-a-key"}
+
+
+async def test_each_refusal_is_counted_for_its_keys_tenant_and_priority():
+    desk = Observed(config={"limits": {"maxBodyBytes": 200}})
+    desk.fleet.update(tenants=[{"name": "shop", "nominal": 0}])
+    desk.update()
+    desk.context.keyring = Keyring([ApiKey("shop", hash_of("k"), priority=3, models=("llama",))])
+    for body in b"x" * 201, chat_body(model="other"), chat_body():
+        desk.post(body, headers={"x-api-key": "k", "x-llm-d-inference-fairness-id": "claimed"})
+    errors = (await desk.page()).series("llm_d_epp_request_error_total", fairness_id="shop", priority="3")
+    assert {sample.labels["error_code"] for sample in errors} == {"BadRequest", "Forbidden", "ResourceExhausted"}
+
+
+async def test_a_prompt_that_cannot_be_read_counts_as_having_no_prefix_key():
+    desk = Observed()
+    desk.post(b'{"model": "llama", "messages": 5}')
+    assert (await desk.page())("epp_requests_without_key_total", key="prefix") == 1
 
 
 async def test_a_clients_text_stays_one_label_value():
