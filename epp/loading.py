@@ -74,7 +74,7 @@ def parse_config(content: bytes, source: str, folder: Path, given: Given = Given
     if document.kind == GO_KIND:
         document = replace(document, data=translate(document, given.pool_name or DEFAULT_POOL, given.metrics))
         if "endpointsFile" in document.data["pools"][0]:
-            given = replace(given, pool_name=None)  # The Go EPP demands the flag even then.
+            given = replace(given, pool_name=None, pods=None)  # The Go EPP demands one of these flags even then.
         elif not given.source:
             raise ConfigError(f"{source} names no endpoints. Give --endpoint, or run `epp serve` with --pool-name.")
     elif document.kind:

@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 
 import uvloop
+from msgspec.structs import replace
 
 from epp.config import Config
 from epp.documents import ConfigError, read_file
@@ -48,7 +49,7 @@ def given_by(flags: Namespace) -> Given:
         "path": flags.model_server_metrics_path,
         "port": flags.model_server_metrics_port or None,
         "insecureSkipVerify": skip_verify,
-        "names": [to_plain(ENGINES[0]) | names] if names else None,  # The others stay vLLM's.
+        "names": [_usual_names_beside(names) | names] if names else None,
     }
     switches = {"ignoreSubsetHint": flags.disable_endpoint_subset_filter, "conformance": flags.conformance}
     ports = list(dict.fromkeys(flags.endpoint_target_ports or ()))
@@ -87,6 +88,14 @@ def options_from(flags: Namespace, config: Config) -> Options:
         shutdown_delay_s=flags.shutdown_delay,
         shutdown_timeout_s=flags.shutdown_timeout,
     )
+
+
+def _usual_names_beside(given: dict[str, object]) -> dict[str, object]:
+    """Those of the engine whose queue is named. Failing that vLLM's, as in the Go EPP, but none is required."""
+    vllm = ENGINES[0]
+    engine = next((each for each in ENGINES if each.queued == given.get("queued", vllm.queued)), None)
+    usual: dict[str, object] = to_plain(engine or replace(vllm, running=None))
+    return usual
 
 
 def _value(flags: Namespace, name: str) -> object:

@@ -61,7 +61,6 @@ class Endpoint:
         self.load: Load | None = None
         self.scraped_at_s = float("-inf")
         self.unscraped_leases: set[Lease] = set()  # Booked since the last scrape, with no first token yet.
-        self.leased_bytes = 0  # Of prompt, in all its leases.
         self.pending_bytes = 0  # Of uncached prompt, in the leases with no first token yet.
         self.foreign_requests = 0  # What the last scrape showed beyond the picker's leases.
 

@@ -54,7 +54,7 @@ class Pool:
         self.responses: Recent[str, tuple[str, str]] = Recent(REMEMBERED_RESPONSES)  # Id to address and model.
         self.rewrites = Rewrites(rng)
         self.placement = Placement(self)
-        self._prefillers = Prefillers(self)
+        self.prefillers = Prefillers(self)
         self.queue = WaitQueue(self)
         self._observers = observers
         self._steered: Split | None = None
@@ -73,7 +73,7 @@ class Pool:
             self.policy = factory(self)
             for ticket in self.queue:
                 ticket.notes = None
-        self._prefillers.regroup()
+        self.prefillers.regroup()
         self.steer(self._steered)
 
     def steer(self, split: Split | None) -> None:
@@ -120,7 +120,7 @@ class Pool:
         ticket.blocks = request.prompt.blocks_for(ticket.model)
 
     def grant(self, ticket: Ticket, choice: Choice) -> None:
-        prefill = self._prefillers.choose(ticket, choice.ranked[0])
+        prefill = self.prefillers.choose(ticket, choice.ranked[0])
         lease = self.book(ticket, choice)
         if prefill:
             lease.prefill = self.book(ticket, prefill, shadow=True, is_prefill=True)
@@ -228,7 +228,6 @@ class Pool:
     def _take(self, lease: Lease) -> None:
         endpoint, ticket, now_s = lease.endpoint, lease.ticket, self.clock()
         endpoint.leases[lease] = None
-        endpoint.leased_bytes += ticket.request.prompt.size_bytes
         endpoint.unscraped_leases.add(lease)
         if not lease.shadow and not ticket.request.bodyless:  # Neither would tell us how a probe went.
             endpoint.health.booked(now_s)
@@ -240,7 +239,6 @@ class Pool:
     def _give_back(self, lease: Lease) -> None:
         endpoint = lease.endpoint
         del endpoint.leases[lease]
-        endpoint.leased_bytes -= lease.ticket.request.prompt.size_bytes
         endpoint.unscraped_leases.discard(lease)
         self.leased_requests -= 1
         reply_tokens = lease.outcome.output_tokens if lease.outcome else 0

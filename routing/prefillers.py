@@ -19,13 +19,17 @@ class Prefillers:
         self._side = Side([])
         self._memory = Memory()
 
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return self._side.endpoints
+
     def regroup(self) -> None:
         prefill = self._pool.settings.traffic.prefill
         self._side = Side(selected(self._pool.endpoints.values(), prefill.selector) if prefill else [])
 
     def choose(self, ticket: Ticket, decoder: Endpoint) -> Choice | None:
         """With None, the decoder computes the prompt itself."""
-        pool, prefill, candidates = self._pool, self._pool.settings.traffic.prefill, self._side.endpoints
+        pool, prefill, candidates = self._pool, self._pool.settings.traffic.prefill, self.endpoints
         if not prefill or not ticket.request.body_bytes:
             return None
         alone = Signals(pool, ticket, [decoder])

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from routing.schema import Duration, Name, Quantity, Settings, Weight
+from routing.schema import Count, Duration, Name, Quantity, Settings, Weight
+from routing.scored_settings import Fraction
 
 
 def _refuse(block: Settings, fix: str, *names: str) -> None:
@@ -88,6 +89,14 @@ class FlowControl(Settings, frozen=True):
         _refuse(self, "Remove it: a running request is never ended", "enable_eviction")
 
 
+class SaturationDetector(Ref, frozen=True):
+    """Before it was a plugin, the utilization detector had its parameters here. 0 is the default."""
+
+    queue_depth_threshold: Count = 0
+    kv_cache_util_threshold: Fraction = 0
+    metrics_staleness_threshold: str = ""
+
+
 class RequestHandler(Settings, frozen=True):
     parsers: tuple[Ref, ...] = ()
     data_producers: tuple[Ref, ...] = ()
@@ -110,8 +119,9 @@ class EndpointPickerConfig(Settings, frozen=True):
     plugins: tuple[PluginSpec, ...] = ()
     scheduling_profiles: tuple[Profile, ...] = ()
     data_layer: DataLayer = DataLayer()
+    data: DataLayer | None = None  # Its older name.
     flow_control: FlowControl = FlowControl()
     request_handler: RequestHandler = RequestHandler()
-    saturation_detector: Ref = Ref()
+    saturation_detector: SaturationDetector = SaturationDetector()
     parser: Ref = Ref()
     metrics: dict[str, Any] = {}  # Histogram buckets.

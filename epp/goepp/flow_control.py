@@ -22,6 +22,11 @@ def queue_of(plugins: Plugins, config: EndpointPickerConfig) -> Queue:
     flow, usual, at = config.flow_control, Queue(), ("flowControl",)
     detector = flow.saturation_detector.plugin_ref or config.saturation_detector.plugin_ref or DETECTORS[0]
     saturation = saturation_of(plugins.named(detector, (*at, "saturationDetector"), DETECTORS))
+    saturation = replace(
+        saturation,
+        queue_depth=config.saturation_detector.queue_depth_threshold or saturation.queue_depth,
+        kv_cache_use=config.saturation_detector.kv_cache_util_threshold or saturation.kv_cache_use,
+    )
     if not _is_on(plugins, config.feature_gates):
         return Queue(saturation=saturation)
     if name := flow.usage_limit_policy_plugin_ref:

@@ -43,7 +43,7 @@ def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, An
         "queue": to_plain(queue_of(plugins, config)),
         "metrics": _metrics(plugins, config, metrics_flags),
     }
-    discovery = config.data_layer.discovery
+    discovery = (config.data or config.data_layer).discovery
     if name := discovery.endpoints.plugin_ref or discovery.plugin_ref:
         files = plugins.named(name, ("dataLayer", "discovery"), ["file-discovery"])
         pool["endpointsFile"] = files.require("path", Name)
@@ -54,7 +54,7 @@ def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, An
 
 
 def _metrics(plugins: Plugins, config: EndpointPickerConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
-    layer, at = config.data_layer, ("dataLayer", "sources")
+    layer, at = config.data or config.data_layer, ("data" if config.data else "dataLayer", "sources")
     listed = [plugins.named(source.plugin_ref, at, _SOURCES) for source in layer.sources]
     sources = [source for source in listed if source.type == "metrics-data-source"]
     metrics = {**flags, "enabled": bool(sources or layer.inject_defaults)}

@@ -11,6 +11,7 @@ from epp.documents import ConfigError
 from epp.flags import parse_flags
 from epp.loading import current, load_config
 from epp.options import Options, Tls
+from epp.scrape.engines import read_load
 from epp.serve import given_by, options_from
 from loadtest.ports import free_port
 from tests.support.processes import EPP, listens, running
@@ -119,7 +120,13 @@ def test_a_selector_and_the_older_metrics_flags_reach_the_pool(monkeypatch):
     [pool] = config.pools
     assert (pool.pods.selector, pool.pods.ports, pool.namespace) == ("app=a,env in (b,c)", (8000, 8001), "models")
     assert (pool.metrics.scheme, pool.metrics.insecure_skip_verify) == ("https", True)
-    assert (pool.metrics.names[0].queued, pool.metrics.names[0].running) == ("jobs", "vllm:num_requests_running")
+    assert (pool.metrics.names[0].queued, pool.metrics.names[0].running) == ("jobs", None)
+
+
+def test_the_older_metrics_flags_for_a_known_engine_keep_its_other_names():
+    flags = "--total-queued-requests-metric=sglang:num_queue_reqs --kv-cache-usage-percentage-metric=sglang:token_usage"
+    page = b'sglang:num_queue_reqs{tp_rank="0"} 3\nsglang:num_queue_reqs{tp_rank="1"} 3\nsglang:num_running_reqs 2\n'
+    assert read_load(page, read(*POOL, *flags.split())[1].pools[0].metrics.names) == read_load(page)
 
 
 def test_our_format_takes_its_pool_from_a_platforms_fixed_flags():

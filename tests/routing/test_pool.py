@@ -51,7 +51,6 @@ def test_leases_return_to_zero_however_requests_end(algorithm, seed):
             assert not one.decision.endpoint.leases.keys() & {one.decision}
     pool = fleet.pool
     assert pool.leased_requests == 0
-    assert not any(endpoint.leased_bytes for endpoint in pool.endpoints.values())
     assert (len(pool.queue), pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
 
 

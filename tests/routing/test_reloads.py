@@ -67,5 +67,5 @@ def test_every_request_is_decided_in_time_and_leaves_nothing_behind(seed):
         lease.release(OK)
     pool = fleet.pool
     assert (pool.leased_requests, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
-    assert not any(e.leases or e.leased_bytes or e.pending_bytes for e in {lease.endpoint for lease in leases})
+    assert not any(e.leases or e.pending_bytes for e in {lease.endpoint for lease in leases})
     assert not any(cache.pins or cache.pinned_size for cache in pool.index.caches.values())

@@ -298,3 +298,20 @@ def test_an_idle_endpoint_with_no_weight_does_not_slow_a_full_queue():
         assert sent.decision, "its turn should have come"
         sent.decision.release(OK)
         fleet.advance(0.005)
+
+
+def test_tokens_saturate_only_until_their_first_token():
+    fleet = Fleet(1, traffic=ROUND_ROBIN, queue={"flowControl": True, "saturation": {"concurrentTokens": 1000}})
+    first, second = fleet.lease(chat(text(1))), fleet.send(chat(text(2)))
+    assert second.decision is None
+    first.first_token()
+    fleet.advance(0.1)
+    assert isinstance(second.decision, Lease)
+
+
+def test_flow_control_waits_for_full_prefillers_too():
+    specs = endpoints(1, **{"llm-d.ai/role": "prefill"}) + endpoints(1, 1)
+    fleet = Fleet(specs, traffic={"prefill": {}}, queue={"flowControl": True})
+    fleet.scrape(0, queued=100)
+    fleet.scrape(1)
+    assert fleet.send(chat(text(1))).decision is None

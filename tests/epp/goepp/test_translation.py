@@ -277,3 +277,16 @@ def test_no_value_of_any_parameter_gives_anything_but_a_config_error(value):
             except ConfigError:
                 errors += 1
     assert errors > 20
+
+
+def test_the_older_places_of_the_detectors_thresholds_and_the_data_layer_are_read():
+    detector = {"queueDepthThreshold": 8, "kvCacheUtilThreshold": 0.9, "metricsStalenessThreshold": "150ms"}
+    source, data = plugin("metrics-data-source", path="/m"), {"sources": [{"pluginRef": "metrics-data-source"}]}
+    pool = pool_of(go_config(source, version=GIE, saturationDetector=detector, data=data))
+    assert (pool.queue.saturation, pool.metrics.path) == (Saturation(queue_depth=8, kv_cache_use=0.9), "/m")
+
+
+def test_file_discovery_wins_over_a_selector_flag():
+    files = plugin("file-discovery", "files", path="e.yaml")
+    config = go_config(files, dataLayer={"discovery": {"pluginRef": "files"}})
+    assert pool_of(config, pods={"selector": "app=a", "ports": [80]}).endpoints_file == "/config/e.yaml"
