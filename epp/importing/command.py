@@ -94,7 +94,8 @@ def _objects(file: Path) -> Iterator[Manifest]:
 
 
 def _inference_pool(pool: PoolConfig, imported: Imported) -> dict[str, Any]:
-    picker = pool.name.replace(".", "-")[:59].rstrip("-") + "-epp"
+    service = f"epp-{pool.name}" if pool.name[0].isdigit() else pool.name  # Its name must start with a letter.
+    picker = service.replace(".", "-")[:50].rstrip("-") + "-epp"  # As the chart names it.
     return {
         "apiVersion": "inference.networking.k8s.io/v1",
         "kind": "InferencePool",

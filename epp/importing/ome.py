@@ -43,9 +43,10 @@ def import_ome(manifest: Manifest, choices: Choices) -> Imported:
 def _http_port(manifest: Manifest, component: str) -> int | None:
     for runner in ("leader", "runner"), ("runner",):
         at = ("spec", component, *runner, "ports")
-        for number, port in enumerate(manifest.peek(at, list[dict[str, Any]], [])):
-            if port.get("name", "http") in ("http", "http1"):
-                return int(manifest.peek((*at, number, "containerPort"), Port, 0)) or None
+        names = [port.get("name") for port in manifest.peek(at, list[dict[str, Any]], [])]
+        for name in "http", "http1", None:
+            if name in names:
+                return int(manifest.peek((*at, names.index(name), "containerPort"), Port, 0)) or None
     return None
 
 

@@ -17,6 +17,9 @@
 {{- if and (gt (int .replicas) 1) (not .store.url) (not .leaderElection) }}
   {{- fail "Replicas that share nothing undo each other's cache hits. Set store.url, or leaderElection=true." }}
 {{- end }}
+{{- if or (hasKey .config "pools") (pick .pool.settings "name" "appProtocol" "inferencePool" "pods") }}
+  {{- fail "The chart writes `pools`, with the pool's name, source and appProtocol. Set those directly under `pool`." }}
+{{- end }}
 {{- if regexMatch "://[^/]*:[^/]*@" .store.url }}
   {{- fail "store.url goes in a ConfigMap, so it takes no password. Use store.passwordSecret." }}
 {{- end }}

@@ -162,3 +162,12 @@ def test_the_object_is_found_among_others_and_in_a_list(imported):
 def test_what_cannot_be_imported_is_named(imported, manifests, message):
     with pytest.raises(ConfigError, match=message):
         imported(*manifests)
+
+
+def test_the_port_named_http_comes_before_one_with_no_name(imported):
+    ports = [{"containerPort": 9090}, {"name": "http", "containerPort": 8000}]
+    assert imported(changed(OME, engine={"runner": {"ports": ports}}))[2]["targetPorts"] == [{"number": 8000}]
+
+
+def test_the_pickers_service_is_named_as_kubernetes_allows(imported):
+    assert imported(OME | {"metadata": {"name": "7b.chat"}})[2]["endpointPickerRef"]["name"] == "epp-7b-chat-epp"

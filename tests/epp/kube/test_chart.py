@@ -111,6 +111,8 @@ def test_any_release_name_gives_names_that_kubernetes_takes(namespace):
         ({"pool": {"name": "My_Pool"}}, "does not match pattern"),
         ({"pool": {"mode": "none", "name": "default"}, "sidecar": {"type": "envoy"}}, "Set pool.name"),
         ({"replicas": 2}, "Set store.url, or leaderElection"),
+        ({"pool": {"settings": {"appProtocol": H2C}}}, "Set those directly under `pool`"),
+        ({"config": {"pools": []}}, "The chart writes `pools`"),
         ({"replica": 2}, "'replica' not allowed"),
         ({"store": {"url": "redis://:sesame@valkey"}}, "Use store.passwordSecret"),
     ],
