@@ -93,7 +93,8 @@ def options_from(flags: Namespace, config: Config) -> Options:
 def _usual_names_beside(given: dict[str, object]) -> dict[str, object]:
     """Those of the engine whose queue is named. Failing that vLLM's, as in the Go EPP, but none is required."""
     vllm = ENGINES[0]
-    engine = next((each for each in ENGINES if each.queued == given.get("queued", vllm.queued)), None)
+    queue = str(given.get("queued", vllm.queued)).partition("{")[0]
+    engine = next((each for each in ENGINES if each.queued.partition("{")[0] == queue), None)
     usual: dict[str, object] = to_plain(engine or replace(vllm, running=None))
     return usual
 

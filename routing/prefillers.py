@@ -19,9 +19,12 @@ class Prefillers:
         self._side = Side([])
         self._memory = Memory()
 
-    @property
-    def endpoints(self) -> list[Endpoint]:
-        return self._side.endpoints
+    def in_service(self) -> list[Endpoint]:
+        """Those on a side with weight, or on none."""
+        split, endpoints = self._pool.placement.split, self._side.endpoints
+        if not split:
+            return endpoints
+        return [e for e in endpoints if (side := e.spec.labels.get(split.label)) is None or split.weights.get(side)]
 
     def regroup(self) -> None:
         prefill = self._pool.settings.traffic.prefill
@@ -29,7 +32,7 @@ class Prefillers:
 
     def choose(self, ticket: Ticket, decoder: Endpoint) -> Choice | None:
         """With None, the decoder computes the prompt itself."""
-        pool, prefill, candidates = self._pool, self._pool.settings.traffic.prefill, self.endpoints
+        pool, prefill, candidates = self._pool, self._pool.settings.traffic.prefill, self._side.endpoints
         if not prefill or not ticket.request.body_bytes:
             return None
         alone = Signals(pool, ticket, [decoder])

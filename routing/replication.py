@@ -43,6 +43,7 @@ class Booked(_Event):
     rewrite_name: str | None
     has_caller_key: bool
     is_prefill: bool
+    other_text_bytes: int
 
 
 class Moved(_Event):
@@ -186,6 +187,7 @@ class Replication(Observer):
                 ticket.rewrite_name,
                 ticket.caller_key is not None,
                 lease.is_prefill,
+                request.other_text_bytes,
             )
         )
 
@@ -223,6 +225,7 @@ class Replication(Observer):
         blocks = array("Q", event.blocks).tolist()
         prompt = Prompt(blocks, event.prompt_bytes, event.turn_key, event.previous_turn_key)
         request = Request(model=event.model, prompt=prompt, streamed=event.streamed, tenant=event.tenant)
+        request.other_text_bytes = event.other_text_bytes
         ticket = Ticket(request, self._router.clock(), None, pool, event.model, event.rewrite_name, blocks)
         ticket.side, ticket.caller_key = event.side, "" if event.has_caller_key else None
         return pool, pool.endpoints[event.endpoint], ticket

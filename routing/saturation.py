@@ -16,7 +16,7 @@ def saturation(pool: "Pool") -> float:
         # Requests that the policy holds would otherwise stand in the engines' queues. Under flow control they cannot
         # count, or they would shut the gate on themselves.
         return _of(pool, endpoints, pool.queue.held_by_choice / len(endpoints))
-    return max(_of(pool, stage) for stage in (endpoints, pool.prefillers.endpoints) if stage)
+    return max(_of(pool, stage) for stage in (endpoints, pool.prefillers.in_service()) if stage)
 
 
 def is_saturated(pool: "Pool") -> bool:

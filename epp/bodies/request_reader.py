@@ -69,7 +69,7 @@ def read_body(
     wants_prompt = api is not Api.OTHER
     if wants_prompt:  # The server may read what we cannot, so that still counts as load and quota.
         request.prompt = Prompt([], len(body))
-    elif is_other_text(request.path):
+    elif is_other_text(request.path) and b";base64," not in body:  # The size of media says nothing of its tokens.
         request.other_text_bytes = len(body)
     try:
         if wants_prompt and known is not None and _read_last_turn(request, body, wanted_fields, known, secret):

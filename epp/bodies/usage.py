@@ -55,7 +55,7 @@ def counts_in_events(events: bytes) -> Counts:
 def openai_usage(counts: Counts) -> Usage:
     details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
     return Usage(
-        _count(counts, "prompt_tokens", "input_tokens"),
+        _count(counts, "prompt_tokens", "input_tokens", "total_tokens"),  # A reranker may give only the last.
         _count(counts, "completion_tokens", "output_tokens"),
         _count(details, "cached_tokens") if isinstance(details, dict) else None,
     )

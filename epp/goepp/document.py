@@ -125,3 +125,7 @@ class EndpointPickerConfig(Settings, frozen=True):
     saturation_detector: SaturationDetector = SaturationDetector()
     parser: Ref = Ref()
     metrics: dict[str, Any] = {}  # Histogram buckets.
+
+    def __post_init__(self) -> None:
+        if self.data and self.data_layer != DataLayer():
+            raise ValueError("`data` is the older name of `dataLayer`. Keep one")

@@ -124,9 +124,9 @@ def test_a_selector_and_the_older_metrics_flags_reach_the_pool(monkeypatch):
 
 
 def test_the_older_metrics_flags_for_a_known_engine_keep_its_other_names():
-    flags = "--total-queued-requests-metric=sglang:num_queue_reqs --kv-cache-usage-percentage-metric=sglang:token_usage"
+    flag = "--total-queued-requests-metric=sglang:num_queue_reqs{tp_rank=0}"
     page = b'sglang:num_queue_reqs{tp_rank="0"} 3\nsglang:num_queue_reqs{tp_rank="1"} 3\nsglang:num_running_reqs 2\n'
-    assert read_load(page, read(*POOL, *flags.split())[1].pools[0].metrics.names) == read_load(page)
+    assert read_load(page, read(*POOL, flag)[1].pools[0].metrics.names) == read_load(page)
 
 
 def test_our_format_takes_its_pool_from_a_platforms_fixed_flags():

@@ -113,3 +113,9 @@ def test_a_booking_on_an_endpoint_that_is_listed_only_later_is_asked_for_again(a
     exchange(a, b)
     assert len(b.endpoint(3).leases) == 1
     assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
+
+
+def test_text_in_another_shape_is_charged_on_every_replica(a, b):
+    a.serve(chat(tenant="team", other_text_bytes=8000))
+    exchange(a, b)
+    assert b.router.quotas.balances() == a.router.quotas.balances() == {"team": 3000}

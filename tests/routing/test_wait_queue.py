@@ -309,9 +309,11 @@ def test_tokens_saturate_only_until_their_first_token():
     assert isinstance(second.decision, Lease)
 
 
-def test_flow_control_waits_for_full_prefillers_too():
-    specs = endpoints(1, **{"llm-d.ai/role": "prefill"}) + endpoints(1, 1)
-    fleet = Fleet(specs, traffic={"prefill": {}}, queue={"flowControl": True})
+@pytest.mark.parametrize(("revision", "waits"), [("v1", True), ("drained", False)])
+def test_flow_control_waits_for_full_prefillers_that_are_in_service(revision, waits):
+    specs = endpoints(1, revision=revision, **{"llm-d.ai/role": "prefill"}) + endpoints(1, 1, revision="v1")
+    traffic = {"prefill": {}, "split": {"label": "revision", "weights": {"v1": 1}}}
+    fleet = Fleet(specs, traffic=traffic, queue={"flowControl": True})
     fleet.scrape(0, queued=100)
     fleet.scrape(1)
-    assert fleet.send(chat(text(1))).decision is None
+    assert (fleet.send(chat(text(1))).decision is None) == waits

@@ -555,3 +555,12 @@ def test_a_limited_key_cannot_fetch_a_stored_response_by_naming_its_own_model_in
 def test_a_burst_of_text_in_another_shape_uses_up_a_quota_too(path, status):
     desk, body = Desk(tenants=[{"name": "*", "nominal": 1000}]), chat_body("word " * 8000)
     assert [desk.post(body, path=path).replies[0].status for _ in range(2)] == [None, status]
+
+
+@pytest.mark.parametrize("document", ["word " * 8000, "data:image/png;base64," + "A" * 40_000], ids=["text", "image"])
+def test_a_reranker_is_charged_what_it_reports_and_an_image_is_not_taken_for_text(document):
+    desk = Desk(tenants=[{"name": "*", "nominal": 1000}])
+    call, quotas = desk.post(chat_body(document), path="/rerank"), desk.fleet.router.quotas
+    assert (quotas.balances()["*"] > 0) == document.startswith("data:")
+    call.say(response_headers(content_type="application/json"), response_body(b'{"usage":{"total_tokens":300}}', True))
+    assert quotas.balances()["*"] == pytest.approx(700)

@@ -259,6 +259,7 @@ def test_ignored_parameters_are_logged_once(caplog):
         (go_config(flowControl={"enableEviction": True}), "`enableEviction` is not supported"),
         (go_config(requestHandler={"rejectClientPromptIDs": True}), "`rejectClientPromptIDs` is not supported"),
         (go_config("queue-scorer", saturationDetector={"pluginRef": "queue-scorer"}), "does not fit here"),
+        (go_config(data={}, dataLayer={"injectDefaults": False}), "older name of `dataLayer`"),
         (go_config("file-discovery", dataLayer={"discovery": {"pluginRef": "file-discovery"}}), "parameter `path`"),
     ],
 )
