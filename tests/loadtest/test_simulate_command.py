@@ -143,9 +143,10 @@ def test_the_workers_end_quietly_with_the_command(send, how):
     def is_at_work(worker):
         return worker.cpu_times().user > 0.2
 
-    with running([*EPP, "simulate", "--policy=auto", "--load=400"], start_new_session=True) as command:
-        command.until(lambda: any(map(is_at_work, psutil.Process(command.pid).children())))
-        workers = psutil.Process(command.pid).children()
+    env = os.environ | {"PYTHONWARNINGS": "ignore:resource_tracker"}  # From Python 3.14, it tells of tidying up.
+    with running([*EPP, "simulate", "--policy=auto", "--load=400"], env=env, start_new_session=True) as command:
+        command.until(lambda: any(map(is_at_work, psutil.Process(command.pid).children(recursive=True))))
+        workers = psutil.Process(command.pid).children(recursive=True)
         send(command.pid, how)
         until(lambda: not any(map(is_alive, workers)))
         assert command.wait(30) == (130 if how == signal.SIGINT else -how)
