@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from epp.documents import ConfigError
 from epp.options import LOOPBACK
 
-# Below those that the kernel gives out. A process claims a block by holding its first port.
-_BLOCKS = range(10_000, 29_000, 100)
+# Above those that browsers refuse, and below those that the kernel gives out. Holding a block's first port claims it.
+_BLOCKS = range(10_100, 29_000, 100)
 
 
 def free_port() -> int:
