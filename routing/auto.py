@@ -266,8 +266,8 @@ class Auto(Policy):
             return
         self._blocked = _NOT_BLOCKED  # The room that it leaves goes to those who waited for it.
         outlook.backlog.remove(lease, now_s)
-        outlook.tally.released(lease, computed := outcome.succeeded and not outcome.turned_down)
-        if computed:
+        outlook.tally.released(lease, fulfilled := outcome.fulfilled)
+        if fulfilled:
             if not ticket.request.streamed:
                 self._time_whole_reply(lease, outcome, now_s - lease.booked_at_s)
             self._returns.fell_idle(ticket.blocks, ticket.request.prompt.size_bytes, now_s)

@@ -91,7 +91,7 @@ class PrefixIndex:
             computed = lease.outcome is not None and not lease.outcome.turned_down
             self._drop(cache, cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s))
             self._shrink(cache)
-        elif cache and (outcome := lease.outcome) and outcome.succeeded:  # It fitted after all, unless it was cut.
+        elif cache and (outcome := lease.outcome) and outcome.fulfilled:  # It fitted after all, unless it was cut.
             tokens = outcome.usage.input_tokens
             if not tokens or could_be_same_text(lease.ticket.request.prompt.size_bytes, tokens):
                 self.touch(lease.endpoint, lease.ticket.blocks, now_s)

@@ -63,6 +63,11 @@ class Outcome:
         return self.status is not None and self.status >= 300
 
     @property
+    def fulfilled(self) -> bool:
+        """The engine did all of the work. A redirect succeeds without that."""
+        return self.succeeded and not self.turned_down
+
+    @property
     def output_tokens(self) -> int:
         """Reported, or else estimated: a token for each streamed event, or for every four bytes of a whole reply."""
         if self.usage.output_tokens is not None:

@@ -184,7 +184,11 @@ def test_a_prompt_that_only_seemed_too_long_is_found_again():
     assert len(fleet.shares(chat(text(1, CONTEXT_BYTES) + b"more" * turn) for turn in range(10))) == 1
 
 
-@pytest.mark.parametrize("outcome", [Outcome(400, True), Outcome(200, True, Usage(8000))], ids=["refused", "truncated"])
+@pytest.mark.parametrize(
+    "outcome",
+    [Outcome(400, True), Outcome(307, True), Outcome(200, True, Usage(8000))],
+    ids=["refused", "redirected", "truncated"],
+)
 def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing(outcome):
     fleet = crowded(returning=True)
     runs = [set(cache.run_from) for cache in fleet.pool.index.caches.values()]
