@@ -172,9 +172,10 @@ class _Tap:
         writer.put(event, self.held_bytes + sum(map(len, headers.values())) + 2 * _RECORD_BYTES)
 
 
-def _arrived(request: Request, seconds_ago: float) -> Access:
+def _submitted(ticket: Ticket) -> Access:
     """No header is copied whole, and no query string: either may hold a credential."""
-    return Access(
+    request, seconds_ago = ticket.request, time.monotonic() - ticket.arrived_at_s
+    record = Access(
         version=FORMAT_VERSION,
         time=datetime.fromtimestamp(time.time() - seconds_ago, UTC),
         request_id=request.id[:MAX_TEXT],
@@ -186,13 +187,10 @@ def _arrived(request: Request, seconds_ago: float) -> Access:
         client_address=request.source_address and request.source_address[:MAX_TEXT],
         streamed=request.streamed,
         total_seconds=round(seconds_ago, 6),
+        pool=ticket.pool.name if ticket.pool else None,
+        priority=ticket.priority,
     )
-
-
-def _submitted(ticket: Ticket) -> Access:
-    record = _arrived(ticket.request, time.monotonic() - ticket.arrived_at_s)
-    record.pool, record.priority = ticket.pool.name if ticket.pool else None, ticket.priority
-    if session := ticket.request.session or ticket.caller_key:
+    if session := request.session or ticket.caller_key:
         record.session = hashlib.sha256(session[:4096].encode(errors="replace")).hexdigest()[:16]
     return record
 
