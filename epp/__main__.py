@@ -1,3 +1,3 @@
-from epp.cli import main
+from epp.cli.main import main
 
 main()

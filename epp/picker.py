@@ -12,24 +12,24 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from epp.capture.recorder import Recorder
-from epp.config import Config, PoolConfig
-from epp.documents import ConfigError
-from epp.extproc.context import Context
-from epp.extproc.exchange import Exchange
-from epp.fleet import Fleet
-from epp.keys_file import KeyFollower
-from epp.listed_source import Resolver, watch_listed
-from epp.loading import current
-from epp.observability import Observability
-from epp.options import Options
+from epp.config.documents import ConfigError
+from epp.config.loading import current
+from epp.config.model import Config, PoolConfig
+from epp.config.options import Options
+from epp.config.watched_file import WatchedFile
+from epp.dataplane.auth.keys_file import KeyFollower
+from epp.dataplane.extproc.context import Context
+from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.transport.server import ExtProcServer
+from epp.discovery.fleet import Fleet
+from epp.discovery.listed_source import Resolver, watch_listed
 from epp.rollouts.file_store import FileStore, default_state_dir
 from epp.rollouts.service import Rollouts
 from epp.rollouts.store import StateStore
-from epp.transport.server import ExtProcServer
-from epp.watched_file import WatchedFile
-from routing.pool import PoolSnapshot
+from epp.telemetry.capture.recorder import Recorder
+from epp.telemetry.observability import Observability
 from routing.router import Router
+from routing.scheduling.pool import PoolSnapshot
 
 if TYPE_CHECKING:
     from epp.kube.cluster import Cluster
@@ -80,9 +80,9 @@ class Picker:
             self.services.append(partial(self._election.run, self.fleet.synced, self.stopping))
         self._link = None
         if config.store:
-            from epp.replicas.link import Link
+            from epp.replicas.replication_client import ReplicationClient
 
-            self._link = Link(self.context, config.store)
+            self._link = ReplicationClient(self.context, config.store)
             self._link.publish(self.metrics)
             self.services.append(partial(self._link.run, self.fleet.synced))
 

@@ -7,16 +7,16 @@ from typing import Annotated, NamedTuple
 
 from msgspec import structs
 
-from epp.documents import ConfigError, read_file
-from loadtest import peers
+from epp.config.documents import ConfigError, read_file
+from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra, run_module
+from loadtest.cli.simulate import Entrant, entrant_of, run_once
+from loadtest.harness import peers
+from loadtest.harness.processes import exit_on_sigterm
 from loadtest.load.plan import Plan
 from loadtest.load.runner import measure
 from loadtest.model_server.server import DEFAULT_MODEL
-from loadtest.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra, run_module
-from loadtest.processes import exit_on_sigterm
 from loadtest.report.output import Output
-from loadtest.simulate import Entrant, entrant_of, run_once
-from loadtest.simulator import Scenario
+from loadtest.simulation.simulator import Scenario
 
 # The policy that stands for each router in the simulator. Program scheduling has none.
 _SIMULATED_AS = {"epp": "auto", "go-epp": "go-epp", "smg": "smg", "vllm-router": "vllm-router"}

@@ -13,16 +13,16 @@ from typing import Literal
 
 import msgspec
 
-from epp.documents import ConfigError
-from epp.files import replace_file
-from loadtest.baselines import BASELINES, FLOW_CONTROL
-from loadtest.engine import PROFILES
-from loadtest.options import Traffic, run_module
-from loadtest.scoring import CAPACITY_GOOD_FRACTION, Score, capacity, score
-from loadtest.simulator import Change, Scenario, Strategy, simulate
-from loadtest.workloads import BUILT_IN, Source, Workload
-from routing.schema import Duration
-from routing.settings import PoolSettings, Queue
+from epp.common.files import replace_file
+from epp.config.documents import ConfigError
+from loadtest.cli.options import Traffic, run_module
+from loadtest.engine.model import PROFILES
+from loadtest.report.scoring import CAPACITY_GOOD_FRACTION, Score, capacity, score
+from loadtest.simulation.baselines import BASELINES, FLOW_CONTROL
+from loadtest.simulation.simulator import Change, Scenario, Strategy, simulate
+from loadtest.workloads.synthetic import BUILT_IN, Source, Workload
+from routing.config.pool import PoolSettings, Queue
+from routing.config.schema import Duration
 
 SEEDS = (1, 2, 3)
 TRACES = AGENTS, CONVERSATION, DOCUMENTS = "agent_sessions.jsonl", "conversation.jsonl", "document_qa.jsonl"

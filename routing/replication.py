@@ -1,6 +1,6 @@
 """Lets several routers act as one, by telling each other their events. Who carries the batches is not our concern.
 
-Another replica's request becomes a shadow lease here, so it counts in load, the prefix index and quotas through the
+Another replica's request is booked here too, so it counts in load, the prefix index and quotas through the
 same code as our own. Nothing waits for a peer: a lost batch or a silent replica only means a staler view.
 """
 
@@ -11,13 +11,13 @@ from itertools import count
 
 from msgspec import Struct
 
-from routing.endpoint import Endpoint
-from routing.lease import Choice, Lease, Observer, Ticket
-from routing.pool import Pool
-from routing.prompt import Prompt
-from routing.recent import Recent
-from routing.request import Outcome, Request
+from routing.model.bounded_dict import BoundedDict
+from routing.model.endpoint import Endpoint
+from routing.model.prompt import Prompt
+from routing.model.request import Outcome, Request
+from routing.model.reservation import Choice, Observer, Reservation, Ticket
 from routing.router import Router
+from routing.scheduling.pool import Pool
 
 HEARTBEAT_S = 1.0
 LAPSE_AFTER_S = 5.0
@@ -29,7 +29,7 @@ class _Event(Struct, array_like=True, tag=True, gc=False):
 
 
 class Booked(_Event):
-    lease: int
+    reservation: int
     pool: str
     endpoint: str
     model: str
@@ -47,12 +47,12 @@ class Booked(_Event):
 
 
 class Moved(_Event):
-    lease: int
+    reservation: int
     endpoint: str
 
 
 class FirstToken(_Event):
-    lease: int
+    reservation: int
 
 
 class Issued(_Event):
@@ -63,12 +63,12 @@ class Issued(_Event):
 
 
 class Released(_Event):
-    lease: int
+    reservation: int
     outcome: Outcome
 
 
 class Hello(_Event):
-    """The sender is new, or has missed something: everyone tells their open leases again."""
+    """The sender is new, or has missed something: everyone tells their open reservations again."""
 
 
 class Balances(_Event):
@@ -88,7 +88,7 @@ class Batch(Struct, array_like=True):
 class _Peer:
     sequence: int = 0
     heard_at_s: float = 0.0
-    leases: dict[int, Lease] = field(default_factory=dict)
+    reservations: dict[int, Reservation] = field(default_factory=dict)
 
 
 class Replication(Observer):
@@ -100,9 +100,9 @@ class Replication(Observer):
         self._on_pending = on_pending
         self._pending: list[Event] = []
         self._sequence = count()
-        self._lease_ids = count()
-        self._own: dict[Lease, int] = {}
-        self._unlisted: Recent[tuple[str, str], None] = Recent(REMEMBERED_UNLISTED)  # Pools and addresses.
+        self._reservation_ids = count()
+        self._own: dict[Reservation, int] = {}
+        self._unlisted: BoundedDict[tuple[str, str], None] = BoundedDict(REMEMBERED_UNLISTED)  # Pools and addresses.
         self._receiving = False
         self.peers: dict[str, _Peer] = {}
 
@@ -134,7 +134,7 @@ class Replication(Observer):
             self._receiving = False
 
     def remember(self, batch: Batch) -> None:
-        """Takes from an old batch what outlasts a lease: where prefixes, conversations and responses are."""
+        """Takes from an old batch what outlasts a reservation: where prefixes, conversations and responses are."""
         for event in batch.events:
             if isinstance(event, Issued):
                 self._remember_response(event)
@@ -143,39 +143,46 @@ class Replication(Observer):
                 pool.remember_draws(ticket)
                 pool.index.touch(endpoint, ticket.blocks, self._router.clock())
 
-    def booked(self, lease: Lease) -> None:
+    def booked(self, reservation: Reservation) -> None:
         # A bodyless request takes no GPU, and a peer would learn false speeds from it.
-        if not self._receiving and not lease.ticket.request.bodyless:
-            self._own[lease] = next(self._lease_ids)
-            self._announce(lease)
+        if not self._receiving and not reservation.ticket.request.bodyless:
+            self._own[reservation] = next(self._reservation_ids)
+            self._announce(reservation)
 
-    def moved(self, lease: Lease, chosen: Endpoint) -> None:
-        if lease in self._own:
-            self._tell(Moved(self._own[lease], lease.endpoint.address))
+    def moved(self, reservation: Reservation, chosen: Endpoint) -> None:
+        if reservation in self._own:
+            self._tell(Moved(self._own[reservation], reservation.endpoint.address))
 
-    def first_token(self, lease: Lease) -> None:
-        if lease in self._own:
-            self._tell(FirstToken(self._own[lease]))
+    def first_token(self, reservation: Reservation) -> None:
+        if reservation in self._own:
+            self._tell(FirstToken(self._own[reservation]))
 
-    def issued(self, lease: Lease) -> None:
-        self._tell(Issued(lease.pool.name, lease.endpoint.address, lease.ticket.model, lease.response_id or ""))
+    def issued(self, reservation: Reservation) -> None:
+        self._tell(
+            Issued(
+                reservation.pool.name,
+                reservation.endpoint.address,
+                reservation.ticket.model,
+                reservation.response_id or "",
+            )
+        )
 
-    def released(self, lease: Lease, outcome: Outcome) -> None:
-        if lease in self._own:
-            self._tell(Released(self._own.pop(lease), outcome))
+    def released(self, reservation: Reservation, outcome: Outcome) -> None:
+        if reservation in self._own:
+            self._tell(Released(self._own.pop(reservation), outcome))
 
     def _tell(self, event: Event) -> None:
         self._pending.append(event)
         if len(self._pending) == 1:
             self._on_pending()
 
-    def _announce(self, lease: Lease) -> None:
-        ticket, request, prompt = lease.ticket, lease.ticket.request, lease.ticket.request.prompt
+    def _announce(self, reservation: Reservation) -> None:
+        ticket, request, prompt = reservation.ticket, reservation.ticket.request, reservation.ticket.request.prompt
         self._tell(
             Booked(
-                self._own[lease],
-                lease.pool.name,
-                lease.endpoint.address,
+                self._own[reservation],
+                reservation.pool.name,
+                reservation.endpoint.address,
                 ticket.model,
                 request.tenant,
                 request.streamed,
@@ -186,32 +193,34 @@ class Replication(Observer):
                 ticket.side,
                 ticket.rewrite_name,
                 ticket.caller_key is not None,
-                lease.is_prefill,
+                reservation.is_prefill,
                 request.other_text_bytes,
             )
         )
 
     def _apply(self, peer: _Peer, event: Event) -> None:
         match event:
-            case Booked() if event.lease not in peer.leases and (found := self._ticket(event)):
+            case Booked() if event.reservation not in peer.reservations and (found := self._ticket(event)):
                 pool, endpoint, ticket = found
                 choice = Choice([endpoint], "another replica")
-                peer.leases[event.lease] = pool.book(ticket, choice, shadow=True, is_prefill=event.is_prefill)
-            case FirstToken() if lease := peer.leases.get(event.lease):
-                lease.first_token()
-            case Moved() if lease := peer.leases.get(event.lease):
-                lease.served_by(event.endpoint)
-            case Released() if lease := peer.leases.pop(event.lease, None):
-                lease.release(event.outcome)
+                peer.reservations[event.reservation] = pool.book(
+                    ticket, choice, shadow=True, is_prefill=event.is_prefill
+                )
+            case FirstToken() if reservation := peer.reservations.get(event.reservation):
+                reservation.first_token()
+            case Moved() if reservation := peer.reservations.get(event.reservation):
+                reservation.served_by(event.endpoint)
+            case Released() if reservation := peer.reservations.pop(event.reservation, None):
+                reservation.release(event.outcome)
             case Issued():
                 self._remember_response(event)
             case Balances():
                 self._router.quotas.lower_to(event.tokens)
             case Hello():
-                for lease in self._own:
-                    self._announce(lease)
-                    if lease.first_token_at_s is not None:
-                        self.first_token(lease)
+                for reservation in self._own:
+                    self._announce(reservation)
+                    if reservation.first_token_at_s is not None:
+                        self.first_token(reservation)
                 self._tell(Balances(self._router.quotas.balances()))
 
     def _remember_response(self, event: Issued) -> None:
@@ -236,7 +245,7 @@ class Replication(Observer):
 
     def _drop(self, name: str) -> None:
         if peer := self.peers.pop(name, None):
-            for lease in peer.leases.values():
+            for reservation in peer.reservations.values():
                 # Refunded, since a peer that is still there will tell of it again, and of its balances.
-                self._router.quotas.cancelled(lease.ticket)
-                lease.release(Outcome())
+                self._router.quotas.cancelled(reservation.ticket)
+                reservation.release(Outcome())

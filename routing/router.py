@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
-from routing.algorithms import PolicyFactory
-from routing.lease import Lease, Observer, Ticket, tell
-from routing.pool import Pool, PoolSnapshot
-from routing.quotas import Quotas
-from routing.request import Reason, Refusal, Request
-from routing.settings import Tenant
+from routing.admission.quotas import Quotas
+from routing.config.pool import Tenant
+from routing.model.request import Reason, Refusal, Request
+from routing.model.reservation import Observer, Reservation, Ticket, tell
+from routing.policies.registry import PolicyFactory
+from routing.scheduling.pool import Pool, PoolSnapshot
 
 
 class Router:
@@ -55,7 +55,7 @@ class Router:
         keys = [key for rules in traffic for key in (rules.consistent_hash, rules.split and rules.split.key) if key]
         self.body_fields = frozenset(key.body_field for key in keys if key.body_field)
 
-    def submit(self, request: Request, on_decided: Callable[[Lease | Refusal], None]) -> Ticket:
+    def submit(self, request: Request, on_decided: Callable[[Reservation | Refusal], None]) -> Ticket:
         """`on_decided` is called once, perhaps before this returns, unless the ticket is cancelled first."""
         pool = self.pool_for(request)
         ticket = Ticket(request, self.clock(), on_decided, pool, request.model, priority=request.priority or 0)

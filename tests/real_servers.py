@@ -14,7 +14,7 @@ import cyclopts
 import httpx
 import openai
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.processes import running
 from tests.support.stack import gateway
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from epp.loading import parse_config
+from epp.config.loading import parse_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

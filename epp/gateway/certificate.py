@@ -4,10 +4,10 @@ import asyncio
 import ssl
 from pathlib import Path
 
-from epp.documents import ConfigError, read_file
-from epp.gateway.envoy_config import typed
+from epp.config.documents import ConfigError, read_file
+from epp.config.watched_file import WatchedFile
 from epp.gateway.envoy_process import EnvoyProcess
-from epp.watched_file import WatchedFile
+from epp.proxies.envoy_config import typed
 
 SECRET_FILE = "certificate.json"
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from epp.fleet import config_of
-from epp.gateway.envoy_config import Json, from_file, load_assignment, pool_cluster, typed
+from epp.config.scrape import AppProtocol
+from epp.discovery.fleet import config_of
 from epp.gateway.envoy_process import POLL_S, EnvoyProcess
-from epp.scrape.settings import AppProtocol
-from routing.address import join_address
-from routing.pool import PoolSnapshot
+from epp.proxies.envoy_config import Json, from_file, load_assignment, pool_cluster, typed
+from routing.model.address import join_address
+from routing.scheduling.pool import PoolSnapshot
 
 CLUSTERS_FILE = "clusters.json"
 APPLY_TIMEOUT_S = 5.0

@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 import msgspec
 
-from epp.documents import ConfigError
-from epp.files import replace_file
-from epp.gateway.envoy_config import Json
+from epp.common.files import replace_file
+from epp.config.documents import ConfigError
+from epp.proxies.envoy_config import Json
 
 POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0

@@ -2,16 +2,16 @@
 
 import asyncio
 
-from epp.extproc.headers import POOL
-from epp.gateway import envoy_config
+from epp.config.options import LOOPBACK
+from epp.dataplane.extproc.headers import POOL
+from epp.discovery.models import Models
 from epp.gateway.certificate import Certificate
 from epp.gateway.clusters import CLUSTERS_FILE, Clusters
-from epp.gateway.envoy_config import Json, Listener
 from epp.gateway.envoy_process import EnvoyProcess
-from epp.gateway.models import Models
-from epp.options import LOOPBACK
 from epp.picker import Picker
-from routing.address import join_address
+from epp.proxies import envoy_config
+from epp.proxies.envoy_config import Json, Listener
+from routing.model.address import join_address
 
 
 class Gateway:

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from epp.kube.api import Api, ApiError, Fields, Kind
-from routing.recent import Recent
+from routing.model.bounded_dict import BoundedDict
 
 REMEMBERED_TOKENS = 1000
 REMEMBER_ALLOWED_S = 60.0
@@ -55,7 +55,7 @@ class MetricsGuard:
 
     def __init__(self, api: Api) -> None:
         self._api = api
-        self._answers: Recent[bytes, _Answer] = Recent(REMEMBERED_TOKENS)
+        self._answers: BoundedDict[bytes, _Answer] = BoundedDict(REMEMBERED_TOKENS)
         self._reviewing = asyncio.Semaphore(CONCURRENT_REVIEWS)
         self._problem = ""
 

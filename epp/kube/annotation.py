@@ -5,12 +5,12 @@ from typing import Any, NoReturn, get_args
 
 from msgspec import structs
 
-from epp.config import PoolConfig
-from epp.documents import Document, read_document
+from epp.config.documents import Document, read_document
+from epp.config.loading import map_paths
+from epp.config.model import PoolConfig
 from epp.kube.objects import SETTINGS_ANNOTATION
-from epp.loading import map_paths
-from routing.schema import to_plain
-from routing.settings import Algorithm, PoolSettings
+from routing.config.pool import Algorithm, PoolSettings
+from routing.config.schema import to_plain
 
 BLOCKS = ("traffic", "rollout", "limits", "queue")
 

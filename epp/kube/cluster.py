@@ -4,14 +4,14 @@ import os
 from collections.abc import AsyncIterator
 from weakref import WeakValueDictionary
 
-from epp.config import Config, PoolConfig
+from epp.config.loading import DEFAULT_POOL
+from epp.config.model import Config, PoolConfig
 from epp.kube.access import MetricsGuard
 from epp.kube.api import Api
 from epp.kube.config_map_store import ConfigMapStore
 from epp.kube.discovery import Discovery, GoodAnnotations
 from epp.kube.election import Election
-from epp.loading import DEFAULT_POOL
-from routing.pool import PoolSnapshot
+from routing.scheduling.pool import PoolSnapshot
 
 
 class Cluster:

@@ -9,16 +9,16 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from epp.config import PoolConfig
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
+from epp.config.model import PoolConfig
 from epp.kube.annotation import annotated
 from epp.kube.api import Api, Kind, label_selector
 from epp.kube.mirror import Mirror, T
 from epp.kube.objects import OBJECTIVES, OME_SERVICES, PODS, POOLS, REWRITES, InferencePool, OmeService, Pod, PoolRule
-from routing.endpoint import EndpointSpec
-from routing.pool import PoolSnapshot
-from routing.schema import from_plain
-from routing.settings import ModelRewrite, Split
+from routing.config.pool import ModelRewrite, Split
+from routing.config.schema import from_plain
+from routing.model.endpoint import EndpointSpec
+from routing.scheduling.pool import PoolSnapshot
 
 GATHER_CHANGES_S = 0.05  # Between snapshots, so that a burst of pod events makes one.
 OME_SERVICE_LABEL = "ome.io/inferenceservice"

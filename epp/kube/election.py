@@ -20,10 +20,10 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
 from epp.kube.api import Api, ApiError, Fields, Kind
 from epp.kube.objects import ENDPOINT_SLICES, SERVICE_LABEL, SERVICES, Service, Version
-from routing.schema import to_plain
+from routing.config.schema import to_plain
 
 LEASE_DURATION_S = 8
 ROUND_S = 1.5  # Well within the shutdown delay, so a standby takes over while the old leader still takes requests.

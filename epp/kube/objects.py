@@ -4,10 +4,10 @@ from typing import Any
 
 from msgspec import field
 
+from epp.config.scrape import AppProtocol
 from epp.kube.api import Fields, Kind
-from epp.scrape.settings import AppProtocol
-from routing.address import join_address
-from routing.endpoint import EndpointSpec
+from routing.model.address import join_address
+from routing.model.endpoint import EndpointSpec
 
 POOL_GROUP = "inference.networking.k8s.io"
 ALPHA_GROUP = "inference.networking.x-k8s.io"

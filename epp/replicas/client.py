@@ -8,8 +8,8 @@ from typing import Any
 from valkey import ReadOnlyError, ResponseError, ValkeyError
 from valkey.asyncio import Valkey
 
-from epp.documents import read_file
-from epp.replicas.settings import Store
+from epp.config.documents import read_file
+from epp.config.store import Store
 
 TIMEOUT_S = 3.0
 

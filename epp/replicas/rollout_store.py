@@ -4,8 +4,8 @@ from typing import Any
 
 from valkey import ValkeyError
 
+from epp.config.store import Store
 from epp.replicas.client import Client
-from epp.replicas.settings import Store
 from epp.rollouts.store import Stored, StoreError
 
 _COMPARE_AND_SWAP = """

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from epp.files import replace_file
+from epp.common.files import replace_file
 from epp.rollouts.store import Stored, StoreError
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from pathlib import Path
 import httpx
 import msgspec
 
-from routing.rollout import Result
-from routing.rollout_settings import PLACEHOLDER, Metric, Prometheus
+from routing.config.rollout import PLACEHOLDER, Metric, Prometheus
+from routing.rollout.state_machine import Result
 
 QUERY_TIMEOUT_S = 10.0
 MAX_ANSWER_BYTES = 2**20

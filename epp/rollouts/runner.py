@@ -9,16 +9,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from epp.fleet import config_of
+from epp.discovery.fleet import config_of
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StateStore, StoreError
-from routing import rollout
-from routing.endpoint import EndpointSpec
-from routing.pool import Pool
-from routing.rollout import NotAllowed, Run, State
-from routing.rollout_measures import Measures
-from routing.rollout_settings import Canary, Rollout
-from routing.settings import Split
+from routing.config.pool import Split
+from routing.config.rollout import Canary, Rollout
+from routing.model.endpoint import EndpointSpec
+from routing.rollout import state_machine as rollout
+from routing.rollout.measures import Measures
+from routing.rollout.state_machine import NotAllowed, Run, State
+from routing.scheduling.pool import Pool
 
 TICK_S = 1.0
 SAVE_ATTEMPTS = 5
@@ -176,7 +176,7 @@ class Runner:
         ready = [
             endpoint.spec
             for endpoint in (self.pool.placement.answering.endpoints if self.pool else ())
-            if not endpoint.health.set_aside
+            if not endpoint.health.ejected
             and (endpoint.load or now_s >= max(endpoint.joined_at_s, self._started_at_s) + UNSCRAPED_FOR_S)
         ]
         # Just after a start nothing is known to be ready, which must not undo or time out a step.

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from epp.rollouts.store import StateStore, StoreError
-from routing.rollout import State
+from routing.rollout.state_machine import State
 
 FORMAT_VERSION = 1
 STORE_TIMEOUT_S = 5.0

@@ -11,19 +11,19 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from epp.admin.server import AdminServer
-from epp.config import PoolConfig
-from epp.documents import ConfigError
-from epp.extproc.context import Context
-from epp.fleet import Fleet, config_of
-from epp.metrics.page import Metrics
+from epp.config.documents import ConfigError
+from epp.config.model import PoolConfig
+from epp.dataplane.extproc.context import Context
+from epp.discovery.fleet import Fleet, config_of
 from epp.rollouts.runner import Runner
 from epp.rollouts.store import StateStore, StoreError
-from routing import rollout
-from routing.endpoint import EndpointSpec
-from routing.pool import PoolSnapshot
-from routing.roles import admitted
-from routing.rollout import NotAllowed, Phase, Result, State
+from epp.telemetry.admin.server import AdminServer
+from epp.telemetry.metrics.page import Metrics
+from routing.config.roles import admitted
+from routing.model.endpoint import EndpointSpec
+from routing.rollout import state_machine as rollout
+from routing.rollout.state_machine import NotAllowed, Phase, Result, State
+from routing.scheduling.pool import PoolSnapshot
 
 
 class Command(msgspec.Struct, forbid_unknown_fields=True):

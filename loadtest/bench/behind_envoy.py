@@ -8,7 +8,7 @@ from loadtest.bench.cases import Case
 from loadtest.bench.measures import Figures, Trial
 from loadtest.bench.subjects import can_run, started
 from loadtest.bench.wire import RequestFailed, Upstream
-from routing.address import split_address
+from routing.model.address import split_address
 
 
 async def run_case(case: Case, programs: Mapping[str, str], seconds: float, seed: int) -> dict[str, Figures | str]:

@@ -10,17 +10,17 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from epp.admin.decisions import Decisions
-from epp.config import Config
-from epp.extproc.exchange import Exchange
-from epp.extproc.ext_proc_pb2 import HeaderMap, HeaderValue, HttpBody, HttpHeaders, ProcessingRequest
-from epp.keys import ApiKey, Keyring, hash_of
-from epp.options import Options
+from epp.config.model import Config
+from epp.config.options import Options
+from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
+from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.extproc.ext_proc_pb2 import HeaderMap, HeaderValue, HttpBody, HttpHeaders, ProcessingRequest
 from epp.picker import Picker
+from epp.telemetry.admin.decisions import Decisions
 from loadtest.bench.bodies import chat_bodies
 from loadtest.bench.cases import KB, MB
 from loadtest.model_server.server import DEFAULT_MODEL
-from routing.schema import from_plain
+from routing.config.schema import from_plain
 
 ROUNDS = 9
 WARM_UP_REQUESTS = 6000  # Enough for keys to have reached nearly every hash ring.

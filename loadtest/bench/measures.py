@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import httpx
 import psutil
 
-from epp.options import LOOPBACK
+from epp.config.options import LOOPBACK
 from loadtest.bench.bodies import chat_bodies
 from loadtest.bench.cases import KB, Case
 from loadtest.bench.subjects import Subject

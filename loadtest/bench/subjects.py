@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from epp.documents import ConfigError
-from epp.options import LOOPBACK
-from loadtest import peers
+from epp.config.documents import ConfigError
+from epp.config.options import LOOPBACK
 from loadtest.bench.cases import Case
-from loadtest.ports import free_port
-from loadtest.processes import child
+from loadtest.harness import peers
+from loadtest.harness.ports import free_port
+from loadtest.harness.processes import child
 
 PICKERS = ("epp", "epp-grpcio", "go-epp")
 START_TIMEOUT_S = 60

@@ -7,7 +7,7 @@ import time
 from contextlib import AsyncExitStack
 from typing import cast
 
-from epp.options import LOOPBACK
+from epp.config.options import LOOPBACK
 from loadtest.model_server.server import DEFAULT_MODEL
 
 _CONTENT_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")

@@ -5,8 +5,8 @@ import random
 import time
 import traceback
 
+from loadtest.cli.options import run_module
 from loadtest.fuzz.targets import TARGETS, run_case
-from loadtest.options import run_module
 
 
 def fuzz(*targets: str, seconds: float = 10, seed: int | None = None) -> None:

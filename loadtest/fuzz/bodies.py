@@ -4,13 +4,13 @@ import json
 from random import Random
 from typing import Any, cast
 
-from epp.bodies.apis import Api
-from epp.bodies.model_name import NameRestorer, with_model
-from epp.bodies.request_reader import read_body
-from epp.bodies.response_watch import ResponseWatch
+from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.model_name import NameRestorer, with_model
+from epp.dataplane.bodies.request_reader import read_body
+from epp.dataplane.bodies.response_watch import ResponseWatch
 from loadtest.fuzz.inputs import Members, cut, damaged, json_object, text, written
-from routing.lease import Lease, Ticket
-from routing.request import Outcome, Request, Usage
+from routing.model.request import Outcome, Request, Usage
+from routing.model.reservation import Reservation, Ticket
 
 Json = dict[str, Any]
 
@@ -57,7 +57,7 @@ def rewrite(rng: Random) -> None:
         assert json.loads(changed, object_pairs_hook=Members) == renamed, broken
 
 
-class _Lease:
+class _Reservation:
     """Notes what a watch reports."""
 
     ticket = Ticket(Request(), 0, None)
@@ -80,13 +80,13 @@ class _Lease:
         self.outcome = outcome
 
 
-def _watched(pieces: list[bytes], api: Api, streamed: bool) -> _Lease:
-    lease = _Lease()
-    watch = ResponseWatch(cast(Lease, lease), api, 200, streamed)
+def _watched(pieces: list[bytes], api: Api, streamed: bool) -> _Reservation:
+    reservation = _Reservation()
+    watch = ResponseWatch(cast(Reservation, reservation), api, 200, streamed)
     for piece in pieces:
         watch.feed(piece)
     watch.finish(complete=True)
-    return lease
+    return reservation
 
 
 def _events(api: Api, tokens: list[str], usage: Usage, model: str, echoed: tuple[Json, Json]) -> list[Json]:

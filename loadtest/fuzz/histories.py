@@ -4,18 +4,18 @@ import json
 from random import Random
 from typing import Any
 
-from epp.bodies.apis import Api
-from epp.bodies.history import MIN_BODY_BYTES, KnownHistories
-from epp.bodies.request_reader import read_body
+from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.history import MIN_BODY_BYTES, KnownHistories
+from epp.dataplane.bodies.request_reader import read_body
 from loadtest.fuzz.inputs import damaged, text
-from routing.recent import Recent
-from routing.request import Request
+from routing.model.bounded_dict import BoundedDict
+from routing.model.request import Request
 
 Json = dict[str, Any]
 
 
 def conversation(rng: Random) -> None:
-    known: KnownHistories = Recent(rng.choice([1, 100]))
+    known: KnownHistories = BoundedDict(rng.choice([1, 100]))
     layout: Json = rng.choice([{}, {"separators": (",", ":")}, {"indent": 2}, {"sort_keys": True}])
     messages = [_message(rng), {"role": "user", "content": "tide " * (MIN_BODY_BYTES // 5)}]
     fields = {name: _field(name, rng) for name in rng.sample(_FIELDS, rng.randrange(len(_FIELDS)))}

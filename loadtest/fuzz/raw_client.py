@@ -9,8 +9,8 @@ from typing import Self
 from hpack import Decoder, Encoder
 from hyperframe import frame as frames
 
-from epp.extproc.context import Stream
-from epp.transport.server import PROCESS
+from epp.dataplane.extproc.context import Stream
+from epp.dataplane.transport.server import PROCESS
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DEFAULT_WINDOW, MAX_FRAME = 65_535, 16_384

@@ -10,7 +10,8 @@ from google.protobuf.message import DecodeError
 from hpack import Encoder
 from hyperframe import frame as frames
 
-from epp.extproc.chunks import (
+from epp.config.options import Options, Transport
+from epp.dataplane.extproc.chunks import (
     MAX_CHUNK_BYTES,
     RESPONSE_BODY_REPLY,
     Bytes,
@@ -18,12 +19,11 @@ from epp.extproc.chunks import (
     plain_response_chunk,
     streamed_replies,
 )
-from epp.extproc.ext_proc_pb2 import HttpBody, ProcessingRequest, ProcessingResponse
-from epp.options import Options, Transport
-from epp.transport.calls import Held, Status
-from epp.transport.connection import Connection
-from epp.transport.h2_listener import READ_BYTES
-from epp.transport.server import PROCESS, ExtProcServer
+from epp.dataplane.extproc.ext_proc_pb2 import HttpBody, ProcessingRequest, ProcessingResponse
+from epp.dataplane.transport.calls import Held, Status
+from epp.dataplane.transport.http2.connection import Connection
+from epp.dataplane.transport.http2.listener import READ_BYTES
+from epp.dataplane.transport.server import PROCESS, ExtProcServer
 from loadtest.fuzz.inputs import cut, damaged
 from loadtest.fuzz.raw_client import MAX_FRAME, PREFACE, Echo, RawClient, framed
 

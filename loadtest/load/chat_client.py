@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 import urllib3
 
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
-from loadtest.scoring import Record
-from loadtest.workloads import STATED_MAX_TOKENS, Turn
+from loadtest.report.scoring import Record
+from loadtest.workloads.synthetic import STATED_MAX_TOKENS, Turn
 
 _MAX_EVENT_BYTES = 2**20
 

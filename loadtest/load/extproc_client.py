@@ -15,11 +15,11 @@ from envoy_data_plane.envoy.service.ext_proc.v3 import (
     ProtocolConfiguration,
 )
 
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
 from loadtest.load.chat_client import chat_body, refusal, turn_headers
 from loadtest.load.plan import Plan
-from loadtest.scoring import Record
-from loadtest.workloads import Turn
+from loadtest.report.scoring import Record
+from loadtest.workloads.synthetic import Turn
 
 TOKEN_INTERVAL_S = 0.02
 PROBE_TIMEOUT_S = 5

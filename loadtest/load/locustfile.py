@@ -20,11 +20,11 @@ from locust import LoadTestShape, User, events, task
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
-from epp.documents import ConfigError
-from loadtest import workloads
+from epp.config.documents import ConfigError
 from loadtest.load.chat_client import ChatClient
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Plan, Started, flag_of
-from loadtest.scoring import Record
+from loadtest.report.scoring import Record
+from loadtest.workloads import synthetic as workloads
 
 
 def add_options(parser: Any) -> None:

@@ -4,8 +4,8 @@ import math
 
 import msgspec
 
-from loadtest.options import Traffic
-from loadtest.scoring import Record
+from loadtest.cli.options import Traffic
+from loadtest.report.scoring import Record
 
 API_KEY_VARIABLE = "EPP_API_KEY"
 

@@ -17,17 +17,17 @@ import msgspec
 from cyclopts import Parameter, validators
 from rich.console import Console
 
-from epp.documents import ConfigError
-from epp.logs import printable
-from epp.options import LOOPBACK
-from loadtest.engine import Profile
+from epp.common.logs import printable
+from epp.config.documents import ConfigError
+from epp.config.options import LOOPBACK
+from loadtest.cli.options import FROM_ZERO
+from loadtest.engine.model import Profile
+from loadtest.harness.ports import free_port
+from loadtest.harness.processes import STOP_TIMEOUT_S, child
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Event, Plan, Started
-from loadtest.options import FROM_ZERO
-from loadtest.ports import free_port
-from loadtest.processes import STOP_TIMEOUT_S, child
 from loadtest.report.model import Run
-from loadtest.scoring import quantile
-from routing.address import split_address
+from loadtest.report.scoring import quantile
+from routing.model.address import split_address
 
 LOCUST = [sys.executable, "-m", "locust", "-f", str(Path(__file__).with_name("locustfile.py")), "--loglevel=WARNING"]
 MAX_LATE_S = 0.1

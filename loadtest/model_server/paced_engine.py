@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 
-from loadtest.engine import Engine, Job, Profile
+from loadtest.engine.model import Engine, Job, Profile
 
 BLOCK_TOKENS = 16  # vLLM's default.
 

@@ -6,7 +6,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from loadtest.model_server.paced_engine import BLOCK_TOKENS
-from loadtest.prompts import BYTES_PER_TOKEN
+from loadtest.workloads.prompts import BYTES_PER_TOKEN
 
 _TEXT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 

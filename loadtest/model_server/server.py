@@ -21,15 +21,15 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response, Strea
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from epp.options import LOOPBACK
-from loadtest.engine import Job, Profile
+from epp.config.options import LOOPBACK
+from loadtest.engine.model import Job, Profile
+from loadtest.harness.ports import free_port
 from loadtest.model_server import replies
 from loadtest.model_server.paced_engine import PacedEngine
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
-from loadtest.ports import free_port
-from loadtest.prompts import BYTES_PER_TOKEN
-from routing.address import join_address
-from routing.recent import Recent
+from loadtest.workloads.prompts import BYTES_PER_TOKEN
+from routing.model.address import join_address
+from routing.model.bounded_dict import BoundedDict
 
 DEFAULT_MODEL = "demo"
 DEFAULT_OUTPUT_TOKENS = 16
@@ -89,7 +89,7 @@ class ModelServer:
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._rng = random.Random(0)
         self._fault_changed = asyncio.Event()
-        self._stored: Recent[str, tuple[bytes, replies.Reply]] = Recent(STORED_RESPONSES)
+        self._stored: BoundedDict[str, tuple[bytes, replies.Reply]] = BoundedDict(STORED_RESPONSES)
         routes = [
             Route("/health", self._health),
             Route("/version", self._version),

@@ -7,9 +7,9 @@ from typing import Literal
 
 import msgspec
 
-from loadtest.engine import Profile
-from loadtest.scoring import Record, Score, cache_hit_fraction, capacity, quantile, score
-from loadtest.workloads import Source, Workload
+from loadtest.engine.model import Profile
+from loadtest.report.scoring import Record, Score, cache_hit_fraction, capacity, quantile, score
+from loadtest.workloads.synthetic import Source, Workload
 
 Origin = Literal["simulated", "measured"]
 TIME_SLICES = 24

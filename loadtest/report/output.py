@@ -12,13 +12,13 @@ from pathlib import Path
 import msgspec
 from cyclopts import Parameter
 
-from epp.documents import ConfigError
-from epp.logs import printable
-from loadtest.options import require_extra
+from epp.common.logs import printable
+from epp.config.documents import ConfigError
+from loadtest.cli.options import require_extra
 from loadtest.report.model import Report, Run
+from loadtest.report.scoring import Score
 from loadtest.report.table import print_report
-from loadtest.scoring import Score
-from loadtest.workloads import Source
+from loadtest.workloads.synthetic import Source
 
 MISSED_THRESHOLD = 3
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from epp.logs import printable
+from epp.common.logs import printable
 from loadtest.report.model import Report, Row
 
 

@@ -22,7 +22,7 @@ class Check(Enum):
     FAILURES = "no request fails but on a killed or faulty endpoint"
     REQUEST_BYTES = "requests arrive once and unchanged"
     REPLY_BYTES = "replies arrive unchanged"
-    LEASES = "leases and streams end at zero"
+    LEASES = "reservations and streams end at zero"
     BUFFERS = "buffered bytes end at zero"
     MEMORY = "memory stays flat"
     FILES = "open files stay flat"

@@ -12,17 +12,17 @@ from typing import Any
 
 import httpx
 
-from epp.config import Config
-from epp.files import replace_file
-from epp.gateway import envoy_config, standalone
-from epp.gateway.envoy_config import PICKER, Json, Listener
+from epp.common.files import replace_file
+from epp.config.model import Config
+from epp.config.options import LOOPBACK, Tls
+from epp.dataplane.transport.tls import Certificate
 from epp.gateway.envoy_process import EnvoyProcess
-from epp.options import LOOPBACK, Tls
-from epp.transport.tls import Certificate
-from loadtest.ports import free_port
-from loadtest.processes import child
-from routing.address import join_address
-from routing.schema import from_plain
+from epp.proxies import envoy_config, standalone
+from epp.proxies.envoy_config import PICKER, Json, Listener
+from loadtest.harness.ports import free_port
+from loadtest.harness.processes import child
+from routing.config.schema import from_plain
+from routing.model.address import join_address
 
 TAKE_OVER_S = 60.0
 SHUTDOWN_DELAY_S = 2

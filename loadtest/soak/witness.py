@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from loadtest.engine import Job
+from loadtest.engine.model import Job
 from loadtest.model_server.replies import Reply
 from loadtest.model_server.server import Fault, ModelServer
 

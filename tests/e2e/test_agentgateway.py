@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.e2e import test_through_envoy as shared
 from tests.e2e.test_through_envoy import (  # noqa: F401
     servers,

@@ -3,7 +3,7 @@
 import os
 from contextlib import contextmanager
 
-from epp.capture.reader import read_capture
+from epp.telemetry.capture.reader import read_capture
 from tests.support.processes import until
 from tests.support.stack import model_servers, pool_of, stack
 
@@ -11,7 +11,7 @@ from tests.support.stack import model_servers, pool_of, stack
 SMALL_DISK = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"
 HANGS_IN_MID_BATCH = """
 import io, threading
-from epp.capture import writer
+from epp.telemetry.capture import writer
 
 class Hanging(io.FileIO):
     def write(self, data):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.processes import in_a_loop, until
 from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of
 
@@ -66,7 +66,7 @@ def test_a_dead_first_choice_costs_no_request_and_is_set_aside(front_for, protoc
         until(lambda: left_out(front) == f"set aside for failing: {dead}")
 
 
-def test_when_every_endpoint_is_dead_the_client_gets_503_and_the_lease_ends(front_for):
+def test_when_every_endpoint_is_dead_the_client_gets_503_and_the_reservation_ends(front_for):
     front = front_for({"endpoints": [nobody(), nobody()], **UNSCRAPED})
     response = front.chat()
     assert response.status_code == explained(front, response)["status"] == 503

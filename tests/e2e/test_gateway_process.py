@@ -16,8 +16,8 @@ import openai
 import psutil
 import pytest
 
-from epp.options import Options
-from loadtest.ports import free_port
+from epp.config.options import Options
+from loadtest.harness.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import EPP, running, until
 from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of

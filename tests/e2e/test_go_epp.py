@@ -20,7 +20,7 @@ import httpx
 import psutil
 import pytest
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support import extproc, go_configs
 from tests.support.go_configs import plugin
 from tests.support.observed import Page

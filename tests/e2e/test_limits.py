@@ -12,7 +12,7 @@ from http.client import HTTPResponse
 import psutil
 import pytest
 
-from epp.config import BodyLimits
+from epp.config.model import BodyLimits
 from tests.support.processes import until
 from tests.support.stack import chat_body, model_servers, pool_of, stack
 

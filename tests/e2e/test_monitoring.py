@@ -12,7 +12,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.processes import EPP, running, until
 from tests.support.stack import chat_body
 from tests.support.tools import program

@@ -9,9 +9,9 @@ import httpx
 import pytest
 import yaml
 
-from epp.check import check
-from epp.importing.command import import_manifest
-from loadtest.ports import free_port
+from epp.cli.check import check
+from epp.cli.importing import import_manifest
+from loadtest.harness.ports import free_port
 from tests.support import go_configs
 from tests.support.certificates import write_pair
 from tests.support.kube import LEAST_RIGHTS, POOL_GROUP, UPSTREAM_CRDS, api_server, upstream_crd

@@ -6,11 +6,11 @@ from uuid import uuid4
 import httpx
 import pytest
 
+from epp.config.store import Store
 from epp.replicas.client import connect
 from epp.replicas.rollout_store import ValkeyStore
-from epp.replicas.settings import Store
 from epp.rollouts.store import StoreError
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import in_a_loop, until
 from tests.support.stack import chat_body, model_servers, pool_of, stack
@@ -44,12 +44,12 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
             body = {"model": "demo", "input": "more", "previous_response_id": response.json()["id"]}
             assert second.client.post("/v1/responses", json=body).status_code == 200
 
-        def leases_seen():
+        def reservations_seen():
             return second.metric("epp_endpoint_in_flight_requests")
 
         long_reply = chat_body(model="slow", stream=True, max_tokens=5000)
         with first.client.stream("POST", "/v1/chat/completions", json=long_reply) as doomed:
-            until(lambda: leases_seen() == 1)
+            until(lambda: reservations_seen() == 1)
             with in_a_loop(lambda: second.chat(uuid4().hex, stream=True).status_code, threads=3) as statuses:
                 first.picker.kill()
                 until(lambda: second.metric("epp_store_peers") == 0)
@@ -62,7 +62,7 @@ def test_replicas_act_as_one_and_outlive_each_other_and_the_store():
             with pytest.raises(httpx.TransportError):
                 doomed.read()
         assert set(statuses) == {200}
-        until(lambda: leases_seen() == 0)
+        until(lambda: reservations_seen() == 0)
         assert "routes on its own view" in second.picker.output
 
 

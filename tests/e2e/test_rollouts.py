@@ -6,7 +6,7 @@ import subprocess
 import httpx
 import pytest
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.processes import EPP, in_a_loop, running, until
 from tests.support.rollouts import ALL, ERRORS, PACE, analysed, canary, manual, prometheus
 from tests.support.stack import model_servers, stack

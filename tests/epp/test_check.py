@@ -5,11 +5,11 @@ import jsonschema
 import pytest
 import yaml
 
-from epp.check import check
-from epp.config import Config
-from epp.documents import ConfigError
-from epp.json_schema import json_schema
-from epp.loading import Given, current, load_config
+from epp.cli.check import check
+from epp.config.documents import ConfigError
+from epp.config.json_schema import json_schema
+from epp.config.loading import Given, current, load_config
+from epp.config.model import Config
 from tests.support import go_configs
 
 PUBLISHED = Path(__file__).parents[2] / "docs/configuration.schema.json"

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from epp.cli import main
+from epp.cli.main import main
 
 
 def run(monkeypatch, *arguments):
@@ -20,6 +20,6 @@ def test_an_empty_value_does_not_make_its_flag_take_the_next_argument(monkeypatc
 @pytest.mark.parametrize("start", [["serve"], ["", "serve"], [], [""]])
 def test_serve_gets_its_flags_as_they_were_given(monkeypatch, start):
     given = []
-    monkeypatch.setattr("epp.serve.serve", given.extend)
+    monkeypatch.setattr("epp.cli.serve.serve", given.extend)
     run(monkeypatch, *start, "--cert-path", "", "--pool-name=chat")
     assert given == ["--cert-path", "", "--pool-name=chat"]

@@ -5,12 +5,12 @@ from contextlib import aclosing
 import pytest
 import yaml
 
-from epp import watched_file
-from epp.config import Config, parse_endpoint
-from epp.documents import ConfigError, read_document
-from epp.listed_source import Resolver, parse_endpoints_file, watch_listed
-from epp.loading import parse_config
-from epp.watched_file import WatchedFile
+from epp.config import watched_file
+from epp.config.documents import ConfigError, read_document
+from epp.config.loading import parse_config
+from epp.config.model import Config, parse_endpoint
+from epp.config.watched_file import WatchedFile
+from epp.discovery.listed_source import Resolver, parse_endpoints_file, watch_listed
 from tests.support.observed import eventually
 
 CLEAN = """\

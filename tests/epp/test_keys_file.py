@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from epp import watched_file
-from epp.config import Config, PoolConfig
-from epp.documents import ConfigError
-from epp.extproc.context import Context
-from epp.gateway.keys_command import create, list_keys, revoke
-from epp.keys import hash_of
-from epp.keys_file import KeyFollower, parse_keys
-from epp.loading import parse_config
+from epp.cli.keys import create, list_keys, revoke
+from epp.config import watched_file
+from epp.config.documents import ConfigError
+from epp.config.loading import parse_config
+from epp.config.model import Config, PoolConfig
+from epp.dataplane.auth.keys import hash_of
+from epp.dataplane.auth.keys_file import KeyFollower, parse_keys
+from epp.dataplane.extproc.context import Context
 
 
 @pytest.fixture

@@ -3,9 +3,13 @@ import logging
 import subprocess
 import sys
 
-from epp.logs import LINES_PER_WINDOW, WINDOW_S, RepeatLimit, TextLines
+from epp.common.logs import LINES_PER_WINDOW, WINDOW_S, RepeatLimit, TextLines
 
-SET_UP = "import asyncio, logging, uvloop, epp.logs; epp.logs.set_up_logging(); log = logging.getLogger('test')\n"
+SET_UP = """import asyncio, logging, uvloop
+from epp.common.logs import set_up_logging
+set_up_logging()
+log = logging.getLogger('test')
+"""
 
 
 def lines_of(script):

@@ -6,13 +6,13 @@ from collections import defaultdict
 import pytest
 from msgspec.structs import replace
 
-from epp.config import Config
-from epp.loading import load_config
-from epp.options import Options
+from epp.config.loading import load_config
+from epp.config.model import Config
+from epp.config.options import Options
 from epp.picker import Picker
-from routing.pool import PoolSnapshot
-from routing.request import Reason
-from routing.schema import from_plain
+from routing.config.schema import from_plain
+from routing.model.request import Reason
+from routing.scheduling.pool import PoolSnapshot
 from tests.support.observed import ANY_PORTS, Page, eventually, picker_of, started
 from tests.support.routing import Sent, chat, endpoints
 

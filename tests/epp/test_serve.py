@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from epp.documents import ConfigError
-from epp.flags import parse_flags
-from epp.loading import current, load_config
-from epp.options import Options, Tls
-from epp.scrape.engines import read_load
-from epp.serve import given_by, options_from
-from loadtest.ports import free_port
+from epp.cli.flags import parse_flags
+from epp.cli.serve import given_by, options_from
+from epp.config.documents import ConfigError
+from epp.config.loading import current, load_config
+from epp.config.options import Options, Tls
+from epp.discovery.scrape.engines import read_load
+from loadtest.harness.ports import free_port
 from tests.support.processes import EPP, listens, running
 
 POOL = ["--pool-name", "chat"]
@@ -179,7 +179,7 @@ def test_an_ipv6_host_may_be_in_brackets():
 
 
 def test_help_needs_no_command_line_framework():
-    script = "import sys, atexit, epp.cli; atexit.register(lambda: print('cyclopts' in sys.modules)); epp.cli.main()"
+    script = "import sys, atexit; atexit.register(lambda: print('cyclopts' in sys.modules)); import epp.__main__"
     lines = subprocess.check_output([sys.executable, "-c", script, "serve", "--help"], text=True).splitlines()
     assert lines[0].startswith("usage: epp serve")
     assert lines[-1] == "False"

@@ -4,12 +4,12 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
 from loadtest import auto_plot
-from loadtest.engine import Profile
+from loadtest.engine.model import Profile
 from loadtest.report.model import Report, Run
-from loadtest.scoring import Record
-from loadtest.workloads import BUILT_IN, Workload
+from loadtest.report.scoring import Record
+from loadtest.workloads.synthetic import BUILT_IN, Workload
 
 ODD_NAME = "_$<b>^$.yaml"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from loadtest.engine import Engine, Job, Profile
+from loadtest.engine.model import Engine, Job, Profile
 
 BLOCK = 16
 

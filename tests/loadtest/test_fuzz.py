@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from epp.extproc import chunks
+from epp.dataplane.extproc import chunks
 from loadtest.fuzz import wire
 from loadtest.fuzz.targets import TARGETS, run_case
 from tests.support.processes import running

@@ -11,15 +11,15 @@ import httpx
 import psutil
 import pytest
 
-from epp.documents import ConfigError
-from loadtest.engine import Profile
+from epp.config.documents import ConfigError
+from loadtest.cli.load import load
+from loadtest.engine.model import Profile
+from loadtest.harness.ports import free_port
 from loadtest.load.chat_client import ChatClient, read_stream
-from loadtest.load.command import load
 from loadtest.load.plan import Plan
 from loadtest.load.runner import LOCUST, Swarm
-from loadtest.ports import free_port
-from loadtest.scoring import Record
-from loadtest.workloads import BUILT_IN
+from loadtest.report.scoring import Record
+from loadtest.workloads.synthetic import BUILT_IN
 from tests.support.processes import EPP, listens, running, until
 from tests.support.stack import gateway, model_servers, pool_of
 

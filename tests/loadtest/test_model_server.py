@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from epp.scrape.engines import read_load
+from epp.discovery.scrape.engines import read_load
 from tests.support.processes import running, until
 from tests.support.stack import chat_body, model_servers
 

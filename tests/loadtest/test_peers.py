@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from epp.documents import ConfigError
-from loadtest import peers
+from epp.config.documents import ConfigError
+from loadtest.harness import peers
 from tests.support.processes import until
 from tests.support.stack import chat_body, model_servers
 
@@ -34,7 +34,7 @@ HTTPServer((after["--host"], int(after["--port"])), Handler).serve_forever()
 # Our picker takes the Go EPP's flags and configuration.
 GO_EPP = """
 import sys
-from epp.cli import main
+from epp.cli.main import main
 
 sys.argv += ["--host=127.0.0.1", "--admin-port=off", "--shutdown-delay=0"]
 main()

@@ -1,8 +1,8 @@
 import pytest
 
-from loadtest.prompts import Transcript
-from loadtest.scoring import Record, capacity, score
-from loadtest.workloads import Turn, User, Workload
+from loadtest.report.scoring import Record, capacity, score
+from loadtest.workloads.prompts import Transcript
+from loadtest.workloads.synthetic import Turn, User, Workload
 
 TURN = Turn(Transcript().then("a", 1000), 20)
 

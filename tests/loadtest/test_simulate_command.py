@@ -9,11 +9,11 @@ import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from epp.documents import ConfigError
-from loadtest.options import Traffic
+from epp.config.documents import ConfigError
+from loadtest.cli.options import Traffic
+from loadtest.cli.simulate import Fleet, run_once, simulate
 from loadtest.report.output import Output
-from loadtest.simulate import Fleet, run_once, simulate
-from loadtest.simulator import Scenario, Strategy
+from loadtest.simulation.simulator import Scenario, Strategy
 from tests.support.processes import EPP, running, until
 
 BRIEF = Traffic(workload="shared-prefix", load=(4,), duration=20)

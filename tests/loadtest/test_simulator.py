@@ -2,12 +2,12 @@ from collections import Counter
 
 import pytest
 
-from loadtest.baselines import BASELINES, flow_control
-from loadtest.engine import PROFILES, Profile
-from loadtest.scoring import score
-from loadtest.simulator import Change, Scenario, Strategy, simulate
-from loadtest.workloads import BUILT_IN
-from routing.auto import Auto
+from loadtest.engine.model import PROFILES, Profile
+from loadtest.report.scoring import score
+from loadtest.simulation.baselines import BASELINES, flow_control
+from loadtest.simulation.simulator import Change, Scenario, Strategy, simulate
+from loadtest.workloads.synthetic import BUILT_IN
+from routing.policies.auto.policy import Auto
 
 AUTO = Strategy()
 

@@ -12,17 +12,17 @@ from loadtest.soak.witness import Visit
 
 BROKEN_PICKER = """
 import logging, os, signal
-from epp.cli import main
-from epp.extproc.exchange import Exchange
-from epp.extproc.relay import Relay
-from routing.lease import Lease
+from epp.cli.main import main
+from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.extproc.relay import Relay
+from routing.model.reservation import Reservation
 
 forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
 
-def forward_badly(self, lease, original, body):
+def forward_badly(self, reservation, original, body):
     leaked.append((b"x" * 2**22, open(os.devnull)))
     self._context.buffered_bytes += 1
-    forward(self, lease, original, body.replace(b"1e-07", b"1E-07"))
+    forward(self, reservation, original, body.replace(b"1e-07", b"1E-07"))
 
 def route_badly(self, ended_by):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -32,7 +32,7 @@ def route_badly(self, ended_by):
 
 Exchange._forward, Exchange._route = forward_badly, route_badly
 Relay.echo = lambda self, chunk: echo(self, chunk.replace(b"fox", b"fix"))
-Lease.release = lambda self, outcome: None
+Reservation.release = lambda self, outcome: None
 main()
 """
 

@@ -3,11 +3,11 @@ import json
 import pytest
 from msgspec import structs
 
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
 from loadtest import targets
-from loadtest.scoring import score
+from loadtest.report.scoring import score
 from loadtest.targets import TRACES, Case, Simulations, Study
-from loadtest.workloads import Workload
+from loadtest.workloads.synthetic import Workload
 
 NOTHING_ANSWERED = score(Workload([], closed_loop=False, scored_from_s=0, until_s=100), [], float)
 

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from epp.capture.records import Access, CaptureData, Event, EventMetadata, Payload
-from epp.documents import ConfigError
-from loadtest.simulator import Scenario, Strategy, simulate
-from loadtest.traces import open_source
+from epp.config.documents import ConfigError
+from epp.telemetry.capture.records import Access, CaptureData, Event, EventMetadata, Payload
+from loadtest.simulation.simulator import Scenario, Strategy, simulate
+from loadtest.workloads.traces import open_source
 from tests.support.extproc import chat_body
 from tests.support.prefixes import shared_length
 

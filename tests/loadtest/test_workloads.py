@@ -5,12 +5,12 @@ from statistics import fmean
 
 import pytest
 
-from epp.bodies.apis import Api
-from epp.bodies.request_reader import read_body
-from epp.documents import ConfigError
-from loadtest.prompts import Transcript
-from loadtest.workloads import BUILT_IN, MAX_CONTEXT_TOKENS
-from routing.request import Request
+from epp.config.documents import ConfigError
+from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.request_reader import read_body
+from loadtest.workloads.prompts import Transcript
+from loadtest.workloads.synthetic import BUILT_IN, MAX_CONTEXT_TOKENS
+from routing.model.request import Request
 from tests.support.prefixes import shared_length
 
 

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from routing.request import Outcome, Usage
+from routing.model.request import Outcome, Usage
 from tests.support.routing import OK, Fleet, address, chat, text
 
 CACHE_TOKENS = 400_000
@@ -11,7 +11,7 @@ CONTEXT_BYTES = 300_000  # Five of these fill a cache.
 
 def scrape_all(fleet, **load):
     for number in range(len(fleet.pool.endpoints)):
-        fleet.scrape(number, running=len(fleet.endpoint(number).leases), **load)
+        fleet.scrape(number, running=len(fleet.endpoint(number).reservations), **load)
 
 
 def conversation(number):
@@ -23,7 +23,7 @@ def crowded(returning, endpoints=2):
     fleet = Fleet(endpoints)
     scrape_all(fleet, kv_cache_tokens=CACHE_TOKENS)
     for number in range(endpoints):
-        fleet.lease(chat(b"running", subset=frozenset([address(number)])))
+        fleet.reservation(chat(b"running", subset=frozenset([address(number)])))
     for turn in range(8):
         for user in range(5 * endpoints):
             request = conversation(user if returning else f"{turn} {user}")
@@ -37,7 +37,7 @@ def test_a_burst_between_scrapes_spreads_evenly():
     for size in 0, 20, 40_000:
         fleet = Fleet(4)
         scrape_all(fleet)
-        counts = Counter(fleet.lease(chat(text(n, size), streamed=True)).endpoint for n in range(100))
+        counts = Counter(fleet.reservation(chat(text(n, size), streamed=True)).endpoint for n in range(100))
         assert sorted(counts.values()) == [25] * 4
 
 
@@ -53,7 +53,7 @@ def test_a_short_conversation_returns_to_its_endpoint():
 def test_a_hot_prefix_spreads():
     fleet = Fleet(8)
     requests = (chat(text(0, 16_000) + text(n, 400), streamed=True) for n in range(160))
-    counts = Counter(fleet.lease(request).endpoint for request in requests)
+    counts = Counter(fleet.reservation(request).endpoint for request in requests)
     assert len(counts) == 8
     assert max(counts.values()) < 30
 
@@ -63,10 +63,10 @@ def test_a_long_prefix_is_copied_early_only_if_running_requests_share_it(others_
     fleet, first = Fleet(2), frozenset([address(0)])
     for n in range(8):
         prefix = text(0 if others_share_it else n, 24_000)
-        lease = fleet.lease(chat(prefix + text(f"question {n}"), streamed=True, subset=first))
-        fleet.advance(lease.choice.expected_ttft_s)
-        lease.first_token()
-    assert (fleet.lease(chat(text(0, 24_000) + text("next"))).endpoint is fleet.endpoint(1)) == copied
+        reservation = fleet.reservation(chat(prefix + text(f"question {n}"), streamed=True, subset=first))
+        fleet.advance(reservation.choice.expected_ttft_s)
+        reservation.first_token()
+    assert (fleet.reservation(chat(text(0, 24_000) + text("next"))).endpoint is fleet.endpoint(1)) == copied
 
 
 @pytest.mark.parametrize("last_heard", ["never", "a minute ago"])
@@ -90,11 +90,11 @@ def test_load_that_others_sent_counts():
 def test_it_learns_speeds_and_predicts_the_first_token():
     fleet, seconds = Fleet(2), {address(0): 2.0, address(1): 6.0}
     for n in range(40):
-        lease = fleet.lease(chat(text(n, 40_000), streamed=True, subset=frozenset([address(n % 2)])))
-        fleet.advance(seconds[lease.endpoint.address])
-        lease.first_token()
-        lease.release(OK)
-    choice = fleet.lease(chat(text("new", 40_000))).choice
+        reservation = fleet.reservation(chat(text(n, 40_000), streamed=True, subset=frozenset([address(n % 2)])))
+        fleet.advance(seconds[reservation.endpoint.address])
+        reservation.first_token()
+        reservation.release(OK)
+    choice = fleet.reservation(chat(text("new", 40_000))).choice
     assert choice.ranked[0].address == address(0)
     assert choice.expected_ttft_s == pytest.approx(2, rel=0.2)
     assert [len(row) for row in choice.figures] == [len(choice.columns)] * 2
@@ -104,16 +104,16 @@ def test_the_backlog_of_an_unstreamed_reply_drains_with_the_clock():
     for streamed, waits in (True, True), (False, False):
         fleet = Fleet(1)
         for n in range(3):
-            fleet.lease(chat(text(n, 100_000), streamed=streamed))
+            fleet.reservation(chat(text(n, 100_000), streamed=streamed))
         fleet.advance(30)
-        assert (fleet.lease(chat(b"hello")).choice.expected_ttft_s > 1) == waits
+        assert (fleet.reservation(chat(b"hello")).choice.expected_ttft_s > 1) == waits
 
 
 @pytest.mark.parametrize(("size_bytes", "learned"), [(30_000, 2.5), (240_000, 20)], ids=["code", "escaped Cyrillic"])
 def test_it_learns_bytes_per_token_from_usage(size_bytes, learned):
     fleet = Fleet(1)
     for n in range(50):
-        fleet.lease(chat(text(n, size_bytes))).release(Outcome(200, True, Usage(input_tokens=12_000)))
+        fleet.reservation(chat(text(n, size_bytes))).release(Outcome(200, True, Usage(input_tokens=12_000)))
     assert fleet.pool.bytes_per_token == pytest.approx(learned, rel=0.05)
 
 
@@ -131,7 +131,7 @@ def test_an_engine_that_counts_prompts_as_they_finish_does_not_mislead():
     scrape_all(fleet, counts_at_finish=True, **totals)
     running = []
     for n in range(60):
-        running.append(fleet.lease(chat(text(n // 2, 100_000))))  # Every second prompt is a hit.
+        running.append(fleet.reservation(chat(text(n // 2, 100_000))))  # Every second prompt is a hit.
         if len(running) > 7:
             (oldest := running.pop(0)).release(OK)
             totals["cache_queried_tokens_total"] += 25_000
@@ -154,8 +154,8 @@ def test_requests_that_only_list_or_poll_teach_nothing_of_speed_or_replies():
         fleet = Fleet(1)
         for _ in range(polls):
             fleet.serve(chat(bodyless=True))
-        fleet.lease(chat(text(1, 40_000)))
-        return fleet.lease(chat(text(2, 40_000))).choice.figures
+        fleet.reservation(chat(text(1, 40_000)))
+        return fleet.reservation(chat(text(2, 40_000))).choice.figures
 
     assert prices_after(500) == prices_after(0)
 
@@ -164,9 +164,9 @@ def test_requests_that_only_list_or_poll_teach_nothing_of_speed_or_replies():
 def test_a_redirect_or_a_background_response_does_not_make_the_pool_seem_fast(outcome):
     fleet = Fleet(1)
     for n in range(5):
-        fleet.lease(chat(text(n, 40_000))).release(outcome)
+        fleet.reservation(chat(text(n, 40_000))).release(outcome)
     next_one = chat(text("next", 40_000))
-    assert fleet.lease(next_one).choice.expected_ttft_s == Fleet(1).lease(next_one).choice.expected_ttft_s
+    assert fleet.reservation(next_one).choice.expected_ttft_s == Fleet(1).reservation(next_one).choice.expected_ttft_s
 
 
 def test_tokens_that_cannot_be_those_of_our_text_teach_nothing():
@@ -174,7 +174,7 @@ def test_tokens_that_cannot_be_those_of_our_text_teach_nothing():
     for n in range(50):
         fleet.scrape(0, cache_queried_tokens_total=2000 * n)  # Others' requests, over between two scrapes.
     for size_bytes, tokens in (3_000_000, 1000), (3000, 100_000):
-        fleet.lease(chat(text(1, size_bytes))).release(Outcome(200, True, Usage(tokens)))
+        fleet.reservation(chat(text(1, size_bytes))).release(Outcome(200, True, Usage(tokens)))
     assert fleet.pool.bytes_per_token == 4
 
 
@@ -192,7 +192,7 @@ def test_a_prompt_that_only_seemed_too_long_is_found_again():
 def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing(outcome):
     fleet = crowded(returning=True)
     runs = [set(cache.run_from) for cache in fleet.pool.index.caches.values()]
-    fleet.lease(chat(text("huge", 6 * CONTEXT_BYTES))).release(outcome)
+    fleet.reservation(chat(text("huge", 6 * CONTEXT_BYTES))).release(outcome)
     assert [set(cache.run_from) for cache in fleet.pool.index.caches.values()] == runs
 
 
@@ -200,9 +200,9 @@ def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing(outcome):
 def test_prefill_that_was_refused_does_not_make_a_pool_busy(status, held):
     fleet = Fleet(2)
     for n in range(2):
-        fleet.lease(chat(b"running", subset=frozenset([address(n)])))
+        fleet.reservation(chat(b"running", subset=frozenset([address(n)])))
     for n in range(8):
-        fleet.lease(conversation(n)).release(Outcome(status, True, response_bytes=1200))
+        fleet.reservation(conversation(n)).release(Outcome(status, True, response_bytes=1200))
     scrape_all(fleet, kv_cache_used_fraction=0.6)
     assert (fleet.send(conversation("next")).decision is None) == held
 
@@ -210,28 +210,28 @@ def test_prefill_that_was_refused_does_not_make_a_pool_busy(status, held):
 def test_a_huge_reply_with_no_usage_does_not_empty_the_index():
     fleet = Fleet(1)
     fleet.serve(conversation(1))
-    fleet.lease(chat(text(2))).release(Outcome(200, True, response_bytes=10**7))
-    assert fleet.lease(conversation(1)).cached_bytes > 0.99 * CONTEXT_BYTES
+    fleet.reservation(chat(text(2))).release(Outcome(200, True, response_bytes=10**7))
+    assert fleet.reservation(conversation(1)).cached_bytes > 0.99 * CONTEXT_BYTES
 
 
 def test_the_index_shrinks_when_expected_hits_miss():
     fleet = Fleet(1)
     for _ in range(6):
-        fleet.lease(conversation(1)).release(Outcome(200, True, Usage(CONTEXT_BYTES // 4, cached_tokens=0)))
+        fleet.reservation(conversation(1)).release(Outcome(200, True, Usage(CONTEXT_BYTES // 4, cached_tokens=0)))
     assert fleet.pool.index.caches[fleet.endpoint(0)].stretch < 0.7
 
 
 def test_a_refused_prompt_is_not_taken_to_be_cached():
     fleet = Fleet(1)
     fleet.serve(chat(text(1)))
-    fleet.lease(chat(text(1) + text(2))).release(Outcome(503, complete=True))
-    assert fleet.lease(chat(text(1) + text(2))).cached_bytes == len(text(1))
+    fleet.reservation(chat(text(1) + text(2))).release(Outcome(503, complete=True))
+    assert fleet.reservation(chat(text(1) + text(2))).cached_bytes == len(text(1))
 
 
 def test_a_request_waits_in_the_picker_for_whichever_cache_frees_first():
     fleet = Fleet(2)
     scrape_all(fleet, kv_cache_tokens=100_000)
-    running = [fleet.lease(conversation(n)) for n in range(2)]
+    running = [fleet.reservation(conversation(n)) for n in range(2)]
     third = fleet.send(conversation(2))
     assert third.decision is None
     running[1].release(OK)
@@ -262,7 +262,7 @@ def test_overflow_keeps_to_one_endpoint():
     fleet = Fleet(4, queue={"maxWait": "5s"})
     scrape_all(fleet, kv_cache_tokens=100_000)
     for n in range(4):
-        fleet.lease(conversation(n))
+        fleet.reservation(conversation(n))
     late = [fleet.send(conversation(n)) for n in range(4, 7)]
     fleet.advance(5)
     assert {sent.decision.choice.by for sent in late} == {"Auto, as overflow"}
@@ -273,7 +273,7 @@ def test_overflow_keeps_to_one_endpoint():
 def test_a_long_prompt_waits_for_a_busy_pool_only_if_the_engines_bear_that_out(cache_use, held):
     fleet = Fleet(2)
     for n in range(8):
-        fleet.lease(conversation(n))
+        fleet.reservation(conversation(n))
     scrape_all(fleet, kv_cache_used_fraction=cache_use)
     assert (fleet.send(conversation("long")).decision is None) == held
     assert fleet.send(chat(b"short")).decision
@@ -285,10 +285,10 @@ def test_a_fleet_far_faster_than_the_first_guess_is_learned_and_holds_nothing(st
     fleet = Fleet(4)
     for batch in range(20):
         scrape_all(fleet, kv_cache_tokens=CACHE_TOKENS, kv_cache_used_fraction=0.3 if batch > 5 else 0)
-        leases = [fleet.lease(chat(text(f"{batch} {n}", 40_000), streamed=streamed)) for n in range(16)]
+        reservations = [fleet.reservation(chat(text(f"{batch} {n}", 40_000), streamed=streamed)) for n in range(16)]
         fleet.advance(seconds)
-        for lease in leases:
-            lease.first_token()
-            lease.release(OK)
+        for reservation in reservations:
+            reservation.first_token()
+            reservation.release(OK)
         fleet.advance(0.2)
-    assert fleet.lease(chat(text("next", 40_000))).choice.expected_ttft_s < 0.03
+    assert fleet.reservation(chat(text("next", 40_000))).choice.expected_ttft_s < 0.03

@@ -4,10 +4,10 @@ from collections import Counter, deque
 
 import pytest
 
-from routing.health import Verdict
-from routing.lease import Lease
-from routing.policy import Policy
-from routing.request import Outcome, Reason
+from routing.model.health import Verdict
+from routing.model.request import Outcome, Reason
+from routing.model.reservation import Reservation
+from routing.policies.interface import Policy
 from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
 LOAD_AWARE = ["Auto", "Scored", "LeastRequest"]
@@ -25,7 +25,7 @@ def fail(fleet, number, times=3):
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("seed", range(3))
-def test_leases_return_to_zero_however_requests_end(algorithm, seed):
+def test_reservations_return_to_zero_however_requests_end(algorithm, seed):
     rng = random.Random(seed)
     limits = {"maxConcurrentRequests": 3, "maxQueueSize": 2}
     fleet, sent = Fleet(4, traffic={"algorithm": algorithm}, limits=limits), []
@@ -36,7 +36,7 @@ def test_leases_return_to_zero_however_requests_end(algorithm, seed):
             fleet.update(endpoints(rng.randrange(5), first=rng.randrange(3)))
         elif step == 1:
             fleet.advance(rng.expovariate(0.2))
-        elif not isinstance(one.decision, Lease):
+        elif not isinstance(one.decision, Reservation):
             one.ticket.cancel()
         elif step == 2:
             one.decision.served_by(address(rng.randrange(8)))
@@ -46,17 +46,17 @@ def test_leases_return_to_zero_however_requests_end(algorithm, seed):
             one.decision.release(rng.choice([OK, Outcome(), Outcome(500, True)]))
     for one in sent:
         one.ticket.cancel()
-        if isinstance(one.decision, Lease):
+        if isinstance(one.decision, Reservation):
             one.decision.release(OK)
-            assert not one.decision.endpoint.leases.keys() & {one.decision}
+            assert not one.decision.endpoint.reservations.keys() & {one.decision}
     pool = fleet.pool
-    assert pool.leased_requests == 0
+    assert pool.reserved_requests == 0
     assert (len(pool.queue), pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
 
 
 def test_no_timer_expires_a_live_request():
     fleet = Fleet(2, traffic={"algorithm": "LeastRequest"})
-    busy = fleet.lease().endpoint
+    busy = fleet.reservation().endpoint
     fleet.advance(3600)
     assert busy.address not in fleet.shares([chat()] * 20)
 
@@ -64,7 +64,7 @@ def test_no_timer_expires_a_live_request():
 @pytest.mark.parametrize("algorithm", [*LOAD_AWARE, "RoundRobin"])
 def test_a_burst_between_scrapes_spreads_evenly(algorithm):
     fleet = Fleet(4, traffic={"algorithm": algorithm}, queue={"maxWait": 0})
-    shares = Counter(fleet.lease(short(seed)).endpoint for seed in range(100))
+    shares = Counter(fleet.reservation(short(seed)).endpoint for seed in range(100))
     assert max(shares.values()) - min(shares.values()) <= 2
 
 
@@ -75,7 +75,7 @@ def test_a_silent_endpoint_does_not_outrank_those_with_modest_load(algorithm):
     fleet.advance(60)
     fleet.scrape(1, running=2)
     fleet.scrape(2, running=4)
-    assert fleet.lease(short(1)).endpoint.address == address(1)
+    assert fleet.reservation(short(1)).endpoint.address == address(1)
 
 
 @pytest.mark.parametrize("algorithm", LOAD_AWARE)
@@ -92,15 +92,15 @@ def test_a_metrics_outage_does_not_stop_traffic_under_flow_control():
     held = fleet.send()
     assert held.decision is None
     fleet.advance(11)
-    assert isinstance(held.decision, Lease)
+    assert isinstance(held.decision, Reservation)
 
 
 def test_the_next_turn_finds_its_endpoint_behind_a_long_shared_prefix():
     fleet = Fleet(4, queue={"maxWait": 0})
     firsts = [text(0, 100_000) + text(user, 20_000) for user in range(1, 9)]
-    homes = [fleet.lease(chat(first)) for first in firsts]
-    for lease in homes:
-        lease.release(OK)
+    homes = [fleet.reservation(chat(first)) for first in firsts]
+    for reservation in homes:
+        reservation.release(OK)
     for first, home in zip(firsts, homes, strict=True):
         assert fleet.serve(chat(first + text(99, 500), len(first))).endpoint is home.endpoint
 
@@ -116,10 +116,10 @@ def test_a_hot_prefix_spreads():
     fleet = Fleet(8, queue={"maxWait": 0})
     shares = Counter()
     for seed in range(400):
-        lease = fleet.lease(chat(text(0, 16_000) + text(seed + 1, 400), streamed=True))
+        reservation = fleet.reservation(chat(text(0, 16_000) + text(seed + 1, 400), streamed=True))
         fleet.advance(0.03)
-        lease.first_token()
-        shares[lease.endpoint] += 1
+        reservation.first_token()
+        shares[reservation.endpoint] += 1
     assert len(shares) == 8
     assert max(shares.values()) < 100
 
@@ -140,7 +140,7 @@ def test_scattered_failures_set_nothing_aside():
     for _ in range(5):
         fail(fleet, 0, times=2)
         fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
-    assert not fleet.endpoint(0).health.set_aside
+    assert not fleet.endpoint(0).health.ejected
 
 
 def test_a_busy_answer_lowers_preference_briefly():
@@ -158,15 +158,15 @@ def tries_of_a_black_hole(verdict, algorithm, **settings):
     for seed in range(600):
         fleet.scrape(0)
         fleet.scrape(1, running=5)
-        lease = fleet.lease(chat(text(seed, 300), headers={"x-user": str(seed)}))
-        tries += (is_hole := lease.endpoint is fleet.endpoint(0))
-        lease.answered(verdict if is_hole else Verdict.SERVED)
-        lease.release(Outcome(503, True) if is_hole else OK)
+        reservation = fleet.reservation(chat(text(seed, 300), headers={"x-user": str(seed)}))
+        tries += (is_hole := reservation.endpoint is fleet.endpoint(0))
+        reservation.answered(verdict if is_hole else Verdict.SERVED)
+        reservation.release(Outcome(503, True) if is_hole else OK)
         fleet.advance(1)
     return tries
 
 
-@pytest.mark.parametrize("verdict", [Verdict.FAILED, Verdict.BUSY, Verdict.NOT_FOUND, Verdict.CUT])
+@pytest.mark.parametrize("verdict", [Verdict.FAILED, Verdict.BUSY, Verdict.NOT_FOUND, Verdict.ABORTED])
 @pytest.mark.parametrize("algorithm", ["RoundRobin", "ConsistentHash", *LOAD_AWARE])
 def test_an_endpoint_that_serves_nothing_gets_only_a_trickle(verdict, algorithm):
     hashing = {"consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}}
@@ -205,7 +205,7 @@ def test_a_few_404s_do_not_tell_against_an_endpoint_that_has_the_model():
 def test_clients_that_leave_set_no_endpoint_aside(share_that_leaves):
     fleet, rng = Fleet(4), random.Random(1)
     for _ in range(1000):
-        fleet.serve().answered(Verdict.CUT if rng.random() < share_that_leaves else Verdict.SERVED)
+        fleet.serve().answered(Verdict.ABORTED if rng.random() < share_that_leaves else Verdict.SERVED)
         assert not fleet.pool.troubled
 
 
@@ -214,18 +214,18 @@ def test_listing_models_neither_clears_failures_nor_uses_up_a_probe():
     fail(fleet, 0)
     fleet.advance(1)
     fleet.serve(chat(bodyless=True)).answered(Verdict.SERVED)
-    assert fleet.endpoint(0).health.set_aside
+    assert fleet.endpoint(0).health.ejected
     assert fleet.endpoint(0).health.accepts(fleet.now)
 
 
 @pytest.mark.parametrize(("offered", "blamed"), [(1, []), (2, []), (3, [0, 1])])
 def test_only_endpoints_that_the_proxy_was_told_to_try_first_are_blamed(offered, blamed):
     fleet = Fleet(4)
-    for lease in [fleet.lease(chat(subset=frozenset([address(0)]))) for _ in range(3)]:
-        lease.choice.ranked = [fleet.endpoint(number) for number in range(4)]
-        lease.offer(offered)
-        lease.served_by(address(2))
-    assert [number for number in range(4) if fleet.endpoint(number).health.set_aside] == blamed
+    for reservation in [fleet.reservation(chat(subset=frozenset([address(0)]))) for _ in range(3)]:
+        reservation.choice.ranked = [fleet.endpoint(number) for number in range(4)]
+        reservation.offer(offered)
+        reservation.served_by(address(2))
+    assert [number for number in range(4) if fleet.endpoint(number).health.ejected] == blamed
 
 
 class Broken(Policy):
@@ -247,7 +247,7 @@ def test_a_fault_in_an_observer_or_the_policy_strands_nothing(monkeypatch, caplo
     fleet.advance(1)
     second.decision.release(OK)
     waits.decision.release(Outcome(200, True, streamed_events=100))
-    assert (refused.decision.reason, fleet.pool.leased_requests) == (Reason.SATURATED, 0)
+    assert (refused.decision.reason, fleet.pool.reserved_requests) == (Reason.SATURATED, 0)
     assert fleet.send().decision.reason is Reason.QUOTA_EXCEEDED
     assert "Broken failed" in caplog.text
 
@@ -262,14 +262,14 @@ def test_setting_aside_never_empties_the_pool():
 def test_a_new_endpoint_takes_a_rising_share():
     fleet = Fleet(4, traffic={"algorithm": "LeastRequest"})
     for _ in range(80):
-        fleet.lease()
+        fleet.reservation()
     fleet.update(5)
     taken = []
     for _ in range(3):
-        burst = [fleet.lease() for _ in range(20)]
-        taken.append(len(fleet.endpoint(4).leases))
-        for lease in burst:
-            lease.release(OK)
+        burst = [fleet.reservation() for _ in range(20)]
+        taken.append(len(fleet.endpoint(4).reservations))
+        for reservation in burst:
+            reservation.release(OK)
         fleet.advance(15)
     assert taken[0] == 1
     assert 8 < taken[1] < 14
@@ -283,14 +283,18 @@ def test_a_new_endpoint_is_neither_flooded_nor_starved_by_a_prefix_that_the_othe
     def share_of_the_fifth(seconds):
         chosen = Counter()
         for _ in range(seconds * 10):
-            running.append(lease := fleet.lease(chat(text(0, 16_000) + text(fleet.now, 400), streamed=True)))
-            chosen[lease.endpoint.address] += 1
+            running.append(
+                reservation := fleet.reservation(chat(text(0, 16_000) + text(fleet.now, 400), streamed=True))
+            )
+            chosen[reservation.endpoint.address] += 1
             fleet.advance(0.1)
-            lease.first_token()
+            reservation.first_token()
             if len(running) > 100:
                 running.popleft().release(Outcome(200, True, streamed_events=300))
             for number, endpoint in enumerate(fleet.pool.endpoints.values()):
-                fleet.scrape(number, running=len(endpoint.leases), kv_cache_used_fraction=len(endpoint.leases) / 50)
+                fleet.scrape(
+                    number, running=len(endpoint.reservations), kv_cache_used_fraction=len(endpoint.reservations) / 50
+                )
         return chosen[address(4)] / chosen.total()
 
     share_of_the_fifth(20)
@@ -303,16 +307,16 @@ def test_a_new_endpoint_is_neither_flooded_nor_starved_by_a_prefix_that_the_othe
 def test_a_pool_of_new_endpoints_is_not_throttled():
     fleet = Fleet(2, traffic={"algorithm": "LeastRequest"})
     fleet.update(endpoints(2, first=5))
-    assert sorted(Counter(fleet.lease().endpoint for _ in range(40)).values()) == [20, 20]
+    assert sorted(Counter(fleet.reservation().endpoint for _ in range(40)).values()) == [20, 20]
 
 
 def test_load_and_cache_are_credited_to_the_endpoint_that_served():
     fleet = Fleet(2)
-    lease = fleet.lease(chat(text(1)))
-    chosen, fallback = lease.choice.ranked
-    lease.served_by(fallback.address)
-    assert (len(chosen.leases), len(fallback.leases)) == (0, 1)
-    assert fleet.pool.index.held_blocks(fallback, lease.ticket.blocks) == len(lease.ticket.blocks)
+    reservation = fleet.reservation(chat(text(1)))
+    chosen, fallback = reservation.choice.ranked
+    reservation.served_by(fallback.address)
+    assert (len(chosen.reservations), len(fallback.reservations)) == (0, 1)
+    assert fleet.pool.index.held_blocks(fallback, reservation.ticket.blocks) == len(reservation.ticket.blocks)
 
 
 def test_the_subset_is_kept_to_and_an_empty_one_is_refused():
@@ -340,7 +344,7 @@ def test_a_restart_is_seen_though_the_counter_is_absent_until_a_request_has_fini
 def test_endpoints_that_were_passed_over_are_still_fallbacks(verdict):
     fleet = Fleet(3, traffic={"algorithm": "RoundRobin"})
     for _ in range(2):
-        fleet.lease().answered(verdict)
-    lease = fleet.lease()
-    assert len(lease.choice.ranked) == 1
-    assert sorted(endpoint.address for endpoint in lease.offer(5)) == [address(n) for n in range(3)]
+        fleet.reservation().answered(verdict)
+    reservation = fleet.reservation()
+    assert len(reservation.choice.ranked) == 1
+    assert sorted(endpoint.address for endpoint in reservation.offer(5)) == [address(n) for n in range(3)]

@@ -3,7 +3,7 @@ from collections import OrderedDict
 
 import pytest
 
-from routing.prefix_cache import PrefixCache
+from routing.kv_cache.prefix_cache import PrefixCache
 
 
 def random_chain(rng):

@@ -4,11 +4,11 @@ from itertools import pairwise
 
 import pytest
 
-from routing import prefix_index
-from routing.endpoint import Endpoint
-from routing.prefix_index import PrefixIndex
-from routing.prompt import MAX_HASHED_BYTES, Chain, blocks_in, bytes_in
-from routing.request import Outcome
+from routing.kv_cache import prefix_index
+from routing.kv_cache.prefix_index import PrefixIndex
+from routing.model.endpoint import Endpoint
+from routing.model.prompt import MAX_HASHED_BYTES, Chain, blocks_in, bytes_in
+from routing.model.request import Outcome
 from tests.support.routing import Fleet, chat, endpoints, prompt_of, text
 
 
@@ -63,12 +63,12 @@ def test_the_index_agrees_with_a_plain_tail_first_lru(seed):
 @pytest.mark.parametrize("outcome", [Outcome(500), Outcome(400, complete=True)])
 def test_a_prompt_that_was_refused_has_no_holder_even_after_its_endpoint_leaves(outcome):
     fleet = Fleet(40)
-    lease = fleet.lease(chat(text(1)))
-    blocks = lease.ticket.blocks
-    assert list(fleet.pool.index.best_holders(blocks)) == [lease.endpoint]
-    lease.release(outcome)
+    reservation = fleet.reservation(chat(text(1)))
+    blocks = reservation.ticket.blocks
+    assert list(fleet.pool.index.best_holders(blocks)) == [reservation.endpoint]
+    reservation.release(outcome)
     assert list(fleet.pool.index.best_holders(blocks)) == []
-    fleet.update([spec for spec in endpoints(40) if spec.address != lease.endpoint.address])
+    fleet.update([spec for spec in endpoints(40) if spec.address != reservation.endpoint.address])
     assert fleet.serve(chat(text(1)))
 
 
@@ -100,7 +100,7 @@ def test_an_endpoints_prefixes_are_forgotten_when_it(event):
 def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed, monkeypatch):
     monkeypatch.setattr(prefix_index, "MAX_BLOCKS", [100, 100_000][seed % 2])
     rng, fleet, specs = random.Random(seed), Fleet(4), endpoints(6)
-    index, texts, leases = fleet.pool.index, [b""], []
+    index, texts, reservations = fleet.pool.index, [b""], []
     for step in range(400):
         earlier = rng.choice(texts[-8:])
         kept = rng.choice([len(earlier), rng.randint(0, len(earlier))])
@@ -108,12 +108,12 @@ def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed, mo
         endpoint = rng.choice(list(index.caches))
         [event] = rng.choices(["pin", "unpin", "move", "touch", "resize", "forget", "replace"], [9, 8, 3, 3, 2, 1, 1])
         if event == "pin":
-            leases.append(fleet.lease(chat(texts[-1])))
-        elif event == "unpin" and leases:
+            reservations.append(fleet.reservation(chat(texts[-1])))
+        elif event == "unpin" and reservations:
             outcome = rng.choice([Outcome(), Outcome(400), Outcome(200, complete=True, streamed_events=step)])
-            leases.pop(rng.randrange(len(leases))).release(outcome)
-        elif event == "move" and leases:
-            rng.choice(leases).served_by(rng.choice(specs).address)
+            reservations.pop(rng.randrange(len(reservations))).release(outcome)
+        elif event == "move" and reservations:
+            rng.choice(reservations).served_by(rng.choice(specs).address)
         elif event == "touch":
             index.touch(endpoint, prompt_of(texts[-1]).blocks_for("llama"), fleet.now)
         elif event == "resize":
@@ -124,8 +124,8 @@ def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed, mo
             fleet.update(rng.sample(specs, rng.randint(1, len(specs))))
         if step >= 25 * seed:  # A pool may grow large at any time.
             assert_holders_match_caches(index, prompt_of(rng.choice(texts[-8:])).blocks_for("llama"))
-    for lease in leases:
-        lease.release(Outcome())
+    for reservation in reservations:
+        reservation.release(Outcome())
     for endpoint, cache in index.caches.items():
         assert (cache.pins, cache.pinned_size) == ({}, 0)
         index.forget(endpoint)

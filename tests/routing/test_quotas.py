@@ -1,7 +1,7 @@
 import pytest
 
-from routing.lease import Lease
-from routing.request import Outcome, Reason, Usage
+from routing.model.request import Outcome, Reason, Usage
+from routing.model.reservation import Reservation
 from tests.support.routing import Fleet, chat, text
 
 
@@ -11,8 +11,8 @@ def spend(fleet, seconds, *tenants):
     for _ in range(seconds * 10):
         fleet.advance(0.1)
         for tenant in tenants:
-            if isinstance(lease := fleet.send(chat(tenant=tenant)).decision, Lease):
-                lease.release(Outcome(200, True, Usage(60, 40)))
+            if isinstance(reservation := fleet.send(chat(tenant=tenant)).decision, Reservation):
+                reservation.release(Outcome(200, True, Usage(60, 40)))
                 got[tenant] += 100
     return [tokens * 60 / seconds for tokens in got.values()]
 
@@ -38,9 +38,9 @@ def test_idle_quota_is_lent_within_both_limits_and_comes_back():
 
 def test_a_quota_is_settled_by_estimate_where_no_usage_is_reported():
     fleet = Fleet(1, [{"name": "*", "nominal": 1500}], traffic={"algorithm": "RoundRobin"})
-    fleet.lease(chat(text(1, 4000))).release(Outcome(500, True))
+    fleet.reservation(chat(text(1, 4000))).release(Outcome(500, True))
     assert fleet.router.quotas.balances() == {"*": 1500}
-    fleet.lease(chat(text(1, 4000))).release(Outcome(200, True, streamed_events=750))
+    fleet.reservation(chat(text(1, 4000))).release(Outcome(200, True, streamed_events=750))
     refusal = fleet.send().decision
     assert (refusal.reason, refusal.retry_after_s) == (Reason.QUOTA_EXCEEDED, 10)
 
@@ -49,9 +49,9 @@ def test_a_quota_is_settled_by_estimate_where_no_usage_is_reported():
 def test_a_request_that_spans_a_reload_is_still_settled(outcome, left):
     shop = {"name": "shop", "nominal": 5000}
     fleet = Fleet(1, [shop])
-    lease = fleet.lease(chat(text(1, 4000), tenant="shop"))
+    reservation = fleet.reservation(chat(text(1, 4000), tenant="shop"))
     fleet.update(tenants=[shop, {"name": "new", "nominal": 1}])
-    lease.release(outcome)
+    reservation.release(outcome)
     assert fleet.router.quotas.balances()["shop"] == left
 
 
@@ -60,7 +60,7 @@ def test_a_reload_forgives_nothing_that_was_borrowed(lent, borrowable):
     tenants = [{"name": "owner", "nominal": lent}, {"name": "guest", "nominal": 0, "borrowingLimit": borrowable}]
     fleet = Fleet(1, tenants)
     fleet.advance(60)
-    fleet.lease(chat(tenant="guest")).release(Outcome(200, True, Usage(5000, 0)))
+    fleet.reservation(chat(tenant="guest")).release(Outcome(200, True, Usage(5000, 0)))
     fleet.update(tenants=[*tenants, {"name": "new", "nominal": 1}])
     fleet.advance(1)
     assert fleet.send(chat(tenant="guest")).decision.reason is Reason.QUOTA_EXCEEDED
@@ -68,7 +68,7 @@ def test_a_reload_forgives_nothing_that_was_borrowed(lent, borrowable):
 
 def test_a_stream_that_fails_midway_pays_for_what_it_got():
     fleet = Fleet(1, [{"name": "*", "nominal": 5000}])
-    lease = fleet.lease(chat(text(1, 4000), streamed=True))
-    lease.first_token()
-    lease.release(Outcome(500, True, streamed_events=900))
+    reservation = fleet.reservation(chat(text(1, 4000), streamed=True))
+    reservation.first_token()
+    reservation.release(Outcome(500, True, streamed_events=900))
     assert fleet.router.quotas.balances() == {"*": 3100}

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from routing.endpoint import EndpointSpec
-from routing.health import Verdict
-from routing.lease import Lease
-from routing.request import Outcome
+from routing.model.endpoint import EndpointSpec
+from routing.model.health import Verdict
+from routing.model.request import Outcome
+from routing.model.reservation import Reservation
 from tests.support.routing import OK, Fleet, address, chat, text
 
 HASHING = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}}
@@ -52,20 +52,20 @@ def test_every_request_is_decided_in_time_and_leaves_nothing_behind(seed):
             if address(number) in fleet.pool.endpoints and rng.random() < 0.2:
                 fleet.scrape(number, rng.choice([0, 0, 9]), kv_cache_used_fraction=0.5, kv_cache_tokens=12_000)
         one = rng.choice(sent[-30:])
-        if not isinstance(lease := one.decision, Lease):
+        if not isinstance(reservation := one.decision, Reservation):
             one.ticket.cancel()
-        elif lease.outcome is None:
-            lease.served_by(rng.choice([*lease.offer(3), lease.endpoint]).address)
-            lease.first_token()
-            lease.issued("stored")
-            lease.answered(rng.choice([*Verdict, *[Verdict.SERVED] * 9]))
-            lease.release(rng.choice([OK, OK, Outcome(), Outcome(500, True)]))
+        elif reservation.outcome is None:
+            reservation.served_by(rng.choice([*reservation.offer(3), reservation.endpoint]).address)
+            reservation.first_token()
+            reservation.issued("stored")
+            reservation.answered(rng.choice([*Verdict, *[Verdict.SERVED] * 9]))
+            reservation.release(rng.choice([OK, OK, Outcome(), Outcome(500, True)]))
     fleet.advance(111)
     assert not any(one.ticket.on_decided for one in sent)
-    leases = [one.decision for one in sent if isinstance(one.decision, Lease)]
-    for lease in leases:
-        lease.release(OK)
+    reservations = [one.decision for one in sent if isinstance(one.decision, Reservation)]
+    for reservation in reservations:
+        reservation.release(OK)
     pool = fleet.pool
-    assert (pool.leased_requests, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
-    assert not any(e.leases or e.pending_bytes for e in {lease.endpoint for lease in leases})
+    assert (pool.reserved_requests, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
+    assert not any(e.reservations or e.pending_bytes for e in {reservation.endpoint for reservation in reservations})
     assert not any(cache.pins or cache.pinned_size for cache in pool.index.caches.values())

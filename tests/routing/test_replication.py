@@ -1,9 +1,9 @@
 import msgspec
 import pytest
 
-from routing.health import Verdict
+from routing.model.health import Verdict
+from routing.model.request import Outcome, Reason, Request, Usage
 from routing.replication import Batch, Replication
-from routing.request import Outcome, Reason, Request, Usage
 from tests.support.routing import OK, Fleet, address, chat, text
 
 
@@ -35,50 +35,50 @@ def b():
     return Replica("b")
 
 
-def test_replicas_share_leases_prefixes_response_ids_and_quota(a, b):
-    lease = a.lease(chat(text(1, 9000), tenant="team"))
-    lease.issued("resp_1")
+def test_replicas_share_reservations_prefixes_response_ids_and_quota(a, b):
+    reservation = a.reservation(chat(text(1, 9000), tenant="team"))
+    reservation.issued("resp_1")
     exchange(a, b)
-    assert len(b.pool.endpoints[lease.endpoint.address].leases) == 1
-    lease.release(Outcome(200, True, Usage(5000, 10)))
+    assert len(b.pool.endpoints[reservation.endpoint.address].reservations) == 1
+    reservation.release(Outcome(200, True, Usage(5000, 10)))
     exchange(a, b)
-    assert b.pool.leased_requests == 0
-    assert b.serve(chat(text(1, 9000))).endpoint.address == lease.endpoint.address
-    assert b.serve(chat(previous_response_id="resp_1")).endpoint.address == lease.endpoint.address
+    assert b.pool.reserved_requests == 0
+    assert b.serve(chat(text(1, 9000))).endpoint.address == reservation.endpoint.address
+    assert b.serve(chat(previous_response_id="resp_1")).endpoint.address == reservation.endpoint.address
     assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
 
 
-def test_a_silent_replicas_leases_lapse(a, b):
-    a.lease()
+def test_a_silent_replicas_reservations_lapse(a, b):
+    a.reservation()
     exchange(a, b)
     b.advance(4)
     b.batch()
-    assert b.pool.leased_requests == 1
+    assert b.pool.reserved_requests == 1
     b.advance(2)
     b.batch()
-    assert b.pool.leased_requests == 0
+    assert b.pool.reserved_requests == 0
 
 
 def test_a_lost_batch_is_made_good(a, b):
-    ended = a.lease()
+    ended = a.reservation()
     exchange(a, b)
     ended.release(OK)
-    open_leases = [a.lease(), a.lease()]
+    open_reservations = [a.reservation(), a.reservation()]
     a.batch()
     exchange(a, b)
-    seen = [endpoint.address for endpoint in b.pool.endpoints.values() for _ in endpoint.leases]
-    assert sorted(seen) == sorted(lease.endpoint.address for lease in open_leases)
+    seen = [endpoint.address for endpoint in b.pool.endpoints.values() for _ in endpoint.reservations]
+    assert sorted(seen) == sorted(reservation.endpoint.address for reservation in open_reservations)
 
 
 def test_a_new_replica_catches_up(a, b):
-    home = a.lease(chat(text(1, 9000), tenant="team"))
+    home = a.reservation(chat(text(1, 9000), tenant="team"))
     home.release(Outcome(200, True, Usage(9000, 0)))
     b.replication.remember(a.batch())
     assert b.serve(chat(text(1, 9000))).endpoint.address == home.endpoint.address
-    a.lease()
+    a.reservation()
     a.batch()
     exchange(a, b)
-    assert b.pool.leased_requests == 1
+    assert b.pool.reserved_requests == 1
     assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
 
 
@@ -91,27 +91,27 @@ def test_another_replicas_requests_do_not_use_up_our_probe(a, b):
     assert b.endpoint(0).health.accepts(b.now)
 
 
-def test_a_lease_that_is_told_again_is_charged_once(a, b):
-    a.lease(chat(text(1, 9000), tenant="team"))
+def test_a_reservation_that_is_told_again_is_charged_once(a, b):
+    a.reservation(chat(text(1, 9000), tenant="team"))
     exchange(a, b)
     a.batch()
     exchange(a, b)
-    assert b.pool.leased_requests == 1
+    assert b.pool.reserved_requests == 1
     assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
 
 
 def test_a_request_that_takes_no_gpu_is_not_shared(a):
-    a.lease(Request(bodyless=True)).release(OK)
+    a.reservation(Request(bodyless=True)).release(OK)
     assert a.batch().events == []
 
 
 def test_a_booking_on_an_endpoint_that_is_listed_only_later_is_asked_for_again(a, b):
     b.update(3)
-    a.lease(chat(text(1, 9000), tenant="team", subset=frozenset([address(3)])))
+    a.reservation(chat(text(1, 9000), tenant="team", subset=frozenset([address(3)])))
     exchange(a, b)
     b.update(4)
     exchange(a, b)
-    assert len(b.endpoint(3).leases) == 1
+    assert len(b.endpoint(3).reservations) == 1
     assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
 
 

@@ -2,9 +2,9 @@ from typing import get_args
 
 import pytest
 
-from routing.health import Verdict
-from routing.request import Reason
-from routing.settings import Algorithm
+from routing.config.pool import Algorithm
+from routing.model.health import Verdict
+from routing.model.request import Reason
 from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
 ROLE = "llm-d.ai/role"
@@ -22,19 +22,19 @@ def test_each_half_goes_to_its_role_under_every_algorithm_and_in_large_pools(alg
         traffic["consistentHash"] = {"type": "Header", "headers": [{"name": "x-user"}]}
     fleet = Fleet(roles(prefill, decode), traffic=traffic)
     for seed in range(20):
-        lease = fleet.serve(chat(text(seed), headers={"x-user": str(seed)}))
-        assert {endpoint.spec.labels[ROLE] for endpoint in lease.choice.ranked} == {"decode"}
-        assert lease.prefill.endpoint.spec.labels[ROLE] == "prefill"
-    assert fleet.pool.leased_requests == 0
+        reservation = fleet.serve(chat(text(seed), headers={"x-user": str(seed)}))
+        assert {endpoint.spec.labels[ROLE] for endpoint in reservation.choice.ranked} == {"decode"}
+        assert reservation.prefill.endpoint.spec.labels[ROLE] == "prefill"
+    assert fleet.pool.reserved_requests == 0
 
 
 def test_the_prefiller_is_busy_until_the_first_token_and_is_chosen_by_its_cache():
     fleet = Fleet(roles(4, 1), traffic={"prefill": {}})
-    lease = fleet.lease(chat(text(1)))
-    assert len(lease.prefill.endpoint.leases) == 1
-    lease.first_token()
-    assert not lease.prefill.endpoint.leases
-    assert {fleet.serve(chat(text(1))).prefill.endpoint for _ in range(10)} == {lease.prefill.endpoint}
+    reservation = fleet.reservation(chat(text(1)))
+    assert len(reservation.prefill.endpoint.reservations) == 1
+    reservation.first_token()
+    assert not reservation.prefill.endpoint.reservations
+    assert {fleet.serve(chat(text(1))).prefill.endpoint for _ in range(10)} == {reservation.prefill.endpoint}
 
 
 def test_short_cached_and_bodyless_requests_are_not_split():
@@ -46,7 +46,7 @@ def test_short_cached_and_bodyless_requests_are_not_split():
 
 def test_a_prefiller_is_kept_to_max_concurrent_requests_too():
     fleet = Fleet(roles(1, 3), traffic={"prefill": {}}, limits={"maxConcurrentRequests": 2})
-    assert [bool(fleet.lease(chat(text(seed))).prefill) for seed in range(3)] == [True, True, False]
+    assert [bool(fleet.reservation(chat(text(seed))).prefill) for seed in range(3)] == [True, True, False]
 
 
 def test_with_no_working_prefiller_the_decoder_does_it_all():
@@ -79,8 +79,8 @@ def test_both_halves_stay_on_one_side_of_a_split():
         *(spec for n, side in enumerate("ab") for spec in endpoints(1, 2 + n, revision=side)),
     ]
     fleet = Fleet(specs, traffic={"prefill": {}, "split": {"label": "revision", "weights": {"a": 1, "b": 1}}})
-    leases = [fleet.serve(chat(text(seed))) for seed in range(30)]
-    assert {(lease.prefill.endpoint.address, lease.endpoint.address) for lease in leases} == {
+    reservations = [fleet.serve(chat(text(seed))) for seed in range(30)]
+    assert {(reservation.prefill.endpoint.address, reservation.endpoint.address) for reservation in reservations} == {
         (address(0), address(2)),
         (address(1), address(3)),
     }
@@ -106,9 +106,9 @@ def test_a_fallback_stays_on_its_prefillers_side():
     specs = endpoints(1, revision="a", **{ROLE: "prefill"})
     specs += endpoints(2, 1, revision="a") + endpoints(1, 3, revision="b")
     fleet = Fleet(specs, traffic={"prefill": {}, "split": {"label": "revision", "weights": {"a": 10**6, "b": 1}}})
-    assert [len(fleet.lease(chat(prompt)).offer(5)) for prompt in (text(1), b"")] == [2, 3]
+    assert [len(fleet.reservation(chat(prompt)).offer(5)) for prompt in (text(1), b"")] == [2, 3]
 
 
 def test_an_endpoint_with_both_roles_is_not_booked_twice_for_one_request():
     fleet = Fleet(endpoints(1, **{ROLE: "both"}), traffic={"prefill": {}})
-    assert (fleet.lease(chat(text(1))).prefill, fleet.pool.leased_requests) == (None, 1)
+    assert (fleet.reservation(chat(text(1))).prefill, fleet.pool.reserved_requests) == (None, 1)

@@ -3,10 +3,10 @@ from contextlib import suppress
 
 import pytest
 
-from routing import rollout
-from routing.rollout import NotAllowed, Result, State
-from routing.rollout_settings import Rollout
-from routing.schema import from_plain
+from routing.config.rollout import Rollout
+from routing.config.schema import from_plain
+from routing.rollout import state_machine as rollout
+from routing.rollout.state_machine import NotAllowed, Result, State
 from tests.support.rollouts import ALL, analysed, canary, manual
 from tests.support.routing import endpoints
 

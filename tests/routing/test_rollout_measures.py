@@ -2,11 +2,11 @@ from itertools import product
 
 import pytest
 
-from routing.health import Verdict
-from routing.request import Outcome, Usage
-from routing.rollout_measures import KEPT_TIMINGS, Measures
-from routing.rollout_settings import Step
-from routing.schema import from_plain
+from routing.config.rollout import Step
+from routing.config.schema import from_plain
+from routing.model.health import Verdict
+from routing.model.request import Outcome, Usage
+from routing.rollout.measures import KEPT_TIMINGS, Measures
 from tests.support.rollouts import ERRORS, FIRST_TOKEN, PACE, analysed
 from tests.support.routing import Fleet, address, chat, endpoints
 
@@ -21,16 +21,16 @@ class Watched(Fleet):
         self.measures.open_window("revision", "v1", "v2")
 
     def open(self, number, streamed=True):
-        return self.lease(chat(streamed=streamed, subset=frozenset([address(number)])))
+        return self.reservation(chat(streamed=streamed, subset=frozenset([address(number)])))
 
     def answer(self, number, count=20, status=200, slowdown=1, streamed=True):
         for _ in range(count):
-            lease = self.open(number, streamed)
+            reservation = self.open(number, streamed)
             self.advance(0.1 * slowdown)
             if streamed:
-                lease.first_token()
+                reservation.first_token()
             self.advance(0.2 * slowdown)
-            lease.release(Outcome(status, True, Usage(output_tokens=11)))
+            reservation.release(Outcome(status, True, Usage(output_tokens=11)))
 
     def judge(self, *metrics):
         results = self.measures.results(self.pool, from_plain(analysed(10, *metrics), Step).analysis)
@@ -87,9 +87,9 @@ def test_client_errors_and_clients_that_leave_are_not_the_canarys_fault(fleet):
     fleet.answer(CANARY)
     fleet.answer(CANARY, status=400)
     for number, outcome in product([STABLE, CANARY], [Outcome(), Outcome(200)] * 20):
-        lease = fleet.open(number)
+        reservation = fleet.open(number)
         fleet.advance(0.2)
-        lease.release(outcome)
+        reservation.release(outcome)
     assert fleet.judge() == {"errors": (True, 0)}
 
 
@@ -109,14 +109,14 @@ def test_a_canary_that_rejects_all_that_the_stable_revision_serves_fails(fleet):
 @pytest.mark.parametrize("clients_give_up", [True, False])
 @pytest.mark.parametrize("hangs", ["before its first token", "in mid-stream", "on a whole reply"])
 def test_a_canary_that_hangs_fails_whatever_is_measured(fleet, clients_give_up, hangs):
-    leases = [fleet.open(CANARY, streamed=hangs != "on a whole reply") for _ in range(3)]
-    for lease in leases * (hangs == "in mid-stream"):
-        lease.first_token()
+    reservations = [fleet.open(CANARY, streamed=hangs != "on a whole reply") for _ in range(3)]
+    for reservation in reservations * (hangs == "in mid-stream"):
+        reservation.first_token()
     fleet.advance(1)
     assert "availability" not in fleet.judge(PACE)
     fleet.advance(2)
-    for lease in leases * clients_give_up:
-        lease.release(Outcome())
+    for reservation in reservations * clients_give_up:
+        reservation.release(Outcome())
     assert fleet.judge(PACE)["availability"][0] is False
 
 
@@ -139,10 +139,10 @@ def test_a_canary_whose_endpoints_all_serve_nothing_fails_with_few_requests(flee
 
 def test_a_failure_that_the_proxy_retried_elsewhere_counts(fleet):
     for _ in range(20):
-        lease = fleet.open(CANARY)
-        lease.offered = [fleet.endpoint(1), fleet.endpoint(2)]
-        lease.served_by(address(2))
-        lease.release(Outcome(200, True))
+        reservation = fleet.open(CANARY)
+        reservation.offered = [fleet.endpoint(1), fleet.endpoint(2)]
+        reservation.served_by(address(2))
+        reservation.release(Outcome(200, True))
     assert fleet.judge() == {"errors": (False, 0.5)}
 
 

@@ -1,11 +1,11 @@
 import msgspec
 import pytest
 
-from epp.config import Config
-from epp.documents import read_document
-from routing.rollout_settings import Rollout, Step
-from routing.schema import from_plain
-from routing.settings import PoolSettings
+from epp.config.documents import read_document
+from epp.config.model import Config
+from routing.config.pool import PoolSettings
+from routing.config.rollout import Rollout, Step
+from routing.config.schema import from_plain
 from tests.support.rollouts import ALL, ERRORS, analysed, canary
 
 QUERY = {"name": "up", "query": "up", "operator": "GT", "threshold": 0}

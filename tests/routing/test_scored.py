@@ -4,9 +4,9 @@ from typing import get_args
 import msgspec
 import pytest
 
-from routing.request import Reason
-from routing.scored import PICKERS, SCORERS
-from routing.scored_settings import Picker, Scorer
+from routing.config.scored import Picker, Scorer
+from routing.model.request import Reason
+from routing.policies.scored.policy import PICKERS, SCORERS
 from tests.support.routing import OK, Fleet, address, chat, text
 
 
@@ -22,7 +22,7 @@ def scores(fleet, request=None, column="score"):
 
 
 def on(fleet, number, prompt=b""):
-    return fleet.lease(chat(prompt, subset=frozenset([address(number)])))
+    return fleet.reservation(chat(prompt, subset=frozenset([address(number)])))
 
 
 def test_every_scorer_and_picker_that_can_be_named_exists():
@@ -68,14 +68,14 @@ def test_token_load_counts_uncached_prompts_until_their_first_token():
 
 def test_pending_bytes_return_to_zero_however_a_request_ends():
     fleet = scored()
-    leases = [on(fleet, 0, text(seed)) for seed in range(4)]
-    leases[0].first_token()
-    leases[1].served_by(address(1))
-    leases[2].first_token()
-    leases[2].served_by(address(2))
+    reservations = [on(fleet, 0, text(seed)) for seed in range(4)]
+    reservations[0].first_token()
+    reservations[1].served_by(address(1))
+    reservations[2].first_token()
+    reservations[2].served_by(address(2))
     assert [endpoint.pending_bytes for endpoint in fleet.pool.endpoints.values()] == [4096, 4096, 0]
-    for lease in leases:
-        lease.release(OK)
+    for reservation in reservations:
+        reservation.release(OK)
     assert [endpoint.pending_bytes for endpoint in fleet.pool.endpoints.values()] == [0, 0, 0]
 
 
@@ -118,9 +118,9 @@ def test_a_session_token_brings_the_client_back_and_names_no_address():
 
 def test_a_session_id_stays_on_the_endpoint_that_served_it():
     fleet = scored(8, weights={"session": 1}, session={"header": "X-User", "carries": "Id"})
-    lease = fleet.lease(chat(headers={"x-user": "a"}))
-    served = lease.choice.ranked[1].address
-    lease.served_by(served)
+    reservation = fleet.reservation(chat(headers={"x-user": "a"}))
+    served = reservation.choice.ranked[1].address
+    reservation.served_by(served)
     assert fleet.shares([chat(headers={"x-user": "a"})] * 10) == {served: 10}
     assert len(fleet.shares([chat()] * 30)) > 4
 
@@ -129,7 +129,7 @@ def test_a_burst_between_scrapes_spreads_evenly():
     fleet = scored(4)
     for number in range(4):
         fleet.scrape(number, kv_cache_used_fraction=0.1 * number)
-    assert set(Counter(fleet.lease(chat(text(seed))).endpoint for seed in range(100)).values()) <= {24, 25, 26}
+    assert set(Counter(fleet.reservation(chat(text(seed))).endpoint for seed in range(100)).values()) <= {24, 25, 26}
 
 
 def test_prompts_booked_since_the_scrape_count_as_kv_cache_use():
@@ -149,19 +149,19 @@ def test_a_silent_endpoint_never_outranks_one_that_reports():
     assert scores(fleet) == [0.5, 0.5, 3, 0.5]
 
 
-def test_with_no_metrics_at_all_the_pickers_own_leases_spread_the_load():
-    fleet, leases = scored(4), []
+def test_with_no_metrics_at_all_the_pickers_own_reservations_spread_the_load():
+    fleet, reservations = scored(4), []
     for _ in range(40):
-        leases.append(fleet.lease())
-        leases[-1].first_token()
-    assert set(Counter(lease.endpoint for lease in leases).values()) == {10}
+        reservations.append(fleet.reservation())
+        reservations[-1].first_token()
+    assert set(Counter(reservation.endpoint for reservation in reservations).values()) == {10}
 
 
 def test_a_hot_prefix_keeps_its_endpoint_when_quiet_and_spreads_when_busy():
     fleet = scored(8)
     prompts = [chat(text(0, 16_000) + text(seed, 200)) for seed in range(1, 121)]
     assert len(fleet.shares(prompts[:20])) == 1
-    shares = Counter(fleet.lease(prompt).endpoint for prompt in prompts[20:])
+    shares = Counter(fleet.reservation(prompt).endpoint for prompt in prompts[20:])
     assert len(shares) >= 4
     assert max(shares.values()) <= 25
 
@@ -183,8 +183,8 @@ def test_limits_leave_out_full_endpoints_and_refuse_only_when_told_to():
     for fleet in lenient, strict:
         fleet.scrape(0, queued=5)
         fleet.scrape(1, queued=4)
-        assert fleet.lease().choice.ranked == [fleet.endpoint(1)]
-    assert len(lenient.lease().choice.ranked) == 2
+        assert fleet.reservation().choice.ranked == [fleet.endpoint(1)]
+    assert len(lenient.reservation().choice.ranked) == 2
     assert strict.send().decision.reason is Reason.SATURATED
 
 

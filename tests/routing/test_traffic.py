@@ -6,9 +6,9 @@ from collections import Counter
 import msgspec
 import pytest
 
-from routing.hashing import hash_key, weighted_choice
-from routing.health import Verdict
-from routing.request import Reason
+from routing.model.health import Verdict
+from routing.model.request import Reason
+from routing.scheduling.hashing import hash_key, weighted_choice
 from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
 BY_USER = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Header", "headers": [{"name": "X-User"}]}}
@@ -92,20 +92,20 @@ def test_losing_an_endpoint_moves_only_its_keys(loss):
 
 def test_a_hot_key_spills_to_its_next_choices_and_comes_back():
     fleet = Fleet(8, traffic=BY_USER)
-    leases = [fleet.lease(user("hot")) for _ in range(80)]
-    home, second = leases[0].choice.ranked[:2]
-    assert list(dict.fromkeys(lease.endpoint for lease in leases))[:2] == [home, second]
-    assert len(home.leases) <= 1.25 * 80 / 8 + 9
-    for lease in leases:
-        lease.release(OK)
-    assert fleet.lease(user("hot")).endpoint is home
+    reservations = [fleet.reservation(user("hot")) for _ in range(80)]
+    home, second = reservations[0].choice.ranked[:2]
+    assert list(dict.fromkeys(reservation.endpoint for reservation in reservations))[:2] == [home, second]
+    assert len(home.reservations) <= 1.25 * 80 / 8 + 9
+    for reservation in reservations:
+        reservation.release(OK)
+    assert fleet.reservation(user("hot")).endpoint is home
 
 
 def test_requests_with_no_key_are_routed_by_auto():
     fleet = Fleet(4, traffic=BY_USER)
-    leases = [fleet.lease(chat(text(seed, 300))) for seed in range(8)]
-    assert {lease.choice.by for lease in leases} == {"Auto"}
-    assert len({lease.endpoint for lease in leases}) == 4
+    reservations = [fleet.reservation(chat(text(seed, 300))) for seed in range(8)]
+    assert {reservation.choice.by for reservation in reservations} == {"Auto"}
+    assert len({reservation.endpoint for reservation in reservations}) == 4
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def converse(fleet, number, chosen):
 
 def test_a_conversation_with_no_key_keeps_its_side_but_a_shared_system_prompt_does_not_fix_one():
     fleet = Fleet(revisions(v1=2, v2=2), traffic=split(v1=70, v2=30))
-    conversations = [converse(fleet, number, lambda lease: lease.ticket.side) for number in range(500)]
+    conversations = [converse(fleet, number, lambda reservation: reservation.ticket.side) for number in range(500)]
     assert all(len(set(turns)) == 1 for turns in conversations)
     assert sum(turns[0] == "v2" for turns in conversations) == pytest.approx(150, rel=0.2)
 
@@ -229,7 +229,9 @@ def test_rewrites_follow_weights_and_stick_to_callers_and_conversations():
     models = [[fleet.serve(chat(session=name)).ticket.model for name in USERS] for _ in range(2)]
     assert models[0] == models[1]
     assert models[0].count("new") == pytest.approx(1000, rel=0.1)
-    assert all(len(set(converse(fleet, number, lambda lease: lease.ticket.model))) == 1 for number in range(100))
+    assert all(
+        len(set(converse(fleet, number, lambda reservation: reservation.ticket.model))) == 1 for number in range(100)
+    )
 
 
 def test_an_exact_rewrite_comes_before_a_catch_all_and_any_rule_before_the_header():
@@ -244,7 +246,7 @@ def test_an_exact_rewrite_comes_before_a_catch_all_and_any_rule_before_the_heade
 def test_a_follow_up_goes_to_the_endpoint_that_issued_its_response():
     fleet = Fleet(revisions(v1=3, v2=3), traffic=split(v1=1, v2=1))
     for number in range(20):
-        first = fleet.lease()
+        first = fleet.reservation()
         first.issued(f"resp_{number}")
         assert fleet.serve(chat(previous_response_id=f"resp_{number}")).endpoint is first.endpoint
     assert fleet.serve(chat(previous_response_id="resp_unknown")).choice.by == "RoundRobin"
@@ -252,10 +254,10 @@ def test_a_follow_up_goes_to_the_endpoint_that_issued_its_response():
 
 def test_a_request_that_another_side_served_counts_for_that_side():
     fleet = Fleet(revisions(v1=1, v2=1), traffic=split(v1=1, v2=1))
-    lease = fleet.lease(chat(text(1)))
-    [_, spare] = lease.offer(2)
-    lease.served_by(spare.address)
-    assert lease.ticket.side == spare.spec.labels["revision"]
+    reservation = fleet.reservation(chat(text(1)))
+    [_, spare] = reservation.offer(2)
+    reservation.served_by(spare.address)
+    assert reservation.ticket.side == spare.spec.labels["revision"]
     assert fleet.serve(chat(text(1) + b"next", len(text(1)))).endpoint is spare
 
 
@@ -272,7 +274,7 @@ def test_a_chain_of_responses_keeps_its_rewrite_target_but_may_change_its_model(
 
 
 def test_only_the_latest_response_ids_are_remembered(monkeypatch):
-    monkeypatch.setattr("routing.pool.REMEMBERED_RESPONSES", 3)
+    monkeypatch.setattr("routing.scheduling.pool.REMEMBERED_RESPONSES", 3)
     fleet = Fleet()
     for number in range(5):
         fleet.serve().issued(str(number))
@@ -284,7 +286,7 @@ def test_a_hot_key_is_bounded_by_the_mean_of_the_endpoints_that_can_take_it():
     fleet = Fleet(8, traffic={"algorithm": "ConsistentHash", "consistentHash": hashing})
     for number in range(2, 8):
         fleet.pool.reached(fleet.endpoint(number), False)
-    shares = Counter(fleet.lease(chat(headers={"x-user": "hot"})).endpoint for _ in range(200))
+    shares = Counter(fleet.reservation(chat(headers={"x-user": "hot"})).endpoint for _ in range(200))
     assert max(shares.values()) == pytest.approx(1.25 * 100 + 8, abs=1)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from routing.lease import Lease
-from routing.policy import RoundRobin
-from routing.request import Reason
+from routing.model.request import Reason
+from routing.model.reservation import Reservation
+from routing.policies.interface import RoundRobin
 from tests.support.routing import OK, AlwaysHolds, Fleet, chat, endpoints, text
 
 ROUND_ROBIN = {"algorithm": "RoundRobin"}
@@ -10,17 +10,17 @@ ROUND_ROBIN = {"algorithm": "RoundRobin"}
 
 def one_slot(queue_size=100, **settings):
     fleet = Fleet(1, traffic=ROUND_ROBIN, limits={"maxConcurrentRequests": 1, "maxQueueSize": queue_size}, **settings)
-    fleet.lease()
+    fleet.reservation()
     return fleet
 
 
 def order_served(fleet, sent):
     order = []
     for _ in sent:
-        [running] = fleet.endpoint(0).leases
+        [running] = fleet.endpoint(0).reservations
         running.release(OK)
         fleet.advance(0.2)
-        order += [name for name, one in sent.items() if isinstance(one.decision, Lease) and name not in order]
+        order += [name for name, one in sent.items() if isinstance(one.decision, Reservation) and name not in order]
     return order
 
 
@@ -42,9 +42,9 @@ def test_tenants_take_turns():
 def test_a_newcomer_does_not_take_the_room_that_others_waited_for():
     fleet = one_slot()
     waiting = fleet.send()
-    next(iter(fleet.endpoint(0).leases)).release(OK)
+    next(iter(fleet.endpoint(0).reservations)).release(OK)
     assert fleet.send().decision is None
-    assert isinstance(waiting.decision, Lease)
+    assert isinstance(waiting.decision, Reservation)
 
 
 def test_with_no_queue_the_limit_refuses_at_once_with_the_chosen_status():
@@ -101,7 +101,7 @@ def test_only_sheddable_traffic_is_refused_by_a_saturated_pool():
     fleet.serve(chat(priority=-1))
     fleet.scrape(0, kv_cache_used_fraction=0.9)
     assert fleet.send(chat(priority=-1)).decision.reason is Reason.SATURATED
-    assert isinstance(fleet.send().decision, Lease)
+    assert isinstance(fleet.send().decision, Reservation)
 
 
 def test_flow_control_lets_out_only_what_one_scrape_shows_room_for():
@@ -110,7 +110,7 @@ def test_flow_control_lets_out_only_what_one_scrape_shows_room_for():
     sent = [fleet.send() for _ in range(20)]
     fleet.scrape(0, queued=2)
     fleet.advance(0.2)
-    assert [isinstance(one.decision, Lease) for one in sent] == [True] * 3 + [False] * 17
+    assert [isinstance(one.decision, Reservation) for one in sent] == [True] * 3 + [False] * 17
 
 
 def test_an_empty_pool_refuses_at_once_by_default():
@@ -129,7 +129,7 @@ def test_scale_from_zero_holds_requests_until_the_proxy_knows_the_endpoint():
     fleet.advance(0.5)
     assert len(fleet.pool.queue) == 300
     fleet.advance(1)
-    assert all(isinstance(one.decision, Lease) for one in sent)
+    assert all(isinstance(one.decision, Reservation) for one in sent)
 
 
 @pytest.mark.parametrize("event", ["maxWait", "shutdown", "a full queue"])
@@ -144,7 +144,7 @@ def test_a_request_held_by_choice_is_sent_on_and_never_refused(event):
         fleet.router.drain()
     else:
         sent.append(fleet.send())
-    assert [type(one.decision) for one in sent if one.decision] == [Lease] * (1 if event == "a full queue" else 3)
+    assert [type(one.decision) for one in sent if one.decision] == [Reservation] * (1 if event == "a full queue" else 3)
 
 
 def test_shutdown_gives_a_retryable_refusal_where_there_is_no_endpoint():
@@ -166,7 +166,7 @@ def test_held_requests_do_not_shut_flow_controls_gate_on_themselves():
     sent = [fleet.send() for _ in range(5)]
     fleet.pool.policy = RoundRobin(fleet.pool)
     fleet.advance(0.2)
-    assert all(isinstance(one.decision, Lease) for one in sent)
+    assert all(isinstance(one.decision, Reservation) for one in sent)
 
 
 @pytest.mark.parametrize("settings", [{"flowControl": True}, {}])
@@ -176,7 +176,7 @@ def test_a_held_request_is_sent_on_though_the_pool_has_since_filled(settings):
     fleet.advance(45)
     fleet.scrape(0, queued=50)
     fleet.advance(6)
-    assert isinstance(sheddable.decision, Lease)
+    assert isinstance(sheddable.decision, Reservation)
 
 
 def test_max_queue_size_turns_away_newcomers_and_not_those_that_were_held():
@@ -184,7 +184,7 @@ def test_max_queue_size_turns_away_newcomers_and_not_those_that_were_held():
     held = [fleet.send(chat(tenant="a")) for _ in range(3)]
     fleet.advance(51)
     assert fleet.send(chat(tenant="b")).decision.reason is Reason.SATURATED
-    assert [type(one.decision) for one in held] == [Lease, type(None), type(None)]
+    assert [type(one.decision) for one in held] == [Reservation, type(None), type(None)]
 
 
 IDLE_BESIDE = [
@@ -219,7 +219,7 @@ def test_endpoints_that_take_no_requests_hide_no_saturation(traffic):
 def test_requests_on_an_endpoint_that_has_left_do_not_saturate_the_rest(limit):
     fleet = Fleet(1, traffic=ROUND_ROBIN, queue={"flowControl": True, "saturation": limit})
     for seed in range(2):
-        fleet.lease(chat(text(seed)))
+        fleet.reservation(chat(text(seed)))
     fleet.update(endpoints(1, first=1))
     assert [fleet.send(chat(text(seed))).decision is None for seed in range(3)] == [False, False, True]
 
@@ -229,7 +229,7 @@ def test_a_pool_that_is_added_during_shutdown_holds_nothing():
     fleet.router.update([])
     fleet.router.drain()
     fleet.update()
-    assert isinstance(fleet.send().decision, Lease)
+    assert isinstance(fleet.send().decision, Reservation)
 
 
 def test_a_pool_that_is_removed_sends_no_waiting_request_to_its_endpoints():
@@ -243,18 +243,18 @@ def test_a_pool_that_is_removed_sends_no_waiting_request_to_its_endpoints():
 def test_a_request_to_list_or_cancel_passes_every_limit(flow_control):
     limits, queue = {"maxConcurrentRequests": 1}, {"flowControl": flow_control}
     fleet = Fleet(1, [{"name": "*", "nominal": 9}], AlwaysHolds, limits=limits, queue=queue)
-    fleet.lease(chat(text(1), proxy_waits=False)).issued("resp_1")
+    fleet.reservation(chat(text(1), proxy_waits=False)).issued("resp_1")
     fleet.scrape(0, queued=50)
     for stored in None, "resp_1":
-        fleet.lease(chat(bodyless=True, may_be_held=False, priority=-1, previous_response_id=stored))
+        fleet.reservation(chat(bodyless=True, may_be_held=False, priority=-1, previous_response_id=stored))
 
 
 def test_a_request_to_list_or_cancel_passes_a_filter_that_refuses():
     below = {"type": "Below", "activeRequests": 1, "ifNone": "Refuse"}
     fleet = Fleet(1, traffic={"algorithm": "Scored", "scored": {"filters": [below]}})
-    fleet.lease()
+    fleet.reservation()
     assert fleet.send().decision.reason is Reason.SATURATED
-    assert isinstance(fleet.send(chat(bodyless=True)).decision, Lease)
+    assert isinstance(fleet.send(chat(bodyless=True)).decision, Reservation)
 
 
 def test_after_scale_from_zero_a_request_to_list_does_not_stand_behind_those_that_wait_for_a_slot():
@@ -264,7 +264,7 @@ def test_after_scale_from_zero_a_request_to_list_does_not_stand_behind_those_tha
     fleet.advance(0.5)
     assert not any(one.decision for one in sent)
     fleet.advance(1)
-    assert [type(one.decision) for one in sent] == [Lease, type(None), Lease]
+    assert [type(one.decision) for one in sent] == [Reservation, type(None), Reservation]
 
 
 def test_a_follow_up_takes_its_endpoints_free_slot_though_that_side_has_no_weight():
@@ -273,9 +273,9 @@ def test_a_follow_up_takes_its_endpoints_free_slot_though_that_side_has_no_weigh
 
     specs = endpoints(1, revision="v1") + endpoints(1, 1, revision="v2")
     fleet = Fleet(specs, limits={"maxConcurrentRequests": 1, "maxQueueSize": 5}, traffic=only("v1"))
-    (issuer := fleet.lease()).issued("resp_1")
+    (issuer := fleet.reservation()).issued("resp_1")
     fleet.update(traffic=only("v2"))
-    _running, ahead, follow_up = fleet.lease(), fleet.send(), fleet.send(chat(previous_response_id="resp_1"))
+    _running, ahead, follow_up = fleet.reservation(), fleet.send(), fleet.send(chat(previous_response_id="resp_1"))
     issuer.release(OK)
     fleet.advance(1)
     assert (ahead.decision, follow_up.decision.endpoint) == (None, issuer.endpoint)
@@ -302,11 +302,11 @@ def test_an_idle_endpoint_with_no_weight_does_not_slow_a_full_queue():
 
 def test_tokens_saturate_only_until_their_first_token():
     fleet = Fleet(1, traffic=ROUND_ROBIN, queue={"flowControl": True, "saturation": {"concurrentTokens": 1000}})
-    first, second = fleet.lease(chat(text(1))), fleet.send(chat(text(2)))
+    first, second = fleet.reservation(chat(text(1))), fleet.send(chat(text(2)))
     assert second.decision is None
     first.first_token()
     fleet.advance(0.1)
-    assert isinstance(second.decision, Lease)
+    assert isinstance(second.decision, Reservation)
 
 
 @pytest.mark.parametrize(("revision", "waits"), [("v1", True), ("drained", False)])

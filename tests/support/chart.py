@@ -15,7 +15,7 @@ import grpc
 from cryptography import x509
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.extproc import request_headers
 from tests.support.picker_client import exchange
 from tests.support.processes import running

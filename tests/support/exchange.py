@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from epp.config import Config
-from epp.extproc.context import Context
-from epp.extproc.exchange import Exchange
-from routing.lease import Observer
-from routing.schema import from_plain
+from epp.config.model import Config
+from epp.dataplane.extproc.context import Context
+from epp.dataplane.extproc.exchange import Exchange
+from routing.config.schema import from_plain
+from routing.model.reservation import Observer
 from tests.support import extproc
 from tests.support.routing import Fleet
 
@@ -20,11 +20,11 @@ class Desk(Observer):
         self.fleet = Fleet(specs, **settings)
         plain = {"pools": [{"name": "chat", "endpoints": []}], **(config or {})}
         self.context = Context(self.fleet.router, from_plain(plain, Config))
-        self.leases = []
+        self.reservations = []
         self.fleet.router.observers.append(self)
 
-    def booked(self, lease):
-        self.leases.append(lease)
+    def booked(self, reservation):
+        self.reservations.append(reservation)
 
     def open(self, *messages):
         call = Call(self.context)

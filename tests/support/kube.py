@@ -14,7 +14,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.processes import running, until
 from tests.support.tools import program
 

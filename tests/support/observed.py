@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from epp.config import Config
-from epp.observability import Observability
-from epp.options import Options
+from epp.config.model import Config
+from epp.config.options import Options
 from epp.picker import Picker
-from routing.schema import from_plain
+from epp.telemetry.observability import Observability
+from routing.config.schema import from_plain
 from tests.support.exchange import Desk
 
 ANY_PORTS = {"grpc_port": 0, "health_port": None, "metrics_port": 0, "admin_port": 0, "shutdown_delay_s": 0}

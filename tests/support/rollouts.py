@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.processes import running
 from tests.support.tools import program
 

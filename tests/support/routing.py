@@ -4,15 +4,15 @@ import logging
 import random
 from collections import Counter
 
-from routing.endpoint import EndpointSpec, Load
-from routing.lease import Choice, Lease
-from routing.policy import Policy
-from routing.pool import PoolSnapshot
-from routing.prompt import Chain
-from routing.request import Outcome, Request
+from routing.config.pool import PoolSettings, Tenant
+from routing.config.schema import from_plain
+from routing.model.endpoint import EndpointSpec, Load
+from routing.model.prompt import Chain
+from routing.model.request import Outcome, Request
+from routing.model.reservation import Choice, Reservation
+from routing.policies.interface import Policy
 from routing.router import Router
-from routing.schema import from_plain
-from routing.settings import PoolSettings, Tenant
+from routing.scheduling.pool import PoolSnapshot
 
 OK = Outcome(200, complete=True)
 
@@ -88,15 +88,15 @@ class Fleet:
     def send(self, request=None):
         return Sent(self.router, request or chat())
 
-    def lease(self, request=None):
+    def reservation(self, request=None):
         decision = self.send(request).decision
-        assert isinstance(decision, Lease), decision
+        assert isinstance(decision, Reservation), decision
         return decision
 
     def serve(self, request=None):
-        lease = self.lease(request)
-        lease.release(OK)
-        return lease
+        reservation = self.reservation(request)
+        reservation.release(OK)
+        return reservation
 
     def shares(self, requests):
         return Counter(self.serve(request).endpoint.address for request in requests)

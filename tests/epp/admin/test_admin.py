@@ -7,11 +7,11 @@ import weakref
 
 import pytest
 
-from epp.admin.decisions import REMEMBERED_DECISIONS
-from epp.documents import ConfigError
-from loadtest.ports import free_port
-from routing.health import Verdict
-from routing.request import Outcome, Usage
+from epp.config.documents import ConfigError
+from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS
+from loadtest.harness.ports import free_port
+from routing.model.health import Verdict
+from routing.model.request import Outcome, Usage
 from tests.support import extproc
 from tests.support.observed import Observed
 from tests.support.processes import EPP
@@ -35,14 +35,14 @@ async def test_an_explanation_has_the_side_the_excluded_the_figures_and_what_cam
     for _ in range(3):
         desk.fleet.pool.judge(desk.fleet.endpoint(2), Verdict.FAILED)
     desk.fleet.serve(chat(text(1), subset=frozenset([address(0)])))
-    desk.fleet.lease(chat(subset=frozenset([address(1)])))
-    lease = desk.fleet.lease(chat(text(1, 8192), id="r"))
-    lease.choice.expected_ttft_s = 0.2
+    desk.fleet.reservation(chat(subset=frozenset([address(1)])))
+    reservation = desk.fleet.reservation(chat(text(1, 8192), id="r"))
+    reservation.choice.expected_ttft_s = 0.2
     desk.fleet.advance(0.25)
-    lease.first_token()
+    reservation.first_token()
     async with desk.admin() as admin:
         assert "Result: running" in (await explain(admin, "r"))[1]
-        lease.release(Outcome(200, True, Usage(2000, 5, 900)))
+        reservation.release(Outcome(200, True, Usage(2000, 5, 900)))
         why, facts = await explain(admin, "r")
     for fact in (
         "Result: answered with 200 after 250 ms",
@@ -115,8 +115,8 @@ async def test_a_remembered_request_does_not_keep_its_headers_alive(specs):
     desk, headers = Observed(specs, traffic={"algorithm": "Random"}), Headers(authorization="Bearer SECRET")
     alive = weakref.ref(headers)
     desk.fleet.send(chat(id="r", headers=headers))
-    while desk.leases:
-        desk.leases.pop().release(Outcome(200, True))
+    while desk.reservations:
+        desk.reservations.pop().release(Outcome(200, True))
     del headers
     gc.collect()
     async with desk.admin() as admin:

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from epp.bodies import history, prompt_text
-from epp.bodies.apis import Api
-from epp.bodies.request_reader import read_body
+from epp.dataplane.bodies import history, prompt_text
+from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.request_reader import read_body
 from loadtest.fuzz.targets import run_case
-from routing.recent import Recent
-from routing.request import Request
+from routing.model.bounded_dict import BoundedDict
+from routing.model.request import Request
 
 
 def turn(number, **fields):
@@ -39,14 +39,14 @@ def parsed(monkeypatch):
 
 
 def test_only_the_messages_that_no_earlier_turn_brought_are_parsed(parsed):
-    known = Recent(10)
+    known = BoundedDict(10)
     for number in 1, 2, 2, 3, 7, 12:
         assert read(turn(number), known) == read(turn(number))
     assert parsed == [1, 2, 2, 8, 23]
 
 
 def test_a_conversation_is_remembered_once_and_keeps_none_of_its_bodies():
-    known = Recent(10)
+    known = BoundedDict(10)
     for number in range(1, 9):
         body = bytes(turn(number))
         references = sys.getrefcount(body)
@@ -57,7 +57,7 @@ def test_a_conversation_is_remembered_once_and_keeps_none_of_its_bodies():
 
 @pytest.mark.parametrize("change", [{"cache_salt": "s"}, {"tools": [{"name": "f"}]}, {"system": "Be brief."}])
 def test_a_history_is_read_afresh_when_what_precedes_it_in_the_prompt_changes(change):
-    first = read(turn(1), known := Recent(10))
+    first = read(turn(1), known := BoundedDict(10))
     second = read(turn(2, **change), known)
     assert second == read(turn(2, **change))
     assert not set(first.prompt.blocks) & set(second.prompt.blocks)
@@ -65,12 +65,12 @@ def test_a_history_is_read_afresh_when_what_precedes_it_in_the_prompt_changes(ch
 
 def test_a_model_cannot_hide_among_the_messages():
     body = turn(2).replace(b'"reply 0"}', b'"reply 0"}], "model": "other", "messages": [{"role": "user"}')
-    assert read(body, Recent(10)).model == json.loads(body)["model"] == "other"
+    assert read(body, BoundedDict(10)).model == json.loads(body)["model"] == "other"
 
 
 def test_a_history_with_too_many_objects_is_not_parsed(parsed):
     body = turn(2).replace(b'"reply 0"}', b'"reply 0"}' + b",{}" * prompt_text.MAX_BRACES)
-    request = read(body, Recent(10))
+    request = read(body, BoundedDict(10))
     assert (request.model, request.prompt.blocks, request.prompt.size_bytes, parsed) == ("m", [], len(body), [])
 
 
@@ -90,13 +90,13 @@ ESCAPED_REPLY = rb'{"role": "\u0061ssistant", "content": "flow"}'
 )
 def test_what_only_looks_like_a_history_is_read_whole(members):
     body = b'{"model": "m", %b}' % members
-    assert read(body, Recent(10)) == read(body)
+    assert read(body, BoundedDict(10)) == read(body)
 
 
 def test_a_conversation_with_more_parts_than_are_read_is_followed_from_turn_to_turn():
     parts = [{"type": "text", "text": "tide"}] * 10
     messages = [{"role": role, "content": parts} for role in ("user", "assistant") * (prompt_text.MAX_ITEMS // 19)]
-    known, keys = Recent(10), []
+    known, keys = BoundedDict(10), []
     for end in range(len(messages) - 11, len(messages), 2):
         body = json.dumps({"messages": messages[:end]}).encode()
         request = read(body, known)
@@ -106,13 +106,13 @@ def test_a_conversation_with_more_parts_than_are_read_is_followed_from_turn_to_t
 
 
 def test_openings_with_the_same_text_in_other_parts_do_not_share_a_history():
-    read(turn(2, system=[{}] * prompt_text.MAX_ITEMS), known := Recent(10))
+    read(turn(2, system=[{}] * prompt_text.MAX_ITEMS), known := BoundedDict(10))
     assert read(turn(2), known) == read(turn(2))
 
 
 def test_a_history_is_not_known_by_a_hash_that_a_client_could_work_out():
     """With its seed known, xxHash is easy to collide, and a history would pass for one with less text."""
-    script = "from tests.epp.bodies.test_history import *; read(turn(1), known := Recent(1)); print(*known)"
+    script = "from tests.epp.bodies.test_history import *; read(turn(1), known := BoundedDict(1)); print(*known)"
     assert len({subprocess.check_output([sys.executable, "-c", script], timeout=60) for _ in range(2)}) == 2
 
 
@@ -124,7 +124,7 @@ def test_turns_add_up_to_the_whole_wherever_the_bound_on_items_falls(max_items, 
 
 
 def test_a_turn_may_be_read_while_the_other_thread_is_partway_through_one(monkeypatch):
-    read(turn(2), known := Recent(1))
+    read(turn(2), known := BoundedDict(1))
 
     def read_items(messages):
         monkeypatch.undo()

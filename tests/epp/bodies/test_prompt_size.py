@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from epp.bodies import prompt_text
-from routing.recent import Recent
+from epp.dataplane.bodies import prompt_text
+from routing.model.bounded_dict import BoundedDict
 from tests.epp.bodies.test_history import read, turn
 
 
@@ -20,13 +20,13 @@ def test_text_beyond_the_items_that_are_read_still_counts(field):
 @pytest.mark.parametrize("messages", [[{"role": "user", "content": "hi"}], json.loads(turn(2))["messages"]])
 def test_messages_do_not_hide_the_prompt_of_another_api(field, messages):
     without, both = (json.dumps({"messages": messages, **more}).encode() for more in ({}, {field: "tide " * 1000}))
-    assert read(both, Recent(10)) == read(both)
+    assert read(both, BoundedDict(10)) == read(both)
     assert read(both).prompt.size_bytes > read(without).prompt.size_bytes + 5000
 
 
 def test_messages_of_an_unknown_shape_count_as_the_whole_body():
     body = turn(2).replace(b'"reply 0"', b'"reply 0", "type": 1')
-    assert read(body, Recent(10)).prompt.size_bytes == len(body)
+    assert read(body, BoundedDict(10)).prompt.size_bytes == len(body)
 
 
 @pytest.mark.parametrize("content", [None, ""])

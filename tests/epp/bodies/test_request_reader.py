@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from epp.bodies.apis import api_of
-from epp.bodies.model_name import names_model_once, with_model
-from epp.bodies.request_reader import read_body
-from routing.request import Request
+from epp.dataplane.bodies.apis import api_of
+from epp.dataplane.bodies.model_name import names_model_once, with_model
+from epp.dataplane.bodies.request_reader import read_body
+from routing.model.request import Request
 
 LONG = "The tide comes in and goes out. " * 40
 IMAGE = "data:image/png;base64," + "A" * 3_000_000

@@ -3,10 +3,10 @@ from itertools import permutations
 
 import pytest
 
-from epp.bodies.apis import Api
-from epp.bodies.model_name import NameRestorer, with_model
-from epp.bodies.response_watch import MAX_JSON_BYTES, ResponseWatch
-from routing.request import Usage
+from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.model_name import NameRestorer, with_model
+from epp.dataplane.bodies.response_watch import MAX_JSON_BYTES, ResponseWatch
+from routing.model.request import Usage
 from tests.support.exchange import CAPTURES
 from tests.support.extproc import cut
 from tests.support.routing import Fleet
@@ -15,12 +15,12 @@ SERVED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def watch(pieces, api=Api.CHAT, status=200, stream=True, fleet=None, complete=True):
-    lease = (fleet or Fleet(1)).lease()
-    watcher = ResponseWatch(lease, api, status, stream)
+    reservation = (fleet or Fleet(1)).reservation()
+    watcher = ResponseWatch(reservation, api, status, stream)
     for piece in pieces:
         watcher.feed(piece)
     watcher.finish(complete)
-    return lease
+    return reservation
 
 
 @pytest.mark.parametrize(
@@ -125,17 +125,17 @@ def test_an_unexpected_response_costs_one_statistic(body):
 
 
 def test_the_first_token_of_a_responses_stream_is_its_first_delta():
-    lease = Fleet(1).lease()
-    watcher = ResponseWatch(lease, Api.RESPONSES, 200, event_stream=True)
+    reservation = Fleet(1).reservation()
+    watcher = ResponseWatch(reservation, Api.RESPONSES, 200, event_stream=True)
     opening, marker, rest = (
         (CAPTURES / "vllm/responses-stream.sse").read_bytes().partition(b"event: response.output_text.delta")
     )
     watcher.feed(opening)
-    assert lease.first_token_at_s is None
-    assert lease.pool.issuer_of(lease.response_id) is lease.endpoint
-    assert lease.response_id.startswith("resp_")
+    assert reservation.first_token_at_s is None
+    assert reservation.pool.issuer_of(reservation.response_id) is reservation.endpoint
+    assert reservation.response_id.startswith("resp_")
     watcher.feed(marker + rest)
-    assert lease.first_token_at_s is not None
+    assert reservation.first_token_at_s is not None
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_only_evidence_of_a_broken_endpoint_sets_it_aside(status, body, set_asid
     fleet = Fleet(1)
     for _ in range(5):
         watch([body], status=status, stream=False, fleet=fleet)
-    assert fleet.endpoint(0).health.set_aside == set_aside
+    assert fleet.endpoint(0).health.ejected == set_aside
 
 
 @pytest.mark.parametrize(
@@ -171,9 +171,9 @@ def test_only_evidence_of_a_broken_endpoint_sets_it_aside(status, body, set_asid
 @pytest.mark.parametrize("before", [b"", b"data: {}\n\n" * 999])
 def test_an_error_event_counts_as_its_status_though_the_stream_began_with_200(api, event, status, before):
     fleet = Fleet(1)
-    leases = [watch([before, event + b"\n\n"], api, fleet=fleet) for _ in range(3)]
-    assert (leases[0].outcome.status, fleet.endpoint(0).health.set_aside) == (status, status == 500)
-    assert before or (leases[0].first_token_at_s is None) == (status != 200)
+    reservations = [watch([before, event + b"\n\n"], api, fleet=fleet) for _ in range(3)]
+    assert (reservations[0].outcome.status, fleet.endpoint(0).health.ejected) == (status, status == 500)
+    assert before or (reservations[0].first_token_at_s is None) == (status != 200)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
-from epp.capture.payloads import payload
-from epp.capture.settings import PayloadLimit, Payloads
+from epp.config.capture import PayloadLimit, Payloads
+from epp.telemetry.capture.payloads import payload
 
 
 @pytest.mark.parametrize("edge", [1024, 2**16])

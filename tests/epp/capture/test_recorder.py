@@ -4,12 +4,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from epp.capture import recorder, writer
-from epp.capture.reader import read_capture
-from epp.config import Config
-from epp.documents import ConfigError
-from epp.fleet import Fleet
-from routing.schema import from_plain
+from epp.config.documents import ConfigError
+from epp.config.model import Config
+from epp.discovery.fleet import Fleet
+from epp.telemetry.capture import recorder, writer
+from epp.telemetry.capture.reader import read_capture
+from routing.config.schema import from_plain
 from tests.support import extproc
 from tests.support.exchange import Desk
 

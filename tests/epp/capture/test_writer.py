@@ -5,10 +5,10 @@ from io import FileIO
 
 import pytest
 
-from epp.capture import writer
-from epp.capture.reader import read_capture
-from epp.capture.settings import Buffer, Rotation
-from epp.documents import ConfigError
+from epp.config.capture import Buffer, Rotation
+from epp.config.documents import ConfigError
+from epp.telemetry.capture import writer
+from epp.telemetry.capture.reader import read_capture
 from tests.support.processes import until
 
 SAGEMAKER = {

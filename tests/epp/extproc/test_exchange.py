@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from epp.extproc.exchange import ProtocolError
-from epp.keys import ApiKey, Keyring, hash_of
-from routing.endpoint import EndpointSpec
+from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
+from epp.dataplane.extproc.exchange import ProtocolError
+from routing.model.endpoint import EndpointSpec
 from tests.support.exchange import Desk
 from tests.support.extproc import (
     DESTINATION,
@@ -53,9 +53,9 @@ def test_chunk_boundaries_never_matter(seed):
     rng, desk = random.Random(seed), Desk(4)
     request, response = chat_body("é" * rng.randrange(30_000)), rng.randbytes(rng.choice([1, 200, 20_000, 150_000]))
     desk.post(request)
-    expected = desk.leases[0].ticket.blocks
+    expected = desk.reservations[0].ticket.blocks
     call = desk.open(request_headers(), *[request_body(piece, False) for piece in cut(request, rng)], request_body(b""))
-    assert desk.leases[1].ticket.blocks == expected
+    assert desk.reservations[1].ticket.blocks == expected
     call.say(
         response_headers(),
         *[response_body(piece, served=rng.choice([None, "x" * 200])) for piece in cut(response, rng)],
@@ -64,7 +64,7 @@ def test_chunk_boundaries_never_matter(seed):
     assert body_of(call.replies, "request_body") == request
     assert body_of(call.replies, "response_body") == response
     assert [reply.kind for reply in call.replies if reply.end] == ["request_body", "response_body"]
-    assert desk.leases[1].outcome.response_bytes == len(response)
+    assert desk.reservations[1].outcome.response_bytes == len(response)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -89,8 +89,8 @@ def test_any_order_of_messages_ends_in_replies_or_a_protocol_error_and_leaks_not
         desk.fleet.advance(0.1)
     for call in calls:
         call.exchange.close()
-    assert desk.leases
-    assert (desk.fleet.pool.leased_requests, len(desk.fleet.pool.queue)) == (0, 0)
+    assert desk.reservations
+    assert (desk.fleet.pool.reserved_requests, len(desk.fleet.pool.queue)) == (0, 0)
     assert (desk.context.buffered_bytes, desk.context.open_exchanges) == (0, 0)
 
 
@@ -122,7 +122,7 @@ def test_trailers_end_a_body_and_get_their_own_reply():
     sides = [f"{side}_{part}" for side in ("request", "response") for part in ("headers", "body", "trailers")]
     assert kinds(call.replies) == sides
     assert not any(reply.end for reply in call.replies)
-    assert desk.leases[0].outcome.succeeded
+    assert desk.reservations[0].outcome.succeeded
 
 
 def test_pieces_after_the_end_are_ignored():
@@ -131,7 +131,7 @@ def test_pieces_after_the_end_are_ignored():
     assert call.say(request_body(b"again")) == []
     call.say(response_headers(), response_body(b"abc", True))
     assert call.say(response_body(b"more"), response_body(b"again", True)) == []
-    assert len(desk.leases) == 1
+    assert len(desk.reservations) == 1
 
 
 def test_a_clients_control_headers_are_overwritten_or_removed_and_no_others_are_touched():
@@ -165,7 +165,10 @@ def test_control_headers_are_read_in_both_spellings_and_the_current_one_wins():
             "x-llm-d-model-name-rewrite": "m2",
         }
     )
-    seen = [(lease.ticket.priority, lease.ticket.request.tenant, lease.ticket.model) for lease in desk.leases]
+    seen = [
+        (reservation.ticket.priority, reservation.ticket.request.tenant, reservation.ticket.model)
+        for reservation in desk.reservations
+    ]
     assert seen == [(1, "a", "m1"), (2, "b", "m2")]
 
 
@@ -192,12 +195,12 @@ def test_the_fallback_list_has_the_configured_length():
     assert reply.metadata["envoy.lb"][DESTINATION] == reply.destination
 
 
-def test_the_lease_follows_the_served_endpoint():
+def test_the_reservation_follows_the_served_endpoint():
     desk = Desk(2, {"fallbacks": 1})
     call = desk.post()
     second = call.replies[0].destination.split(",")[1]
     call.say(response_headers(served=second))
-    assert desk.leases[0].endpoint.address == second
+    assert desk.reservations[0].endpoint.address == second
 
 
 def test_refusals_have_the_protocols_status_a_reason_and_a_body_that_sdks_parse():
@@ -229,7 +232,7 @@ def test_a_pick_may_finish_with_no_message_arriving():
     desk.post()
     held = desk.post()
     assert held.replies == []
-    desk.leases[0].release(OK)
+    desk.reservations[0].release(OK)
     desk.fleet.advance(0.1)
     assert kinds(held.replies) == ["request_headers", "request_body"]
 
@@ -266,7 +269,7 @@ def test_an_open_exchange_keeps_neither_its_request_nor_its_reply():
     call.say(*messages)
     kept_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert desk.leases[0].first_token_at_s
+    assert desk.reservations[0].first_token_at_s
     assert kept_bytes < 300_000
 
 
@@ -332,18 +335,18 @@ def test_a_stored_response_that_is_fetched_again_is_not_counted_again():
     desk = Desk()
     call = desk.open(request_headers("/v1/responses/resp_1", end=True))
     call.say(response_headers(200, "application/json"), response_body(b'{"usage":{"output_tokens":9}}', True))
-    assert (desk.leases[0].outcome.succeeded, desk.leases[0].outcome.output_tokens) == (True, 0)
+    assert (desk.reservations[0].outcome.succeeded, desk.reservations[0].outcome.output_tokens) == (True, 0)
 
 
 def test_a_fault_in_forwarding_a_request_that_waited_fails_only_that_one():
     desk = Desk(1, limits={"maxConcurrentRequests": 1, "maxQueueSize": 2})
     _, unlucky, behind = (desk.post() for _ in range(3))
-    desk.context.open_tap = lambda lease, body: 1 / 0 if len(desk.leases) == 2 else None
-    desk.leases[0].release(OK)
+    desk.context.open_tap = lambda reservation, body: 1 / 0 if len(desk.reservations) == 2 else None
+    desk.reservations[0].release(OK)
     desk.fleet.advance(0.2)
     assert (unlucky.replies[0].status, unlucky.finished) == (500, True)
     assert behind.replies[0].destination
-    assert desk.fleet.pool.leased_requests == 1
+    assert desk.fleet.pool.reserved_requests == 1
 
 
 def test_the_conformance_headers_are_off_by_default():
@@ -380,7 +383,7 @@ def test_a_key_decides_tenant_and_priority_and_does_not_travel_on(header):
     }
     desk = keyed_desk()
     reply = desk.post(headers={**header, **claims}).replies[0]
-    ticket = desk.leases[0].ticket
+    ticket = desk.reservations[0].ticket
     assert (ticket.request.tenant, ticket.priority, ticket.model) == ("all", 3, "llama")
     assert set(reply.removed) == {*header, *claims}
 
@@ -444,7 +447,7 @@ def test_a_large_body_is_read_away_from_the_event_loop(client_leaves):
         call.exchange.close()
     run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body)
-    assert (desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == (1 if client_leaves else 2, 0)
+    assert (desk.fleet.pool.reserved_requests, desk.context.buffered_bytes) == (1 if client_leaves else 2, 0)
 
 
 @pytest.mark.parametrize("client_leaves", [False, True])
@@ -452,12 +455,12 @@ def test_a_large_body_is_rewritten_away_from_the_event_loop(client_leaves):
     run_next = with_a_thread(desk := Desk(1, modelRewrites=[{"targets": [{"modelRewrite": "new"}]}]))
     call = desk.post(body := b'{"model":"old","prompt":"%s"}' % (b"x" * 2_000_000))
     run_next()
-    assert (call.replies, desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == ([], 1, len(body))
+    assert (call.replies, desk.fleet.pool.reserved_requests, desk.context.buffered_bytes) == ([], 1, len(body))
     if client_leaves:
         call.exchange.close()
     run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body.replace(b"old", b"new"))
-    assert (desk.fleet.pool.leased_requests, desk.context.buffered_bytes) == (0 if client_leaves else 1, 0)
+    assert (desk.fleet.pool.reserved_requests, desk.context.buffered_bytes) == (0 if client_leaves else 1, 0)
 
 
 @pytest.mark.parametrize("prompt_bytes", [10, 2_000_000])
@@ -467,12 +470,12 @@ def test_a_fault_while_a_key_is_checked_lets_nothing_through(monkeypatch, prompt
     call = desk.post(chat_body("x" * prompt_bytes), headers={"x-api-key": "k-few"})
     if not call.replies:
         run_next()
-    assert ([reply.status for reply in call.replies], desk.leases, desk.context.buffered_bytes) == ([500], [], 0)
+    assert ([reply.status for reply in call.replies], desk.reservations, desk.context.buffered_bytes) == ([500], [], 0)
 
 
 def test_a_large_body_whose_client_has_left_is_not_read(monkeypatch):
     read = []
-    monkeypatch.setattr("epp.extproc.exchange.read_body", lambda *arguments: read.append(arguments))
+    monkeypatch.setattr("epp.dataplane.extproc.exchange.read_body", lambda *arguments: read.append(arguments))
     run_next = with_a_thread(desk := Desk(1))
     desk.post(chat_body("x" * 2_000_000)).exchange.close()
     run_next()
@@ -492,7 +495,7 @@ def test_the_proxys_own_answer_is_handed_back_whole_and_ends_the_request(so_far,
     call.say(request_body(b"late"), *ending)
     assert body_of(call.replies, "response_body") == b"stream timeout"
     assert call.replies[-1].end or call.replies[-1].kind == "response_trailers"
-    assert (call.finished, desk.leases, desk.context.open_exchanges) == (True, [], 0)
+    assert (call.finished, desk.reservations, desk.context.open_exchanges) == (True, [], 0)
 
 
 def test_the_proxys_own_answer_needs_no_echo_outside_full_duplex_mode():
@@ -516,7 +519,7 @@ def test_a_request_whose_body_turns_out_empty_is_kept_out_by_no_limit():
 def test_an_operation_on_responses_is_not_taken_for_the_id_of_one(ending, named):
     desk = Desk()
     desk.post(b'{"previous_response_id":"resp_2"}', path=f"/v1/responses/{ending}")
-    assert desk.leases[0].ticket.request.previous_response_id == named
+    assert desk.reservations[0].ticket.request.previous_response_id == named
 
 
 @pytest.mark.parametrize("mode", [DUPLEX, Mode.BUFFERED])

@@ -1,9 +1,9 @@
 import json
 
-from epp.config import PoolConfig
+from epp.config.model import PoolConfig
 from epp.gateway import clusters
 from epp.gateway.envoy_process import EnvoyProcess
-from routing.pool import PoolSnapshot
+from routing.scheduling.pool import PoolSnapshot
 from tests.support.routing import address, endpoints
 
 

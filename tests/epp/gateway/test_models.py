@@ -8,16 +8,16 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from epp.config import Config
-from epp.extproc.context import Context
-from epp.gateway import models
+from epp.config.model import Config
+from epp.dataplane.extproc.context import Context
+from epp.discovery import models
+from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
-from loadtest.ports import free_port
-from routing.endpoint import EndpointSpec
-from routing.pool import PoolSnapshot
-from routing.request import Request
+from routing.config.schema import from_plain
+from routing.model.endpoint import EndpointSpec
+from routing.model.request import Request
 from routing.router import Router
-from routing.schema import from_plain
+from routing.scheduling.pool import PoolSnapshot
 from tests.support.stack import pool_of
 
 

@@ -4,14 +4,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from epp.documents import ConfigError
-from epp.goepp import plugins
-from epp.loading import Given, parse_config
-from routing.request import Reason
-from routing.roles import DECODE_ROLE, PREFILL_ROLE, LabelRule
-from routing.schema import to_plain
-from routing.scored_settings import Below, PrefixAffinity, Scoring, Session
-from routing.settings import Band, Queue, Saturation
+from epp.config.documents import ConfigError
+from epp.config.go_epp import plugins
+from epp.config.loading import Given, parse_config
+from routing.config.pool import Band, Queue, Saturation
+from routing.config.roles import DECODE_ROLE, PREFILL_ROLE, LabelRule
+from routing.config.schema import to_plain
+from routing.config.scored import Below, PrefixAffinity, Scoring, Session
+from routing.model.request import Reason
 from tests.support import go_configs
 from tests.support.go_configs import BLEND, GIE, VERSIONS, go_config, plugin
 from tests.support.routing import Fleet, chat
@@ -110,7 +110,7 @@ def test_two_conditions_on_one_metric_both_hold(limits):
 def test_the_utilization_filter_admits_an_endpoint_at_its_limit_and_no_further():
     limit = plugin("utilization-filter", conditions=[{"metric": "active-requests", "maxValue": 1}])
     fleet = Fleet(1, traffic=to_plain(pool_of(go_config(limit)).traffic))
-    fleet.lease(), fleet.lease()
+    fleet.reservation(), fleet.reservation()
     assert fleet.send().decision.reason is Reason.SATURATED
 
 
@@ -162,7 +162,7 @@ def test_kaitos_parked_pool_holds_requests_for_its_ttl_and_a_running_one_holds_n
     fleet.update(1)
     fleet.advance(2)
     assert served.decision.endpoint is fleet.endpoint(0)
-    assert all(fleet.lease(chat()) for _ in range(500))
+    assert all(fleet.reservation(chat()) for _ in range(500))
 
 
 def test_flow_control_keeps_its_bands_limits_and_fairness():

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from epp.documents import ConfigError
-from epp.importing.command import import_manifest
-from epp.loading import load_config
-from routing.settings import Limits
+from epp.cli.importing import import_manifest
+from epp.config.documents import ConfigError
+from epp.config.loading import load_config
+from routing.config.pool import Limits
 
 EXAMPLES = Path(__file__).parents[3] / "deploy/examples/import"
 OME, ENDPOINT, JUMPSTART = (

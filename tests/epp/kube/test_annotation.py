@@ -1,9 +1,9 @@
 import pytest
 
-from epp.config import PoolConfig
-from epp.documents import ConfigError
+from epp.config.documents import ConfigError
+from epp.config.model import PoolConfig
 from epp.kube.annotation import annotated
-from routing.schema import from_plain
+from routing.config.schema import from_plain
 
 HASHED = {"algorithm": "ConsistentHash", "consistentHash": {"type": "SourceIP"}}
 SPLIT = {"label": "revision", "weights": {"v1": 1}}

@@ -3,11 +3,11 @@ import base64
 import httpx
 import pytest
 
-from epp.config import PoolConfig
+from epp.config.model import PoolConfig
+from epp.kube.doctor.rights import TO_CHECK_TOKENS, lacking, rights_needed
 from epp.kube.objects import POOLS
-from epp.kube.rights import TO_CHECK_TOKENS, lacking, rights_needed
-from loadtest.ports import free_port
-from routing.rollout_settings import Rollout
+from loadtest.harness.ports import free_port
+from routing.config.rollout import Rollout
 from tests.support.certificates import write_pair
 from tests.support.chart import CHART, Release, helm
 from tests.support.kube import POOL_GROUP, crd

@@ -3,12 +3,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from epp.config import PoolConfig
+from epp.config.model import PoolConfig
 from epp.kube import mirror
 from epp.kube.api import Api, ApiError
 from epp.kube.discovery import GATHER_CHANGES_S, Discovery
 from epp.kube.objects import PODS
-from routing.schema import from_plain
+from routing.config.schema import from_plain
 from tests.support.kube import (
     ALPHA_GROUP,
     CRD_SOURCES,

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from epp.kube.examination import Examination
-from loadtest.ports import free_port
+from epp.kube.doctor.examination import Examination
+from loadtest.harness.ports import free_port
 from tests.support.kube import ALPHA_GROUP, CRD_SOURCES, LEAST_RIGHTS, POOL_GROUP, crd, pool_crd, upstream_crd
 from tests.support.processes import EPP, until
 from tests.support.stack import H2C

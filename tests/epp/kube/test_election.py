@@ -4,7 +4,7 @@ from contextlib import ExitStack
 import pytest
 
 from epp.kube import election
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.chart import Release, is_serving, pick
 from tests.support.kube import LEAST_RIGHTS, Wire
 from tests.support.observed import eventually

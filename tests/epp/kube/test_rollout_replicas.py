@@ -2,7 +2,7 @@
 
 import httpx
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.kube import LEAST_RIGHTS
 from tests.support.processes import until
 from tests.support.rollouts import ALL, canary, manual

@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 import httpx
 
-from loadtest.ports import free_port
+from loadtest.harness.ports import free_port
 from tests.support.kube import MAY_READ_METRICS, crd
 from tests.support.processes import in_a_loop, until
 from tests.support.stack import H2C, gateway, model_servers, stack

@@ -7,17 +7,17 @@ from collections import Counter
 import httpx
 import pytest
 
-from epp.config import PoolConfig
-from epp.keys import ApiKey, Keyring, hash_of
-from epp.metrics import flows
-from epp.metrics import page as page_module
-from epp.metrics.aliases import ALIASES
-from epp.metrics.flows import MAX_FLOWS
-from epp.options import Tls
-from routing.endpoint import EndpointSpec
-from routing.lease import Choice, Ticket
-from routing.request import Outcome, Usage
-from routing.schema import from_plain
+from epp.config.model import PoolConfig
+from epp.config.options import Tls
+from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
+from epp.telemetry.metrics import flows
+from epp.telemetry.metrics import page as page_module
+from epp.telemetry.metrics.aliases import ALIASES
+from epp.telemetry.metrics.flows import MAX_FLOWS
+from routing.config.schema import from_plain
+from routing.model.endpoint import EndpointSpec
+from routing.model.request import Outcome, Usage
+from routing.model.reservation import Choice, Ticket
 from tests.support.certificates import write_pair
 from tests.support.extproc import chat_body
 from tests.support.observed import Observed
@@ -28,11 +28,11 @@ REWRITE = {"name": "up", "matches": [{"model": {"value": "chat"}}], "targets": [
 
 
 def stream(desk, request, status=200):
-    lease = desk.fleet.lease(request)
+    reservation = desk.fleet.reservation(request)
     desk.fleet.advance(0.25)
-    lease.first_token()
+    reservation.first_token()
     desk.fleet.advance(1)
-    lease.release(Outcome(status, True, Usage(1000, 11, 900), response_bytes=500))
+    reservation.release(Outcome(status, True, Usage(1000, 11, 900), response_bytes=500))
 
 
 async def test_a_request_is_counted_under_both_families_of_names():
@@ -77,10 +77,10 @@ async def test_attempts_name_the_pod_and_queues_its_rank_as_the_go_epp_does(on_k
 
 async def test_a_stream_that_is_cut_still_counts_its_first_token():
     desk = Observed()
-    lease = desk.fleet.lease()
+    reservation = desk.fleet.reservation()
     desk.fleet.advance(2)
-    lease.first_token()
-    lease.release(Outcome(200, complete=False))
+    reservation.first_token()
+    reservation.release(Outcome(200, complete=False))
     page = await desk.page()
     assert page("llm_d_epp_request_ttft_seconds_sum") == page("epp_side_ttft_seconds_sum") == 2
     assert page("epp_side_requests_total", outcome="abandoned") == page("llm_d_epp_request_total") == 1
@@ -120,13 +120,13 @@ async def test_the_queue_and_demand_show_with_no_endpoints_and_return_to_zero():
     assert (page(waits, outcome="Dispatched"), page(waits, outcome="EvictedContextCancelled")) == (11, 1)
 
 
-async def test_another_replicas_lease_is_load_but_no_request_or_demand():
+async def test_another_replicas_reservation_is_load_but_no_request_or_demand():
     desk = Observed()
-    lease = desk.fleet.pool.book(Ticket(chat(), 0, None), Choice([desk.fleet.endpoint(0)], ""), shadow=True)
+    reservation = desk.fleet.pool.book(Ticket(chat(), 0, None), Choice([desk.fleet.endpoint(0)], ""), shadow=True)
     page = await desk.page()
     assert (page("epp_endpoint_in_flight_requests"), page("epp_demand_requests")) == (1, 0)
-    lease.first_token()
-    lease.release(Outcome(200, True))
+    reservation.first_token()
+    reservation.release(Outcome(200, True))
     page = await desk.page()
     assert (page("llm_d_epp_request_total"), page("epp_side_requests_total")) == (None, 0)
 
@@ -148,9 +148,9 @@ async def test_each_side_has_its_own_outcomes_and_an_empty_one_is_counted():
     desk = Observed(endpoints(1, revision="v1") + endpoints(1, first=1, revision="v2"), traffic=SPLIT)
     sides = Counter()
     for _ in range(40):
-        lease = desk.fleet.lease()
-        sides[lease.ticket.side] += 1
-        lease.release(Outcome(500 if lease.ticket.side == "v2" else 200, True))
+        reservation = desk.fleet.reservation()
+        sides[reservation.ticket.side] += 1
+        reservation.release(Outcome(500 if reservation.ticket.side == "v2" else 200, True))
     page = await desk.page()
     assert page("epp_side_requests_total", side="v1", outcome="ok") == sides["v1"] > 0
     assert page("epp_side_requests_total", side="v2", outcome="server_error") == sides["v2"] > 0
@@ -164,9 +164,9 @@ async def test_each_side_has_its_own_outcomes_and_an_empty_one_is_counted():
 async def test_missing_keys_and_a_proxy_that_goes_elsewhere_are_counted():
     hashing = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}}
     desk = Observed(traffic=hashing)
-    keyed = desk.fleet.lease(chat(text(1), headers={"x-user": "u"}))
+    keyed = desk.fleet.reservation(chat(text(1), headers={"x-user": "u"}))
     keyed.served_by(keyed.choice.ranked[1].address)
-    desk.fleet.lease(chat()).served_by(address(9))
+    desk.fleet.reservation(chat()).served_by(address(9))
     page = await desk.page()
     assert [page("epp_requests_without_key_total", key=key) for key in ("hash", "prefix")] == [1, 1]
     assert [page("epp_served_elsewhere_total", by=by) for by in ("fallback", "not_offered")] == [1, 1]
@@ -177,15 +177,15 @@ async def test_a_stale_endpoint_leaves_the_pools_figures_and_a_departed_one_the_
     desk.fleet.scrape(0, queued=10)
     desk.fleet.advance(60)
     desk.fleet.scrape(1, queued=2, kv_cache_used_fraction=0.5)
-    lingering = [desk.fleet.lease() for _ in range(30)]
+    lingering = [desk.fleet.reservation() for _ in range(30)]
     page = await desk.page()
     assert (page("inference_pool_ready_pods", name="chat"), page("inference_pool_average_queue_size")) == (1, 2)
     assert page("epp_endpoint_scrape_age_seconds", model_server_endpoint=address(0)) == 60
     assert page("inference_pool_per_pod_queue_size", model_server_pod=address(1)) == 2
     desk.update(endpoints(1, first=1))
     assert (await desk.page())("epp_demand_requests") == 30
-    for lease in lingering:
-        lease.release(Outcome(200, True))
+    for reservation in lingering:
+        reservation.release(Outcome(200, True))
     assert address(0) not in (await desk.page()).text
 
 
@@ -251,10 +251,10 @@ async def test_requests_and_fleet_changes_go_on_while_the_page_is_written(monkey
     writing, turns = asyncio.create_task(desk.page()), 0
     while not writing.done():
         turns += 1
-        lease = desk.fleet.lease(chat(model=f"m{min(turns // 20, 15)}"))
+        reservation = desk.fleet.reservation(chat(model=f"m{min(turns // 20, 15)}"))
         desk.update(endpoints(20, first=turns % 5))
         if turns % 50:
-            lease.release(Outcome(400 if turns % 3 else 200, True))
+            reservation.release(Outcome(400 if turns % 3 else 200, True))
         await asyncio.sleep(0)
     assert turns > 100
     assert writing.result()("epp_endpoints") == 20

@@ -13,19 +13,19 @@ import uvloop
 from valkey import Valkey, ValkeyError
 from valkey.asyncio.connection import Connection
 
-from epp.config import Config
-from epp.options import Options
+from epp.config.model import Config
+from epp.config.options import Options
+from epp.config.store import Store
 from epp.picker import Picker
-from epp.replicas import link as link_module
+from epp.replicas import replication_client as link_module
 from epp.replicas.client import connect
-from epp.replicas.link import Link
+from epp.replicas.replication_client import ReplicationClient
 from epp.replicas.rollout_store import ValkeyStore
-from epp.replicas.settings import Store
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StoreError
-from loadtest.ports import free_port
-from routing.pool import PoolSnapshot
-from routing.schema import from_plain
+from loadtest.harness.ports import free_port
+from routing.config.schema import from_plain
+from routing.scheduling.pool import PoolSnapshot
 from tests.support.exchange import Desk
 from tests.support.extproc import chat_body
 from tests.support.kube import Wire
@@ -51,7 +51,7 @@ def store():
 
 @asynccontextmanager
 async def linked(settings, desk=None):
-    link, synced = Link((desk or Desk()).context, settings), asyncio.Event()
+    link, synced = ReplicationClient((desk or Desk()).context, settings), asyncio.Event()
     synced.set()
     async with asyncio.TaskGroup() as tasks:
         task = tasks.create_task(link.run(synced))
@@ -61,7 +61,7 @@ async def linked(settings, desk=None):
 
 def hashes_at(desk):
     desk.post(chat_body("The same words. " * 100)).exchange.close()
-    return desk.leases[-1].ticket.request.prompt.turn_key
+    return desk.reservations[-1].ticket.request.prompt.turn_key
 
 
 async def test_each_picker_hashes_prompts_its_own_way_until_it_hears_of_an_older_one(store):
@@ -84,17 +84,17 @@ async def test_a_picker_whose_pool_is_slow_to_be_listed_still_catches_up(store):
     config = from_plain({"pools": [pool], "store": {"url": store.settings.url, "group": "test"}}, Config)
     async with linked(store.settings, elder := Desk()) as link:
         await eventually(lambda: link.connected)
-        elder.fleet.lease().issued("resp_1")
+        elder.fleet.reservation().issued("resp_1")
         async with started(Slow(Options(**ANY_PORTS), config)) as newcomer:
             pool = newcomer.router.pools["chat"]
-            await eventually(lambda: pool.issuer_of("resp_1") and pool.leased_requests == 1, timeout_s=15)
+            await eventually(lambda: pool.issuer_of("resp_1") and pool.reserved_requests == 1, timeout_s=15)
 
 
 async def test_what_happened_just_before_a_stop_still_reaches_the_others(store):
     async with linked(store.settings, staying := Desk()):
         async with linked(store.settings, leaving := Desk()) as link:
             await eventually(lambda: link.connected)
-            leaving.fleet.lease().issued("resp_1")
+            leaving.fleet.reservation().issued("resp_1")
         await eventually(lambda: staying.fleet.pool.issuer_of("resp_1"), timeout_s=15)
 
 

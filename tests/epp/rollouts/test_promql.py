@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from epp.rollouts.promql import MAX_ANSWER_BYTES, query_all
-from loadtest.ports import free_port
-from routing.rollout_settings import Metric, Prometheus
+from loadtest.harness.ports import free_port
+from routing.config.rollout import Metric, Prometheus
 from tests.support.rollouts import prometheus
 
 HOSTILE = ["1.10+a", 'a"} or vector(1) #', "a'b\\", "é\n(", "{{.StableRevision}}"]

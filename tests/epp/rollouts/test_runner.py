@@ -6,8 +6,8 @@ import pytest
 from epp.rollouts import runner
 from epp.rollouts.file_store import FileStore
 from epp.rollouts.store import StoreError
-from routing import rollout
-from routing.request import Outcome
+from routing.model.request import Outcome
+from routing.rollout import state_machine as rollout
 from tests.support.rollouts import ALL, analysed, canary
 from tests.support.routing import Fleet, endpoints
 
@@ -38,8 +38,8 @@ class Replica(Fleet):
 
     def traffic(self, canary_status, count=100):
         for _ in range(count):
-            lease = self.lease()
-            lease.release(Outcome(canary_status if lease.ticket.side == "v2" else 200, True))
+            reservation = self.reservation()
+            reservation.release(Outcome(canary_status if reservation.ticket.side == "v2" else 200, True))
 
 
 @pytest.fixture

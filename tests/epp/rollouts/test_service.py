@@ -6,13 +6,13 @@ from pathlib import Path
 import httpx
 import pytest
 
-from epp.config import Config
-from epp.documents import ConfigError
-from epp.options import Options
+from epp.config.documents import ConfigError
+from epp.config.model import Config
+from epp.config.options import Options
 from epp.picker import Picker
 from epp.rollouts.file_store import FileStore
-from loadtest.ports import free_port
-from routing.schema import from_plain
+from loadtest.harness.ports import free_port
+from routing.config.schema import from_plain
 from tests.support import observed
 from tests.support.rollouts import ALL, canary, manual
 from tests.support.routing import Sent, chat
@@ -39,8 +39,12 @@ class Watched(Picker):
         self.fleet.after_change.append(lambda: self.served.put_nowait(self._burst()))
 
     def _burst(self):
-        leases = [Sent(self.router, chat()).decision for _ in range(50)]
-        return {lease.endpoint.spec.labels.get("revision") for lease in leases if hasattr(lease, "endpoint")}
+        reservations = [Sent(self.router, chat()).decision for _ in range(50)]
+        return {
+            reservation.endpoint.spec.labels.get("revision")
+            for reservation in reservations
+            if hasattr(reservation, "endpoint")
+        }
 
     async def reload(self, config):
         self.context.config = config

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epp.scrape.engines import ScrapeError, read_load
-from epp.scrape.settings import MetricNames, Scrape
-from routing.endpoint import Load
-from routing.schema import from_plain
+from epp.config.scrape import MetricNames, Scrape
+from epp.discovery.scrape.engines import ScrapeError, read_load
+from routing.config.schema import from_plain
+from routing.model.endpoint import Load
 from tests.support.exchange import CAPTURES
 
 VLLM = (CAPTURES / "vllm/metrics-busy.txt").read_bytes()

@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import pytest
 
-from epp.config import PoolConfig
-from epp.scrape import probe as probe_module
-from epp.scrape import scraper as scraper_module
-from epp.scrape.engines import ScrapeError
-from epp.scrape.probe import Probe
+from epp.config.model import PoolConfig
+from epp.discovery.scrape import probe as probe_module
+from epp.discovery.scrape import scraper as scraper_module
+from epp.discovery.scrape.engines import ScrapeError
+from epp.discovery.scrape.probe import Probe
+from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
-from loadtest.ports import free_port
-from routing.endpoint import STALE_AFTER_S, Load
-from routing.schema import from_plain
+from routing.config.schema import from_plain
+from routing.model.endpoint import STALE_AFTER_S, Load
 from tests.support.certificates import write_pair
 from tests.support.observed import Observed, eventually, picker_of
 
@@ -96,24 +96,24 @@ async def test_an_endpoint_that_hangs_has_one_scrape_open_and_holds_up_no_other(
 async def test_a_closed_port_sets_its_endpoint_aside_until_anything_listens_there():
     port = free_port()
     async with picker_of(pool(port)) as picker:
-        await eventually(lambda: only_endpoint(picker).health.set_aside)
+        await eventually(lambda: only_endpoint(picker).health.ejected)
         async with engine(b"not even HTTP\r\n\r\n", port=port):
-            await eventually(lambda: not only_endpoint(picker).health.set_aside)
+            await eventually(lambda: not only_endpoint(picker).health.ejected)
         assert only_endpoint(picker).load is None
 
 
 async def test_turning_scraping_off_brings_back_an_endpoint_that_it_had_set_aside():
     port = free_port()
     async with picker_of(pool(port)) as picker:
-        await eventually(lambda: only_endpoint(picker).health.set_aside)
+        await eventually(lambda: only_endpoint(picker).health.ejected)
         picker.fleet.configure(from_plain({"pools": [pool(port, enabled=False)]}, type(picker.config)))
-        await eventually(lambda: not only_endpoint(picker).health.set_aside)
+        await eventually(lambda: not only_endpoint(picker).health.ejected)
 
 
 async def test_a_wrong_metrics_port_is_logged_once_and_sets_nothing_aside(caplog):
     async with picker_of(pool(free_port(), port=free_port())) as picker:
         await eventually(lambda: failures(picker) > 3)
-        assert not only_endpoint(picker).health.set_aside
+        assert not only_endpoint(picker).health.ejected
     assert caplog.text.count("the connection was refused") == 1
 
 

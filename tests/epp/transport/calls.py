@@ -2,7 +2,7 @@
 
 import grpc
 
-from epp.transport.server import PROCESS
+from epp.dataplane.transport.server import PROCESS
 from tests.support.extproc import Reply, chat_body, request_body, request_headers, response_body, response_headers
 
 

@@ -5,13 +5,13 @@ import grpc
 import pytest
 import uvloop
 
-from epp.config import Config
-from epp.extproc.context import Context
-from epp.extproc.exchange import Exchange
-from epp.options import Options
-from epp.transport.server import ExtProcServer
+from epp.config.model import Config
+from epp.config.options import Options
+from epp.dataplane.extproc.context import Context
+from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.transport.server import ExtProcServer
 from loadtest.fuzz.raw_client import RawClient
-from routing.schema import from_plain
+from routing.config.schema import from_plain
 from tests.support.routing import Fleet
 
 

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from epp.gateway import standalone
+from epp.proxies import standalone
 from tests.support.processes import until
 from tests.support.stack import stack
 

@@ -8,11 +8,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from epp.documents import ConfigError
-from epp.transport import calls
-from epp.transport.calls import Held
-from epp.transport.health import EXT_PROC
-from epp.transport.server import PROCESS
+from epp.config.documents import ConfigError
+from epp.dataplane.transport import calls
+from epp.dataplane.transport.calls import Held
+from epp.dataplane.transport.health import EXT_PROC
+from epp.dataplane.transport.server import PROCESS
 from loadtest.fuzz.raw_client import Echo
 from tests.epp.transport.calls import ask, echoes, ends_well, generating, picked, process
 from tests.support.extproc import chat_body, response_body
@@ -35,16 +35,16 @@ async def test_a_body_comes_back_unchanged_with_its_destination(rig, size, compr
 
 
 @pytest.mark.parametrize("ending", ["half-close", "cancel", "connection lost"])
-async def test_a_lease_is_released_however_its_stream_ends(rig, ending):
+async def test_a_reservation_is_released_however_its_stream_ends(rig, ending):
     await rig.start()
     call = await generating(channel := rig.channel())
     assert await echoes(call)
-    assert rig.fleet.pool.leased_requests == 1
+    assert rig.fleet.pool.reserved_requests == 1
     if ending == "cancel":
         call.cancel()
     else:
         await (call.done_writing() if ending == "half-close" else channel.close())
-    await eventually(lambda: rig.fleet.pool.leased_requests == rig.context.open_exchanges == 0)
+    await eventually(lambda: rig.fleet.pool.reserved_requests == rig.context.open_exchanges == 0)
 
 
 @pytest.mark.parametrize("same_connection", [True, False])
@@ -153,4 +153,4 @@ async def test_draining_cuts_what_is_open_at_its_deadline(rig):
     call = await generating(rig.channel())
     await server.drain(0.05)
     assert await call.code() != grpc.StatusCode.OK
-    await eventually(lambda: rig.fleet.pool.leased_requests == 0)
+    await eventually(lambda: rig.fleet.pool.reserved_requests == 0)

@@ -9,10 +9,10 @@ import pytest
 from h2.errors import ErrorCodes
 from hyperframe import frame as frames
 
-from epp.config import BodyLimits
-from epp.transport import connection, messages
-from epp.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, Held, Status
-from epp.transport.health import EXT_PROC
+from epp.config.model import BodyLimits
+from epp.dataplane.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, Held, Status
+from epp.dataplane.transport.health import EXT_PROC
+from epp.dataplane.transport.http2 import connection, messages
 from loadtest.fuzz.raw_client import Echo, framed
 from tests.support.extproc import Reply, chat_body, request_body, request_headers
 from tests.support.observed import eventually
@@ -135,12 +135,12 @@ async def test_thousands_of_requests_share_a_connection_and_are_reset_at_once(ri
     for stream in streams:
         await client.send(stream, request)
     await client.until(lambda: client.streams[streams[-1]].messages)
-    await eventually(lambda: rig.fleet.pool.leased_requests == len(streams))
+    await eventually(lambda: rig.fleet.pool.reserved_requests == len(streams))
     assert Reply(client.streams[streams[-1]].messages[0]).destination
     for stream in streams:
         client.reset(stream)
     await client.settle()
-    await eventually(lambda: rig.fleet.pool.leased_requests == 0 and rig.server.held == Held())
+    await eventually(lambda: rig.fleet.pool.reserved_requests == 0 and rig.server.held == Held())
     assert not client.go_aways
 
 

@@ -4,10 +4,10 @@ import gc
 
 import pytest
 
-from epp.extproc.exchange import Exchange
-from epp.options import Tls
-from epp.transport.connection import Connection
-from epp.transport.stream import LaneStream
+from epp.config.options import Tls
+from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.transport.http2.connection import Connection
+from epp.dataplane.transport.http2.stream import H2Stream
 from tests.epp.transport.calls import generating
 from tests.epp.transport.test_tls import trusting
 from tests.support.certificates import write_pair
@@ -17,7 +17,7 @@ from tests.support.observed import eventually
 @pytest.fixture
 def alive():
     def count():
-        return sum(type(thing) in (Connection, LaneStream, Exchange) for thing in gc.get_objects())
+        return sum(type(thing) in (Connection, H2Stream, Exchange) for thing in gc.get_objects())
 
     gc.collect()
     gc.disable()

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from hyperframe.frame import DataFrame
 
-from epp.options import Tls
+from epp.config.options import Tls
 from loadtest.fuzz.raw_client import MAX_FRAME, Echo, framed
 
 

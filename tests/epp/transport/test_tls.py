@@ -4,9 +4,9 @@ import ssl
 import grpc
 import pytest
 
-from epp.documents import ConfigError
-from epp.options import Tls
-from epp.transport.tls import server_context
+from epp.config.documents import ConfigError
+from epp.config.options import Tls
+from epp.dataplane.transport.tls import server_context
 from tests.epp.transport.calls import ask, echoes, generating, picked
 from tests.support.certificates import write_pair
 from tests.support.extproc import chat_body

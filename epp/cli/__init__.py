@@ -1,0 +1,1 @@
+"""The `epp` command and its subcommands."""

@@ -1,0 +1,94 @@
+"""`epp keys`: edits the file that `apiKeysFile` names. A running picker follows it."""
+
+import fcntl
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+from cyclopts import App, Parameter
+
+from epp.cli.parameters import Repeated
+from epp.common.files import replace_file
+from epp.common.logs import printable
+from epp.config.documents import ConfigError, read_file
+from epp.dataplane.auth.keys import ApiKey, hash_of
+from epp.dataplane.auth.keys_file import KeysFile, parse_keys
+from routing.config.schema import to_plain
+
+File = Annotated[Path, Parameter(help="The keys file.")]
+DEFAULT_FILE = Path("keys.yaml")
+
+app = App(name="keys")
+
+
+@app.command
+def create(
+    name: str, *, file: File = DEFAULT_FILE, tenant: str | None = None, priority: int = 0, model: Repeated = ()
+) -> None:
+    """Make a key and print it. Only its hash is kept, so it cannot be shown again.
+
+    Parameters
+    ----------
+    name
+        What to call the key, to revoke it later.
+    tenant
+        Whose quota and fair share its requests use. Default: the key's name.
+    priority
+        Higher is served first when requests wait. Below 0, requests are shed when the pool is full.
+    model
+        A model that the key may use. Repeat it for each. Default: all.
+    """
+    if not all(text and text.isprintable() for text in (name, name if tenant is None else tenant, *model)):
+        raise ConfigError("a key's name, tenant and models must be printable text, and not empty.")
+    secret = f"epp-{secrets.token_urlsafe(32)}"
+    with _editing(file) as keys:
+        if any(key.name == name for key in keys):
+            raise ConfigError(f"{file} already has a key named {name!r}. Revoke it, or choose another name.")
+        keys.append(ApiKey(name, hash_of(secret), tenant, priority, model or None))
+    print(f"Added {name} to {file}. The key is shown only now:", file=sys.stderr)
+    print(secret)
+
+
+@app.command(name="list")
+def list_keys(*, file: File = DEFAULT_FILE) -> None:
+    """Show each key's name, tenant, priority and models."""
+    rows = [("NAME", "TENANT", "PRIORITY", "MODELS")]
+    rows += [(k.name, k.tenant or k.name, str(k.priority), ", ".join(k.models or ["all"])) for k in _read(file)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+
+
+@app.command
+def revoke(name: Annotated[str, Parameter(help="As `epp keys list` shows it.")], *, file: File = DEFAULT_FILE) -> None:
+    """Remove a key. Requests that it has already started run on."""
+    with _editing(file) as keys:
+        if all(key.name != name for key in keys):
+            raise ConfigError(f"{file} has no key named {name!r}. See `epp keys list`.")
+        keys[:] = [key for key in keys if key.name != name]
+    print(f"Revoked {printable(name)}.")
+
+
+def _read(file: Path) -> list[ApiKey]:
+    return list(parse_keys(str(file), read_file(file)))
+
+
+@contextmanager
+def _editing(file: Path) -> Iterator[list[ApiKey]]:
+    file = file.resolve()
+    try:
+        with ExitStack() as held:
+            # On the folder, since the file is replaced. Or one of two commands at once would undo the other.
+            folder = os.open(file.parent, os.O_RDONLY)
+            held.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            keys = _read(file) if file.exists() and file.stat().st_size else []
+            yield keys
+            replace_file(file, yaml.safe_dump(to_plain(KeysFile(1, tuple(keys))), sort_keys=False).encode())
+    except OSError as cause:
+        raise ConfigError(f"cannot write {file}: {cause.strerror}.") from None

@@ -1,0 +1,57 @@
+"""The `epp` command. Each subcommand is imported only when it is called."""
+
+import sys
+from importlib.metadata import entry_points, version
+from io import TextIOWrapper
+from itertools import dropwhile
+
+from epp.config.documents import ConfigError
+
+_COMMANDS = {
+    "serve": ("epp.cli.serve:serve", "Run the picker alone, with the Go EPP's flags."),
+    "gateway": ("epp.cli.gateway:gateway", "Run the picker and Envoy: one port in front of your model servers."),
+    "demo": (None, "Run the gateway over simulated model servers."),
+    "check": ("epp.cli.check:check", "Validate a configuration file, and show what it means."),
+    "render": ("epp.cli.render:app", "Print a proxy's configuration."),
+    "import": ("epp.cli.importing:import_manifest", "Translate an OME or HyperPod manifest."),
+    "doctor": ("epp.cli.doctor:doctor", "Examine a cluster for what would stop routing."),
+    "keys": ("epp.cli.keys:app", "Make, list and revoke API keys."),
+    "status": ("epp.cli.admin.status:status", "Show a running picker's endpoints, queue and rollout."),
+    "explain": ("epp.cli.admin.status:explain", "Show why a request went where it did."),
+    "rollout": ("epp.cli.admin.rollout:app", "Look at and steer a rollout."),
+    "load": (None, "Send a workload to a gateway, with Locust."),
+    "simulate": (None, "Compare policies on a virtual clock."),
+    "bench": (None, "Measure the picker's CPU and latency."),
+}
+
+
+def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # As on standard error: a name that the locale lacks is no crash.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Where it stands in for the Go EPP, it is started with flags and no command, and perhaps with empty arguments.
+    arguments = list(dropwhile(lambda argument: not argument, sys.argv[1:])) or ["--help"]
+    first = arguments[0]
+    try:
+        if first == "serve" or (first.startswith("-") and first not in ("-h", "--help", "--version")):
+            from epp.cli.serve import serve
+
+            serve(arguments[1:] if first == "serve" else arguments)
+        else:
+            _run_command(arguments)
+    except ConfigError as error:
+        sys.exit(f"epp: {error}")
+
+
+def _run_command(arguments: list[str]) -> None:
+    from cyclopts import App, Parameter
+
+    app = App(
+        "epp",
+        help="An inference gateway and endpoint picker.",
+        version=lambda: version("inference-picker"),
+        default_parameter=Parameter(negative_iterable=()),
+    )
+    added = {entry.name: entry.value for entry in entry_points(group="epp.commands")}
+    for order, (name, (target, summary)) in enumerate(_COMMANDS.items()):
+        app.command(target or added[name], name=name, help=summary, sort_key=order)
+    app(arguments)

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of routing: errors, logs, files and sockets."""

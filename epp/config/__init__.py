@@ -1,0 +1,1 @@
+"""The one configuration model, and the readers that translate files and flags to it."""

@@ -1,0 +1,81 @@
+"""`flowControl` and the saturation detectors as a pool's `queue`."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from epp.config.go_epp.document import EndpointPickerConfig, PriorityBand
+from epp.config.go_epp.flag_syntax import switch
+from epp.config.go_epp.plugins import DETECTORS, FAIRNESS, Plugin, Plugins
+from routing.config.pool import Band, Queue, Saturation
+from routing.config.schema import Duration, Positive, Quantity
+from routing.config.scored import AboveZero
+
+_GATES = ("flowControl", "dataLayer", "enableLegacyMetrics", "prepareDataPlugins", "haPopulateNonLeaderDatastore")
+_NO_TTL = Duration(24 * 3600)
+_BAND_REQUESTS, _BAND_BYTES = Quantity(5000), Quantity(10**9)
+
+
+def queue_of(plugins: Plugins, config: EndpointPickerConfig) -> Queue:
+    """With flow control off nothing waits, and the detector only decides when to shed negative priorities."""
+    flow, usual, at = config.flow_control, Queue(), ("flowControl",)
+    detector = flow.saturation_detector.plugin_ref or config.saturation_detector.plugin_ref or DETECTORS[0]
+    saturation = saturation_of(plugins.named(detector, (*at, "saturationDetector"), DETECTORS))
+    saturation = replace(
+        saturation,
+        queue_depth=config.saturation_detector.queue_depth_threshold or saturation.queue_depth,
+        kv_cache_use=config.saturation_detector.kv_cache_util_threshold or saturation.kv_cache_use,
+    )
+    if not _is_on(plugins, config.feature_gates):
+        return Queue(saturation=saturation)
+    if name := flow.usage_limit_policy_plugin_ref:
+        limit = plugins.named(name, at, ["static-usage-limit-policy"])
+        saturation = replace(saturation, **limit.given(threshold=("threshold", AboveZero)))
+    bands = {None: flow.default_priority_band} | {band.priority: band for band in flow.priority_bands}
+    for band in bands.values():
+        plugins.named(band.ordering_policy_ref or "fcfs-ordering-policy", at, ["fcfs-ordering-policy"])
+    fairness = {plugins.named(band.fairness_policy_ref or FAIRNESS[0], at, FAIRNESS).type for band in bands.values()}
+    return Queue(
+        flow_control=True,
+        timeout=flow.ttl or _NO_TTL,
+        empty_pool_timeout=(flow.ttl if flow.empty_pool_ttl is None else flow.empty_pool_ttl) or _NO_TTL,
+        max_requests=flow.max_requests or usual.max_requests,
+        max_bytes=flow.max_bytes or usual.max_bytes,
+        bands=tuple(_band(priority, band) for priority, band in bands.items()),
+        fair="round-robin-fairness-policy" in fairness,
+        saturation=saturation,
+    )
+
+
+def saturation_of(detector: Plugin) -> Saturation:
+    if detector.type == "utilization-detector":
+        share = Annotated[float, Meta(gt=0, le=1)]
+        return Saturation(
+            **detector.given(
+                queue_depth=("queueDepthThreshold", Positive), kv_cache_use=("kvCacheUtilThreshold", share)
+            )
+        )
+    mode = detector.get("concurrencyMode", Literal["requests", "tokens", "hybrid"], "requests")
+    return Saturation(
+        concurrent_requests=None if mode == "tokens" else detector.get("maxConcurrency", Positive, 100),
+        concurrent_tokens=None if mode == "requests" else detector.get("maxTokenConcurrency", Positive, 1_000_000),
+    )
+
+
+def _is_on(plugins: Plugins, gates: tuple[str, ...]) -> bool:
+    on = {}
+    for number, gate in enumerate(gates):
+        name, equals, value = (part.strip() for part in gate.partition("="))
+        at = ("featureGates", number)
+        if name not in _GATES:
+            raise plugins.document.error(f"unknown gate {name}. Use one of: {', '.join(_GATES)}", at)
+        try:
+            on[name] = switch(value) if equals else True
+        except ValueError as cause:
+            raise plugins.document.error(str(cause), at) from None
+    return on.get("flowControl", False)
+
+
+def _band(priority: int | None, band: PriorityBand) -> Band:
+    return Band(priority, band.max_requests or _BAND_REQUESTS, band.max_bytes or _BAND_BYTES)

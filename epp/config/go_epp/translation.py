@@ -1,0 +1,87 @@
+"""An EndpointPickerConfig, rewritten in our own format."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from epp.config.documents import Document
+from epp.config.go_epp.document import EndpointPickerConfig
+from epp.config.go_epp.flow_control import queue_of
+from epp.config.go_epp.plugins import CONFORMANCE, PARSERS, Plugin, Plugins
+from epp.config.go_epp.profiles import traffic_of
+from epp.config.scrape import Port
+from routing.config.schema import Name, to_plain
+
+MAX_OFFERED_ENDPOINTS = 8
+_SOURCES = ("metrics-data-source", "endpoint-notification-source")
+_METRIC_NAMES = {
+    "queuedRequestsSpec": "queued",
+    "runningRequestsSpec": "running",
+    "kvUsageSpec": "kvCacheUsage",
+    "loraSpec": "loraInfo",
+    "cacheInfoSpec": "cacheInfo",
+    "cacheBlockSizeLabelName": "blockSizeLabel",
+    "cacheNumBlocksLabelName": "blockCountLabel",
+    "cacheBlockSizeSpec": "blockSize",
+    "cacheNumBlocksSpec": "blockCount",
+}
+
+log = logging.getLogger(__name__)
+
+
+def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Its one pool has no source of endpoints unless the file has file discovery."""
+    config = document.convert(EndpointPickerConfig)
+    plugins = Plugins(document, config.plugins)
+    for parser in *config.request_handler.parsers, config.parser:
+        if parser.plugin_ref:
+            plugins.named(parser.plugin_ref, ("requestHandler",), PARSERS)
+    traffic, offered = traffic_of(plugins, config.scheduling_profiles)
+    pool = {
+        "name": pool_name,
+        "traffic": to_plain(traffic),
+        "queue": to_plain(queue_of(plugins, config)),
+        "metrics": _metrics(plugins, config, metrics_flags),
+    }
+    discovery = (config.data or config.data_layer).discovery
+    if name := discovery.endpoints.plugin_ref or discovery.plugin_ref:
+        files = plugins.named(name, ("dataLayer", "discovery"), ["file-discovery"])
+        pool["endpointsFile"] = files.require("path", Name)
+    if unused := [*plugins.passed_over(), *(f"metrics.{key}" for key in config.metrics)]:
+        log.info("%s: these have no meaning here, and are ignored: %s", document.source, ", ".join(unused))
+    translated = {"pools": [pool], "conformance": bool(plugins.of_type(*CONFORMANCE))}
+    return translated | ({"fallbacks": min(offered, MAX_OFFERED_ENDPOINTS) - 1} if offered > 1 else {})
+
+
+def _metrics(plugins: Plugins, config: EndpointPickerConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
+    layer, at = config.data or config.data_layer, ("data" if config.data else "dataLayer", "sources")
+    listed = [plugins.named(source.plugin_ref, at, _SOURCES) for source in layer.sources]
+    sources = [source for source in listed if source.type == "metrics-data-source"]
+    metrics = {**flags, "enabled": bool(sources or layer.inject_defaults)}
+    for source in (sources or plugins.of_type("metrics-data-source"))[:1]:
+        given = source.given(
+            scheme=("scheme", Literal["http", "https"]),
+            path=("path", str),
+            port=("port", Port),
+            insecureSkipVerify=("insecureSkipVerify", bool),
+            caFile=("caCertPath", str),
+            certFile=("clientCertPath", str),
+            keyFile=("clientKeyPath", str),
+        )
+        metrics |= {key: value for key, value in given.items() if value != ""}
+    metrics.setdefault("insecureSkipVerify", metrics.get("scheme") == "https")  # As the Go EPP does.
+    if names := [names for plugin in plugins.of_type("core-metrics-extractor") for names in _engines(plugin)]:
+        metrics["names"] = names
+    return metrics
+
+
+def _engines(extractor: Plugin) -> list[dict[str, Any]]:
+    engines = extractor.get("engineConfigs", list[dict[str, Any]], [])
+    for engine in engines:
+        if unknown := sorted(engine.keys() - {*_METRIC_NAMES, "name", "customMetrics"}):
+            raise extractor.error(f"unknown key {unknown[0]}. Use: {', '.join(_METRIC_NAMES)}", "engineConfigs")
+        if not engine.get("queuedRequestsSpec"):
+            raise extractor.error("give each a `queuedRequestsSpec`, by which it is recognised", "engineConfigs")
+    return [
+        {ours: engine[theirs] for theirs, ours in _METRIC_NAMES.items() if engine.get(theirs)} for engine in engines
+    ]

@@ -1,0 +1,120 @@
+"""The one configuration model. Flags, the Go EPP's files and Kubernetes objects are all translated to it."""
+
+import ipaddress
+from collections import Counter
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from epp.config.capture import DataCapture
+from epp.config.scrape import AppProtocol, Port, Scrape
+from epp.config.store import Store
+from routing.config.pool import PoolSettings, Tenant
+from routing.config.schema import Name, Quantity, Settings
+from routing.model.address import join_address, split_address
+
+
+def parse_endpoint(written: str) -> tuple[str, int]:
+    """Takes an address, or the base URL that a client would be given."""
+    scheme, _, rest = written.strip().rpartition("://")
+    address, _, path = rest.partition("/")
+    if scheme.lower() not in ("", "http"):
+        raise ValueError(f"{written!r} uses {scheme}, but model servers are reached over plain HTTP")
+    if path.strip("/") not in ("", "v1"):
+        raise ValueError(f"{written!r} has a path, but requests keep their own. Give only the host and the port")
+    has_port = ":" in address.rpartition("]")[2]
+    host, port = split_address(join_address(*split_address(f"{address}:80" if scheme and not has_port else address)))
+    # The system's resolver would take 10.0.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8.
+    if host.replace(".", "").isdigit():
+        try:
+            ipaddress.IPv4Address(host)
+        except ValueError:
+            raise ValueError(f"{written!r} is not an address: IPv4 is four numbers to 255, no leading zeros") from None
+    return host, port
+
+
+class EndpointConfig(Settings, frozen=True):
+    address: str
+    labels: dict[str, str] = {}
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        parse_endpoint(self.address)
+
+
+def listed_endpoints(written: tuple[str | EndpointConfig, ...]) -> list[EndpointConfig]:
+    endpoints = [EndpointConfig(entry) if isinstance(entry, str) else entry for entry in written]
+    _refuse_repeats("endpoint", [join_address(*parse_endpoint(endpoint.address)) for endpoint in endpoints])
+    return endpoints
+
+
+class PodSelector(Settings, frozen=True):
+    """Pods by label, with no InferencePool object."""
+
+    selector: Name
+    ports: Annotated[tuple[Port, ...], Meta(min_length=1, max_length=8)]
+
+
+class PoolConfig(PoolSettings, frozen=True):
+    endpoints: tuple[str | EndpointConfig, ...] | None = None
+    endpoints_file: Name | None = None
+    inference_pool: Name | None = None
+    pods: PodSelector | None = None
+    namespace: Name | None = None
+    app_protocol: AppProtocol = "http"
+    metrics: Scrape = Scrape()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sources = (self.endpoints, self.endpoints_file, self.inference_pool, self.pods)
+        if sum(source is not None for source in sources) != 1:
+            raise ValueError("give exactly one of `endpoints`, `endpointsFile`, `inferencePool` and `pods`")
+        listed_endpoints(self.endpoints or ())
+        counted = self.queue.saturation.concurrent_requests or self.queue.saturation.concurrent_tokens
+        if self.queue.flow_control and not self.metrics.enabled and not counted:
+            raise ValueError(
+                "`flowControl` would never hold: turn `metrics` on, or set `saturation.concurrentRequests`"
+            )
+
+    @property
+    def envoy_cluster(self) -> str:
+        """The gateway has one for each protocol, so that a pool can change its protocol and endpoints in one step."""
+        return f"{self.name}-{self.app_protocol.rpartition('/')[2]}"
+
+    @property
+    def on_kubernetes(self) -> bool:
+        return bool(self.inference_pool or self.pods)
+
+
+class BodyLimits(Settings, frozen=True):
+    max_body_bytes: Quantity = Quantity(64 * 2**20)
+    max_buffered_bytes: Quantity = Quantity(512 * 2**20)
+
+
+class Config(Settings, frozen=True):
+    pools: Annotated[tuple[PoolConfig, ...], Meta(min_length=1)]
+    version: Literal[1] = 1
+    tenants: tuple[Tenant, ...] = ()
+    api_keys_file: Name | None = None
+    limits: BodyLimits = BodyLimits()
+    store: Store | None = None
+    data_capture: DataCapture | None = None
+    # Endpoints offered after the first. Absent: none, since some proxies take one address; two in `epp gateway`.
+    fallbacks: Annotated[int, Meta(ge=0, le=7)] | None = None
+    reveal_endpoint: bool = False
+    ignore_subset_hint: bool = False
+    # The Gateway API conformance suite's two headers. One lets a client steer itself, so never in production.
+    conformance: bool = False
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("pool", [pool.name for pool in self.pools])
+        _refuse_repeats("tenant", [tenant.name for tenant in self.tenants])
+        _refuse_repeats("model", [model for pool in self.pools for model in set(pool.models)])
+        if len(unlimited := [pool.name for pool in self.pools if not pool.models]) > 1:
+            raise ValueError(f"only one pool can take any model: give `models` to {' or '.join(unlimited)}")
+
+
+def _refuse_repeats(what: str, names: list[str]) -> None:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise ValueError(f"the {what} {name!r} is listed {times} times; keep one")

@@ -1,0 +1,1 @@
+"""All that a request passes through, from the socket to the router and back."""

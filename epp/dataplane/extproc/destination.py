@@ -1,0 +1,42 @@
+"""What the proxy is told of a pick: where to send the request, and which of its headers to set and to remove."""
+
+from typing import NamedTuple
+
+from epp.dataplane.auth.keys import KEY_HEADERS
+from epp.dataplane.extproc import headers as names
+from epp.dataplane.extproc.context import Context
+from epp.dataplane.extproc.local_replies import header_safe
+from epp.discovery.fleet import config_of
+from routing.model.reservation import Reservation
+
+GATEWAY_FALLBACKS = 2
+
+
+class Destination(NamedTuple):
+    addresses: str  # The chosen endpoint and then any fallbacks, with commas.
+    headers: list[tuple[str, str]]
+    remove: list[str]
+
+
+def destination_of(
+    reservation: Reservation, context: Context, has_key: bool, content_length: int | None
+) -> Destination:
+    """`content_length` replaces the request's, if it has one. With `has_key`, the client's API key goes no further."""
+    request, fallbacks = reservation.ticket.request, context.config.fallbacks
+    if fallbacks is None:
+        fallbacks = GATEWAY_FALLBACKS if context.gateway else 0
+    offered, headers = reservation.offer(1 + fallbacks), {}
+    if names.REQUEST_ID not in request.headers:
+        headers[names.REQUEST_ID] = request.id
+    if reservation.prefill:
+        headers[names.PREFILLER] = reservation.prefill.endpoint.address
+    if context.gateway:
+        headers[names.POOL] = config_of(reservation.pool).envoy_cluster
+        headers[names.MODEL_NAME] = header_safe(request.model)
+    if len(offered) > 1:
+        headers[names.MAX_RETRIES] = str(len(offered) - 1)
+    if content_length is not None and "content-length" in request.headers:
+        headers["content-length"] = str(content_length)
+    unwanted = names.CONTROL.union(KEY_HEADERS) if has_key else names.CONTROL
+    remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
+    return Destination(",".join([endpoint.address for endpoint in offered]), list(headers.items()), remove)

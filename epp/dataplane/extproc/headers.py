@@ -1,0 +1,92 @@
+"""The headers and metadata that the endpoint picker protocol and the Go EPP give a meaning."""
+
+import uuid
+
+from google.protobuf.struct_pb2 import Value
+
+from epp.dataplane.bodies.apis import stored_response_id
+from epp.dataplane.extproc.ext_proc_pb2 import HttpHeaders, ProcessingRequest
+from routing.model.address import canonical
+from routing.model.request import DEFAULT_TENANT, Request
+
+LB_NAMESPACE = "envoy.lb"
+DESTINATION = "x-gateway-destination-endpoint"
+SERVED = "x-gateway-destination-endpoint-served"
+SUBSET = "x-gateway-destination-endpoint-subset"
+PREFILLER = "x-prefiller-host-port"
+POOL = "x-epp-pool"
+MODEL_NAME = "x-gateway-model-name"
+DROPPED_REASON = "x-llm-d-request-dropped-reason"
+MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
+REQUEST_ID = "x-request-id"
+TEST_SELECTION = "test-epp-endpoint-selection"
+TEST_SERVED = "x-conformance-test-served-endpoint"
+_FILTER_NAME = "envoy.filters.http.ext_proc"  # Envoy files attributes under it, whatever the filter is called.
+MAX_NAME_CHARACTERS = 1024  # A tenant and a model are sent to other replicas, and remembered there.
+
+# The current spelling, then the older one.
+OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
+TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
+MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
+# A proxy or a sidecar would obey these, so a client's copy must never travel on.
+STEERING = (DESTINATION, SERVED, SUBSET, POOL, PREFILLER, "x-encoder-hosts-ports", "x-kv-cache-source-host-port")
+LATENCY_TARGETS = ("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms")
+CONTROL = frozenset((*STEERING, *OBJECTIVE, *TENANT, *MODEL_REWRITE, *LATENCY_TARGETS, DROPPED_REASON))
+
+
+def read_headers(message: HttpHeaders) -> dict[str, str]:
+    """Envoy fills `raw_value`; agentgateway puts pseudo-headers in `value`."""
+    headers: dict[str, str] = {}
+    for header in message.headers.headers[:]:  # A slice is made in one call, and is quicker to walk.
+        name, value = header.key.lower(), (header.raw_value or header.value).decode("utf-8", "replace")
+        headers[name] = f"{headers[name]}{'; ' if name == 'cookie' else ','}{value}" if name in headers else value
+    return headers
+
+
+def path_of(headers: dict[str, str]) -> str:
+    return headers.get(":path", "").partition("?")[0].rstrip("/")
+
+
+def request_from(headers: dict[str, str]) -> Request:
+    get, path = headers.get, path_of(headers)
+    # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
+    source = get("x-forwarded-for", "").rpartition(",")[2].strip()
+    return Request(
+        id=get(REQUEST_ID) or str(uuid.uuid4()),
+        path=path,
+        headers=headers,
+        source_address=source or None,
+        session=get("x-session-id") or None,
+        previous_response_id=stored_response_id(path),
+        model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
+        tenant=(get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
+        objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),
+    )
+
+
+def subset_hint(message: ProcessingRequest) -> frozenset[str] | None:
+    hint = _metadata(message, "envoy.lb.subset_hint", SUBSET)
+    if hint is None:
+        return None
+    return addresses_in(",".join([hint.string_value, *(item.string_value for item in hint.list_value.values)]))
+
+
+def addresses_in(comma_list: str) -> frozenset[str]:
+    return frozenset(filter(None, map(canonical, comma_list.split(","))))
+
+
+def served_endpoint(message: ProcessingRequest) -> str | None:
+    served = _metadata(message, LB_NAMESPACE, SERVED)
+    return canonical(served.string_value) if served and served.string_value else None
+
+
+def reported_source(message: ProcessingRequest) -> str | None:
+    """The peer's IP, where the filter's `request_attributes` lists `source.address`."""
+    if _FILTER_NAME not in (attributes := message.attributes):
+        return None
+    return attributes[_FILTER_NAME].fields["source.address"].string_value.rpartition(":")[0].strip("[]") or None
+
+
+def _metadata(message: ProcessingRequest, namespace: str, key: str) -> Value | None:
+    namespaces = message.metadata_context.filter_metadata
+    return namespaces[namespace].fields.get(key) if namespace in namespaces else None

@@ -1,0 +1,130 @@
+"""The response half of an exchange: hands each piece back at once, and shows it to whoever is watching."""
+
+from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.model_name import NameRestorer
+from epp.dataplane.bodies.response_watch import ResponseWatch
+from epp.dataplane.extproc import headers as names
+from epp.dataplane.extproc import replies
+from epp.dataplane.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
+from epp.dataplane.extproc.context import Context, Stream
+from epp.dataplane.extproc.ext_proc_pb2 import (
+    BUFFERED,
+    BUFFERED_PARTIAL,
+    FULL_DUPLEX_STREAMED,
+    NONE,
+    STREAMED,
+    ProcessingRequest,
+)
+from epp.dataplane.extproc.local_replies import header_safe
+from routing.model.request import Outcome
+from routing.model.reservation import Reservation
+
+_ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
+
+
+class Relay:
+    def __init__(
+        self, context: Context, stream: Stream, reservation: Reservation, api: Api, mode: int, request_body: bytes
+    ) -> None:
+        self._config = context.config
+        self._send = stream.send
+        self._reservation = reservation
+        self._api = api
+        self._mode = mode
+        self._tap = context.open_tap(reservation, request_body) if context.open_tap else None
+        self._watch: ResponseWatch | None = None
+        self._restorer: NameRestorer | None = None
+        self._content_type = ""
+        self._declares_length = False
+        self._ended = False
+        # Whether a chunk needs only `echo`. Streams that are edited or captured pay for it; the others do not.
+        self.echoes = False
+
+    def echo(self, chunk: bytes) -> None:
+        self._send(opening(RESPONSE_BODY_REPLY, len(chunk)) + chunk)
+        self._feed(chunk)
+
+    def receive(self, message: ProcessingRequest, kind: str) -> None:
+        if self._ended and self._mode == FULL_DUPLEX_STREAMED:
+            return
+        if kind == "response_headers":
+            self._on_headers(message)
+        elif kind == "response_body":
+            last = message.response_body.end_of_stream or self._mode in _ONE_PIECE
+            self._on_body(message.response_body.body, last, carries_end=last)
+        else:
+            if self._mode == FULL_DUPLEX_STREAMED:
+                self._on_body(b"", last=True, carries_end=False)
+            self._send(replies.UNCHANGED[kind])
+            self._end(complete=True)
+
+    def close(self) -> None:
+        # A proxy that sends no response body says nothing more after the headers.
+        self._end(complete=self._mode == NONE)
+
+    def _on_headers(self, message: ProcessingRequest) -> None:
+        reservation, ticket = self._reservation, self._reservation.ticket
+        headers, served = names.read_headers(message.response_headers), names.served_endpoint(message)
+        if served:
+            reservation.served_by(served)
+        status = headers.get(":status", "")
+        self._content_type = headers.get("content-type", "")
+        self._declares_length = "content-length" in headers
+        event_stream = self._content_type.startswith("text/event-stream")
+        self._watch = ResponseWatch(
+            reservation, self._api, int(status[:3]) if status.isdecimal() else 200, event_stream
+        )
+        self._feed = self._watch.feed
+        readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
+        if ticket.model != ticket.request.model and readable:
+            # In STREAMED mode a reply that ends in trailers has no last chunk, so what is held for one would be lost.
+            end_is_sure = self._mode != STREAMED
+            self._restorer = NameRestorer(ticket.model, ticket.request.model, event_stream, end_is_sure)
+        self.echoes = self._mode == FULL_DUPLEX_STREAMED and not self._restorer and not self._tap
+        own = self._own_headers(served)
+        self._send(replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"])
+        if message.response_headers.end_of_stream:
+            self._end(complete=True)
+
+    def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
+        ticket, own = self._reservation.ticket, []
+        for cookie in ticket.new_cookies.values():
+            own.append(("set-cookie", cookie))
+        if ticket.session_header:
+            own.append(ticket.session_header)
+        if self._config.reveal_endpoint:
+            own.append(("x-epp-endpoint", self._reservation.endpoint.address))
+            if ticket.side is not None:
+                own.append(("x-epp-side", header_safe(ticket.side)))
+        if self._config.conformance:
+            own.append((names.TEST_SERVED, served or "fail: the proxy reported no served endpoint"))
+        return own
+
+    def _on_body(self, chunk: bytes, last: bool, carries_end: bool) -> None:
+        if self._watch:
+            self._watch.feed(chunk)
+        restored = self._restorer.feed(chunk, last) if self._restorer else chunk
+        if self._tap:
+            self._tap.feed(restored)
+        if self._mode == FULL_DUPLEX_STREAMED:
+            for reply in streamed_replies(RESPONSE_BODY_REPLY, restored, carries_end):
+                self._send(reply)
+        elif restored != chunk:
+            resized = self._mode == BUFFERED and self._declares_length  # In the other modes the proxy removes it.
+            length = [("content-length", str(len(restored)))] if resized else []
+            self._send(replies.proceed("response_body", length, body=restored))
+        else:
+            self._send(replies.UNCHANGED["response_body"])
+        if last:
+            self._end(complete=True)
+
+    def _end(self, complete: bool) -> None:
+        if self._ended:
+            return
+        self._ended, self.echoes = True, False
+        if self._watch:
+            self._watch.finish(complete)
+        else:
+            self._reservation.release(Outcome())
+        if self._tap:
+            self._tap.close(self._content_type)

@@ -1,0 +1,1 @@
+"""The default transport: gRPC on h2 and uvloop."""

@@ -1,0 +1,53 @@
+"""A connection's output: everything that one socket read or one turn of the loop produced goes in one write."""
+
+import asyncio
+from collections import OrderedDict
+from typing import Protocol
+
+from epp.dataplane.transport.http2.frames import DEFAULT_WINDOW_BYTES
+
+# Large bodies go out this much a turn, a share from each, so that tokens pass between them.
+TURN_BYTES = 512 * 2**10
+SHARE_BYTES = 64 * 2**10
+
+
+class Backlog(Protocol):
+    def write_queued(self, most_bytes: int) -> None: ...
+
+
+class Outlet:
+    __slots__ = ("_transport", "flush_due", "paused", "pieces", "turns", "window")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        transport.set_write_buffer_limits(2 * TURN_BYTES)
+        self.pieces: list[bytes | memoryview] = []
+        self.window = DEFAULT_WINDOW_BYTES
+        self.turns: OrderedDict[Backlog, None] = OrderedDict()  # Streams with queued replies and credit of their own.
+        self.flush_due = False
+        self.paused = False
+
+    def write(self, frame: bytes) -> None:
+        self.pieces.append(frame)
+        if not self.flush_due:
+            self.flush_soon()
+
+    def flush_soon(self) -> None:
+        """For output that no read of this socket caused: a timer did, or a stream on another connection."""
+        if not self.flush_due:
+            self.flush_due = True
+            asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        self.flush_due = True
+        if self.turns and not self.paused:
+            floor = max(0, self.window - TURN_BYTES)
+            while self.turns and self.window > floor:
+                self.turns.popitem(last=False)[0].write_queued(min(SHARE_BYTES, self.window - floor))
+        if self.pieces:
+            data, self.pieces = b"".join(self.pieces), []
+            if not self._transport.is_closing():
+                self._transport.write(data)
+        self.flush_due = False
+        if self.turns and self.window and not self.paused:
+            self.flush_soon()

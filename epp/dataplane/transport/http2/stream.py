@@ -1,0 +1,187 @@
+"""One gRPC call in the lane. The peer gets credit to send more only while it reads our replies."""
+
+from collections import deque
+from collections.abc import Callable
+
+from h2.errors import ErrorCodes
+
+from epp.dataplane.extproc.context import Stream
+from epp.dataplane.transport.calls import STREAM_WINDOW_BYTES, CallError, Handler, Held, Status, close_handler, report
+from epp.dataplane.transport.http2 import frames
+from epp.dataplane.transport.http2.frames import END_HEADERS, END_STREAM, HEADERS, MAX_31_BITS, MAX_FRAME_BYTES
+from epp.dataplane.transport.http2.messages import PREFIX, MessageReader
+from epp.dataplane.transport.http2.outlet import Outlet
+
+_CREDIT_STEP_BYTES = STREAM_WINDOW_BYTES // 2
+_read_prefix, _message_head, _frame_head = PREFIX.unpack_from, frames.MESSAGE_HEAD.pack, frames.HEAD.pack
+
+
+class H2Stream:
+    __slots__ = (
+        "_forget",
+        "_handler",
+        "_held",
+        "_id",
+        "_outlet",
+        "_peer_ended",
+        "_queue",
+        "_reader",
+        "_trailers",
+        "_uncredited",
+        "_window",
+    )
+
+    def __init__(
+        self, stream_id: int, outlet: Outlet, window: int, held: Held, encoding: str, forget: Callable[[int], None]
+    ) -> None:
+        self._id = stream_id
+        self._outlet = outlet
+        self._window = window
+        self._held = held
+        self._forget = forget
+        self._reader = MessageReader(held, encoding)
+        self._handler: Handler | None = None  # None once the call is over, though replies may still be queued.
+        self._queue: deque[bytes | memoryview] | None = None
+        self._trailers = b""
+        self._uncredited = 0
+        self._peer_ended = False
+
+    @property
+    def unused(self) -> bool:
+        return not self._uncredited
+
+    def start(self, open_handler: Callable[[Stream], Handler]) -> None:
+        self._outlet.write(frames.frame(HEADERS, END_HEADERS, self._id, frames.RESPONSE_HEADERS))
+        try:
+            self._handler = open_handler(self)
+        except Exception as cause:
+            self._end(*report(cause))
+
+    def send(self, message: bytes) -> None:
+        if not self._handler:
+            return
+        outlet, size = self._outlet, len(message) + 5
+        if size <= self._window and size <= outlet.window and size <= MAX_FRAME_BYTES and not self._queue:
+            self._window -= size
+            outlet.window -= size
+            outlet.pieces += _message_head(size << 8, 0, self._id, 0, size - 5), message
+        else:
+            self._queue = self._queue or deque()
+            prefix = PREFIX.pack(0, len(message))
+            self._queue += (prefix, memoryview(message)) if size > MAX_FRAME_BYTES else (prefix + message,)
+            self._held.unsent_bytes += size
+            self._ask_for_turn()
+        if not outlet.flush_due:
+            outlet.flush_soon()
+
+    def finish(self) -> None:
+        if self._handler:
+            self._handler = None
+            self._end(Status.OK, "")
+
+    def on_data(self, data: memoryview, start: int, end: int) -> None:
+        """Takes the payload of a DATA frame, in place. Nearly always it is exactly one message."""
+        size = end - start
+        self._uncredited += size
+        try:
+            if self._reader.missing > size and self._handler:
+                self._reader.keep(data[start:end])
+            elif size >= 5 and _read_prefix(data, start) == (0, size - 5) and not self._reader.partway:
+                if self._handler:
+                    self._handler.receive(data[start + 5 : end].tobytes())
+            elif self._handler:
+                for message in self._reader.feed(data[start:end]):
+                    self._handler.receive(message)
+                    if not self._handler:
+                        break
+        except Exception as cause:
+            self._end(*report(cause))
+        if self._uncredited >= _CREDIT_STEP_BYTES:
+            self._give_credit()
+
+    def on_flagged_data(self, data: bytes, padding_bytes: int, last: bool) -> None:
+        if self._peer_ended:
+            self.reset(ErrorCodes.STREAM_CLOSED)
+            return
+        self._peer_ended = last
+        self._uncredited += padding_bytes
+        self.on_data(memoryview(data), 0, len(data))
+        if last and self._handler:  # A half-close: the proxy has no more use for this stream.
+            if self._reader.partway:
+                self._end(*report(CallError(Status.INTERNAL, "the stream ended in the middle of a message")))
+            else:
+                self._end(Status.OK, "")
+
+    def on_credit(self, change_bytes: int) -> None:
+        self._window += change_bytes
+        if self._window > MAX_31_BITS:
+            self.reset(ErrorCodes.FLOW_CONTROL_ERROR)
+        else:
+            self._ask_for_turn()
+
+    def write_queued(self, most_bytes: int) -> None:
+        queue, pieces = self._queue, self._outlet.pieces
+        allowed = left = max(0, min(most_bytes, self._window))
+        while queue and left:
+            piece = queue.popleft()
+            if len(piece) > left:
+                queue.appendleft(piece[left:])
+                piece = piece[:left]
+            left -= len(piece)
+            for at in range(0, len(piece), MAX_FRAME_BYTES):
+                payload = piece[at : at + MAX_FRAME_BYTES]
+                pieces += _frame_head(len(payload) << 8, 0, self._id), payload
+        self._window -= allowed - left
+        self._outlet.window -= allowed - left
+        self._held.unsent_bytes -= allowed - left
+        if queue:
+            self._ask_for_turn()
+        elif self._trailers:
+            self._write_trailers()
+        elif self._uncredited >= _CREDIT_STEP_BYTES:
+            self._give_credit()
+
+    def reset(self, code: int) -> None:
+        self._outlet.write(frames.reset(self._id, code))
+        self.drop()
+
+    def drop(self) -> None:
+        """The stream is over, and nothing more is sent on it."""
+        if self._queue:
+            self._held.unsent_bytes -= sum(map(len, self._queue))
+            self._outlet.turns.pop(self, None)
+        self._queue = None
+        self._forget(self._id)
+        self._close_handler()
+
+    def _give_credit(self) -> None:
+        if self._uncredited > STREAM_WINDOW_BYTES:
+            self.reset(ErrorCodes.FLOW_CONTROL_ERROR)
+        elif self._handler and not self._queue:
+            # A byte is kept back, to tell this stream from one that was never used.
+            self._outlet.write(frames.window_update(self._id, self._uncredited - 1))
+            self._uncredited = 1
+
+    def _ask_for_turn(self) -> None:
+        if self._queue and self._window > 0:
+            self._outlet.turns[self] = None
+
+    def _end(self, status: Status, detail: str) -> None:
+        self._close_handler()
+        if not self._trailers:
+            self._trailers = frames.trailers(status, detail)
+            if not self._queue:
+                self._write_trailers()
+
+    def _write_trailers(self) -> None:
+        self._outlet.write(frames.frame(HEADERS, END_HEADERS | END_STREAM, self._id, self._trailers))
+        if not self._peer_ended:
+            self._outlet.write(frames.reset(self._id, ErrorCodes.NO_ERROR))
+        self._forget(self._id)
+
+    def _close_handler(self) -> None:
+        handler, self._handler = self._handler, None
+        if self._reader.partway:
+            self._reader.take()
+        if handler:
+            close_handler(handler)

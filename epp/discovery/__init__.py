@@ -1,0 +1,1 @@
+"""Which endpoints there are, and what they say of themselves."""

@@ -1,0 +1,126 @@
+"""Keeps every endpoint's load fresh, within a budget: reservations are the fast signal, so scrapes need not be."""
+
+import asyncio
+import logging
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from epp.config.model import PoolConfig
+from epp.discovery.fleet import config_of
+from epp.discovery.scrape.engines import ScrapeError
+from epp.discovery.scrape.probe import NotConnected, PortClosed, Probe
+from routing.model.endpoint import STALE_AFTER_S, Endpoint
+from routing.router import Router
+from routing.scheduling.pool import Pool
+
+TICK_S = 0.1
+# Over the whole fleet. Both give way where an endpoint would otherwise wait longer than LONGEST_GAP_S.
+SCRAPES_PER_S = 100
+IDLE_SCRAPES_PER_S = 25
+LONGEST_GAP_S = 0.7 * STALE_AFTER_S
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class _Target:
+    pool: Pool
+    endpoint: Endpoint
+    config: PoolConfig
+    probe: Probe | None = None
+    started_at_s: float = -math.inf
+    scrape: asyncio.Task[None] | None = None
+    problem: str | None = None
+
+    def is_due(self, now_s: float, idle_gap_s: float) -> bool:
+        waited_s, endpoint = now_s - self.started_at_s, self.endpoint
+        if self.scrape or waited_s < self.config.metrics.interval:
+            return False
+        if waited_s >= idle_gap_s or endpoint.reservations:
+            return True
+        load = endpoint.load
+        return bool(load and not self.problem and (load.queued_requests or load.running_requests))
+
+
+class Scraper:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._targets: dict[Endpoint, _Target] = {}
+        self._departed: list[_Target] = []
+        self.failures: Counter[tuple[str]] = Counter()  # By pool.
+
+    def follow_fleet(self) -> None:
+        failures = {(name,): self.failures[name,] for name in self._router.pools}
+        self.failures.clear()  # In place, since the metrics page holds it.
+        self.failures.update(failures)
+        earlier, self._targets = self._targets, {}
+        for pool in self._router.pools.values():
+            config = config_of(pool)
+            for endpoint in pool.endpoints.values():
+                kept = earlier.get(endpoint)
+                if kept and (kept.config.metrics, kept.config.app_protocol) == (config.metrics, config.app_protocol):
+                    self._targets[endpoint] = earlier.pop(endpoint)
+                elif config.metrics.enabled:
+                    self._targets[endpoint] = _Target(pool, endpoint, config)
+        for target in earlier.values():
+            if target.scrape:
+                target.scrape.cancel()
+            if not target.endpoint.health.reachable:
+                target.pool.reached(target.endpoint, True)  # No later scrape of this port would bring it back.
+        self._departed += earlier.values()
+
+    def problem_of(self, endpoint: Endpoint) -> str | None:
+        target = self._targets.get(endpoint)
+        return target.problem if target else None
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as scrapes:
+                while True:
+                    await self._close_departed()
+                    for target in self._due():
+                        # Some go a tick early and as many a tick late, so those that joined together drift apart.
+                        target.started_at_s = self._router.clock() - random.uniform(-0.5, 1.5) * TICK_S
+                        target.scrape = scrapes.create_task(self._scrape(target))
+                    await asyncio.sleep(TICK_S)
+        finally:
+            self._departed += self._targets.values()
+            await self._close_departed()
+
+    def _due(self) -> list[_Target]:
+        now_s, fleet = self._router.clock(), len(self._targets)
+        idle_gap_s = min(LONGEST_GAP_S, fleet / IDLE_SCRAPES_PER_S)
+        due = [target for target in self._targets.values() if target.is_due(now_s, idle_gap_s)]
+        due.sort(key=lambda target: target.started_at_s)
+        return due[: math.ceil(TICK_S * max(SCRAPES_PER_S, fleet / LONGEST_GAP_S))]
+
+    async def _close_departed(self) -> None:
+        while self._departed:
+            if probe := self._departed.pop().probe:
+                await probe.close()
+
+    async def _scrape(self, target: _Target) -> None:
+        pool, endpoint = target.pool, target.endpoint
+        probe = target.probe = target.probe or Probe(target.config, endpoint.host, endpoint.port)
+        try:
+            pool.scraped(endpoint, await probe.read())
+        except ScrapeError as error:
+            self.failures[pool.name,] += 1
+            if isinstance(error, PortClosed):
+                pool.reached(endpoint, False)
+            elif not isinstance(error, NotConnected):
+                pool.reached(endpoint, True)
+            if str(error) != target.problem:
+                effect = "judged by its requests in flight" if endpoint.health.reachable else "set aside"
+                log.warning("Cannot scrape %s, so the endpoint is %s: %s", probe.url, effect, error)
+            target.problem = str(error)
+        except Exception:
+            log.exception("Scraping %s failed", probe.url)  # Whatever an endpoint sends, routing goes on.
+        else:
+            if target.problem:
+                log.info("Scraping %s again", probe.url)
+            target.problem = None
+        finally:
+            target.scrape = None

@@ -1,0 +1,1 @@
+"""What `epp doctor` looks for in a cluster."""

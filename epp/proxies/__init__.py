@@ -1,0 +1,1 @@
+"""Configurations for Envoy and agentgateway, as plain data."""

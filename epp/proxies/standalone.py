@@ -1,0 +1,131 @@
+"""`epp render envoy`: one static file for an Envoy that the user runs beside `epp serve`.
+
+Such an Envoy is never told of changes. Endpoints that are listed now get a cluster for each pool, with retries.
+Any other address that the picker names is connected to directly.
+"""
+
+import re
+from pathlib import Path
+
+import msgspec.yaml
+
+from epp.cli.parameters import PortNumber, Repeated, Switch, listen_ip, picker_address
+from epp.config.documents import ConfigError
+from epp.config.loading import Given, current, load_config, read_config
+from epp.config.model import BodyLimits, Config, PoolConfig, listed_endpoints, parse_endpoint
+from epp.config.options import LOOPBACK
+from epp.config.scrape import AppProtocol
+from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE
+from epp.discovery.listed_source import is_ip
+from epp.proxies import envoy_config as envoy
+from epp.proxies.envoy_config import BodyMode, Json, Listener
+from routing.model.address import join_address
+
+_UNLISTED = "unlisted"
+
+
+def render(
+    *,
+    config_file: Path | None = None,
+    endpoint: Repeated = (),
+    host: str = LOOPBACK,
+    port: PortNumber = 8080,
+    picker: str = f"{LOOPBACK}:9002",
+    secure_serving: bool = True,
+    app_protocol: AppProtocol | None = None,
+    body_mode: BodyMode = "FULL_DUPLEX_STREAMED",
+    all_paths: Switch = False,
+) -> None:
+    """Print an Envoy configuration for `epp serve`.
+
+    Parameters
+    ----------
+    config_file
+        The picker's configuration.
+    endpoint
+        A model server, as HOST:PORT. Repeat it for each.
+    host
+        The IP address that Envoy listens on.
+    port
+        The port that Envoy listens on.
+    picker
+        The picker's ext-proc address.
+    secure_serving
+        Whether the picker serves TLS, as its flag of the same name says.
+    app_protocol
+        How to speak to endpoints that the configuration does not list by IP address. Default: as their pool says.
+    body_mode
+        How Envoy sends request bodies to the picker.
+    all_paths
+        Forward every path, the engines' control routes included.
+    """
+    config: Config | None
+    if endpoint:
+        config = current(load_config(config_file, Given(endpoints=endpoint)))
+    else:
+        config = read_config(config_file) if config_file else None
+    to_picker = envoy.picker_cluster(picker_address(picker), secure_serving)
+    listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
+    print(msgspec.yaml.encode(bootstrap(listener, to_picker, config, app_protocol)).decode(), end="")
+
+
+def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None) -> Json:
+    limit = int((config.limits if config else BodyLimits()).max_body_bytes)
+    routes, clusters = [], [to_picker]
+    listed = [(pool, _listed_ips(pool)) for pool in (config.pools if config else ())]
+    for pool, addresses in listed:
+        if addresses:
+            name = f"pool-{pool.name}"
+            members = envoy.load_assignment(name, _with_neighbours(pool, set(addresses), listed))
+            clusters.append(envoy.pool_cluster(name, pool.app_protocol, load_assignment=members))
+            # A route for each address, since Envoy limits the size of a pattern.
+            routes += [envoy.forward(limit, _first_choice_is(address), cluster=name) for address in addresses]
+    direct = {"metadata_key": envoy.metadata_key(DESTINATION)}
+    protocol = protocol or _unlisted_protocol(config)
+    clusters.append(
+        envoy.cluster(
+            _UNLISTED, protocol, type="ORIGINAL_DST", lb_policy="CLUSTER_PROVIDED", original_dst_lb_config=direct
+        )
+    )
+    routes.append(envoy.forward(limit, cluster=_UNLISTED))
+    return envoy.bootstrap(listener.serving(routes, limit), clusters)
+
+
+def _listed_ips(pool: PoolConfig) -> list[str]:
+    """Empty unless every endpoint is listed by its IP address."""
+    parsed = [parse_endpoint(endpoint.address) for endpoint in listed_endpoints(pool.endpoints or ())]
+    return [join_address(host, port) for host, port in parsed] if all(is_ip(host) for host, _ in parsed) else []
+
+
+def _with_neighbours(pool: PoolConfig, own: set[str], listed: list[tuple[PoolConfig, list[str]]]) -> list[str]:
+    """A route knows only the first choice. Where pools share it, its cluster must hold the fallbacks of each."""
+    neighbours = [(other, addresses) for other, addresses in listed if own.intersection(addresses)]
+    for other, _ in neighbours:
+        if other.app_protocol != pool.app_protocol:
+            raise ConfigError(
+                f"This Envoy has one `appProtocol` for each endpoint, and the pools {pool.name} and {other.name} share "
+                "one but differ. Give them the same, or use `epp gateway`."
+            )
+    return sorted({address for _, addresses in neighbours for address in addresses})
+
+
+def _first_choice_is(address: str) -> Json:
+    value = {"string_match": {"safe_regex": {"regex": f"{re.escape(address)}(,.*)?"}}}
+    return {"dynamic_metadata": [{"filter": LB_NAMESPACE, "path": [{"key": DESTINATION}], "value": value}]}
+
+
+def _unlisted_protocol(config: Config | None) -> AppProtocol:
+    if config is None:
+        return "http"
+    unlisted = [pool for pool in config.pools if not _listed_ips(pool)]
+    if unlisted and config.fallbacks:
+        raise ConfigError(
+            f"This Envoy cannot try `fallbacks` in pool {unlisted[0].name}, whose endpoints are not listed by IP "
+            "address. Remove `fallbacks`, or use `epp gateway`."
+        )
+    if len({pool.app_protocol for pool in unlisted}) > 1:
+        raise ConfigError(
+            "This Envoy has one `appProtocol` for all endpoints that are not listed by IP address, and the pools "
+            f"{', '.join(pool.name for pool in unlisted)} differ. List them, or use `epp gateway`."
+        )
+    return (unlisted or config.pools)[0].app_protocol

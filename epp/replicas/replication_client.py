@@ -1,0 +1,150 @@
+"""Carries replication batches through one stream in the store. No request ever waits for it."""
+
+import asyncio
+import logging
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+import msgspec
+from valkey import OutOfMemoryError, ValkeyError
+
+from epp.config.store import Store
+from epp.dataplane.bodies.prompt_secret import PromptSecret
+from epp.dataplane.extproc.context import Context
+from epp.replicas.client import Client, connect
+from epp.telemetry.metrics.page import Metrics
+from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
+
+GATHER_S = 0.004  # Events this close together share one write.
+KEPT_BATCHES = 100_000
+KEPT_WHEN_FULL = 1000
+CATCH_UP_S = 900
+BATCHES_A_READ = 50  # Bounds how long catching up keeps the event loop.
+MAX_EMPTY_READS = 5  # In a row, each as long as our own heartbeat.
+
+log = logging.getLogger(__name__)
+_decode = msgspec.msgpack.Decoder(tuple[PromptSecret, Batch]).decode
+
+
+class _EntryId(NamedTuple):
+    time_ms: int
+    number: int
+
+    @classmethod
+    def parse(cls, written: bytes) -> Self:
+        return cls(*map(int, written.split(b"-")))
+
+    def __str__(self) -> str:
+        return f"{self.time_ms}-{self.number}"
+
+
+class ReplicationClient:
+    def __init__(self, context: Context, store: Store) -> None:
+        self._context = context
+        self.client = connect(store)
+        self._reader = connect(store)
+        self.connected: bool | None = None  # None until the first success or failure.
+        self.store = store
+        self._stream = f"epp:{store.group}:events:1"
+        self._pending = asyncio.Event()
+        self._last_read: _EntryId | None = None
+        self.replication = Replication(context.router, uuid.uuid4().hex[:12], self._pending.set)
+        context.router.observers.append(self.replication)
+
+    def publish(self, metrics: Metrics) -> None:
+        metrics.gauge(
+            "epp_store_connected", "1 while state is shared through the store.", lambda: int(bool(self.connected))
+        )
+        metrics.gauge("epp_store_peers", "Other replicas heard from lately.", lambda: len(self.replication.peers))
+
+    async def run(self, synced: asyncio.Event) -> None:
+        try:
+            await synced.wait()  # What is heard of a pool that has not been listed yet would be dropped.
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._write())
+                while True:
+                    try:
+                        async with self._reader:  # Connects afresh each time: the address may lead elsewhere now.
+                            await self._read()
+                    except ValkeyError as cause:
+                        self._lost(cause)
+                        await asyncio.sleep(HEARTBEAT_S)
+        finally:
+            if self.connected:
+                with suppress(ValkeyError):
+                    await self._send_batch()  # The last requests have only just ended.
+            with suppress(ValkeyError):
+                await self.client.aclose()
+
+    async def _write(self) -> None:
+        renew_at_s = 0.0
+        while True:
+            try:
+                await self._send_batch()
+                if time.monotonic() >= renew_at_s:  # The stream outlives the last picker only while it is of use.
+                    await self.client.expire(self._stream, CATCH_UP_S)
+                    renew_at_s = time.monotonic() + HEARTBEAT_S
+            except ValkeyError as cause:
+                self._lost(cause)
+                await asyncio.sleep(HEARTBEAT_S)
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._pending.wait()
+            await asyncio.sleep(GATHER_S)
+
+    async def _send_batch(self) -> None:
+        """One that cannot be sent is dropped. Peers see the gap, and ask for what is still open."""
+        batch = msgspec.msgpack.encode((self._context.prompt_secret, self.replication.take_batch()))
+        self._pending.clear()
+        await self._append(self.client, {"batch": batch})
+
+    async def _append(self, client: Client, fields: dict[Any, Any]) -> _EntryId:
+        try:
+            return _EntryId.parse(await client.xadd(self._stream, fields, maxlen=KEPT_BATCHES))
+        except OutOfMemoryError:
+            # Only an entry that is added trims the stream, so a store that it has filled would stay full.
+            await client.xtrim(self._stream, KEPT_WHEN_FULL, approximate=False)
+            raise
+
+    async def _read(self) -> None:
+        # A new entry's id is the stream's own time. That never goes back, as the store's clock may in a failover.
+        now = await self._append(self._reader, {"joined": self.replication.name})
+        if self._last_read is None:
+            self._last_read = _EntryId(now.time_ms - CATCH_UP_S * 1000, 0)
+        self._last_read = min(self._last_read, now)  # We are past its end only if the stream was lost.
+        empty_reads = 0
+        while empty_reads < MAX_EMPTY_READS:
+            after = {self._stream: str(self._last_read)}
+            found = await self._reader.xread(after, count=BATCHES_A_READ, block=int(HEARTBEAT_S * 1000))
+            empty_reads = 0 if found else empty_reads + 1
+            for _, entries in found:
+                for entry_id, fields in entries:
+                    self._last_read = _EntryId.parse(entry_id)
+                    if b"batch" in fields:
+                        is_old = self._last_read.time_ms < now.time_ms - LAPSE_AFTER_S * 1000
+                        self._take(fields[b"batch"], is_old)
+        raise ValkeyError("what is written to it cannot be read back")
+
+    def _take(self, encoded: bytes, is_old: bool) -> None:
+        try:
+            secret, batch = _decode(encoded)
+        except msgspec.DecodeError as cause:
+            log.warning("Skipping an entry of %s that cannot be read: %s", self._stream, cause)
+            return
+        self._context.prompt_secret = min(self._context.prompt_secret, secret)
+        if is_old:
+            self.replication.remember(batch)
+            return
+        self.replication.receive(batch)
+        # Hearing ourselves proves both directions, which a read-only store would not.
+        if not self.connected and batch.replica == self.replication.name:
+            self.connected = True
+            log.info("Sharing state with other replicas through %s", self.store.url)
+
+    def _lost(self, cause: Exception) -> None:
+        if self.connected is not False:
+            self.connected = False
+            log.warning("The store at %s is away, so this picker routes on its own view: %s", self.store.url, cause)

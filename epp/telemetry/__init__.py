@@ -1,0 +1,1 @@
+"""All that watches the picker: metrics, the admin port and data capture."""

@@ -1,0 +1,68 @@
+"""The admin port: the live page, and JSON routes that other parts of the picker add."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from epp.common.http_port import serving
+from epp.config.documents import ConfigError
+from epp.config.options import LOOPBACK, Options
+from epp.telemetry.admin.guard import Guard, is_loopback
+from routing.model.address import join_address
+
+# Returns what msgspec can encode, or raises HTTPException with words for the operator.
+Handler = Callable[[Request], Awaitable[object]]
+
+_LOOPBACK_OF = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+
+
+class AdminServer:
+    def __init__(self, options: Options) -> None:
+        if options.admin_port is not None and not is_loopback(options.admin_host) and not options.admin_token:
+            raise ConfigError("The admin port would listen beyond loopback, which needs a token. Set EPP_ADMIN_TOKEN.")
+        self._options = options
+        self._app = Starlette(routes=[Route(path, _page_file(*file), methods=["GET"]) for path, file in _PAGE.items()])
+        self.port = options.admin_port
+        # Each gives a line about the named pool, or None, for `epp status` and the page to show under its key.
+        self.notes: dict[str, Callable[[str], str | None]] = {}
+
+    @property
+    def url(self) -> str:
+        host = self._options.admin_host
+        return f"http://{join_address(_LOOPBACK_OF.get(host, host), self.port or 0)}/"
+
+    def route(self, path: str, handler: Handler, method: str = "GET") -> None:
+        async def respond(request: Request) -> Response:
+            return Response(msgspec.json.encode(await handler(request)), 200, _HEADERS, "application/json")
+
+        self._app.add_route(path, respond, [method])
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        options = self._options
+        if options.admin_port is None:
+            yield
+            return
+        app = Guard(self._app, options.admin_token)
+        async with serving(app, options.admin_host, options.admin_port, "--admin-port") as self.port:
+            yield
+
+
+def _page_file(name: str, media_type: str) -> Response:
+    return Response((files("epp.telemetry.admin") / "page" / name).read_bytes(), 200, _HEADERS, media_type)

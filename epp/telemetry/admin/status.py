@@ -1,0 +1,98 @@
+"""What `epp status` and the live page show."""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from epp.discovery.fleet import config_of
+from epp.discovery.scrape.scraper import Scraper
+from epp.telemetry.admin.decisions import Decision, Decisions
+from epp.telemetry.metrics.counts import RequestCounts
+from epp.telemetry.metrics.pools import split_shares
+from routing.model.endpoint import Endpoint
+from routing.router import Router
+from routing.scheduling.pool import Pool
+
+MAX_ENDPOINTS = 200  # Of one pool. The troubled and the busiest are kept.
+SHOWN_DECISIONS = 12
+SAMPLED_DECISIONS = 500  # Cache hits, latency and the split's shares are of this many, the last to end.
+
+
+@dataclass(frozen=True)
+class Status:
+    router: Router
+    scraper: Scraper
+    counts: RequestCounts
+    decisions: Decisions
+    notes: Mapping[str, Callable[[str], str | None]]
+    is_ready: Callable[[], bool]
+
+    def report(self) -> dict[str, Any]:
+        now_s = self.router.clock()
+        sampled = self.decisions.latest(SAMPLED_DECISIONS)
+        return {
+            "ready": self.is_ready(),
+            "clock_s": now_s,
+            "pools": [self._pool(pool, sampled, now_s) for pool in self.router.pools.values()],
+            "decisions": [decision.summary() for decision in sampled[:SHOWN_DECISIONS]],
+        }
+
+    def _pool(self, pool: Pool, sampled: list[Decision], now_s: float) -> dict[str, Any]:
+        recent = [d for d in sampled if d.pool == pool.name and d.choice]
+        ttfts_s = sorted(d.first_token_at_s - d.arrived_at_s for d in recent if d.first_token_at_s is not None)
+        prompt_bytes, on_side = sum(d.prompt_bytes for d in recent), Counter(d.side for d in recent)
+        counts, oldest = self.counts.pools[pool.name], next(iter(pool.queue), None)
+        shown = heapq.nlargest(
+            MAX_ENDPOINTS, pool.endpoints.values(), key=lambda e: (e.health.ejected, len(e.reservations))
+        )
+        return {
+            "name": pool.name,
+            "models": pool.settings.models,
+            "algorithm": pool.settings.traffic.algorithm,
+            "in_flight": pool.reserved_requests,
+            "finished": counts.finished,
+            "refused": counts.refusals.total(),
+            "waiting": len(pool.queue),
+            "held_by_choice": pool.queue.held_by_choice,
+            "longest_wait_s": now_s - oldest.arrived_at_s if oldest else None,
+            "expected_cached": sum(d.cached_bytes for d in recent) / prompt_bytes if prompt_bytes else None,
+            "median_ttft_s": ttfts_s[len(ttfts_s) // 2] if ttfts_s else None,
+            "split": [
+                {"side": side, "share": share, "observed": on_side[side] / len(recent) if recent else None}
+                for side, share in split_shares(pool).items()
+            ],
+            "notes": {title: line for title, note in self.notes.items() if (line := note(pool.name))},
+            "endpoint_count": len(pool.endpoints),
+            "endpoints": [self._endpoint(pool, e, now_s) for e in sorted(shown, key=lambda e: (len(e.name), e.name))],
+        }
+
+    def _endpoint(self, pool: Pool, endpoint: Endpoint, now_s: float) -> dict[str, Any]:
+        load, split = endpoint.fresh_load(now_s), pool.placement.split
+        queried, hit = (load.cache_queried_tokens_total, load.cache_hit_tokens_total) if load else (None, None)
+        return {
+            "name": endpoint.name,
+            "address": endpoint.address,
+            "side": split and endpoint.spec.labels.get(split.label),
+            "health": _health(pool, endpoint, now_s),
+            "scrape_problem": self.scraper.problem_of(endpoint),
+            "picks": sum(self.counts.pools[pool.name].picks.get(endpoint, {}).values()),
+            "in_flight": len(endpoint.reservations),
+            "running": load and load.running_requests,
+            "queued": load and load.queued_requests,
+            "kv_cache_used": load and load.kv_cache_used_fraction,
+            "cache_hits": hit / queried if queried and hit is not None else None,
+        }
+
+
+def _health(pool: Pool, endpoint: Endpoint, now_s: float) -> str:
+    if not endpoint.health.reachable:
+        return "unreachable"
+    if endpoint.health.ejected:
+        return "failing"
+    if endpoint.health.busy_until_s > now_s:
+        return "busy"
+    if config_of(pool).metrics.enabled and not endpoint.fresh_load(now_s):
+        return "no metrics"
+    return "warming up" if now_s < endpoint.joined_at_s + pool.settings.warm_up else "healthy"

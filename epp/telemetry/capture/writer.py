@@ -1,0 +1,144 @@
+"""Writes records as JSON Lines from a thread of its own. The event loop only ever appends to a bounded queue."""
+
+import logging
+import os
+import re
+import stat
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from io import FileIO
+from pathlib import Path
+
+import msgspec
+
+from epp.config.capture import Buffer, Rotation
+
+MAX_QUEUED_BYTES = 32 * 2**20
+_WRITE_BYTES = 2**20  # Encoded records wait for their write in no more than about this much.
+_OUR_FILES = re.compile(r"\d{8}T\d{12}Z-\d+\.jsonl")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Destination:
+    folder: Path
+    buffer: Buffer
+    rotation: Rotation
+
+
+def make_private(folder: Path) -> None:
+    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise PermissionError(0, "It is a link, or belongs to another user")
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+
+
+class Writer:
+    def __init__(self, destination: Destination) -> None:
+        self.destination = destination
+        self.written = 0
+        self.dropped = Counter({"buffer_full": 0, "write_failed": 0})
+        self._queue: deque[tuple[Callable[[], object], int]] = deque()
+        # One thread adds to each, so neither needs a lock.
+        self._bytes_put = self._bytes_taken = 0
+        self._wake = threading.Event()
+        self._closing = False
+        self._file: FileIO | None = None
+        self._file_path = Path()
+        # A daemon, so that a write that never returns cannot keep the process alive.
+        self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
+        self._thread.start()
+
+    def put(self, record: Callable[[], object], size_bytes: int) -> None:
+        """`record` is called, and its result encoded, in the writer's thread."""
+        queued_bytes = self._bytes_put - self._bytes_taken + size_bytes
+        if queued_bytes > MAX_QUEUED_BYTES:
+            self.dropped["buffer_full"] += 1
+            return
+        self._bytes_put += size_bytes
+        self._queue.append((record, size_bytes))
+        if len(self._queue) >= self.destination.buffer.batch_size or queued_bytes > MAX_QUEUED_BYTES / 8:
+            self._wake.set()
+
+    def redirect(self, destination: Destination) -> None:
+        if destination != self.destination:
+            self.destination = destination
+            self._wake.set()
+
+    def close(self, timeout_s: float) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join(timeout_s)
+        if self._thread.is_alive():
+            log.error("Gave up on %s, with %d captured records unwritten", self.destination.folder, len(self._queue))
+
+    def _run(self) -> None:
+        while not self._closing or self._queue:
+            if not self._closing:
+                self._wake.wait(self.destination.buffer.flush_interval_seconds)
+                self._wake.clear()
+            self._flush()
+        self._close_file()
+
+    def _flush(self) -> None:
+        lines, count = bytearray(), 0
+        for left in reversed(range(len(self._queue))):
+            record, size_bytes = self._queue.popleft()
+            lines += msgspec.json.encode(record())
+            lines += b"\n"
+            count += 1
+            self._bytes_taken += size_bytes
+            if not left or len(lines) >= min(_WRITE_BYTES, self.destination.rotation.max_file_bytes):
+                self._write(lines, count)
+                lines, count = bytearray(), 0
+
+    def _write(self, lines: bytearray, count: int) -> None:
+        try:
+            file = self._file_with_room(len(lines), self.destination)
+            whole_bytes = file.tell()
+            try:
+                while lines:
+                    del lines[: file.write(lines)]
+            except OSError:
+                file.truncate(file.seek(whole_bytes))  # Half a line would spoil the next one too.
+                raise
+        except OSError as cause:
+            self.dropped["write_failed"] += count
+            log.error("Dropping captured records: cannot write to %s: %s", self.destination.folder, cause.strerror)
+        else:
+            self.written += count
+
+    def _file_with_room(self, size_bytes: int, destination: Destination) -> FileIO:
+        file, folder, rotation = self._file, destination.folder, destination.rotation
+        # Someone may have shipped the file elsewhere, or deleted it.
+        in_place = file and self._file_path.parent == folder and self._file_path.exists()
+        if file and in_place and (not file.tell() or file.tell() + size_bytes <= rotation.max_file_bytes):
+            return file
+        self._close_file()
+        make_private(folder)
+        _delete_oldest(folder, keep_bytes=rotation.max_total_bytes - rotation.max_file_bytes)
+        # Always a new file: an earlier process may have left half a line at the end of its own.
+        self._file_path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}Z-{os.getpid()}.jsonl"
+        self._file = FileIO(self._file_path, "x", opener=lambda path, flags: os.open(path, flags, 0o600))
+        return self._file
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            with suppress(OSError), file:
+                os.fsync(file.fileno())
+
+
+def _delete_oldest(folder: Path, keep_bytes: int) -> None:
+    for path in sorted((path for path in folder.iterdir() if _OUR_FILES.fullmatch(path.name)), reverse=True):
+        with suppress(FileNotFoundError):
+            if (keep_bytes := keep_bytes - path.stat().st_size) < 0:
+                path.unlink()

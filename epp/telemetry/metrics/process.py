@@ -1,0 +1,40 @@
+"""The picker's own health."""
+
+import asyncio
+import time
+from collections import deque
+from importlib.metadata import version
+
+import psutil
+
+from epp.dataplane.extproc.context import Context
+from epp.telemetry.metrics.page import Metrics
+
+LAG_TICK_S = 0.1
+LAG_WINDOW_S = 60  # Longer than a scrape interval, so that no stall goes unseen.
+
+
+class LoopLag:
+    def __init__(self) -> None:
+        self._lags_s = deque([0.0], maxlen=int(LAG_WINDOW_S / LAG_TICK_S))
+
+    def worst_s(self) -> float:
+        return max(self._lags_s)
+
+    async def run(self) -> None:
+        while True:
+            due_s = time.monotonic() + LAG_TICK_S
+            await asyncio.sleep(LAG_TICK_S)
+            self._lags_s.append(max(0, time.monotonic() - due_s))
+
+
+def publish_process(metrics: Metrics, context: Context, lag: LoopLag) -> None:
+    process = psutil.Process()
+    build = {("", version("inference-picker")): 1}
+    metrics.gauge("llm_d_epp_info", "The picker's version.", build.items, ("commit", "build_ref"))
+    metrics.gauge("epp_loop_lag_seconds", "The longest that the event loop ran late in the last minute.", lag.worst_s)
+    metrics.gauge("epp_open_streams", "Open ext-proc streams.", lambda: context.open_exchanges)
+    metrics.gauge("epp_buffered_bytes", "Request bodies held in memory.", lambda: context.buffered_bytes)
+    metrics.counter("process_cpu_seconds_total", "User and system CPU time.", time.process_time)
+    metrics.gauge("process_resident_memory_bytes", "Resident memory.", lambda: process.memory_info().rss)
+    metrics.gauge("process_start_time_seconds", "When the process started, in Unix time.", process.create_time)

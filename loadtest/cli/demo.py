@@ -1,0 +1,119 @@
+"""`epp demo`: the gateway over simulated model servers, telling where each request went and why."""
+
+import asyncio
+import json
+import random
+from contextlib import AsyncExitStack, suppress
+from itertools import count
+
+import httpx
+import uvloop
+
+from epp.cli.gateway import DEFAULT_FLAGS, Flags, run_gateway
+from epp.cli.parameters import Switch
+from epp.common.logs import printable
+from epp.config.model import Config, EndpointConfig, PoolConfig
+from epp.config.options import Options
+from epp.gateway.gateway import Gateway
+from epp.telemetry.admin.decisions import Decision
+from epp.telemetry.admin.words import percent, seconds
+from loadtest.cli.demo_rollout import Canary, show_rollout
+from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
+from loadtest.workloads.prompts import Transcript
+from routing.model.request import Outcome
+from routing.model.reservation import Observer, Reservation
+
+SERVERS = 4
+USERS = 8
+TURNS = 6
+LINES_PER_S = 20  # Under a load test, the rest are left out.
+
+
+def demo(*, traffic: Switch = False, rollout: Canary | None = None, flags: Flags = DEFAULT_FLAGS) -> None:
+    """Run the gateway over simulated model servers.
+
+    Parameters
+    ----------
+    traffic
+        Hold some conversations with it, to watch on the live page.
+    rollout
+        Roll out a second revision that is healthy, failing or slow, under traffic.
+    """
+    uvloop.run(show_rollout(rollout, flags) if rollout else _run(traffic, flags))
+
+
+async def _run(traffic: bool, flags: Flags) -> None:
+    async def show(gateway: Gateway) -> None:
+        print(_introduction(gateway), flush=True)
+        async with asyncio.TaskGroup() as tasks:
+            narrator = _Narrator()
+            gateway.picker.router.observers.append(narrator)
+            tasks.create_task(narrator.run())
+            if traffic:
+                tasks.create_task(_send_traffic(gateway))
+
+    async with AsyncExitStack() as running:
+        servers = [await running.enter_async_context(ModelServer().running()) for _ in range(SERVERS)]
+        endpoints = tuple(EndpointConfig(server.address, name=f"server-{n}") for n, server in enumerate(servers, 1))
+        pool = PoolConfig("demo", (DEFAULT_MODEL,), endpoints=endpoints)
+        await run_gateway(Config((pool,), reveal_endpoint=True), flags, show)
+
+
+def _introduction(gateway: Gateway) -> str:
+    question = "Tell me about the fox and the owl, and how they sat out all day by the old lighthouse."
+    body = {"model": DEFAULT_MODEL, "stream": True, "messages": [{"role": "user", "content": question}]}
+    admin_port = gateway.picker.admin.port
+    flag = "" if admin_port == Options().admin_port else f" --admin-port {admin_port}"
+    return f"""
+Simulated model servers are behind it. Send this twice: the second goes to the server that has the prompt cached.
+
+  curl {gateway.url}/v1/chat/completions -H 'content-type: application/json' \\
+    -d '{json.dumps(body)}'
+
+Each request gets a line below, and `epp explain{flag} ID` says more. Ctrl-C stops the demo.
+"""
+
+
+class _Narrator(Observer):
+    def __init__(self) -> None:
+        self._ended: asyncio.Queue[Decision] = asyncio.Queue(LINES_PER_S)
+
+    def released(self, reservation: Reservation, outcome: Outcome) -> None:
+        with suppress(asyncio.QueueFull):
+            self._ended.put_nowait(Decision.of_reservation(reservation))
+
+    async def run(self) -> None:
+        while True:
+            # On a thread, since a paused terminal would stop the gateway.
+            await asyncio.to_thread(print, _line(await self._ended.get()), flush=True)
+            await asyncio.sleep(1 / LINES_PER_S)
+
+
+def _line(decision: Decision) -> str:
+    cached = decision.expected_cached
+    why = f"it holds {percent(cached)} of the prompt" if cached else "a new prompt there, placed by load"
+    first_token = "" if decision.ttft_s is None else f"; first token in {seconds(decision.ttft_s)}"
+    return printable(f"{decision.id} -> {decision.endpoint and decision.endpoint.name}: {why}{first_token}")
+
+
+async def _send_traffic(gateway: Gateway) -> None:
+    """Each user asks several questions about a document of its own, then takes another."""
+
+    async def converse(client: httpx.AsyncClient, user: int) -> None:
+        rng = random.Random(user)
+        instructions = Transcript().then("instructions", 100, "system")
+        for document in count():
+            transcript = instructions.then((user, document), rng.randint(2000, 8000))
+            for turn in range(TURNS):
+                await asyncio.sleep(rng.uniform(0, 3))
+                if gateway.picker.stopping.is_set():
+                    return
+                tokens = rng.randint(50, 200)
+                body = {"model": DEFAULT_MODEL, "messages": transcript.messages(), "max_tokens": tokens}
+                streamed = {"stream": True, "stream_options": {"include_usage": True}}
+                with suppress(httpx.TransportError):
+                    await client.post("/v1/chat/completions", json=body | streamed)
+                transcript = transcript.then(turn, tokens, "assistant").then(turn, 50)
+
+    async with httpx.AsyncClient(base_url=gateway.url, timeout=60, verify=False, trust_env=False) as client:
+        await asyncio.gather(*(converse(client, user) for user in range(USERS)))

@@ -1,0 +1,88 @@
+"""`epp load`: a workload against a real gateway, model server or picker."""
+
+import os
+import sys
+from contextlib import nullcontext, suppress
+from itertools import product
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from epp.config.documents import ConfigError
+from epp.config.options import LOOPBACK
+from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra
+from loadtest.harness.processes import exit_on_sigterm
+from loadtest.load.plan import API_KEY_VARIABLE, Plan
+from loadtest.load.runner import Swarm, measure, worker_command
+from loadtest.report.output import Output
+
+
+def load(
+    url: str = f"http://{LOOPBACK}:8080",
+    /,
+    *,
+    model: str = "",
+    session_ids: bool = False,
+    hide_lengths: bool = False,
+    engine: str = DEFAULT_ENGINE,
+    request_timeout: Annotated[float, ABOVE_ZERO] = Plan().request_timeout,
+    join: str | None = None,
+    traffic: Traffic = Traffic(),  # noqa: B008
+    swarm: Swarm = Swarm(),  # noqa: B008
+    output: Output = Output(),  # noqa: B008
+) -> None:
+    """Send a workload to a gateway, with Locust.
+
+    Parameters
+    ----------
+    url
+        An OpenAI-compatible server, or grpc://HOST:PORT for a picker's ext-proc port without TLS. An API key is taken
+        from EPP_API_KEY.
+    model
+        Default: the first that the server lists.
+    session_ids
+        Name each conversation in an x-session-id header.
+    hide_lengths
+        Put a reply's length in min_tokens, where no router looks, instead of max_tokens. For simulated servers.
+    engine
+        The engine whose prefill time decides which requests are good: 8b-h100, 70b-4xa100 or a YAML file.
+    request_timeout
+        Seconds after which a request fails.
+    join
+        Be a worker of the `epp load` that listens at this HOST:PORT.
+    """
+    require_extra("locust", "`epp load`")
+    if join:
+        os.execv(sys.executable, worker_command(join))
+    _check_target(url)
+    profile, loads = read_profile(engine), traffic.loads
+    traffic.build(loads[-1], traffic.seed[0])  # Whatever is wrong with it shows before anything is sent.
+    if (swarm.web or swarm.remote_workers) and len(loads) * len(traffic.seed) > 1:
+        raise ConfigError("--web and --remote-workers take one --load and one --seed.")
+    if swarm.web:
+        print(f"Locust's page: http://{LOOPBACK}:{swarm.web}", file=sys.stderr)
+    asked = Plan(model=model, session_ids=session_ids, hide_lengths=hide_lengths, request_timeout=request_timeout)
+    exit_on_sigterm()
+    with (
+        output.reporting(traffic.source, f"{url}, judged by the prefill time of {engine}") as runs,
+        suppress(KeyboardInterrupt) if swarm.web else nullcontext(),  # With the page, Ctrl-C is the usual end.
+    ):
+        for amount, seed in product(loads, traffic.seed):
+            runs.extend(measure(url, asked.playing(traffic, amount, seed), profile, traffic.warm_up, swarm))
+    if not any(run.ttft_percentiles_s for run in runs):
+        raise ConfigError("no request in the scored window was answered.")
+
+
+def _check_target(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https", "grpc") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username or parts.query:
+        raise ConfigError(
+            "write the URL like http://127.0.0.1:8080, https://llm.example.com/v1 or grpc://127.0.0.1:9002. "
+            f"A key goes in ${API_KEY_VARIABLE}."
+        )
+    key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"${API_KEY_VARIABLE} must be one line of ASCII.")

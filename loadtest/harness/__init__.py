@@ -1,0 +1,1 @@
+"""Starts model servers and routers as child processes, on loopback."""

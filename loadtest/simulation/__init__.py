@@ -1,0 +1,1 @@
+"""The real routing code and simulated engines, on a virtual clock."""

@@ -1,0 +1,1 @@
+"""Seeded and recorded traffic, the same for the simulator and for Locust."""

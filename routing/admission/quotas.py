@@ -1,0 +1,147 @@
+"""Tenant quotas in tokens a minute.
+
+Each tenant has a bucket that holds a minute's worth. What overflows an idle tenant's bucket runs into its cohort's,
+for others to borrow, so lent quota is back the moment its owner needs it. A request is admitted while any balance
+is positive and may leave a debt: a large prompt is never locked out, and the long-run rate still holds.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from routing.config.pool import Tenant
+from routing.model.request import Outcome, Reason, Refusal
+from routing.model.reservation import Observer, Reservation, Ticket
+
+ANY_TENANT = "*"  # One quota that all unlisted tenants share.
+
+
+@dataclass(slots=True)
+class _Bucket:
+    per_minute: float = inf
+    tokens: float = inf  # Full, at whatever size it is given.
+
+    def resize(self, per_minute: float) -> None:
+        self.per_minute, self.tokens = per_minute, min(self.tokens, per_minute)
+
+    def fill(self, tokens: float) -> float:
+        """Returns what overflowed."""
+        overflow = max(0.0, self.tokens + tokens - self.per_minute)
+        self.tokens += tokens - overflow
+        return overflow
+
+
+@dataclass(slots=True)
+class _Cohort:
+    spare: _Bucket = field(default_factory=lambda: _Bucket(0, 0))
+    accounts: list["_Account"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Account:
+    own: _Bucket
+    borrowable: _Bucket
+    lending_per_minute: float
+    cohort: _Cohort
+    filled_at_s: float
+
+    def refill(self, now_s: float) -> None:
+        minutes, self.filled_at_s = (now_s - self.filled_at_s) / 60, now_s
+        idle = self.own.fill(self.own.per_minute * minutes)
+        self.cohort.spare.fill(min(idle, self.lending_per_minute * minutes))
+        self.borrowable.fill(self.borrowable.per_minute * minutes)
+
+    def buckets(self, now_s: float) -> tuple[_Bucket, ...]:
+        """What the next request would be paid from; nothing if the tenant has run out."""
+        self.refill(now_s)
+        if self.own.tokens > 0:
+            return (self.own,)
+        if self.borrowable.tokens > 0:
+            for lender in self.cohort.accounts:
+                lender.refill(now_s)
+            if self.cohort.spare.tokens > 0:
+                return self.borrowable, self.cohort.spare
+        return ()
+
+
+class Quotas(Observer):
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._tenants: Sequence[Tenant] = ()
+        self._accounts: dict[str, _Account] = {}
+        self._cohorts: dict[str, _Cohort] = {}
+        self._charges: dict[Ticket, tuple[tuple[_Bucket, ...], float]] = {}
+
+    def configure(self, tenants: Sequence[Tenant]) -> None:
+        """Buckets outlive a reload, so it forgives no debt, and requests under way are still settled."""
+        if tenants == self._tenants:
+            return
+        now_s = self._clock()
+        for account in self._accounts.values():
+            account.refill(now_s)
+        earlier, self._accounts, self._tenants = self._accounts, {}, tenants
+        self._cohorts = {tenant.cohort: self._cohorts.get(tenant.cohort) or _Cohort() for tenant in tenants}
+        for tenant in tenants:
+            kept = earlier.get(tenant.name)
+            own, borrowable = (kept.own, kept.borrowable) if kept else (_Bucket(), _Bucket())
+            own.resize(tenant.nominal)
+            borrowable.resize(tenant.borrowing_limit)
+            lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
+            self._accounts[tenant.name] = _Account(own, borrowable, lending, self._cohorts[tenant.cohort], now_s)
+        for cohort in self._cohorts.values():
+            cohort.accounts = [account for account in self._accounts.values() if account.cohort is cohort]
+            cohort.spare.resize(sum(account.lending_per_minute for account in cohort.accounts))
+
+    def balances(self) -> dict[str, float]:
+        for account in self._accounts.values():
+            account.refill(self._clock())
+        return {name: account.own.tokens for name, account in self._accounts.items()}
+
+    def lower_to(self, balances: Mapping[str, float]) -> None:
+        """Takes over what another replica has seen spent."""
+        for name, tokens in self.balances().items():
+            self._accounts[name].own.tokens = min(tokens, balances.get(name, tokens))
+
+    def admit(self, ticket: Ticket) -> Refusal | None:
+        if ticket.request.bodyless or not (account := self._account(ticket)):
+            return None
+        if buckets := account.buckets(self._clock()):
+            self._charge(ticket, buckets)
+            return None
+        wait_s = -account.own.tokens / account.own.per_minute * 60 if account.own.per_minute else 60
+        return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
+
+    def booked(self, reservation: Reservation) -> None:
+        # Another replica admitted it; the tenant pays here too.
+        if reservation.shadow and not reservation.is_prefill and (account := self._account(reservation.ticket)):
+            self._charge(reservation.ticket, account.buckets(self._clock()) or (account.own,))
+
+    def released(self, reservation: Reservation, outcome: Outcome) -> None:
+        if reservation.ticket not in self._charges or reservation.is_prefill:
+            return
+        if outcome.turned_down and reservation.first_token_at_s is None:
+            self._settle(reservation.ticket, 0)
+        else:
+            reported, (_, estimate) = outcome.usage.input_tokens, self._charges[reservation.ticket]
+            self._settle(reservation.ticket, (estimate if reported is None else reported) + outcome.output_tokens)
+
+    def refused(self, ticket: Ticket, refusal: Refusal) -> None:
+        self._settle(ticket, 0)
+
+    def cancelled(self, ticket: Ticket) -> None:
+        self._settle(ticket, 0)
+
+    def _account(self, ticket: Ticket) -> _Account | None:
+        return self._accounts.get(ticket.request.tenant) or self._accounts.get(ANY_TENANT)
+
+    def _charge(self, ticket: Ticket, buckets: tuple[_Bucket, ...]) -> None:
+        size_bytes = ticket.request.prompt.size_bytes + ticket.request.other_text_bytes
+        estimate = size_bytes / ticket.pool.bytes_per_token if ticket.pool else 0
+        self._charges[ticket] = buckets, estimate
+        for bucket in buckets:
+            bucket.tokens -= estimate
+
+    def _settle(self, ticket: Ticket, tokens: float) -> None:
+        buckets, estimate = self._charges.pop(ticket, ((), 0))
+        for bucket in buckets:
+            bucket.fill(estimate - tokens)

@@ -1,0 +1,1 @@
+"""The settings that routing reads, with their checks."""

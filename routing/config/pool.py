@@ -1,0 +1,190 @@
+"""How a pool routes. `traffic` uses OME's field names, `limits` HyperPod's, `modelRewrites` InferenceModelRewrite's."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from routing.config.roles import DECODE_ROLE, LabelRule, Prefill
+from routing.config.rollout import Rollout
+from routing.config.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight, matching
+from routing.config.scored import Scoring
+
+Algorithm = Literal["Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random"]
+PoolName = Annotated[
+    str, matching("[A-Za-z0-9][A-Za-z0-9._-]*", "letters, digits, `.`, `_` and `-`, starting with a letter or a digit")
+]
+
+
+class Header(Settings, frozen=True):
+    name: Name
+
+
+class Cookie(Settings, frozen=True):
+    name: Annotated[str, matching(r"[\w.!#$%&'*+^`|~-]+", "a cookie name with no spaces, `=`, `;` or other separators")]
+    ttl_seconds: Count = 0
+
+
+class KeySource(Settings, frozen=True):
+    """Where a caller's key is found."""
+
+    type: Literal["Header", "Cookie", "SourceIP", "Body"]
+    headers: tuple[Header, ...] = ()
+    cookie: Cookie | None = None
+    body_field: Name | None = None
+
+    def __post_init__(self) -> None:
+        sources = {
+            "Header": ("headers", self.headers),
+            "Cookie": ("cookie", self.cookie),
+            "Body": ("bodyField", self.body_field),
+        }
+        for kind, (key, given) in sources.items():
+            if kind == self.type and not given:
+                raise ValueError(f"type {kind} needs `{key}` (MissingHashKey)")
+            if kind != self.type and given:
+                raise ValueError(f"type {self.type} does not use `{key}`; remove it (MultipleHashKeys)")
+
+
+class ConsistentHash(KeySource, frozen=True):
+    load_factor: Annotated[float, Meta(ge=1)] = 1.25
+
+
+class EndpointOverride(Settings, frozen=True):
+    type: Literal["Header"]
+    headers: tuple[Header, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.headers:
+            raise ValueError("type Header needs `headers` (MissingEndpointOverrideKey)")
+
+
+class Split(Settings, frozen=True):
+    label: Name
+    weights: dict[str, Weight]
+    key: KeySource | None = None
+
+    def __post_init__(self) -> None:
+        if not any(self.weights.values()):
+            raise ValueError("no traffic could flow: give at least one weight above 0")
+
+
+class Traffic(Settings, frozen=True):
+    algorithm: Algorithm = "Auto"
+    consistent_hash: ConsistentHash | None = None
+    endpoint_override: EndpointOverride | None = None
+    split: Split | None = None
+    scored: Scoring | None = None
+    selector: tuple[LabelRule, ...] | None = None  # Only these endpoints answer requests.
+    prefill: Prefill | None = None
+
+    def __post_init__(self) -> None:
+        if self.algorithm == "ConsistentHash" and not self.consistent_hash:
+            raise ValueError("algorithm ConsistentHash needs a `consistentHash` block (MissingConsistentHashSpec)")
+        if self.algorithm != "ConsistentHash" and self.consistent_hash:
+            raise ValueError("`consistentHash` needs `algorithm: ConsistentHash` (UnexpectedConsistentHashSpec)")
+        if self.algorithm != "Scored" and self.scored:
+            raise ValueError("`scored` needs `algorithm: Scored`")
+
+    @property
+    def answering(self) -> tuple[LabelRule, ...]:
+        if self.selector is not None:
+            return self.selector
+        return (DECODE_ROLE,) if self.prefill else ()
+
+
+class ModelName(Settings, frozen=True):
+    value: Name
+    type: Literal["Exact"] = "Exact"
+
+
+class ModelMatch(Settings, frozen=True):
+    model: ModelName
+
+
+class RewriteTarget(Settings, frozen=True):
+    model_rewrite: Name
+    weight: Annotated[int, Meta(ge=0, le=1_000_000)] | None = None
+
+
+class ModelRewrite(Settings, frozen=True):
+    targets: Annotated[tuple[RewriteTarget, ...], Meta(min_length=1)]
+    matches: tuple[ModelMatch, ...] = ()
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        weights = [target.weight for target in self.targets]
+        if None in weights and any(weight is not None for weight in weights):
+            raise ValueError("give a `weight` to every target or to none")
+        if all(weight == 0 for weight in weights):
+            raise ValueError("no traffic could flow: give at least one weight above 0")
+
+
+class Limits(Settings, frozen=True):
+    """Per endpoint."""
+
+    max_concurrent_requests: Positive | None = None
+    max_queue_size: Count = 0
+    overflow_status_code: Annotated[int, Meta(ge=400, le=599)] = 429
+
+
+class Saturation(Settings, frozen=True):
+    """When a pool counts as full. The defaults are the Go EPP's."""
+
+    queue_depth: Annotated[float, Meta(gt=0)] = 5
+    kv_cache_use: Annotated[float, Meta(gt=0, le=1)] = 0.8
+    # Either of these replaces the two above by what the picker has in flight on the mean endpoint.
+    concurrent_requests: Positive | None = None
+    concurrent_tokens: Positive | None = None
+    threshold: Annotated[float, Meta(gt=0)] = 1
+
+
+class Band(Settings, frozen=True):
+    """A bound on the waiting requests of one priority. With no `priority`, of each priority not listed."""
+
+    priority: int | None = None
+    max_requests: Quantity | None = None
+    max_bytes: Quantity | None = None
+
+
+class Queue(Settings, frozen=True):
+    # A held request is silent, and common load balancers give up after 60 s.
+    max_wait: Duration = Duration(50)
+    timeout: Duration = Duration(60)
+    empty_pool_timeout: Duration = Duration(0)
+    max_requests: Quantity = Quantity(10_000)
+    max_bytes: Quantity = Quantity(256 * 2**20)
+    bands: tuple[Band, ...] = ()
+    fair: bool = True
+    flow_control: bool = False
+    saturation: Saturation = Saturation()
+    hold_buffered: bool = False
+
+
+class PoolSettings(Settings, frozen=True):
+    name: PoolName
+    models: tuple[Name, ...] = ()
+    traffic: Traffic = Traffic()
+    model_rewrites: tuple[ModelRewrite, ...] = ()
+    objectives: dict[str, int] = {}
+    limits: Limits = Limits()
+    queue: Queue = Queue()
+    warm_up: Duration = Duration(30)
+    rollout: Rollout | None = None
+
+    def __post_init__(self) -> None:
+        if self.rollout and self.traffic.split:
+            raise ValueError("`rollout` sets the pool's weights itself: remove it or `traffic.split`")
+
+
+class Tenant(Settings, frozen=True):
+    """Tokens a minute. As in OME, no `borrowingLimit` means no borrowing, and no `lendingLimit` lends all."""
+
+    name: Name
+    nominal: Quantity
+    cohort: str = "default"
+    borrowing_limit: Quantity = Quantity(0)
+    lending_limit: Quantity | None = None
+
+    def __post_init__(self) -> None:
+        if self.lending_limit is not None and self.lending_limit > self.nominal:
+            raise ValueError("a tenant cannot lend more than it has: lower `lendingLimit` to `nominal` or less")

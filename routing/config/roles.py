@@ -1,0 +1,53 @@
+"""Which of a pool's endpoints answer requests, and which compute prompts for them. It holds under every algorithm."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from routing.config.schema import Count, Name, Settings
+from routing.config.scored import Scoring
+from routing.model.endpoint import Endpoint, EndpointSpec
+
+
+class LabelRule(Settings, frozen=True):
+    """An entry of Kubernetes' `matchExpressions`."""
+
+    key: Name
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"] = "In"
+    values: tuple[str, ...] = ()
+    or_unlabelled: bool = False
+
+    def __post_init__(self) -> None:
+        if bool(self.values) != (self.operator in ("In", "NotIn")):
+            raise ValueError(f"operator {self.operator} {'takes no' if self.values else 'needs'} `values`")
+
+    def admits(self, spec: EndpointSpec) -> bool:
+        value = spec.labels.get(self.key)
+        if value is None:
+            return self.or_unlabelled or self.operator in ("NotIn", "DoesNotExist")
+        if self.operator == "In":
+            return value in self.values
+        if self.operator == "NotIn":
+            return value not in self.values
+        return self.operator == "Exists"
+
+
+_BOTH = ("both", "prefill-decode", "encode-prefill-decode")
+DECODE_ROLE = LabelRule("llm-d.ai/role", values=("decode", *_BOTH), or_unlabelled=True)
+PREFILL_ROLE = LabelRule("llm-d.ai/role", values=("prefill", "encode-prefill", *_BOTH))
+
+
+class Prefill(Settings, frozen=True):
+    """Names a second endpoint in `x-prefiller-host-port`, for the sidecar of the first to fetch the prompt from."""
+
+    selector: tuple[LabelRule, ...] = (PREFILL_ROLE,)
+    scored: Scoring = Scoring()
+    min_prompt_tokens: Count = 0
+    min_uncached_tokens: Count = 0  # On the endpoint that decodes.
+
+
+def admitted(spec: EndpointSpec, selector: tuple[LabelRule, ...]) -> bool:
+    return all(rule.admits(spec) for rule in selector)
+
+
+def selected(endpoints: Iterable[Endpoint], selector: tuple[LabelRule, ...]) -> list[Endpoint]:
+    return [endpoint for endpoint in endpoints if admitted(endpoint.spec, selector)]

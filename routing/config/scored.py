@@ -1,0 +1,59 @@
+"""The settings of `traffic.scored`. Parameters default as the Go EPP's plugins do."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from routing.config.schema import Count, Duration, HeaderName, Positive, Settings, Weight
+
+Scorer = Literal[
+    "queue", "kvCache", "prefix", "lora", "coldSpread", "activeRequests", "runningRequests", "tokenLoad", "loadAware",
+    "session",
+]  # fmt: skip
+Picker = Literal["MaxScore", "WeightedRandom", "Random"]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+AboveZero = Annotated[float, Meta(gt=0)]
+
+
+class PrefixAffinity(Settings, frozen=True, tag=True):
+    """Keeps the endpoints that hold most of the prompt, unless their backlog costs more than `maxPenalty`."""
+
+    threshold: Fraction = 0.8
+    exploration: Fraction = 0
+    max_penalty: Duration = Duration(18)  # 0: no backlog is too long.
+    prefill_tokens_per_second: AboveZero = 15928
+
+
+class Below(Settings, frozen=True, tag=True):
+    """Keeps the endpoints that are below every limit given."""
+
+    queued_requests: AboveZero | None = None
+    running_requests: AboveZero | None = None
+    active_requests: AboveZero | None = None
+    pending_tokens: AboveZero | None = None
+    kv_cache_use: AboveZero | None = None
+    if_none: Literal["KeepAll", "Refuse"] = "KeepAll"
+
+
+class Session(Settings, frozen=True):
+    header: HeaderName = "x-session-token"
+    # Token: the picker writes the header on each response, and the client sends it back. Id: the client makes it up.
+    carries: Literal["Token", "Id"] = "Token"
+
+
+class Scoring(Settings, frozen=True):
+    weights: dict[Scorer, Weight] = {}  # Absent: DEFAULT_WEIGHTS.
+    filters: tuple[PrefixAffinity | Below, ...] = ()
+    picker: Picker = "MaxScore"
+    # The parameters of single scorers.
+    affinity_margin: Count = 8
+    match_length_weight: Fraction = 0
+    match_length_scale_tokens: Positive = 8192
+    idle_requests: Count = 0
+    max_busy_score: Fraction = 1
+    full_tokens: Positive = 4_194_304
+    full_queue: Positive = 128
+    session: Session = Session()
+
+
+DEFAULT_WEIGHTS: dict[Scorer, float] = {"queue": 2, "kvCache": 2, "prefix": 3}

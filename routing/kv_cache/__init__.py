@@ -1,0 +1,1 @@
+"""A model of what each engine has in its KV cache."""

@@ -1,0 +1,1 @@
+"""The values that routing's parts pass to each other."""

@@ -1,0 +1,1 @@
+"""Policies, which rank the endpoints that a request is eligible for."""

@@ -1,0 +1,1 @@
+"""The Go EPP's weighted blend of scorers."""

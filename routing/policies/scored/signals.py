@@ -1,0 +1,82 @@
+"""What scorers and filters read: for one request, a figure for each candidate, worked out when first asked for.
+
+A scraped figure counts what was booked since the scrape. Where there is no fresh scrape it is the worst of the fresh
+ones, plus our own reservations, so a silent endpoint never wins on that account and an outage still spreads load.
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from routing.model.endpoint import Endpoint, Load
+from routing.model.prompt import bytes_in
+from routing.model.reservation import Ticket
+
+if TYPE_CHECKING:
+    from routing.scheduling.pool import Pool
+
+
+class Signals:
+    def __init__(self, pool: "Pool", ticket: Ticket, endpoints: list[Endpoint]) -> None:
+        self.pool = pool
+        self.ticket = ticket
+        self.endpoints = endpoints
+
+    @cached_property
+    def loads(self) -> list[Load | None]:
+        now_s = self.pool.clock()
+        return [endpoint.fresh_load(now_s) for endpoint in self.endpoints]
+
+    @cached_property
+    def queued_requests(self) -> list[float]:
+        return self._counts([load.queued_requests if load else None for load in self.loads])
+
+    @cached_property
+    def running_requests(self) -> list[float]:
+        return self._counts([load.running_requests if load else None for load in self.loads])
+
+    @cached_property
+    def active_requests(self) -> list[int]:
+        return [len(endpoint.reservations) for endpoint in self.endpoints]
+
+    @cached_property
+    def kv_cache_use(self) -> list[float]:
+        known = list(map(self._kv_cache_use, self.endpoints, self.loads))
+        worst = max(filter(None, known), default=0.0)
+        return [worst if use is None else use for use in known]
+
+    @cached_property
+    def pending_tokens(self) -> list[float]:
+        """Uncached prompt tokens of the requests that have no first token yet."""
+        return [endpoint.pending_bytes / self.pool.bytes_per_token for endpoint in self.endpoints]
+
+    @cached_property
+    def matched_share(self) -> list[float]:
+        hashed_bytes = bytes_in(len(self.ticket.blocks)) or 1
+        return [held / hashed_bytes for held in self._held_bytes]
+
+    @cached_property
+    def uncached_tokens(self) -> list[float]:
+        size_bytes = self.ticket.request.prompt.size_bytes
+        return [max(0, size_bytes - held) / self.pool.bytes_per_token for held in self._held_bytes]
+
+    @property
+    def prompt_tokens(self) -> float:
+        return self.ticket.request.prompt.size_bytes / self.pool.bytes_per_token
+
+    @cached_property
+    def _held_bytes(self) -> list[int]:
+        return [bytes_in(self.pool.index.held_blocks(endpoint, self.ticket.blocks)) for endpoint in self.endpoints]
+
+    def _counts(self, scraped: list[int | None]) -> list[float]:
+        known = [
+            n if n is None else n + len(e.unscraped_reservations) for e, n in zip(self.endpoints, scraped, strict=True)
+        ]
+        worst = max(filter(None, known), default=0)
+        return [worst + len(e.reservations) if n is None else n for e, n in zip(self.endpoints, known, strict=True)]
+
+    def _kv_cache_use(self, endpoint: Endpoint, load: Load | None) -> float | None:
+        if load is None or load.kv_cache_used_fraction is None:
+            return None
+        booked_bytes = sum(reservation.uncached_bytes for reservation in endpoint.unscraped_reservations)
+        booked = booked_bytes / self.pool.bytes_per_token / load.kv_cache_tokens if load.kv_cache_tokens else 0
+        return min(1.0, load.kv_cache_used_fraction + booked)

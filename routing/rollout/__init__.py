@@ -1,0 +1,1 @@
+"""Canary rollouts: a pure state machine, and the measures that feed it."""

@@ -1,0 +1,1 @@
+"""Where a request goes: a pool, its eligible endpoints and its reservations."""
