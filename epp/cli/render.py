@@ -1,9 +1,98 @@
 """`epp render`: configurations for proxies that users run themselves."""
 
+from pathlib import Path
+
+import msgspec.yaml
+import yaml
 from cyclopts import App
 
+from epp.cli.parameters import PortNumber, Repeated, Switch, listen_ip, picker_address
+from epp.config.loading import Given, current, load_config, read_config
+from epp.config.model import Config
+from epp.config.options import LOOPBACK
+from epp.config.scrape import AppProtocol
+from epp.proxies import standalone
+from epp.proxies.agentgateway import configuration, protocol_of
+from epp.proxies.envoy_config import BodyMode, Listener, picker_cluster
+
 app = App(name="render")
-app.command("epp.proxies.standalone:render", name="envoy", help="Print an Envoy configuration for `epp serve`.")
-app.command(
-    "epp.proxies.agentgateway:render", name="agentgateway", help="Print an agentgateway configuration for `epp serve`."
-)
+
+
+@app.command
+def envoy(
+    *,
+    config_file: Path | None = None,
+    endpoint: Repeated = (),
+    host: str = LOOPBACK,
+    port: PortNumber = 8080,
+    picker: str = f"{LOOPBACK}:9002",
+    secure_serving: bool = True,
+    app_protocol: AppProtocol | None = None,
+    body_mode: BodyMode = "FULL_DUPLEX_STREAMED",
+    all_paths: Switch = False,
+) -> None:
+    """Print an Envoy configuration for `epp serve`.
+
+    Parameters
+    ----------
+    config_file
+        The picker's configuration.
+    endpoint
+        A model server, as HOST:PORT. Repeat it for each.
+    host
+        The IP address that Envoy listens on.
+    port
+        The port that Envoy listens on.
+    picker
+        The picker's ext-proc address.
+    secure_serving
+        Whether the picker serves TLS, as its flag of the same name says.
+    app_protocol
+        How to speak to endpoints that the configuration does not list by IP address. Default: as their pool says.
+    body_mode
+        How Envoy sends request bodies to the picker.
+    all_paths
+        Forward every path, the engines' control routes included.
+    """
+    config: Config | None
+    if endpoint:
+        config = current(load_config(config_file, Given(endpoints=endpoint)))
+    else:
+        config = read_config(config_file) if config_file else None
+    to_picker = picker_cluster(picker_address(picker), secure_serving)
+    listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
+    written = standalone.bootstrap(listener, to_picker, config, app_protocol)
+    print(msgspec.yaml.encode(written).decode(), end="")
+
+
+@app.command
+def agentgateway(
+    *,
+    config_file: Path | None = None,
+    port: PortNumber = 8080,
+    picker: str = f"{LOOPBACK}:9002",
+    secure_serving: bool = True,
+    app_protocol: AppProtocol | None = None,
+    all_paths: Switch = False,
+) -> None:
+    """Print an agentgateway configuration for `epp serve`.
+
+    Parameters
+    ----------
+    config_file
+        The picker's configuration, to take the protocol from and to check that agentgateway can follow it.
+    port
+        The port that agentgateway listens on. It takes every interface, and has no setting for that.
+    picker
+        The picker's ext-proc address.
+    secure_serving
+        Whether the picker serves TLS, as its flag of the same name says.
+    app_protocol
+        How to speak to the model servers. Default: as the configuration says, or else http.
+    all_paths
+        Forward every path, the engines' control routes included.
+    """
+    configured = protocol_of(read_config(config_file)) if config_file else "http"
+    written = configuration(port, picker_address(picker), secure_serving, app_protocol or configured, all_paths)
+    print("# agentgateway listens on every interface, and this file asks clients for no key.")
+    print(yaml.safe_dump(written, sort_keys=False), end="")

@@ -1,7 +1,6 @@
 """Endpoints that are listed, in the configuration or in a file of their own. Host names are resolved here."""
 
 import asyncio
-import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -14,7 +13,7 @@ from epp.config.model import EndpointConfig, PoolConfig, listed_endpoints, parse
 from epp.config.scrape import Port
 from epp.config.watched_file import WatchedFile
 from routing.config.schema import Settings
-from routing.model.address import join_address
+from routing.model.address import is_ip, join_address
 from routing.model.bounded_dict import BoundedDict
 from routing.model.endpoint import EndpointSpec
 from routing.scheduling.pool import PoolSnapshot
@@ -110,11 +109,3 @@ class Resolver:
 def _host_names(endpoints: list[EndpointConfig]) -> set[str]:
     hosts = {parse_endpoint(endpoint.address)[0] for endpoint in endpoints}
     return {host for host in hosts if not is_ip(host)}
-
-
-def is_ip(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True

@@ -1,12 +1,6 @@
 """`epp render agentgateway`: a file for a standalone agentgateway that the user runs beside `epp serve`."""
 
-from pathlib import Path
-
-import yaml
-
-from epp.cli.parameters import PortNumber, Switch, picker_address
 from epp.config.documents import ConfigError
-from epp.config.loading import read_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK
 from epp.config.scrape import AppProtocol
@@ -15,38 +9,6 @@ from epp.proxies.envoy_config import INFERENCE_PATHS, Json
 
 _SERVICE_PORT = 8000  # Only a key: the picker names each request's address and port.
 _PROTOCOLS: dict[AppProtocol, str] = {"http": "Http11", "kubernetes.io/h2c": "Http2"}
-
-
-def render(
-    *,
-    config_file: Path | None = None,
-    port: PortNumber = 8080,
-    picker: str = f"{LOOPBACK}:9002",
-    secure_serving: bool = True,
-    app_protocol: AppProtocol | None = None,
-    all_paths: Switch = False,
-) -> None:
-    """Print an agentgateway configuration for `epp serve`.
-
-    Parameters
-    ----------
-    config_file
-        The picker's configuration, to take the protocol from and to check that agentgateway can follow it.
-    port
-        The port that agentgateway listens on. It takes every interface, and has no setting for that.
-    picker
-        The picker's ext-proc address.
-    secure_serving
-        Whether the picker serves TLS, as its flag of the same name says.
-    app_protocol
-        How to speak to the model servers. Default: as the configuration says, or else http.
-    all_paths
-        Forward every path, the engines' control routes included.
-    """
-    configured = _protocol_of(read_config(config_file)) if config_file else "http"
-    written = configuration(port, picker_address(picker), secure_serving, app_protocol or configured, all_paths)
-    print("# agentgateway listens on every interface, and this file asks clients for no key.")
-    print(yaml.safe_dump(written, sort_keys=False), end="")
 
 
 def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_paths: bool) -> Json:
@@ -78,7 +40,7 @@ def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_
     }
 
 
-def _protocol_of(config: Config) -> AppProtocol:
+def protocol_of(config: Config) -> AppProtocol:
     if config.fallbacks:
         raise ConfigError("agentgateway fails a request that is given several addresses. Remove `fallbacks`.")
     if len({pool.app_protocol for pool in config.pools}) > 1:

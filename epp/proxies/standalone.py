@@ -5,68 +5,16 @@ Any other address that the picker names is connected to directly.
 """
 
 import re
-from pathlib import Path
 
-import msgspec.yaml
-
-from epp.cli.parameters import PortNumber, Repeated, Switch, listen_ip, picker_address
 from epp.config.documents import ConfigError
-from epp.config.loading import Given, current, load_config, read_config
 from epp.config.model import BodyLimits, Config, PoolConfig, listed_endpoints, parse_endpoint
-from epp.config.options import LOOPBACK
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE
-from epp.discovery.listed_source import is_ip
 from epp.proxies import envoy_config as envoy
-from epp.proxies.envoy_config import BodyMode, Json, Listener
-from routing.model.address import join_address
+from epp.proxies.envoy_config import Json, Listener
+from routing.model.address import is_ip, join_address
 
 _UNLISTED = "unlisted"
-
-
-def render(
-    *,
-    config_file: Path | None = None,
-    endpoint: Repeated = (),
-    host: str = LOOPBACK,
-    port: PortNumber = 8080,
-    picker: str = f"{LOOPBACK}:9002",
-    secure_serving: bool = True,
-    app_protocol: AppProtocol | None = None,
-    body_mode: BodyMode = "FULL_DUPLEX_STREAMED",
-    all_paths: Switch = False,
-) -> None:
-    """Print an Envoy configuration for `epp serve`.
-
-    Parameters
-    ----------
-    config_file
-        The picker's configuration.
-    endpoint
-        A model server, as HOST:PORT. Repeat it for each.
-    host
-        The IP address that Envoy listens on.
-    port
-        The port that Envoy listens on.
-    picker
-        The picker's ext-proc address.
-    secure_serving
-        Whether the picker serves TLS, as its flag of the same name says.
-    app_protocol
-        How to speak to endpoints that the configuration does not list by IP address. Default: as their pool says.
-    body_mode
-        How Envoy sends request bodies to the picker.
-    all_paths
-        Forward every path, the engines' control routes included.
-    """
-    config: Config | None
-    if endpoint:
-        config = current(load_config(config_file, Given(endpoints=endpoint)))
-    else:
-        config = read_config(config_file) if config_file else None
-    to_picker = envoy.picker_cluster(picker_address(picker), secure_serving)
-    listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
-    print(msgspec.yaml.encode(bootstrap(listener, to_picker, config, app_protocol)).decode(), end="")
 
 
 def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protocol: AppProtocol | None) -> Json:

@@ -18,6 +18,14 @@ def split_address(address: str) -> tuple[str, int]:
     return match["ipv6"] or match["host"], int(match["port"])
 
 
+def is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
 def canonical(text: str) -> str:
     """An address or a bare IP from a request, spelled as we do. What is neither will match no endpoint."""
     return _canonical(text.strip()[:300])

@@ -8,8 +8,8 @@ import pytest
 import yaml
 from envoy_data_plane.envoy.config.core.v3 import HeaderValue
 
+from epp.cli.render import agentgateway as render
 from epp.config.documents import ConfigError
-from epp.proxies.agentgateway import render
 from loadtest.harness.ports import free_port
 from tests.support import extproc, go_configs
 from tests.support.certificates import write_pair
