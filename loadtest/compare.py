@@ -16,7 +16,7 @@ from loadtest.load.plan import Plan
 from loadtest.load.runner import measure
 from loadtest.model_server.server import DEFAULT_MODEL
 from loadtest.report.output import Output
-from loadtest.simulation.simulator import Scenario
+from loadtest.simulation.scenario import Scenario
 
 # The policy that stands for each router in the simulator. Program scheduling has none.
 _SIMULATED_AS = {"epp": "auto", "go-epp": "go-epp", "smg": "smg", "vllm-router": "vllm-router"}

@@ -19,7 +19,9 @@ from loadtest.cli.options import Traffic, run_module
 from loadtest.engine.model import PROFILES
 from loadtest.report.scoring import CAPACITY_GOOD_FRACTION, Score, capacity, score
 from loadtest.simulation.baselines import BASELINES, FLOW_CONTROL
-from loadtest.simulation.simulator import Change, Scenario, Strategy, simulate
+from loadtest.simulation.gateway import Strategy
+from loadtest.simulation.scenario import Change, Scenario
+from loadtest.simulation.simulator import simulate
 from loadtest.workloads.synthetic import BUILT_IN, Source, Workload
 from routing.config.pool import PoolSettings, Queue
 from routing.config.schema import Duration

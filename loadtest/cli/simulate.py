@@ -24,7 +24,8 @@ from loadtest.report.output import Output
 from loadtest.report.scoring import CAPACITY_GOOD_FRACTION
 from loadtest.simulation import simulator
 from loadtest.simulation.baselines import BASELINES, FLOW_CONTROL
-from loadtest.simulation.simulator import Change, Scenario, Strategy
+from loadtest.simulation.gateway import Strategy
+from loadtest.simulation.scenario import Change, Scenario
 from routing.config.schema import Duration
 
 _NAMED = {"auto": Strategy(), **BASELINES}

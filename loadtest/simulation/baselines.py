@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from loadtest.simulation.simulator import Strategy
+from loadtest.simulation.gateway import Strategy
 from loadtest.workloads.prompts import BYTES_PER_TOKEN
 from routing.config.pool import PoolSettings, Queue, Saturation
 from routing.config.schema import Duration, Quantity

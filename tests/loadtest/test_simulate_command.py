@@ -13,7 +13,8 @@ from epp.config.documents import ConfigError
 from loadtest.cli.options import Traffic
 from loadtest.cli.simulate import Fleet, run_once, simulate
 from loadtest.report.output import Output
-from loadtest.simulation.simulator import Scenario, Strategy
+from loadtest.simulation.gateway import Strategy
+from loadtest.simulation.scenario import Scenario
 from tests.support.processes import EPP, running, until
 
 BRIEF = Traffic(workload="shared-prefix", load=(4,), duration=20)

@@ -5,7 +5,9 @@ import pytest
 from loadtest.engine.model import PROFILES, Profile
 from loadtest.report.scoring import score
 from loadtest.simulation.baselines import BASELINES, flow_control
-from loadtest.simulation.simulator import Change, Scenario, Strategy, simulate
+from loadtest.simulation.gateway import Strategy
+from loadtest.simulation.scenario import Change, Scenario
+from loadtest.simulation.simulator import simulate
 from loadtest.workloads.synthetic import BUILT_IN
 from routing.policies.auto.policy import Auto
 

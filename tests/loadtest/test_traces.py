@@ -7,7 +7,9 @@ import pytest
 
 from epp.config.documents import ConfigError
 from epp.telemetry.capture.records import Access, CaptureData, Event, EventMetadata, Payload
-from loadtest.simulation.simulator import Scenario, Strategy, simulate
+from loadtest.simulation.gateway import Strategy
+from loadtest.simulation.scenario import Scenario
+from loadtest.simulation.simulator import simulate
 from loadtest.workloads.traces import open_source
 from tests.support.extproc import chat_body
 from tests.support.prefixes import shared_length

@@ -1,0 +1,165 @@
+"""The proxy and the picker on the virtual clock. Every call of the simulator into `routing` is made here.
+
+Routing is told only what it would be in production: prompt bytes, first tokens, how replies ended, and late scrapes.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+
+from loadtest.engine.model import Job
+from loadtest.simulation.clients import Call
+from loadtest.simulation.scenario import Scenario
+from loadtest.simulation.server import Callbacks, Server
+from loadtest.simulation.timeline import Alarm, Timeline
+from loadtest.workloads.synthetic import STATED_MAX_TOKENS
+from routing.config.pool import PoolSettings
+from routing.model.endpoint import EndpointSpec
+from routing.model.health import Verdict
+from routing.model.request import Outcome, Refusal, Request, Usage
+from routing.model.reservation import Reservation
+from routing.policies.registry import PolicyFactory
+from routing.replication import HEARTBEAT_S, Replication
+from routing.router import Router
+from routing.scheduling.pool import PoolSnapshot
+
+SCRAPE_DELAY_S = 0.02
+ATTEMPTS = 3  # The picker's choice, and the two fallbacks of `epp gateway`.
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A way to route. With no `policy`, the settings' algorithm is used."""
+
+    settings: PoolSettings = field(default_factory=lambda: PoolSettings("simulated"))
+    policy: PolicyFactory | None = None
+    scrape_interval_s: float = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class _Exchange:
+    call: Call
+    reservation: Reservation | None = None
+
+
+class Gateway:
+    def __init__(self, scenario: Scenario, strategy: Strategy, timeline: Timeline, rng: Random) -> None:
+        self.callbacks = Callbacks(self._first_token, self._finished, self._lost)
+        self._scenario = scenario
+        self._strategy = strategy
+        self._timeline = timeline
+        self._rng = rng
+        self._servers: dict[str, Server] = {}
+        self._specs: list[EndpointSpec] = []
+        self._routers = [self._new_router() for _ in range(scenario.replicas)]
+        self._replications: list[Replication] = []
+        if scenario.replicas > 1:
+            for router in self._routers:
+                self._replicate(router)
+
+    def add(self, servers: list[Server]) -> None:
+        """The servers must have been given this gateway's `callbacks`."""
+        labels = self._scenario.labels or ({},)
+        for number, server in enumerate(servers, len(self._specs)):
+            address = f"endpoint-{number}:8000"
+            self._specs.append(EndpointSpec(address, labels[number % len(labels)]))
+            self._servers[address] = server
+            for router in self._routers:
+                delay_s = self._rng.random() * self._strategy.scrape_interval_s
+                self._timeline.after(delay_s, partial(self._scrape, router, address))
+        for router in self._routers:
+            router.update([PoolSnapshot(self._strategy.settings, tuple(self._specs))])
+
+    def submit(self, call: Call) -> None:
+        prompt = call.turn.transcript.prompt()
+        models = self._strategy.settings.models
+        request = Request(
+            model=models[0] if models else "simulated",
+            prompt=prompt,
+            body_bytes=prompt.size_bytes,
+            streamed=self._scenario.streamed,
+            max_output_tokens=STATED_MAX_TOKENS,
+            session=call.turn.session if self._scenario.session_ids else None,
+        )
+        self._rng.choice(self._routers).submit(request, partial(self._decided, _Exchange(call)))
+
+    def _new_router(self) -> Router:
+        alarm = Alarm(self._timeline, lambda: router.tick())
+        router: Router = Router(
+            self._timeline.now, Random(self._rng.random()), alarm.no_later_than, self._strategy.policy
+        )
+        return router
+
+    def _replicate(self, router: Router) -> None:
+        def publish() -> None:
+            batch = replication.take_batch()
+            for other in self._replications:
+                self._timeline.after(self._scenario.replica_delay_s, partial(other.receive, batch))
+            alarm.no_later_than(self._timeline.now_s + HEARTBEAT_S)
+
+        alarm = Alarm(self._timeline, publish)
+        replication = Replication(router, str(len(self._replications)), partial(alarm.no_later_than, 0))
+        self._replications.append(replication)
+        router.observers.append(replication)
+        alarm.no_later_than(0)
+
+    def _scrape(self, router: Router, address: str) -> None:
+        server = self._servers[address]
+        pool = router.pools[self._strategy.settings.name]
+        endpoint = pool.endpoints[address]
+        if server.alive:
+            self._timeline.after(SCRAPE_DELAY_S, partial(pool.scraped, endpoint, server.load()))
+            self._timeline.after(self._strategy.scrape_interval_s, partial(self._scrape, router, address))
+        else:
+            self._timeline.after(SCRAPE_DELAY_S, partial(pool.reached, endpoint, False))
+
+    def _decided(self, exchange: _Exchange, decision: Reservation | Refusal) -> None:
+        if isinstance(decision, Refusal):
+            self._end(exchange, Outcome(), decision.reason.value)
+        else:
+            exchange.reservation = decision
+            # As in production, nothing comes back to routing from within its own decision.
+            self._timeline.after(0, partial(self._forward, exchange, decision))
+
+    def _forward(self, exchange: _Exchange, reservation: Reservation) -> None:
+        """The proxy walks the picker's list until an endpoint takes the connection."""
+        addresses = (endpoint.address for endpoint in reservation.choice.ranked[:ATTEMPTS])
+        address = next((address for address in addresses if self._servers[address].alive), None)
+        if address is None:
+            reservation.answered(Verdict.FAILED)
+            self._end(exchange, Outcome(503, complete=True), "no endpoint answered")
+            return
+        reservation.served_by(address)
+        call = exchange.call
+        call.record.endpoint = address
+        call.record.side = reservation.ticket.side
+        try:
+            self._servers[address].accept(call.turn.transcript, call.turn.output_tokens, exchange)
+        except ValueError:
+            self._end(exchange, Outcome(400, complete=True), "too long for the engine")
+
+    def _first_token(self, job: Job) -> None:
+        exchange = job.owner
+        exchange.call.record.first_token_s = self._timeline.now_s
+        exchange.reservation.answered(Verdict.SERVED)
+        if self._scenario.streamed:
+            exchange.reservation.first_token()
+
+    def _finished(self, job: Job) -> None:
+        scenario = self._scenario
+        record = job.owner.call.record
+        record.output_tokens = job.output_tokens
+        record.cached_tokens = job.cached_tokens
+        usage = Usage()
+        if scenario.usage_in_streams or not scenario.streamed:
+            usage = Usage(job.prompt_tokens, job.output_tokens, job.cached_tokens if scenario.reports_cache else None)
+        self._end(job.owner, Outcome(200, True, usage, job.output_tokens if scenario.streamed else 0))
+
+    def _lost(self, job: Job) -> None:
+        answered = job.owner.call.record.first_token_s is not None
+        self._end(job.owner, Outcome(200 if answered else None), "endpoint died")
+
+    def _end(self, exchange: _Exchange, outcome: Outcome, error: str | None = None) -> None:
+        if exchange.reservation:
+            exchange.reservation.release(outcome)
+        exchange.call.end(error)

@@ -1,0 +1,91 @@
+"""A model server on the virtual clock."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from loadtest.engine.model import Engine, Job, Profile
+from loadtest.simulation.timeline import Alarm, Timeline
+from loadtest.workloads.prompts import Transcript
+from routing.model.endpoint import Load
+
+ENGINE_BLOCK_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """How a server tells of a job's progress. None is called from within `accept`, or after `abort`."""
+
+    first_token: Callable[[Job], None]
+    finished: Callable[[Job], None]
+    lost: Callable[[Job], None]  # The server died with the job unfinished.
+
+
+class Server:
+    def __init__(self, profile: Profile, reports_cache: bool, timeline: Timeline, callbacks: Callbacks) -> None:
+        self.alive = True
+        self._engine = Engine(profile, ENGINE_BLOCK_TOKENS)
+        self._reports_cache = reports_cache
+        self._timeline = timeline
+        self._callbacks = callbacks
+        self._steps_end = Alarm(timeline, self._finish)
+        self._began_s: float | None = None  # None: the engine is idle.
+
+    def accept(self, transcript: Transcript, output_tokens: int, owner: object) -> Job:
+        """Raises ValueError for a request that could never run."""
+        job = Job(transcript.block_hashes(ENGINE_BLOCK_TOKENS), transcript.tokens, output_tokens, owner)
+        self._engine.add(job)
+        if self._began_s is None:
+            self._begin()
+        else:
+            self._interrupt()
+        return job
+
+    def abort(self, job: Job) -> None:
+        """The client has hung up."""
+        self._interrupt()
+        self._engine.abort(job)
+
+    def slow_down(self, slowdown: float) -> None:
+        self._interrupt()
+        self._engine.slowdown = slowdown
+
+    def kill(self) -> None:
+        self.alive = False
+        engine = self._engine
+        for job in [*engine.waiting, *engine.prefilling, *engine.decoding]:
+            engine.abort(job)
+            self._callbacks.lost(job)
+
+    def load(self) -> Load:
+        """What a scrape would read now."""
+        engine = self._engine
+        cache = self._reports_cache
+        return Load(
+            len(engine.waiting),
+            engine.running_requests,
+            kv_cache_used_fraction=engine.kv_cache_used_fraction if cache else None,
+            kv_cache_tokens=engine.profile.kv_cache_tokens if cache else None,
+            prompt_tokens_total=engine.prompt_tokens_total,
+            cache_queried_tokens_total=engine.cache_queried_tokens_total if cache else None,
+            cache_hit_tokens_total=engine.cache_hit_tokens_total if cache else None,
+        )
+
+    def _interrupt(self) -> None:
+        """Ends a run of decode steps with the step under way, so that the scheduler sees what has changed."""
+        if self._began_s is not None:
+            seconds = self._engine.interrupt(self._timeline.now_s - self._began_s)
+            self._steps_end.no_later_than(self._began_s + seconds)
+
+    def _begin(self) -> None:
+        seconds = self._engine.begin()
+        self._began_s = None if seconds is None else self._timeline.now_s
+        if seconds is not None:
+            self._steps_end.no_later_than(self._timeline.now_s + seconds)
+
+    def _finish(self) -> None:
+        progress = self._engine.finish()
+        self._begin()
+        for job in progress.started:
+            self._callbacks.first_token(job)
+        for job in progress.finished:
+            self._callbacks.finished(job)
