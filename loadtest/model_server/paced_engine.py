@@ -47,11 +47,12 @@ class PacedEngine(Engine):
                     job.owner.set()
             self._has_work.clear()
 
-    def metrics_page(self, model: str) -> str:
+    def metrics_page(self, model: str, asleep: bool = False, kv_cache_used: float | None = None) -> str:
+        """`kv_cache_used` is reported in place of the true fraction."""
         series = {
             "num_requests_running": self.running_requests,
             "num_requests_waiting": len(self.waiting),
-            "kv_cache_usage_perc": self.kv_cache_used_fraction,
+            "kv_cache_usage_perc": self.kv_cache_used_fraction if kv_cache_used is None else kv_cache_used,
             "prefix_cache_queries_total": self.cache_queried_tokens_total,
             "prefix_cache_hits_total": self.cache_hit_tokens_total,
             "prompt_tokens_total": self.prompt_tokens_total,
@@ -63,6 +64,7 @@ class PacedEngine(Engine):
         samples = [
             ("process_start_time_seconds", "", self.started_at),
             *((f"vllm:{name}", f'{{engine="0",model_name="{escaped}"}}', value) for name, value in series.items()),
+            ("vllm:engine_sleep_state", f'{{engine="0",model_name="{escaped}",sleep_state="awake"}}', not asleep),
             ("vllm:cache_config_info", f"{{{cache}}}", 1),
         ]
         return "".join(

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import msgspec
 from hypercorn import Config
@@ -25,6 +25,7 @@ from epp.config.options import LOOPBACK
 from loadtest.engine.model import Job, Profile
 from loadtest.harness.ports import free_port
 from loadtest.model_server import replies
+from loadtest.model_server.faults import REFUSALS, Condition, Fault, Metrics
 from loadtest.model_server.paced_engine import PacedEngine
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
 from loadtest.workloads.prompts import BYTES_PER_TOKEN
@@ -34,9 +35,6 @@ from routing.model.bounded_dict import BoundedDict
 DEFAULT_MODEL = "demo"
 DEFAULT_OUTPUT_TOKENS = 16
 STORED_RESPONSES = 1000
-# error: 500. busy: 503. garbage: 200 with bytes that are no JSON. cut: a stream breaks off after its first token.
-# hang: no headers, and stall: nothing after a stream's first token, both until the fault is changed.
-Fault = Literal["error", "busy", "garbage", "cut", "hang", "stall"]
 _REPLIES: dict[str, type[replies.Reply]] = {
     "/v1/chat/completions": replies.Chat,
     "/v1/completions": replies.Completion,
@@ -80,15 +78,15 @@ class ModelServer:
         """
         self.models, self.adapters = list(models), list(adapters)
         self.host, self.port = host, port or free_port()
-        self.fault: Fault | None = None
-        self.fault_share = 1.0
+        self.crashed = False
         self.received: deque[Received] = deque(maxlen=record)  # All but health checks, scrapes and model lists.
         self.open_requests = 0
         self._new_engine = partial(PacedEngine, profile or Profile(), speed, flush_s)
         self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._rng = random.Random(0)
-        self._fault_changed = asyncio.Event()
+        self._condition = Condition()
+        self._listener: asyncio.Server | None = None
         self._stored: BoundedDict[str, tuple[bytes, replies.Reply]] = BoundedDict(STORED_RESPONSES)
         routes = [
             Route("/health", self._health),
@@ -106,30 +104,42 @@ class ModelServer:
     def address(self) -> str:
         return join_address(self.host, self.port)
 
-    def fail(self, fault: Fault | None, share: float = 1) -> None:
-        """From now on `share` of the requests meet `fault`. Those that hang or stall go on. Call it on the loop."""
-        self.fault, self.fault_share = fault, share
-        changed, self._fault_changed = self._fault_changed, asyncio.Event()
-        changed.set()
+    @property
+    def fault(self) -> Fault | None:
+        return self._condition.fault
+
+    def fail(self, fault: Fault | None, share: float = 1, *, marker: str = "", metrics: Metrics = "live") -> None:
+        """From now on, `share` of the requests whose body holds `marker` meet `fault`. Call it on the loop.
+
+        Requests that the last fault was holding up go on.
+        """
+        self._condition.over.set()
+        self._condition = Condition(fault, share, marker, metrics, self.engine.metrics_page(self.models[0]))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["ModelServer"]:
         """Leaving cuts every connection, as a crash would. Entering again gives the same port and an empty cache."""
         worker = WorkerContext(None)
-        listener = await asyncio.start_server(partial(self._connected, worker), self.host, self.port, backlog=4096)
+        connected = partial(self._connected, worker)
+        self._listener = await asyncio.start_server(connected, self.host, self.port, backlog=4096)
+        self.crashed = False
         engine = asyncio.create_task(self.engine.run())
         try:
             yield self
         finally:
-            listener.close()
+            self._close_sockets()
             engine.cancel()
-            for connection in self._connections.values():
-                connection.transport.abort()
             await worker.terminated.set()
             if self._connections:
                 await asyncio.wait(self._connections, timeout=1)
             self.engine = self._new_engine()
             self._stored.clear()
+
+    def _close_sockets(self) -> None:
+        if self._listener:
+            self._listener.close()
+        for connection in self._connections.values():
+            connection.transport.abort()
 
     def _connected(self, worker: WorkerContext, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # One connection of hypercorn's, since its whole server can only stop politely.
@@ -139,6 +149,7 @@ class ModelServer:
         task.add_done_callback(self._connections.pop)
 
     async def _asgi(self, connection: asyncio.StreamWriter, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["connection"] = connection
         is_work = scope["method"] == "POST"
         self.open_requests += is_work
         try:
@@ -156,10 +167,21 @@ class ModelServer:
     async def _version(self, _: Request) -> Response:
         return JSONResponse({"version": "0.32.0"})
 
-    async def _metrics(self, _: Request) -> Response:
-        return PlainTextResponse(self.engine.metrics_page(self.models[0]), media_type="text/plain; version=0.0.4")
+    async def _metrics(self, request: Request) -> Response:
+        condition = self._condition
+        if condition.metrics == "silent":
+            await request.body()
+            await _unless_client_leaves(request, asyncio.create_task(condition.over.wait()))
+        if condition.metrics == "frozen":
+            page = condition.frozen_page
+        else:
+            kv_cache_used = 0.99 if self.fault == "kv_cache_full" else None
+            page = self.engine.metrics_page(self.models[0], asleep=self.fault == "asleep", kv_cache_used=kv_cache_used)
+        return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 
     async def _list_models(self, _: Request) -> Response:
+        if self.fault == "unauthorized" and not self._condition.marker:
+            raise _RefusedError(*REFUSALS[self.fault])
         parents = dict.fromkeys(self.models) | dict.fromkeys(self.adapters, self.models[0])
         shared = {"object": "model", "created": int(self.engine.started_at), "owned_by": "vllm"}
         shared["max_model_len"] = self.engine.profile.kv_cache_tokens
@@ -180,24 +202,57 @@ class ModelServer:
 
     async def _generate(self, request: Request) -> Response:
         content = await self._read(request)
-        fault = self.fault if self._rng.random() < self.fault_share else None
-        if fault in ("error", "busy"):
-            raise _RefusedError(*((500, "The engine failed.") if fault == "error" else (503, "The queue is full.")))
+        condition = self._condition
+        fault = condition.fault_for(content, self._rng)
+        if fault in REFUSALS:
+            raise _RefusedError(*REFUSALS[fault])
         if fault == "garbage":
             return Response(b"\xff\x00 garbage {" * 8, media_type="application/json")
-        if fault == "hang":
-            await _unless_client_leaves(request, asyncio.create_task(self._fault_changed.wait()))
+        if fault == "crash":
+            self.crashed = True
+            self._close_sockets()
+        if fault in ("crash", "reset"):
+            request.scope["connection"].transport.abort()  # Before Starlette can answer the exception with a 500.
+            raise ConnectionAbortedError
         body = _parse(content)
-        job, reply = self._submit(_REPLIES[request.scope["path"]], body)
+        streamed = bool(body.get("stream"))
+        if fault == "hang" or (fault == "asleep" and not streamed):
+            await _unless_client_leaves(request, asyncio.create_task(condition.over.wait()))
+        shape = _REPLIES[request.scope["path"]]
         headers = {"x-served-by": self.address}
-        if body.get("stream"):
-            return _Stream(self._stream(job, reply, fault), headers, partial(self.engine.abort, job))
+        media_type = "text/event-stream" if streamed else "application/json"
+        if fault in ("hang_after_headers", "reset_after_headers") or (fault == "asleep" and streamed):
+            return _Stream(self._body_after_fault(shape, body, condition), headers, media_type)
+        job, reply = self._submit(shape, body)
+        if streamed:
+            chunks = self._stream(job, reply, fault, condition.over)
+            return _Stream(chunks, headers, media_type, ended=partial(self.engine.abort, job))
         try:
             await _unless_client_leaves(request, asyncio.create_task(self._finish(job)))
         finally:
             self.engine.abort(job)
         reply.cached_tokens = job.cached_tokens
+        if fault == "cut":
+            return _Stream(_first_half(msgspec.json.encode(reply.whole())), headers, media_type)
         return _json(reply.whole(), headers=headers)
+
+    async def _body_after_fault(
+        self, shape: type[replies.Reply], body: dict[str, Any], condition: Condition
+    ) -> AsyncIterator[bytes]:
+        """The headers have gone out. The engine does not see the request, or report it, until the fault is over."""
+        if condition.fault == "reset_after_headers":
+            raise ConnectionAbortedError
+        await condition.over.wait()
+        job, reply = self._submit(shape, body)
+        try:
+            if body.get("stream"):
+                async for chunk in self._stream(job, reply, None, condition.over):
+                    yield chunk
+            else:
+                await self._finish(job)
+                yield msgspec.json.encode(reply.whole())
+        finally:
+            self.engine.abort(job)
 
     def _submit(self, shape: type[replies.Reply], body: dict[str, Any]) -> tuple[Job, replies.Reply]:
         model = body.get("model") or self.models[0]
@@ -223,8 +278,9 @@ class ModelServer:
         async for _ in self.engine.tokens(job):
             pass
 
-    async def _stream(self, job: Job, reply: replies.Reply, fault: Fault | None) -> AsyncIterator[bytes]:
-        fault_changed = self._fault_changed
+    async def _stream(
+        self, job: Job, reply: replies.Reply, fault: Fault | None, fault_over: asyncio.Event
+    ) -> AsyncIterator[bytes]:
         yield reply.greeting()
         async for positions in self.engine.tokens(job):
             reply.cached_tokens = job.cached_tokens
@@ -232,7 +288,7 @@ class ModelServer:
             if fault == "cut":
                 raise ConnectionAbortedError
             if fault == "stall":
-                await fault_changed.wait()
+                await fault_over.wait()
         yield reply.closing()
 
     def _recall(self, response_id: str) -> tuple[bytes, replies.Reply]:
@@ -252,8 +308,14 @@ class ModelServer:
 class _Stream(StreamingResponse):
     """Calls `ended` however it ends."""
 
-    def __init__(self, chunks: AsyncIterator[bytes], headers: dict[str, str], ended: Callable[[], None]) -> None:
-        super().__init__(chunks, headers=headers, media_type="text/event-stream")
+    def __init__(
+        self,
+        chunks: AsyncIterator[bytes],
+        headers: dict[str, str],
+        media_type: str,
+        ended: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(chunks, headers=headers, media_type=media_type)
         self._ended = ended
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -261,6 +323,11 @@ class _Stream(StreamingResponse):
             await super().__call__(scope, receive, send)
         finally:
             self._ended()
+
+
+async def _first_half(content: bytes) -> AsyncIterator[bytes]:
+    yield content[: len(content) // 2]
+    raise ConnectionAbortedError
 
 
 async def _unless_client_leaves(request: Request, work: asyncio.Task[Any]) -> None:
@@ -287,5 +354,7 @@ def _json(payload: object, status: int = 200, headers: dict[str, str] | None = N
 
 async def _error_response(_: Request, refusal: Exception) -> Response:
     status, message = refusal.args
+    if status == 401:  # From vLLM's middleware, which has a shape of its own.
+        return _json({"error": message}, status)
     kind = {400: "BadRequestError", 404: "NotFoundError"}.get(status, "InternalServerError")
     return _json({"error": {"message": message, "type": kind, "param": None, "code": status}}, status)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
@@ -10,9 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from loadtest.engine.model import Job
-from loadtest.model_server.replies import Reply
-from loadtest.model_server.server import Fault, ModelServer
+from loadtest.model_server.faults import Fault
+from loadtest.model_server.server import ModelServer
 
 
 @dataclass(slots=True)
@@ -55,23 +54,15 @@ class Witness(ModelServer):
             await send(message)
 
         await super()._asgi(connection, scope, receive, noted)
+        if visit.fault == "cut":
+            self.dropped_at_s.append(time.monotonic())
 
     async def _read(self, request: Request) -> bytes:
         body, visit = await super()._read(request), request.scope["visit"]
         visit.request, visit.fault = body, self.fault
         return body
 
-    async def _stream(self, job: Job, reply: Reply, fault: Fault | None) -> AsyncIterator[bytes]:
-        try:
-            async for chunk in super()._stream(job, reply, fault):
-                yield chunk
-        except ConnectionAbortedError:
-            self.dropped_at_s.append(time.monotonic())
-            raise
-
     async def _metrics(self, request: Request) -> Response:
-        if self.fault == "hang":
-            await self._fault_changed.wait()
         if self.fault == "garbage":
             return Response(b"vllm:num_requests_waiting{\xff\x00 NaN\n" * 8)
         return await super()._metrics(request)

@@ -9,7 +9,8 @@ import httpx
 import pytest
 
 from epp.discovery.scrape.engines import read_load
-from tests.support.processes import running, until
+from tests.support.observed import Page
+from tests.support.processes import listens, running, until
 from tests.support.stack import chat_body, model_servers
 
 CAPTURES = Path(__file__).parents[1] / "captures" / "vllm"
@@ -92,10 +93,78 @@ def test_a_client_that_leaves_frees_the_engine(server, client, stream):
     until(lambda: server.received and server.open_requests == server.engine.running_requests == 0)
 
 
-def test_a_cut_stream_breaks_off(server, client):
-    server.fail("cut")
-    with pytest.raises(httpx.RemoteProtocolError):
-        client.post(CHAT, json=chat_body(stream=True))
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "error", "has_headers", "has_body"),
+    [
+        ("reset", httpx.RemoteProtocolError, False, False),
+        ("reset_after_headers", httpx.RemoteProtocolError, True, False),
+        ("cut", httpx.RemoteProtocolError, True, True),
+        ("hang", httpx.ReadTimeout, False, False),
+        ("hang_after_headers", httpx.ReadTimeout, True, False),
+    ],
+)
+def test_a_fault_ends_the_reply_where_it_says(server, client, stream, fault, error, has_headers, has_body):
+    statuses, chunks = [], []
+
+    def read():
+        with client.stream("POST", CHAT, json=chat_body(stream=stream), timeout=1) as response:
+            statuses.append(response.status_code)
+            chunks.extend(response.iter_raw())
+
+    server.fail(fault)
+    with pytest.raises(error):
+        read()
+    assert (statuses == [200], bool(chunks)) == (has_headers, has_body)
+    until(lambda: server.open_requests == 0)
+
+
+def test_a_sleeping_server_says_so_reports_no_load_and_serves_its_parked_requests_on_waking(server, client):
+    server.fail("asleep")
+    with client.stream("POST", CHAT, json=chat_body(stream=True)) as response:
+        page = Page(client.get("/metrics").text)
+        assert page("vllm:engine_sleep_state", sleep_state="awake") == 0
+        assert page("vllm:num_requests_running") == page("vllm:num_requests_waiting") == 0
+        server.fail(None)
+        assert response.read().endswith(b"[DONE]\n\n")
+    assert Page(client.get("/metrics").text)("vllm:engine_sleep_state", sleep_state="awake") == 1
+
+
+def test_the_metrics_page_can_be_frozen_silent_or_wrong(server, client):
+    server.fail(None, metrics="frozen")
+    before = client.get("/metrics").text
+    client.post(CHAT, json=chat_body())
+    assert client.get("/metrics").text == before
+    server.fail("hang", metrics="silent")
+    with pytest.raises(httpx.ReadTimeout):
+        client.get("/metrics", timeout=0.3)
+    server.fail("kv_cache_full")
+    assert Page(client.get("/metrics").text)("vllm:kv_cache_usage_perc") == 0.99
+
+
+def test_a_server_that_wants_a_key_leaves_only_its_metrics_open(server, client):
+    server.fail("unauthorized")
+    answers = client.post(CHAT, json=chat_body()), client.get("/v1/models"), client.get("/metrics")
+    assert [answer.status_code for answer in answers] == [401, 401, 200]
+
+
+def test_only_requests_with_the_marker_meet_the_fault(server, client):
+    server.fail("error", marker="poison")
+    assert [client.post(CHAT, json=chat_body(text)).status_code for text in ("fine", "a poison pill")] == [200, 500]
+    server.fail("crash", marker="poison")
+    with pytest.raises(httpx.TransportError):
+        client.post(CHAT, json=chat_body("a poison pill"))
+    assert server.crashed
+    assert not listens(server.port)
+    server.start()
+    assert client.post(CHAT, json=chat_body("fine")).status_code == 200
+
+
+def test_an_adapter_is_listed_and_served_only_where_it_is_loaded(server, client):
+    assert client.post(CHAT, json=chat_body(model="sql")).status_code == 404
+    server.adapters.append("sql")
+    assert {card["id"]: card["parent"] for card in client.get("/v1/models").json()["data"]}["sql"] == "demo"
+    assert client.post(CHAT, json=chat_body(model="sql")).status_code == 200
 
 
 def test_a_restart_keeps_the_port_and_loses_the_cache(server, client):

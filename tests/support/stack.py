@@ -47,14 +47,16 @@ class BackgroundServer(ModelServer):
         self._running = AsyncExitStack()
 
     def start(self):
+        """Also after a crash."""
+        self.kill()
         _in_background(self._running.enter_async_context(self.running()))
 
     def kill(self):
         _in_background(self._running.aclose())
 
-    def fail(self, fault, share=1):
+    def fail(self, fault, share=1, **options):
         async def on_the_loop():
-            ModelServer.fail(self, fault, share)
+            ModelServer.fail(self, fault, share, **options)
 
         _in_background(on_the_loop())
 
