@@ -1,18 +1,15 @@
-"""The metrics page, in Prometheus's text format. It is written a little at a time, so that streams flow meanwhile."""
+"""The metrics page. Figures are copied on the event loop, which owns them, and rendered on a thread."""
 
 import asyncio
-import time
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from decimal import Decimal
-from functools import cache
-from itertools import accumulate
 from typing import Any, Literal
 
-from epp.telemetry.metrics.aliases import older_name
+from epp.telemetry.metrics.aliases import alias_of
 
-SLICE_S = 0.001
+SAMPLES_PER_TURN = 200  # Read in one turn of the event loop. One gauge has a sample for each request in flight.
 
 Labels = tuple[str, ...]
 Samples = Iterator[tuple[Labels, float]]
@@ -20,7 +17,7 @@ Kind = Literal["counter", "gauge", "histogram"]
 
 
 class Histogram:
-    """Several times cheaper than prometheus-client's, which locks, and searches its buckets one by one."""
+    """Several times cheaper to observe than prometheus-client's, which locks, and searches its buckets one by one."""
 
     __slots__ = ("bounds", "counts", "total")
 
@@ -37,6 +34,12 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.total += value
 
+    def copy(self) -> "Histogram":
+        copied = Histogram(self.bounds)
+        copied.counts = self.counts.copy()
+        copied.total = self.total
+        return copied
+
     def __add__(self, other: "Histogram") -> "Histogram":
         both = Histogram(self.bounds)
         both.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
@@ -46,6 +49,7 @@ class Histogram:
 
 # One figure (None: unknown), or figures by their labels' values. Those with the same labels are added up.
 Reading = float | None | Mapping[Any, float] | Iterable[tuple[Labels, float | Histogram]]
+Series = dict[Labels, Any]  # All numbers, or all histograms.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,76 +62,67 @@ class _Family:
 
 
 class Metrics:
-    """Whoever has a figure says here how to read it. It is read only when the page is asked for."""
+    """The registry. Each metric comes with a function that reads it, which is called only during a scrape."""
 
     def __init__(self) -> None:
         self._families: dict[str, _Family] = {}
+        # Its own, so that concurrent scrapes neither contend for the GIL nor fill the pool that reads large bodies.
+        self._thread = ThreadPoolExecutor(1, "metrics")
 
     def gauge(self, name: str, help: str, read: Callable[[], Reading], labels: Labels = ()) -> None:
         self._families[name] = _Family("gauge", name, help, read, labels)
 
     def counter(self, name: str, help: str, read: Callable[[], Reading], labels: Labels = ()) -> None:
+        """`name` ends in `_total`."""
         self._families[name] = _Family("counter", name, help, read, labels)
 
     def histogram(self, name: str, help: str, read: Callable[[], Reading], labels: Labels = ()) -> None:
         self._families[name] = _Family("histogram", name, help, read, labels)
 
     async def page(self) -> AsyncIterator[bytes]:
-        lines, pause_at_s = [], time.monotonic() + SLICE_S
+        """One family at a time, so that a page of many megabytes is never in memory whole."""
         for family in list(self._families.values()):
-            for line in _lines(family):
-                lines.append(line)
-                if time.monotonic() > pause_at_s:
-                    yield "".join(lines).encode(errors="replace")
-                    await asyncio.sleep(0)
-                    lines, pause_at_s = [], time.monotonic() + SLICE_S
-        yield "".join(lines).encode(errors="replace")
+            series = await _snapshot(_samples_in(family.read()))
+            yield await self._render(family, family.name, family.labels, series)
+            if alias := alias_of(family.name):
+                indexes = alias.label_indexes(family.labels)
+                summed = await _snapshot(_keeping_labels(series, indexes.values()))
+                yield await self._render(family, alias.name, tuple(indexes), summed)
+
+    async def _render(self, family: _Family, name: str, labels: Labels, series: Series) -> bytes:
+        def render() -> bytes:
+            # Imported by the first scrape, since prometheus-client would lengthen start-up.
+            from epp.telemetry.metrics.exposition import FamilyCollector
+
+            return FamilyCollector(family.kind, name, family.help, labels, series).render()
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, render)
 
 
-def _lines(family: _Family) -> Iterator[str]:
-    reading = family.read()
+def _samples_in(reading: Reading) -> Iterable[tuple[Labels, float | Histogram]]:
+    if reading is None:
+        return []
+    if isinstance(reading, int | float):
+        return [((), reading)]
+    # Collections are copied, since they may change between two turns of the loop.
     if isinstance(reading, Mapping):
-        reading = reading.items()
-    elif isinstance(reading, int | float):
-        reading = [((), reading)]
-    if isinstance(reading, Collection):
-        reading = list(reading)  # It may change during a pause.
-    series: dict[Labels, Any] = {}
-    yield from _add_up(reading or (), series)
-    yield from _written(family, family.name, family.labels, series)
-    if alias := older_name(family.name, family.labels):
-        name, kept = alias
-        fewer: dict[Labels, Any] = {}
-        yield from _add_up(((tuple(values[n] for n in kept.values()), v) for values, v in series.items()), fewer)
-        yield from _written(family, name, tuple(kept), fewer)
+        return list(reading.items())
+    return list(reading) if isinstance(reading, Collection) else reading
 
 
-def _add_up(samples: Iterable[tuple[Labels, Any]], into: dict[Labels, Any]) -> Iterator[str]:
-    for labels, value in samples:
-        into[labels] = into[labels] + value if labels in into else value
-        yield ""  # A chance to pause.
+def _keeping_labels(series: Series, indexes: Collection[int]) -> Iterator[tuple[Labels, float | Histogram]]:
+    for labels, value in series.items():
+        yield tuple(labels[index] for index in indexes), value
 
 
-def _written(family: _Family, name: str, labels: Labels, series: dict[Labels, Any]) -> Iterator[str]:
-    yield f"# HELP {name} {family.help}\n# TYPE {name} {family.kind}\n"
-    for values, value in series.items():
-        pairs = [f'{label}="{_escaped(str(text))}"' for label, text in zip(labels, values, strict=True)]
-        braced = f"{{{','.join(pairs)}}}" if pairs else ""
-        if isinstance(value, Histogram):
-            start, counts = f"{name}_bucket{{{','.join([*pairs, 'le='])}", list(accumulate(value.counts))
-            bounds = _written_bounds(value.bounds)
-            buckets = "".join([f'{start}"{bound}"}} {count}\n' for bound, count in zip(bounds, counts, strict=True)])
-            yield f"{buckets}{name}_sum{braced} {value.total}\n{name}_count{braced} {counts[-1]}\n"
+async def _snapshot(samples: Iterable[tuple[Labels, float | Histogram]]) -> Series:
+    """Sums the samples by their labels. The result shares nothing that the event loop goes on changing."""
+    series: Series = {}
+    for count, (labels, value) in enumerate(samples, 1):
+        if labels in series:
+            series[labels] = series[labels] + value
         else:
-            yield f"{name}{braced} {value + 0}\n"  # True is 1.
-
-
-@cache
-def _written_bounds(bounds: tuple[float, ...]) -> list[str]:
-    """As Go writes them, since `le` is compared as text: 0.5, 2, 1.048576e+06."""
-    large = [f"{Decimal(bound).normalize():e}".replace("e+", "e+0") for bound in bounds if bound >= 1e6]
-    return [*(f"{bound:g}" for bound in bounds if bound < 1e6), *large, "+Inf"]
-
-
-def _escaped(text: str) -> str:
-    return text.replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+            series[labels] = value.copy() if isinstance(value, Histogram) else value
+        if count % SAMPLES_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return series

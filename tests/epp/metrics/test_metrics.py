@@ -2,6 +2,7 @@ import asyncio
 import shutil
 import ssl
 import subprocess
+import threading
 from collections import Counter
 
 import httpx
@@ -11,16 +12,16 @@ from epp.config.model import PoolConfig
 from epp.config.options import Tls
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
 from epp.telemetry.metrics import flows
-from epp.telemetry.metrics import page as page_module
 from epp.telemetry.metrics.aliases import ALIASES
 from epp.telemetry.metrics.flows import MAX_FLOWS
+from epp.telemetry.metrics.page import SAMPLES_PER_TURN, Histogram, Metrics
 from routing.config.schema import from_plain
 from routing.model.endpoint import EndpointSpec
 from routing.model.request import Outcome, Usage
 from routing.model.reservation import Choice, Ticket
 from tests.support.certificates import write_pair
 from tests.support.extproc import chat_body
-from tests.support.observed import Observed
+from tests.support.observed import Observed, Page
 from tests.support.routing import address, chat, endpoints, text
 
 SPLIT = {"split": {"label": "revision", "weights": {"v1": 3, "v2": 1}}}
@@ -57,9 +58,9 @@ async def test_a_request_is_counted_under_both_families_of_names():
 
 async def test_every_alias_is_of_a_metric_that_exists():
     page = await Observed().page()
-    for name, (older, _) in ALIASES.items():
+    for name, alias in ALIASES.items():
         assert f"# TYPE llm_d_epp_{name} " in page.text
-        assert f"# TYPE {older} " in page.text
+        assert f"# TYPE {alias.name} " in page.text
 
 
 @pytest.mark.parametrize(("on_kubernetes", "expected"), [(True, "vllm-0"), (False, "vllm-0-rank-0")])
@@ -245,8 +246,7 @@ async def test_promtool_finds_no_fault_in_the_page_beyond_the_go_epps_own_names(
     assert [line for line in lint.stderr.splitlines() if not line.startswith(("inference_", "llm_d_"))] == []
 
 
-async def test_requests_and_fleet_changes_go_on_while_the_page_is_written(monkeypatch):
-    monkeypatch.setattr(page_module, "SLICE_S", 0)
+async def test_requests_and_fleet_changes_go_on_while_the_page_is_written():
     desk = Observed(20)
     writing, turns = asyncio.create_task(desk.page()), 0
     while not writing.done():
@@ -256,8 +256,48 @@ async def test_requests_and_fleet_changes_go_on_while_the_page_is_written(monkey
         if turns % 50:
             reservation.release(Outcome(400 if turns % 3 else 200, True))
         await asyncio.sleep(0)
-    assert turns > 100
+    assert turns > 20
     assert writing.result()("epp_endpoints") == 20
+
+
+async def page_of(metrics):
+    return Page(b"".join([piece async for piece in metrics.page()]).decode())
+
+
+async def test_figures_are_read_on_the_event_loop_and_a_long_reading_lets_it_turn():
+    metrics, threads, turns = Metrics(), set(), []
+
+    def read():
+        asyncio.get_running_loop().call_soon(turns.append, "turned")
+        for _ in range(2 * SAMPLES_PER_TURN):
+            threads.add(threading.current_thread())
+            yield (str(len(turns)),), 1
+
+    metrics.gauge("epp_many", "Help.", read, ("turns",))
+    page = await page_of(metrics)
+    assert threads == {threading.current_thread()}
+    assert page("epp_many", turns="0") == page("epp_many", turns="1") == SAMPLES_PER_TURN
+
+
+async def test_a_histogram_is_shown_as_it_was_when_it_was_read():
+    metrics, histogram = Metrics(), Histogram((0.0001, 2, 2**20))
+
+    def read():
+        yield (), histogram
+        histogram.observe(1)
+
+    histogram.observe(1)
+    metrics.histogram("epp_sizes", "Help.", read)
+    page = await page_of(metrics)
+    buckets = {sample.labels["le"]: sample.value for sample in page.series("epp_sizes_bucket")}
+    assert buckets == {"0.0001": 0, "2": 1, "1.048576e+06": 1, "+Inf": 1}
+    assert page("epp_sizes_sum") == page("epp_sizes_count") == 1
+
+
+async def test_a_lone_surrogate_in_a_label_does_not_fail_the_page():
+    metrics = Metrics()
+    metrics.gauge("epp_named", "Help.", lambda: {("a\udcff",): 1}, ("name",))
+    assert (await page_of(metrics))("epp_named", name="a?") == 1
 
 
 async def test_others_publish_with_one_line():
