@@ -51,7 +51,7 @@ class Picker:
         self._resolver = Resolver()
         self.fleet = Fleet(self.router, config, self._watch_pool)
         self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
-        self.context.unsent_bytes = lambda: self.server.held.unsent_bytes
+        self.context.unsent_bytes = lambda: self.server.usage.unsent_bytes
         self.context.run_aside = self._run_aside
         self._body_thread = ThreadPoolExecutor(1, "bodies")
         self.stopping = asyncio.Event()

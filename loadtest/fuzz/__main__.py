@@ -32,7 +32,8 @@ def fuzz(*targets: str, seconds: float = 10, seed: int | None = None) -> None:
 
 
 def _run(target: str, first_seed: int, seconds: float) -> bool:
-    deadline_s, cases = time.monotonic() + seconds, 0
+    deadline_s = time.monotonic() + seconds
+    cases = 0
     while not cases or time.monotonic() < deadline_s:
         try:
             run_case(target, first_seed + cases)

@@ -21,8 +21,10 @@ def _read(body: bytes, api: Api = Api.CHAT) -> Request:
 
 
 def requests(rng: Random) -> None:
-    body, api = written(json_object(rng), rng).encode(), rng.choice(list(Api))
-    request, parsed = _read(body, api), json.loads(body)
+    body = written(json_object(rng), rng).encode()
+    api = rng.choice(list(Api))
+    request = _read(body, api)
+    parsed = json.loads(body)
     assert request.model == (parsed["model"] if isinstance(parsed.get("model"), str) else ""), body
     assert request.streamed == (parsed.get("stream") is True), body
     _read(damaged(body, rng), api)
@@ -35,7 +37,8 @@ def requests(rng: Random) -> None:
 
 
 def rewrite(rng: Random) -> None:
-    members, name = json_object(rng), text(rng)
+    members = json_object(rng)
+    name = text(rng)
     members.insert(rng.randint(0, len(members)), ("model", text(rng)))
     pieces = [(key, written(key, rng), value, written(value, rng)) for key, value in members]
     body = ("{" + ",".join(f"{key}:{value}" for _, key, _, value in pieces) + "}").encode()
@@ -91,7 +94,9 @@ def _watched(pieces: list[bytes], api: Api, streamed: bool) -> _Reservation:
 
 def _events(api: Api, tokens: list[str], usage: Usage, model: str, echoed: tuple[Json, Json]) -> list[Json]:
     """A response repeats some of the client's own fields: `echoed` has those before its usage, and those after."""
-    sent, made, cached = usage.input_tokens or 0, usage.output_tokens, usage.cached_tokens or 0
+    sent = usage.input_tokens or 0
+    made = usage.output_tokens
+    cached = usage.cached_tokens or 0
     if api is Api.MESSAGES:
         opening = {"model": model, "usage": {"input_tokens": sent - cached, "cache_read_input_tokens": cached}}
         deltas = [{"type": "content_block_delta", "delta": {"text": token}} for token in tokens]
@@ -114,11 +119,13 @@ def _echoed(rng: Random) -> tuple[Json, Json]:
 
 
 def responses(rng: Random) -> None:
-    api, tokens = rng.choice([Api.CHAT, Api.RESPONSES, Api.MESSAGES]), [text(rng) for _ in range(rng.randint(1, 30))]
+    api = rng.choice([Api.CHAT, Api.RESPONSES, Api.MESSAGES])
+    tokens = [text(rng) for _ in range(rng.randint(1, 30))]
     usage = Usage(rng.randint(50, 10**6), len(tokens), rng.randrange(50))
     streamed = api is Api.MESSAGES or rng.random() < 0.7
     echoed = _echoed(rng)
-    separators, line_end = rng.choice([(",", ":"), (", ", ": ")]), rng.choice(["\n", "\r\n"])
+    separators = rng.choice([(",", ":"), (", ", ": ")])
+    line_end = rng.choice(["\n", "\r\n"])
 
     def reply(model: str) -> bytes:
         events = _events(api, tokens, usage, model, echoed)

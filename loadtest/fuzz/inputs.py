@@ -24,7 +24,8 @@ _BYTES = b'\0\x01\x7f\x80\xff"\\{}[]:,\n'
 
 def cut(data: bytes, rng: Random, most_bytes: int = 2**30) -> list[bytes]:
     """In pieces from empty to whole."""
-    pieces, at = [], 0
+    pieces = []
+    at = 0
     while at < len(data):
         size = min(most_bytes, rng.choice([0, 1, 4, 5, 9, rng.randrange(100), rng.randint(0, len(data)), len(data)]))
         pieces.append(data[at : at + size])
@@ -34,7 +35,8 @@ def cut(data: bytes, rng: Random, most_bytes: int = 2**30) -> list[bytes]:
 
 def damaged(data: bytes, rng: Random) -> bytes:
     for _ in range(rng.randint(1, 3)):
-        at, other = rng.randint(0, len(data)), rng.randint(0, len(data))
+        at = rng.randint(0, len(data))
+        other = rng.randint(0, len(data))
         patch = rng.choice([b"", rng.randbytes(1), bytes([rng.choice(_BYTES)]), data[other : other + 20]])
         data = data[:at] + patch + data[at + rng.choice([0, 1, 1, 1, 8, len(data)]) :]
     return data

@@ -1,6 +1,7 @@
 """A gRPC client that writes its own frames, gives credit only when told to, and checks the server's flow control."""
 
 import asyncio
+import ssl
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,9 @@ from epp.dataplane.extproc.context import Stream
 from epp.dataplane.transport.server import PROCESS
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
-DEFAULT_WINDOW, MAX_FRAME = 65_535, 16_384
+DEFAULT_WINDOW = 65_535
+MAX_FRAME = 16_384
+CONNECTION = 0  # The stream id of frames that concern the whole connection.
 PATIENCE_S = 60
 
 
@@ -40,14 +43,15 @@ class Echo:
 
 @dataclass
 class Seen:
-    """One stream, or under id 0 the connection."""
+    """One stream, or the connection itself."""
 
     data: bytearray = field(default_factory=bytearray)
     headers: dict[str, str] = field(default_factory=dict)
     reset: int | None = None
     ended: bool = False
     abandoned: bool = False  # We reset it, so frames that were on their way may still come.
-    credit_given: int = 0  # Both on top of the initial window, less what has been used.
+    # Flow control in each direction: WINDOW_UPDATE bytes less DATA bytes. The initial window is not included.
+    credit_given: int = 0
     credit_got: int = 0
 
     @property
@@ -56,7 +60,8 @@ class Seen:
 
     @property
     def messages(self) -> list[bytes]:
-        found, at = [], 0
+        found = []
+        at = 0
         while (end := at + 5 + int.from_bytes(self.data[at + 1 : at + 5])) <= len(self.data):
             found.append(bytes(self.data[at + 5 : end]))
             at = end
@@ -65,10 +70,13 @@ class Seen:
 
 class RawClient:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, window: int) -> None:
-        self._reader, self.writer = reader, writer
-        self._decoder, self.encoder = Decoder(), Encoder()
+        self._reader = reader
+        self.writer = writer
+        self._decoder = Decoder()
+        self.encoder = Encoder()
         self._next_id = 1
-        self._pings_sent = self._pings_answered = 0
+        self._pings_sent = 0
+        self._pings_answered = 0
         self._server_window = DEFAULT_WINDOW
         self.window = window
         self.streams: defaultdict[int, Seen] = defaultdict(Seen)
@@ -77,8 +85,10 @@ class RawClient:
         self.closed = False
 
     @classmethod
-    async def connect(cls, port: int, window: int = DEFAULT_WINDOW, connection_credit: int = 2**30) -> Self:
-        client = cls(*await asyncio.open_connection("127.0.0.1", port), window)
+    async def connect(
+        cls, port: int, window: int = DEFAULT_WINDOW, connection_credit: int = 2**30, tls: ssl.SSLContext | None = None
+    ) -> Self:
+        client = cls(*await asyncio.open_connection("127.0.0.1", port, ssl=tls), window)
         client.writer.write(PREFACE)
         client.set_window(window)
         if connection_credit:
@@ -95,7 +105,8 @@ class RawClient:
         self.write(frames.SettingsFrame(settings={frames.SettingsFrame.INITIAL_WINDOW_SIZE: window}))
 
     def open(self, path: str = PROCESS, extra: dict[str, str] | None = None, piece_bytes: int = MAX_FRAME) -> int:
-        stream_id, self._next_id = self._next_id, self._next_id + 2
+        stream_id = self._next_id
+        self._next_id = self._next_id + 2
         headers = {":method": "POST", ":scheme": "http", ":path": path, ":authority": "picker", "te": "trailers"}
         headers |= {"content-type": "application/grpc", **(extra or {})}
         block = self.encoder.encode(headers.items(), huffman=False)
@@ -109,16 +120,17 @@ class RawClient:
         """One frame, whether or not there is credit for it."""
         flags = ["END_STREAM"] * end + ["PADDED"] * (padding is not None)
         self.write(frames.DataFrame(stream_id, data, flags=flags, pad_length=padding or 0))
-        for seen in self.streams[0], self.streams[stream_id]:
+        for seen in self.streams[CONNECTION], self.streams[stream_id]:
             seen.credit_got -= len(data) + (0 if padding is None else padding + 1)
 
     def room(self, stream_id: int) -> int:
-        on_connection = DEFAULT_WINDOW + self.streams[0].credit_got
+        on_connection = DEFAULT_WINDOW + self.streams[CONNECTION].credit_got
         return min(on_connection, self._server_window + self.streams[stream_id].credit_got)
 
     async def send(self, stream_id: int, data: bytes) -> None:
         """As fast as the server's credit allows."""
-        seen, at = self.streams[stream_id], 0
+        seen = self.streams[stream_id]
+        at = 0
         while at < len(data) and not seen.ended:
             await self.until(lambda: self.room(stream_id) > 0 or seen.ended)
             piece = data[at : at + max(0, min(MAX_FRAME, self.room(stream_id)))]
@@ -130,7 +142,8 @@ class RawClient:
         self.write(frames.WindowUpdateFrame(stream_id, size))
 
     def reset(self, stream_id: int) -> None:
-        self.streams[stream_id].ended = self.streams[stream_id].abandoned = True
+        self.streams[stream_id].ended = True
+        self.streams[stream_id].abandoned = True
         self.write(frames.RstStreamFrame(stream_id, error_code=8))
 
     async def settle(self) -> None:
@@ -161,7 +174,7 @@ class RawClient:
             assert seen.headers, "DATA came before the headers"
             assert seen.abandoned or not seen.ended, "DATA came after the end"
             seen.data += frame.data
-            for account, initial in (seen, self.window), (self.streams[0], DEFAULT_WINDOW):
+            for account, initial in (seen, self.window), (self.streams[CONNECTION], DEFAULT_WINDOW):
                 account.credit_given -= len(frame.data)
                 assert initial + account.credit_given >= 0, "the server overran a window"
             assert len(frame.data) <= MAX_FRAME
@@ -169,7 +182,8 @@ class RawClient:
             seen.headers |= {str(name): str(value) for name, value in self._decoder.decode(frame.data)}
             seen.ended |= "END_STREAM" in frame.flags
         elif isinstance(frame, frames.RstStreamFrame):
-            seen.reset, seen.ended = frame.error_code, True
+            seen.reset = frame.error_code
+            seen.ended = True
         elif isinstance(frame, frames.WindowUpdateFrame):
             seen.credit_got += frame.window_increment
         elif isinstance(frame, frames.GoAwayFrame):

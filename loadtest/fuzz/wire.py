@@ -1,4 +1,4 @@
-"""The lane against grpcio, and hand-read protobuf against the real parser."""
+"""The h2 transport against grpcio, and hand-read protobuf against the real parser."""
 
 import asyncio
 import gzip
@@ -20,7 +20,7 @@ from epp.dataplane.extproc.chunks import (
     streamed_replies,
 )
 from epp.dataplane.extproc.ext_proc_pb2 import HttpBody, ProcessingRequest, ProcessingResponse
-from epp.dataplane.transport.calls import Held, Status
+from epp.dataplane.transport.calls import PortUsage, Status
 from epp.dataplane.transport.http2.connection import Connection
 from epp.dataplane.transport.http2.listener import READ_BYTES
 from epp.dataplane.transport.server import PROCESS, ExtProcServer
@@ -31,7 +31,8 @@ _SIZES = [0, 1, 122, 125, 126, 127, 128, 300, 16_378, 16_379, 16_380, 16_381, 16
 
 
 def chunks(rng: Random) -> None:
-    body, last = rng.randbytes(rng.choice([*_SIZES, rng.randrange(300)])), rng.random() < 0.2
+    body = rng.randbytes(rng.choice([*_SIZES, rng.randrange(300)]))
+    last = rng.random() < 0.2
     replies = [ProcessingResponse.FromString(reply) for reply in streamed_replies(RESPONSE_BODY_REPLY, body, last)]
     pieces = [reply.response_body.response.body_mutation.streamed_response for reply in replies]
     assert b"".join(piece.body for piece in pieces) == body
@@ -112,7 +113,8 @@ async def _converse(transport: Transport, calls: list[_Call], rng: Random) -> No
         unsent = {stream_id: [*call.pieces, b""] for stream_id, call in streams.items()}
         while unsent:
             stream_id = rng.choice(list(unsent))
-            piece, seen = unsent[stream_id].pop(0), client.streams[stream_id]
+            piece = unsent[stream_id].pop(0)
+            seen = client.streams[stream_id]
             while client.room(stream_id) < len(piece) + 256 and not seen.ended:
                 await grant()
             if last := not unsent[stream_id]:
@@ -130,7 +132,7 @@ async def _converse(transport: Transport, calls: list[_Call], rng: Random) -> No
             expected = call.replies if call.status is not None else call.replies[: len(seen.messages)]
             assert (seen.status, seen.messages) == (call.status, expected), f"stream {stream_id} on {transport}"
         await client.settle()
-        assert transport == "grpcio" or server.held == Held()
+        assert transport == "grpcio" or server.usage == PortUsage()
     finally:
         client.close()
         await server.drain(0)
@@ -168,15 +170,16 @@ async def _heard(reads: list[bytes]) -> list[bytes]:
             heard.append(message)
             super().receive(message)
 
-    held, socket = Held(), _Socket()
-    connection = Connection({PROCESS: Listening}, held, set(), memoryview(bytearray(READ_BYTES)))
+    usage = PortUsage()
+    socket = _Socket()
+    connection = Connection({PROCESS: Listening}, usage, set(), memoryview(bytearray(READ_BYTES)))
     connection.connection_made(socket)
     for data in reads:
         if not socket.closed:
             connection.get_buffer(-1)[: len(data)] = data
             connection.buffer_updated(len(data))
     connection.connection_lost(None)
-    assert held == Held()
+    assert usage == PortUsage()
     return heard
 
 
@@ -184,7 +187,8 @@ def broken_frames(rng: Random) -> None:
     """Damaged HTTP/2 raises nothing, leaks nothing, and reads the same wherever the socket cuts it."""
     settings = {frames.SettingsFrame.INITIAL_WINDOW_SIZE: rng.choice([0, 65_535])}
     sent: list[frames.Frame] = [frames.SettingsFrame(settings=settings)]
-    encoder, headers = Encoder(), {":method": "POST", ":path": PROCESS, "content-type": "application/grpc"}
+    encoder = Encoder()
+    headers = {":method": "POST", ":path": PROCESS, "content-type": "application/grpc"}
     for stream_id in 1, 3, 5:
         block = encoder.encode(headers.items(), huffman=False)
         sent += (

@@ -12,11 +12,11 @@ from epp.config.documents import ConfigError
 from epp.config.options import Tls
 from epp.dataplane.extproc.context import Stream
 from epp.dataplane.transport import calls
-from epp.dataplane.transport.calls import Handler, Held, Methods, Status, close_handler, report
+from epp.dataplane.transport.calls import Handler, Methods, PortLimits, PortUsage, Status, close_handler, report
 from epp.dataplane.transport.tls import Certificate
 from routing.model.address import join_address
 
-_OPTIONS = {
+_OPTIONS: dict[str, int] = {
     "grpc.so_reuseport": 0,  # Or a second picker would silently share the port.
     "grpc.max_receive_message_length": calls.MAX_MESSAGE_BYTES,
     "grpc.max_metadata_size": calls.MAX_HEADER_BYTES,
@@ -24,25 +24,21 @@ _OPTIONS = {
     # Left alone, windows grow to suit the link, and a slow reader's backlog with them.
     "grpc.http2.bdp_probe": 0,
     "grpc.http2.lookahead_bytes": calls.STREAM_WINDOW_BYTES,
-    # Take any number of pings, and bursts of streams that the loop has not got to yet.
-    "grpc.http2.max_ping_strikes": 0,
-    "grpc.server.max_pending_requests": calls.MAX_STREAMS,
-    "grpc.server.max_pending_requests_hard_limit": calls.MAX_STREAMS,
-    "grpc.keepalive_time_ms": calls.KEEPALIVE_S * 1000,
-    "grpc.keepalive_timeout_ms": calls.KEEPALIVE_S * 1000,
+    "grpc.http2.max_ping_strikes": 0,  # Take any number of pings.
 }
 _STATUS_CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class GrpcioListener:
-    def __init__(self, methods: Methods, held: Held) -> None:
+    def __init__(self, methods: Methods, usage: PortUsage) -> None:
         self._methods = methods
-        self._held = held
+        self._usage = usage
 
     async def start(self, host: str, port: int, flag: str, tls: Tls | None) -> int:
         credentials = _credentials(tls) if tls else None
         listen(host, port, flag).close()  # grpcio would not say why it cannot.
-        self._server = server = grpc.aio.server(options=list(_OPTIONS.items()))
+        server = grpc.aio.server(options=list(_options(self._usage.limits).items()))
+        self._server = server
         for path, open_handler in self._methods.items():
             _, service, method = path.split("/")
             handler: grpc.RpcMethodHandler[bytes, bytes]
@@ -62,7 +58,7 @@ class GrpcioListener:
         messages: AsyncIterator[bytes],
         context: grpc.aio.ServicerContext[bytes, bytes],
     ) -> None:
-        stream = _GrpcioStream(self._held)
+        stream = _GrpcioStream(self._usage)
         reading = asyncio.create_task(stream.read(open_handler, messages))
         try:
             status, detail = await stream.write(context)
@@ -74,33 +70,34 @@ class GrpcioListener:
 
 
 class _GrpcioStream:
-    def __init__(self, held: Held) -> None:
-        self._held = held
+    def __init__(self, usage: PortUsage) -> None:
+        self._usage = usage
         self._queue: deque[bytes] = deque()
         self._outcome: tuple[Status, str] | None = None
-        self._has_news, self._drained = asyncio.Event(), asyncio.Event()
+        self._writable = asyncio.Event()
+        self._drained = asyncio.Event()
 
     def send(self, message: bytes) -> None:
         if not self._outcome:
             self._queue.append(message)
-            self._held.unsent_bytes += len(message)
+            self._usage.unsent_bytes += len(message)
             self._drained.clear()
-            self._has_news.set()
+            self._writable.set()
 
     def finish(self, outcome: tuple[Status, str] = (Status.OK, "")) -> None:
         self._outcome = self._outcome or outcome
-        self._has_news.set()
+        self._writable.set()
 
     def drop(self) -> None:
         self.finish()
-        self._held.unsent_bytes -= sum(map(len, self._queue))
+        self._usage.unsent_bytes -= sum(map(len, self._queue))
         self._queue.clear()
 
     async def read(self, open_handler: Callable[[Stream], Handler], messages: AsyncIterator[bytes]) -> None:
         try:
-            self._held.check_room_for_stream()
+            self._usage.check_room_for_stream()
             handler = open_handler(self)
-            self._held.streams += 1
+            self._usage.streams += 1
             try:
                 async for message in messages:
                     handler.receive(message)
@@ -110,7 +107,7 @@ class _GrpcioStream:
                     if self._outcome:
                         break
             finally:
-                self._held.streams -= 1
+                self._usage.streams -= 1
                 close_handler(handler)
         except Exception as cause:
             self.finish(report(cause))
@@ -120,12 +117,23 @@ class _GrpcioStream:
         while True:
             while self._queue:
                 await context.write(self._queue[0])
-                self._held.unsent_bytes -= len(self._queue.popleft())
+                self._usage.unsent_bytes -= len(self._queue.popleft())
             if self._outcome:
                 return self._outcome
             self._drained.set()
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._writable.clear()
+            await self._writable.wait()
+
+
+def _options(limits: PortLimits) -> dict[str, int]:
+    keepalive_ms = int(limits.keepalive_s * 1000)
+    return _OPTIONS | {
+        # Take bursts of streams that the event loop has not got to yet.
+        "grpc.server.max_pending_requests": limits.max_streams,
+        "grpc.server.max_pending_requests_hard_limit": limits.max_streams,
+        "grpc.keepalive_time_ms": keepalive_ms,
+        "grpc.keepalive_timeout_ms": keepalive_ms,
+    }
 
 
 def _credentials(tls: Tls) -> grpc.ServerCredentials:

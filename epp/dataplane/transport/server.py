@@ -6,11 +6,12 @@ from typing import Protocol
 from epp.config.documents import ConfigError
 from epp.config.options import Options, Tls
 from epp.dataplane.extproc.context import Stream
-from epp.dataplane.transport.calls import Handler, Held, Methods
+from epp.dataplane.transport.calls import Handler, Methods, PortLimits, PortUsage
 from epp.dataplane.transport.health import EXT_PROC, health_methods
 from epp.dataplane.transport.http2.listener import H2Listener
 
 PROCESS = f"/{EXT_PROC}/Process"
+DEFAULT_LIMITS = PortLimits()
 
 
 class Listener(Protocol):
@@ -18,19 +19,23 @@ class Listener(Protocol):
         """Gives the port that it got."""
 
     async def stop(self, timeout_s: float) -> None:
-        """Takes no new streams, and cuts those still open when the time is up."""
+        """Takes no new streams, and aborts those still open when the time is up."""
 
 
 class ExtProcServer:
     def __init__(
-        self, options: Options, open_exchange: Callable[[Stream], Handler], is_ready: Callable[[], bool]
+        self,
+        options: Options,
+        open_exchange: Callable[[Stream], Handler],
+        is_ready: Callable[[], bool],
+        limits: PortLimits = DEFAULT_LIMITS,
     ) -> None:
         self._options = options
-        self.held = Held()
+        self.usage = PortUsage(limits)
         self.port = options.grpc_port
         self.health_port = options.health_port
-        self._main = self._listener({PROCESS: open_exchange, **health_methods(is_ready)}, self.held)
-        self._probes = self._listener(health_methods(is_ready), Held())
+        self._main = self._listener({PROCESS: open_exchange, **health_methods(is_ready)}, self.usage)
+        self._probes = self._listener(health_methods(is_ready), PortUsage(limits))
 
     async def start(self) -> None:
         options = self._options
@@ -48,11 +53,10 @@ class ExtProcServer:
         if self.health_port is not None:
             await self._probes.stop(0)
 
-    def _listener(self, methods: Methods, held: Held) -> Listener:
+    def _listener(self, methods: Methods, usage: PortUsage) -> Listener:
         if self._options.transport == "h2":
-            return H2Listener(methods, held)
-        from epp.dataplane.transport.grpcio_listener import (
-            GrpcioListener,  # grpcio costs start-up time, memory and threads.
-        )
+            return H2Listener(methods, usage)
+        # Imported here, since grpcio costs start-up time, memory and threads.
+        from epp.dataplane.transport.grpcio_listener import GrpcioListener
 
-        return GrpcioListener(methods, held)
+        return GrpcioListener(methods, usage)

@@ -59,7 +59,9 @@ class Certificate:
     def refresh(self) -> None:
         try:
             if self._tls.cert_dir and (pair := _read_pair(self._tls.cert_dir)) != self.pair:
-                self.context, self.pair, self._complaint = self._load(pair), pair, ""
+                self.context = self._load(pair)
+                self.pair = pair
+                self._complaint = ""
                 log.info("Reloaded the certificate in %s", self._tls.cert_dir)
         except ConfigError as cause:
             if str(cause) != self._complaint:
@@ -67,7 +69,8 @@ class Certificate:
                 log.error("Keeping the last good certificate. %s", cause)
 
     def _load(self, pair: Pair) -> ssl.SSLContext:
-        context, folder = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._tls.cert_dir
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        folder = self._tls.cert_dir
         only_1_3 = self._tls.min_version == "1.3" or not self._ciphers
         context.minimum_version = ssl.TLSVersion.TLSv1_3 if only_1_3 else ssl.TLSVersion.TLSv1_2
         context.options |= ssl.OP_NO_RENEGOTIATION
@@ -128,7 +131,8 @@ def _self_signed(rsa_only: bool) -> Pair:
     from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
     key = rsa.generate_private_key(65537, 2048) if rsa_only else ec.generate_private_key(ec.SECP256R1())
-    name, now = x509.Name.from_rfc4514_string("CN=inference-picker"), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=inference-picker")
+    now = datetime.now(UTC)
     certificate = x509.CertificateBuilder(
         issuer_name=name,
         subject_name=name,

@@ -9,6 +9,7 @@ from epp.config.model import Config
 from epp.config.options import Options
 from epp.dataplane.extproc.context import Context
 from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.transport.calls import PortLimits
 from epp.dataplane.transport.server import ExtProcServer
 from loadtest.fuzz.raw_client import RawClient
 from routing.config.schema import from_plain
@@ -30,9 +31,11 @@ class Rig:
         self.server = None
         self._channels, self._clients = [], []
 
-    async def start(self, handler=None, **options):
+    async def start(self, handler=None, limits=None, **options):
         options = Options(**{"grpc_port": 0, "health_port": 0, "transport": self.transport, **options})
-        server = ExtProcServer(options, handler or partial(Exchange, self.context), lambda: self.ready)
+        server = ExtProcServer(
+            options, handler or partial(Exchange, self.context), lambda: self.ready, PortLimits(**limits or {})
+        )
         await server.start()
         self.server = server
         return server
@@ -66,7 +69,7 @@ async def rig(request):
 
 
 @pytest.fixture
-async def lane():
+async def h2_rig():
     """For what only the default transport promises."""
     rig = Rig("h2")
     yield rig

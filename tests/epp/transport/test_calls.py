@@ -9,8 +9,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from epp.config.documents import ConfigError
-from epp.dataplane.transport import calls
-from epp.dataplane.transport.calls import Held
+from epp.dataplane.transport.calls import PortUsage
 from epp.dataplane.transport.health import EXT_PROC
 from epp.dataplane.transport.server import PROCESS
 from loadtest.fuzz.raw_client import Echo
@@ -31,7 +30,7 @@ async def test_a_body_comes_back_unchanged_with_its_destination(rig, size, compr
     call = await ask(rig.channel(), body, compression=compression)
     assert await picked(call) == (address(0), body)
     assert await ends_well(call)
-    await eventually(lambda: rig.server.held == Held())
+    await eventually(lambda: rig.server.usage == PortUsage())
 
 
 @pytest.mark.parametrize("ending", ["half-close", "cancel", "connection lost"])
@@ -99,9 +98,8 @@ async def test_a_bug_ends_only_its_own_stream_and_is_logged(rig, fault_in, caplo
     assert await good.read() == b"two"
 
 
-async def test_a_stream_over_the_limit_is_refused_until_one_ends(rig, monkeypatch):
-    monkeypatch.setattr(calls, "MAX_STREAMS", 1)
-    await rig.start()
+async def test_a_stream_over_the_limit_is_refused_until_one_ends(rig):
+    await rig.start(limits={"max_streams": 1})
     first = await generating(channel := rig.channel())
     assert await process(channel).code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert await ends_well(first)

@@ -10,7 +10,7 @@ from h2.errors import ErrorCodes
 from hyperframe import frame as frames
 
 from epp.config.model import BodyLimits
-from epp.dataplane.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, Held, Status
+from epp.dataplane.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, PortUsage, Status
 from epp.dataplane.transport.health import EXT_PROC
 from epp.dataplane.transport.http2 import connection, messages
 from loadtest.fuzz.raw_client import Echo, framed
@@ -33,8 +33,8 @@ async def ended(client, stream_id):
     return client.streams[stream_id]
 
 
-async def echoing(rig, **settings):
-    await rig.start(Echo)
+async def echoing(rig, limits=None, **settings):
+    await rig.start(Echo, limits)
     return await rig.raw(**settings)
 
 
@@ -50,7 +50,7 @@ async def test_a_reader_that_stalls_is_stalled_in_turn_and_loses_nothing(rig):
         assert await echoes(client, other)
         assert sent * len(message) < 3 * STREAM_WINDOW_BYTES
     await client.until(lambda: len(client.streams[slow].data) == client.window)
-    assert await eventually(lambda: rig.server.held.unsent_bytes) <= STREAM_WINDOW_BYTES
+    assert await eventually(lambda: rig.server.usage.unsent_bytes) <= STREAM_WINDOW_BYTES
     client.credit(slow, 2**30)
     await client.send(slow, message * 2000)
     await client.until(lambda: len(client.streams[slow].data) == (sent + 2000) * len(message))
@@ -78,8 +78,8 @@ async def test_trailers_wait_behind_replies_that_wait_for_credit(rig, opened_by)
     assert (seen.messages, seen.status) == ([bytes(70_000), b"end"], Status.OK)
 
 
-async def test_a_window_that_settings_shrink_below_zero_must_be_paid_back(lane):
-    client = await echoing(lane)
+async def test_a_window_that_settings_shrink_below_zero_must_be_paid_back(h2_rig):
+    client = await echoing(h2_rig)
     stream = client.open()
     assert await echoes(client, stream, bytes(95))
     client.set_window(0)
@@ -91,8 +91,8 @@ async def test_a_window_that_settings_shrink_below_zero_must_be_paid_back(lane):
     await client.until(lambda: client.streams[stream].messages[-1] == b"12345")
 
 
-async def test_padding_is_dropped_and_credited(lane):
-    client = await echoing(lane)
+async def test_padding_is_dropped_and_credited(h2_rig):
+    client = await echoing(h2_rig)
     stream, count = client.open(), 2 * STREAM_WINDOW_BYTES // 255
     for _ in range(count):
         await client.until(lambda: client.room(stream) > 300)
@@ -104,10 +104,10 @@ async def test_padding_is_dropped_and_credited(lane):
 async def test_a_reset_frees_what_was_queued_and_half_read(rig):
     client = await echoing(rig, window=0)
     await client.send(stream := client.open(), framed(bytes(50_000)) + framed(bytes(50_000))[:-1])
-    await eventually(lambda: rig.server.held.unsent_bytes)
+    await eventually(lambda: rig.server.usage.unsent_bytes)
     client.reset(stream)
     client.data(stream, b"late")
-    await eventually(lambda: rig.server.held == Held())
+    await eventually(lambda: rig.server.usage == PortUsage())
     client.set_window(100)
     assert await echoes(client, client.open())
 
@@ -120,8 +120,8 @@ async def test_pings_may_be_as_frequent_as_the_proxy_likes(rig):
     assert not client.go_aways
 
 
-async def test_open_streams_outlive_the_peers_goaway(lane):
-    client = await echoing(lane)
+async def test_open_streams_outlive_the_peers_goaway(h2_rig):
+    client = await echoing(h2_rig)
     stream = client.open()
     client.write(frames.GoAwayFrame(0))
     assert await echoes(client, stream)
@@ -140,13 +140,13 @@ async def test_thousands_of_requests_share_a_connection_and_are_reset_at_once(ri
     for stream in streams:
         client.reset(stream)
     await client.settle()
-    await eventually(lambda: rig.fleet.pool.reserved_requests == 0 and rig.server.held == Held())
+    await eventually(lambda: rig.fleet.pool.reserved_requests == 0 and rig.server.usage == PortUsage())
     assert not client.go_aways
 
 
-async def test_a_repeated_header_block_follows_the_hpack_table(lane):
+async def test_a_repeated_header_block_follows_the_hpack_table(h2_rig):
     """Once indexed, both paths are sent as the same bytes."""
-    client = await echoing(lane)
+    client = await echoing(h2_rig)
     for path, served in (f"/{EXT_PROC}/Process", True), ("/other.Service/Method", False):
         client.encoder.header_table_size = 0
         client.encoder.header_table_size = 4096
@@ -155,15 +155,15 @@ async def test_a_repeated_header_block_follows_the_hpack_table(lane):
 
 
 @pytest.mark.parametrize("content_type", ["application/json", "text/plain", ""])
-async def test_a_client_that_is_not_grpc_gets_415(lane, content_type):
-    client = await echoing(lane)
+async def test_a_client_that_is_not_grpc_gets_415(h2_rig, content_type):
+    client = await echoing(h2_rig)
     assert (await ended(client, client.open(extra={"content-type": content_type}))).headers[":status"] == "415"
     assert await echoes(client, client.open(extra={"content-type": "application/grpc+proto"}))
 
 
 @pytest.mark.parametrize(("flags", "reset"), [([], ErrorCodes.NO_ERROR), (["END_STREAM"], None)])
-async def test_a_refused_stream_is_reset_only_if_the_peer_has_more_to_send(lane, flags, reset):
-    client = await echoing(lane)
+async def test_a_refused_stream_is_reset_only_if_the_peer_has_more_to_send(h2_rig, flags, reset):
+    client = await echoing(h2_rig)
     client.write(frames.HeadersFrame(1, client.encoder.encode([(":path", "/")]), flags=["END_HEADERS", *flags]))
     await client.settle()
     assert (client.streams[1].headers[":status"], client.streams[1].reset) == ("415", reset)
@@ -175,11 +175,11 @@ async def test_a_call_ends_at_its_deadline_though_the_caller_does_not_cancel(rig
     patient = [client.open(extra={"grpc-timeout": long}) for long in ("1H", "50M", "5000S", "99999999H")]
     await ended(client, client.open(extra={"grpc-timeout": timeout}))
     assert all([await echoes(client, stream) for stream in patient])
-    await eventually(lambda: rig.server.held == Held(streams=len(patient)))
+    await eventually(lambda: rig.server.usage == PortUsage(streams=len(patient)))
 
 
-async def test_an_unknown_encoding_is_told_which_we_take(lane):
-    client = await echoing(lane)
+async def test_an_unknown_encoding_is_told_which_we_take(h2_rig):
+    client = await echoing(h2_rig)
     await client.send(stream := client.open(extra={"grpc-encoding": "zstd"}), framed(b"x", compressed=True))
     assert (await ended(client, stream)).headers["grpc-accept-encoding"] == "gzip"
 
@@ -203,18 +203,17 @@ async def test_headers_may_come_in_many_frames(rig):
     ],
     ids=["huge", "inflates", "cut gzip", "bad gzip", "zstd", "not gRPC", "no room", "huge headers"],
 )
-async def test_a_stream_past_a_limit_is_refused_alone(lane, monkeypatch, data, headers, status):
-    monkeypatch.setattr(messages, "MAX_PARTIAL_BYTES", 20_000)
-    client = await echoing(lane)
+async def test_a_stream_past_a_limit_is_refused_alone(h2_rig, data, headers, status):
+    client = await echoing(h2_rig, {"max_partial_bytes": 20_000})
     good, bad = client.open(), client.open(extra=headers)
     await client.send(bad, data)
     assert (await ended(client, bad)).status == status
     assert await echoes(client, good, bytes(60_000))
-    assert lane.server.held == Held(streams=1)
+    assert h2_rig.server.usage == PortUsage(streams=1)
 
 
-async def test_a_stream_that_ignores_its_window_is_reset_alone(lane):
-    client = await echoing(lane, window=100)
+async def test_a_stream_that_ignores_its_window_is_reset_alone(h2_rig):
+    client = await echoing(h2_rig, window=100)
     good, bad = client.open(), client.open()
     while client.room(bad) >= 0:
         client.data(bad, framed(bytes(1000)))
@@ -222,9 +221,8 @@ async def test_a_stream_that_ignores_its_window_is_reset_alone(lane):
     assert await echoes(client, good)
 
 
-async def test_a_flood_of_unused_streams_stops_new_ones_and_spares_the_open(lane, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_UNUSED_RESETS_PER_S", 10)
-    client = await echoing(lane)
+async def test_a_flood_of_unused_streams_stops_new_ones_and_spares_the_open(h2_rig):
+    client = await echoing(h2_rig, {"max_unused_resets_per_s": 10})
     good = client.open()
     for _ in range(30):
         client.reset(client.open())
@@ -246,18 +244,18 @@ async def test_a_flood_of_unused_streams_stops_new_ones_and_spares_the_open(lane
     ],
     ids=["long frame", "unopened stream", "padding", "HPACK", "broken block", "window", "settings"],
 )
-async def test_broken_http2_closes_only_that_connection(lane, frame, code):
-    client, other = await echoing(lane), await lane.raw()
+async def test_broken_http2_closes_only_that_connection(h2_rig, frame, code):
+    client, other = await echoing(h2_rig), await h2_rig.raw()
     client.open()
     client.writer.write(frame)
     await client.until(lambda: client.closed)
     assert client.go_aways[-1].error_code == code
-    assert lane.server.held == Held()
+    assert h2_rig.server.usage == PortUsage()
     assert await echoes(other, other.open())
 
 
-async def test_a_client_that_speaks_something_else_is_explained_in_the_log(lane, caplog):
-    server = await lane.start()
+async def test_a_client_that_speaks_something_else_is_explained_in_the_log(h2_rig, caplog):
+    server = await h2_rig.start()
     reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
     writer.write(b"GET / HTTP/1.1\r\n\r\n")
     await asyncio.wait_for(reader.read(), 60)
@@ -265,8 +263,8 @@ async def test_a_client_that_speaks_something_else_is_explained_in_the_log(lane,
     assert "--secure-serving" in caplog.text
 
 
-async def test_a_peer_that_never_reads_its_socket_is_no_longer_read(lane):
-    client = await echoing(lane, window=2**30)
+async def test_a_peer_that_never_reads_its_socket_is_no_longer_read(h2_rig):
+    client = await echoing(h2_rig, window=2**30)
     stream, sent = client.open(), 0
     while client.writer.transport.get_write_buffer_size() < 2**22:
         for _ in range(8):
@@ -277,23 +275,21 @@ async def test_a_peer_that_never_reads_its_socket_is_no_longer_read(lane):
     await client.until(lambda: len(client.streams[stream].data) == sent)
 
 
-async def test_a_peer_that_vanishes_loses_its_streams_and_a_quiet_one_keeps_them(lane, monkeypatch):
-    monkeypatch.setattr(connection, "KEEPALIVE_S", 0.7)
-    quiet = await echoing(lane)
-    gone = await lane.raw()
+async def test_a_peer_that_vanishes_loses_its_streams_and_a_quiet_one_keeps_them(h2_rig):
+    quiet = await echoing(h2_rig, {"keepalive_s": 0.7})
+    gone = await h2_rig.raw()
     kept, _ = quiet.open(), gone.open()
     answering = asyncio.create_task(quiet.until(lambda: quiet.streams[kept].data))
     gone.answers_pings = False
     await gone.until(lambda: gone.closed)
     quiet.data(kept, framed(b"x"))
     await answering
-    assert lane.server.held.streams == 1
+    assert h2_rig.server.usage.streams == 1
 
 
-async def test_draining_serves_streams_that_were_on_their_way_and_refuses_later_ones(lane, monkeypatch):
-    monkeypatch.setattr(connection, "LINGER_S", 60)
-    client = await echoing(lane)
-    draining = asyncio.create_task(lane.server.drain(60))
+async def test_draining_serves_streams_that_were_on_their_way_and_refuses_later_ones(h2_rig):
+    client = await echoing(h2_rig, {"linger_s": 60})
+    draining = asyncio.create_task(h2_rig.server.drain(60))
     await client.until(lambda: client.go_aways)
     on_its_way = client.open()
     await client.until(lambda: len(client.go_aways) == 2)
@@ -304,15 +300,14 @@ async def test_draining_serves_streams_that_were_on_their_way_and_refuses_later_
     await draining
 
 
-async def test_an_idle_peer_that_ignores_goaway_does_not_hold_up_the_drain(lane, monkeypatch):
-    monkeypatch.setattr(connection, "LINGER_S", 0.05)
-    await echoing(lane)
-    await asyncio.wait_for(lane.server.drain(600), 30)
+async def test_an_idle_peer_that_ignores_goaway_does_not_hold_up_the_drain(h2_rig):
+    await echoing(h2_rig, {"linger_s": 0.05})
+    await asyncio.wait_for(h2_rig.server.drain(600), 30)
 
 
 async def test_bodies_that_the_proxy_has_not_read_count_against_the_buffer_limit(rig):
     rig.context.config = msgspec.structs.replace(rig.context.config, limits=BodyLimits(max_buffered_bytes=10**6))
-    rig.context.unsent_bytes = lambda: rig.server.held.unsent_bytes
+    rig.context.unsent_bytes = lambda: rig.server.usage.unsent_bytes
     await rig.start()
     client, statuses = await rig.raw(), []
     request = framed(bytes(request_headers())) + framed(bytes(request_body(chat_body("x" * 450_000))))

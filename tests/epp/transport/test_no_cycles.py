@@ -27,10 +27,10 @@ def alive():
 
 
 @pytest.mark.parametrize("secure", [False, True])
-async def test_a_closed_connection_and_its_streams_are_freed_at_once(lane, alive, tmp_path, secure):
-    await lane.start(tls=Tls(write_pair(tmp_path)) if secure else None)
-    channel = lane.channel(credentials=trusting(tmp_path) if secure else None)
+async def test_a_closed_connection_and_its_streams_are_freed_at_once(h2_rig, alive, tmp_path, secure):
+    await h2_rig.start(tls=Tls(write_pair(tmp_path)) if secure else None)
+    channel = h2_rig.channel(credentials=trusting(tmp_path) if secure else None)
     _call = await generating(channel)
     assert alive() == 3
-    await lane.server.drain(0)
+    await h2_rig.server.drain(0)
     await eventually(lambda: alive() == 0)

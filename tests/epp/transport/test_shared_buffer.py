@@ -1,7 +1,5 @@
-import asyncio
 import random
 import ssl
-from functools import partial
 
 import pytest
 from hyperframe.frame import DataFrame
@@ -11,15 +9,15 @@ from loadtest.fuzz.raw_client import MAX_FRAME, Echo, framed
 
 
 @pytest.mark.parametrize("tls", [None, Tls()], ids=["plain", "TLS"])
-async def test_connections_that_stop_partway_through_frames_keep_their_own_bytes(lane, tls, monkeypatch):
-    await lane.start(Echo, tls=tls)
+async def test_connections_that_stop_partway_through_frames_keep_their_own_bytes(h2_rig, tls):
+    await h2_rig.start(Echo, tls=tls)
+    context = None
     if tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        monkeypatch.setattr(asyncio, "open_connection", partial(asyncio.open_connection, ssl=context))
     rng, sent, unwritten = random.Random(1), {}, {}
     # With no window, every reply is still queued when the buffer is used again.
-    for client in [await lane.raw(window=0) for _ in range(3)]:
+    for client in [await h2_rig.raw(window=0, tls=context) for _ in range(3)]:
         stream_id = client.open()
         sent[client] = stream_id, [rng.randbytes(size) for size in (1, 40_000, 300, MAX_FRAME - 5, 20_000)]
         unwritten[client] = b"".join(
@@ -27,7 +25,7 @@ async def test_connections_that_stop_partway_through_frames_keep_their_own_bytes
             for data in map(framed, sent[client][1])
             for at in range(0, len(data), MAX_FRAME)
         )
-    bystander = await lane.raw()
+    bystander = await h2_rig.raw(tls=context)
     while any(unwritten.values()):
         for client, data in unwritten.items():
             size = rng.choice([1, 8, 5000, 20_000])

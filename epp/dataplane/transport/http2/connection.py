@@ -1,13 +1,14 @@
-"""One HTTP/2 connection. Frames of streams take the lane, straight to their stream; the rest go to h2."""
+"""One HTTP/2 connection. A stream's frames go straight to its `H2Stream`. The h2 library gets SETTINGS and PING."""
 
 import asyncio
 import logging
 import time
+from dataclasses import dataclass
 from typing import cast
 
 from h2.errors import ErrorCodes
 
-from epp.dataplane.transport.calls import KEEPALIVE_S, MAX_HEADER_BYTES, CallError, Held, Methods, Status, report
+from epp.dataplane.transport.calls import MAX_HEADER_BYTES, CallError, Methods, PortUsage, Status, report
 from epp.dataplane.transport.http2 import frames
 from epp.dataplane.transport.http2.frames import (
     DATA,
@@ -21,24 +22,32 @@ from epp.dataplane.transport.http2.outlet import Outlet
 from epp.dataplane.transport.http2.session import Call, Session
 from epp.dataplane.transport.http2.stream import H2Stream
 
-# Always credited back at once, so that no stalled stream holds up another. Streams' own windows bound the memory.
+# Replenished whatever the streams do, so that a stalled one blocks no other. Streams' own windows bound the memory.
 CONNECTION_WINDOW_BYTES = 16 * 2**20
-# Envoy ends every stream with a reset, so only those of streams that never carried a byte count.
-MAX_UNUSED_RESETS_PER_S = 10_000
-LINGER_S = 1.0  # How long a peer gets to answer a GOAWAY before we go on without it.
 _PREFACE_BYTES = 24
-_DRAINING, _STILL_THERE = b"draining", b"anybody?"
+_DRAIN_PING = b"draining"
+_KEEPALIVE_PING = b"anybody?"
 _read_head = frames.HEAD.unpack_from
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class _HeaderBlock:
+    """The start of a header block, whose CONTINUATION frames are still to come."""
+
+    stream_id: int
+    flags: int  # Of its HEADERS frame.
+    content: bytearray
+
+
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, methods: Methods, held: Held, connections: set["Connection"], inbox: memoryview) -> None:
+    def __init__(self, methods: Methods, usage: PortUsage, connections: set["Connection"], inbox: memoryview) -> None:
         """A port's connections all read into one `inbox`, so nothing may keep a view of it."""
         self._inbox = inbox
         self._methods = methods
-        self._held = held
+        self._usage = usage
+        self._limits = usage.limits
         self._connections = connections
         self._loop = asyncio.get_running_loop()
         self._session = Session()
@@ -50,9 +59,11 @@ class Connection(asyncio.BufferedProtocol):
         self._preface_left = _PREFACE_BYTES
         self._unread = b""  # The start of a frame.
         self._uncredited = 0
-        self._unfinished_headers: tuple[int, int, bytearray] | None = None
-        self._resets = self._resets_second = 0
-        self._heard = self._pinged = False
+        self._unfinished_headers: _HeaderBlock | None = None
+        self._resets = 0
+        self._resets_second = 0
+        self._heard = False
+        self._pinged = False
         self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -61,7 +72,7 @@ class Connection(asyncio.BufferedProtocol):
         self._outlet = Outlet(self._transport)
         self._outlet.write(self._session.output())
         self._outlet.write(frames.window_update(0, CONNECTION_WINDOW_BYTES - frames.DEFAULT_WINDOW_BYTES))
-        self._keepalive = self._loop.call_later(KEEPALIVE_S, self._check_alive)
+        self._keepalive = self._loop.call_later(self._limits.keepalive_s, self._check_alive)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._keepalive.cancel()
@@ -69,11 +80,11 @@ class Connection(asyncio.BufferedProtocol):
         self._drop_streams()
         self._accepting = False
         self.closed.set()
-        # uvloop's TLS layer keeps our methods for good. In a cycle, its 256 KiB would wait for the collector.
+        # Break the reference cycle with uvloop's TLS layer, or its 256 KiB buffer would wait for the garbage collector.
         del self._transport, self._outlet
 
     def pause_writing(self) -> None:
-        """A peer that does not read its socket is not read either, or its pings alone could fill our memory."""
+        """Stops reading from a peer that does not read. Otherwise the answers to its pings could fill our memory."""
         self._outlet.paused = True
         self._transport.pause_reading()
 
@@ -87,7 +98,8 @@ class Connection(asyncio.BufferedProtocol):
         return self._inbox[len(self._unread) :]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._heard = self._outlet.flush_due = True
+        self._heard = True
+        self._outlet.flush_due = True  # This method flushes at its end, so no write needs to schedule a flush.
         data = self._inbox[: len(self._unread) + nbytes]
         try:
             if self._preface_left:
@@ -105,21 +117,24 @@ class Connection(asyncio.BufferedProtocol):
             self._outlet.flush()
 
     def drain(self) -> None:
-        """Asks for no new streams. Those already on their way are served: a ping's round trip shows when all are in."""
+        """Graceful shutdown (RFC 9113, section 6.8): streams are accepted until a ping sent after GOAWAY returns."""
         if self._accepting:
             self._outlet.write(frames.go_away(MAX_31_BITS, ErrorCodes.NO_ERROR, "stopping"))
-            self._outlet.write(frames.frame(frames.PING, 0, 0, _DRAINING))
-            self._loop.call_later(LINGER_S, self._stop_accepting)
+            self._outlet.write(frames.frame(frames.PING, 0, 0, _DRAIN_PING))
+            self._loop.call_later(self._limits.linger_s, self._stop_accepting)
 
     def abort(self) -> None:
         self._drop_streams()
         self._transport.abort()
 
     def _read_frames(self, data: memoryview) -> None:
-        at, size, streams = 0, len(data), self._streams
+        at = 0
+        size = len(data)
+        streams = self._streams
         while at + 9 <= size:
             head, flags, stream_id = _read_head(data, at)
-            kind, length = head & 255, head >> 8
+            kind = head & 255
+            length = head >> 8
             if length > MAX_FRAME_BYTES:
                 raise BrokenConnectionError(f"a frame is over {MAX_FRAME_BYTES} bytes", ErrorCodes.FRAME_SIZE_ERROR)
             start = at + 9
@@ -145,13 +160,13 @@ class Connection(asyncio.BufferedProtocol):
             if flags & END_HEADERS:
                 self._on_headers(stream_id, flags, block)
             else:
-                self._unfinished_headers = stream_id, flags, bytearray(block)
+                self._unfinished_headers = _HeaderBlock(stream_id, flags, bytearray(block))
         elif kind == DATA:
             data = frames.unpadded(payload, flags)
             if stream := self._find(stream_id):
                 stream.on_flagged_data(data, len(payload) - len(data), bool(flags & END_STREAM))
         elif kind == frames.RST_STREAM:
-            frames.word(payload)
+            frames.word(payload)  # Checks the length. The error code is not used.
             self._on_reset(stream_id)
         elif kind == frames.WINDOW_UPDATE:
             self._on_window_update(stream_id, frames.word(payload) & MAX_31_BITS)
@@ -162,20 +177,20 @@ class Connection(asyncio.BufferedProtocol):
         # PRIORITY and unknown types are ignored. So is GOAWAY: open streams go on, and the peer closes after them.
 
     def _find(self, stream_id: int) -> H2Stream | None:
-        """None for a stream that has ended: the peer's frames may have crossed ours."""
+        """None for a stream that has ended, which is no error: the peer may have sent this before it knew."""
         if not stream_id & 1 or (stream_id > self._last_stream_id and self._accepting):
             raise BrokenConnectionError(f"stream {stream_id} was never opened")
         return self._streams.get(stream_id)
 
     def _on_continuation(self, kind: int, flags: int, stream_id: int, payload: bytes) -> None:
-        if kind != frames.CONTINUATION or not self._unfinished_headers or stream_id != self._unfinished_headers[0]:
+        block = self._unfinished_headers
+        if kind != frames.CONTINUATION or not block or stream_id != block.stream_id:
             raise BrokenConnectionError("a header block is out of order")
-        _, first_flags, block = self._unfinished_headers
-        if len(block) <= MAX_HEADER_BYTES:
-            block += payload
+        if len(block.content) <= MAX_HEADER_BYTES:
+            block.content += payload
         if flags & END_HEADERS:
             self._unfinished_headers = None
-            self._on_headers(stream_id, first_flags, bytes(block))
+            self._on_headers(stream_id, block.flags, bytes(block.content))
 
     def _on_headers(self, stream_id: int, flags: int, block: bytes) -> None:
         if not stream_id & 1:
@@ -201,16 +216,16 @@ class Connection(asyncio.BufferedProtocol):
         if call and not call.is_grpc:  # Any other client would take gRPC's 200 for success.
             return frames.refusal(stream_id, Status.INVALID_ARGUMENT, "this port speaks only gRPC", 415)
         try:
-            self._held.check_room_for_stream()
+            self._usage.check_room_for_stream()
             if not call:
                 raise CallError(Status.RESOURCE_EXHAUSTED, f"headers are larger than {MAX_HEADER_BYTES} bytes")
             if call.path not in self._methods:
                 raise CallError(Status.UNIMPLEMENTED, f"this port does not serve {call.path[:200]!r}")
         except CallError as cause:
             return frames.refusal(stream_id, *report(cause))
-        stream = H2Stream(stream_id, self._outlet, self._stream_window, self._held, call.encoding, self._forget)
+        stream = H2Stream(stream_id, self._outlet, self._stream_window, self._usage, call.encoding, self._forget)
         self._streams[stream_id] = stream
-        self._held.streams += 1
+        self._usage.streams += 1
         if call.timeout_s is not None:
             self._deadlines[stream_id] = self._loop.call_later(call.timeout_s, stream.reset, ErrorCodes.CANCEL)
         stream.start(self._methods[call.path])
@@ -222,9 +237,12 @@ class Connection(asyncio.BufferedProtocol):
         stream.drop()
         if stream.unused:
             second = int(time.monotonic())
-            self._resets, self._resets_second = self._resets + 1 if second == self._resets_second else 1, second
-            if self._resets > MAX_UNUSED_RESETS_PER_S:
-                self._stop_accepting(f"over {MAX_UNUSED_RESETS_PER_S} unused streams were reset in a second")
+            if second != self._resets_second:
+                self._resets_second = second
+                self._resets = 0
+            self._resets += 1
+            if self._resets > (limit := self._limits.max_unused_resets_per_s):
+                self._stop_accepting(f"over {limit} unused streams were reset in a second")
 
     def _on_window_update(self, stream_id: int, credit_bytes: int) -> None:
         if not stream_id:
@@ -244,7 +262,7 @@ class Connection(asyncio.BufferedProtocol):
             self._stream_window += change
             for stream in list(self._streams.values()):
                 stream.on_credit(change)
-        if _DRAINING in answered_pings:
+        if _DRAIN_PING in answered_pings:
             self._stop_accepting()
 
     def _stop_accepting(self, complaint: str = "") -> None:
@@ -259,7 +277,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _forget(self, stream_id: int) -> None:
         if self._streams.pop(stream_id, None):
-            self._held.streams -= 1
+            self._usage.streams -= 1
             if deadline := self._deadlines.pop(stream_id, None):
                 deadline.cancel()
             self._close_if_done()
@@ -267,7 +285,7 @@ class Connection(asyncio.BufferedProtocol):
     def _close_if_done(self) -> None:
         # The peer should close first. If we did, a late frame of its own would make the kernel drop our last bytes.
         if not self._accepting and not self._streams:
-            self._loop.call_later(LINGER_S, self._transport.close)
+            self._loop.call_later(self._limits.linger_s, self._transport.close)
 
     def _drop_streams(self) -> None:
         for stream in list(self._streams.values()):
@@ -275,10 +293,11 @@ class Connection(asyncio.BufferedProtocol):
 
     def _check_alive(self) -> None:
         if self._pinged and not self._heard:
-            log.warning("Closed a connection that did not answer a ping within %s s", KEEPALIVE_S)
+            log.warning("Closed a connection that did not answer a ping within %s s", self._limits.keepalive_s)
             self.abort()
             return
-        self._pinged, self._heard = not self._heard, False
+        self._pinged = not self._heard
+        self._heard = False
         if self._pinged:
-            self._outlet.write(frames.frame(frames.PING, 0, 0, _STILL_THERE))
-        self._keepalive = self._loop.call_later(KEEPALIVE_S, self._check_alive)
+            self._outlet.write(frames.frame(frames.PING, 0, 0, _KEEPALIVE_PING))
+        self._keepalive = self._loop.call_later(self._limits.keepalive_s, self._check_alive)

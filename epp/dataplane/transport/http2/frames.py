@@ -1,4 +1,4 @@
-"""The HTTP/2 frames that the lane reads and writes by itself (RFC 9113, section 6)."""
+"""The HTTP/2 frames that we read and write without h2 (RFC 9113, section 6)."""
 
 import struct
 from functools import lru_cache
@@ -10,7 +10,10 @@ from hpack import Encoder
 from epp.dataplane.transport.calls import Status
 
 DATA, HEADERS, PRIORITY, RST_STREAM, SETTINGS, PUSH_PROMISE, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = range(10)
-END_STREAM, END_HEADERS, PADDED, HAS_PRIORITY = 0x1, 0x4, 0x8, 0x20
+END_STREAM = 0x1
+END_HEADERS = 0x4
+PADDED = 0x8
+HAS_PRIORITY = 0x20
 MAX_31_BITS = 2**31 - 1  # The largest stream id, and the largest window.
 DEFAULT_WINDOW_BYTES = 65_535
 MAX_FRAME_BYTES = 16_384  # The protocol's default, which every peer takes.

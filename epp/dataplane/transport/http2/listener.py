@@ -1,11 +1,11 @@
-"""The default transport: gRPC on h2, with a lane for the frames of streams."""
+"""The default transport: gRPC over our own streams and flow control, with h2 for the rest of the connection."""
 
 import asyncio
 import contextlib
 
 from epp.common.sockets import BACKLOG, listen
 from epp.config.options import Tls
-from epp.dataplane.transport.calls import Held, Methods
+from epp.dataplane.transport.calls import Methods, PortUsage
 from epp.dataplane.transport.http2.connection import Connection
 from epp.dataplane.transport.tls import server_context
 
@@ -13,9 +13,9 @@ READ_BYTES = 512 * 2**10
 
 
 class H2Listener:
-    def __init__(self, methods: Methods, held: Held) -> None:
+    def __init__(self, methods: Methods, usage: PortUsage) -> None:
         self._methods = methods
-        self._held = held
+        self._usage = usage
         self._connections: set[Connection] = set()
 
     async def start(self, host: str, port: int, flag: str, tls: Tls | None) -> int:
@@ -23,7 +23,7 @@ class H2Listener:
         inbox = memoryview(bytearray(READ_BYTES))
         listening = listen(host, port, flag)
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._methods, self._held, self._connections, inbox),
+            lambda: Connection(self._methods, self._usage, self._connections, inbox),
             sock=listening,
             ssl=context,
             backlog=BACKLOG,

@@ -1,28 +1,28 @@
-"""gRPC messages out of a stream's bytes, however they are cut. Each is a flag, a length and that many bytes."""
+"""gRPC messages out of a stream's bytes, however they are split. Each is a flag, a length and that many bytes."""
 
 import struct
 import zlib
 from collections.abc import Iterator
 from io import BytesIO
 
-from epp.dataplane.transport.calls import MAX_MESSAGE_BYTES, CallError, Held, Status
+from epp.dataplane.transport.calls import MAX_MESSAGE_BYTES, CallError, PortUsage, Status
 
 PREFIX = struct.Struct(">BI")
-MAX_PARTIAL_BYTES = 512 * 2**20  # On one port.
-# Never refused for want of room, so that large uploads cannot cut the answers being streamed beside them.
+# Exempt from `max_partial_bytes`, so that large uploads cannot abort the responses streaming beside them.
 SMALL_MESSAGE_BYTES = 64 * 2**10
 MAX_INFLATED_BYTES = 16 * 2**20  # Inflating blocks the loop. The Go EPP stops at 4 MiB.
 
 
 class MessageReader:
-    __slots__ = ("_body", "_compressed", "_encoding", "_held", "_prefix", "missing", "partway")
+    __slots__ = ("_body", "_compressed", "_encoding", "_prefix", "_usage", "missing", "partway")
 
-    def __init__(self, held: Held, encoding: str) -> None:
-        self._held = held
+    def __init__(self, usage: PortUsage, encoding: str) -> None:
+        self._usage = usage
         self._encoding = encoding
         self._prefix = b""
-        self._compressed = self.missing = 0
-        self._body: BytesIO | None = None  # It gives up its bytes without copying them.
+        self._compressed = 0
+        self.missing = 0  # Bytes of the current message that are still to come.
+        self._body: BytesIO | None = None  # Its `getvalue` does not copy.
         self.partway = False
 
     def feed(self, data: memoryview) -> Iterator[bytes]:
@@ -30,7 +30,8 @@ class MessageReader:
             self.partway = True
             if not self.missing:
                 wanted = PREFIX.size - len(self._prefix)
-                self._prefix, data = self._prefix + data[:wanted], data[wanted:]
+                self._prefix = self._prefix + data[:wanted]
+                data = data[wanted:]
                 if len(self._prefix) < PREFIX.size:
                     return
                 self._begin_message()
@@ -45,23 +46,24 @@ class MessageReader:
                 yield self._inflate(message) if self._compressed else message
 
     def keep(self, piece: memoryview) -> None:
-        """Takes more of the message under way: no more than is `missing`."""
+        """Buffers more of the current message. `piece` must be no longer than `missing`."""
         self.missing -= len(piece)
         self._body = self._body or BytesIO()
-        self._held.partial_bytes += self._body.write(piece)
-        if self._held.partial_bytes > MAX_PARTIAL_BYTES and self._body.tell() > SMALL_MESSAGE_BYTES:
-            raise CallError(
-                Status.RESOURCE_EXHAUSTED, f"the picker holds {MAX_PARTIAL_BYTES} bytes of unfinished messages"
-            )
+        self._usage.partial_bytes += self._body.write(piece)
+        limit = self._usage.limits.max_partial_bytes
+        if self._usage.partial_bytes > limit and self._body.tell() > SMALL_MESSAGE_BYTES:
+            raise CallError(Status.RESOURCE_EXHAUSTED, f"the picker holds {limit} bytes of unfinished messages")
 
     def take(self) -> bytes:
-        """Gives up what has been kept."""
-        kept, self._body = self._body.getvalue() if self._body else b"", None
-        self._held.partial_bytes -= len(kept)
+        """Returns the buffered bytes, and empties the buffer."""
+        kept = self._body.getvalue() if self._body else b""
+        self._body = None
+        self._usage.partial_bytes -= len(kept)
         return kept
 
     def _begin_message(self) -> None:
-        (self._compressed, self.missing), self._prefix = PREFIX.unpack(self._prefix), b""
+        self._compressed, self.missing = PREFIX.unpack(self._prefix)
+        self._prefix = b""
         if self._compressed > 1:
             raise CallError(Status.INTERNAL, "the stream does not hold gRPC messages")
         if self.missing > MAX_MESSAGE_BYTES:

@@ -6,7 +6,8 @@ from typing import Protocol
 
 from epp.dataplane.transport.http2.frames import DEFAULT_WINDOW_BYTES
 
-# Large bodies go out this much a turn, a share from each, so that tokens pass between them.
+# Queued bodies are written round robin, SHARE_BYTES from each and at most TURN_BYTES in one turn of the event loop,
+# so that other streams' tokens are not stuck behind them.
 TURN_BYTES = 512 * 2**10
 SHARE_BYTES = 64 * 2**10
 
@@ -43,9 +44,11 @@ class Outlet:
         if self.turns and not self.paused:
             floor = max(0, self.window - TURN_BYTES)
             while self.turns and self.window > floor:
-                self.turns.popitem(last=False)[0].write_queued(min(SHARE_BYTES, self.window - floor))
+                stream, _ = self.turns.popitem(last=False)
+                stream.write_queued(min(SHARE_BYTES, self.window - floor))
         if self.pieces:
-            data, self.pieces = b"".join(self.pieces), []
+            data = b"".join(self.pieces)
+            self.pieces = []
             if not self._transport.is_closing():
                 self._transport.write(data)
         self.flush_due = False

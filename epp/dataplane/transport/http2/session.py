@@ -1,6 +1,6 @@
 """h2's part of a connection: the preface, settings, pings and HPACK. No other module touches its state.
 
-h2 never hears of streams. Its state machine and events for one cost more than all the rest of a small request, and
+h2 is never told of streams. Its state machine and events for one cost more than all the rest of a small request, and
 it scans every open stream for each new one.
 """
 
@@ -19,7 +19,7 @@ from epp.dataplane.transport.calls import MAX_HEADER_BYTES, STREAM_WINDOW_BYTES
 from epp.dataplane.transport.http2.frames import MAX_31_BITS, BrokenConnectionError
 
 _SETTINGS: dict[SettingCodes, int] = {
-    # Envoy overshoots a lower figure in bursts. The real limit refuses one stream at a time.
+    # Envoy overshoots a lower figure in bursts. `PortLimits.max_streams` is enforced instead, stream by stream.
     SettingCodes.MAX_CONCURRENT_STREAMS: MAX_31_BITS,
     SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW_BYTES,
     SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEADER_BYTES,
@@ -80,7 +80,7 @@ class Session:
     def read_call(self, block: bytes) -> Call | None:
         """None if the headers are too large, after which no later block can be read.
 
-        A proxy opens every stream with the same bytes, and they mean the same for as long as the HPACK table stands.
+        A proxy opens every stream with the same bytes, so decoded blocks are cached until the HPACK table changes.
         """
         if call := self._calls.get(block):
             return call

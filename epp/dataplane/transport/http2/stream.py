@@ -1,4 +1,4 @@
-"""One gRPC call in the lane. The peer gets credit to send more only while it reads our replies."""
+"""One gRPC call on the h2 transport. Backpressure: the peer's window is replenished only while it reads our replies."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,21 +6,30 @@ from collections.abc import Callable
 from h2.errors import ErrorCodes
 
 from epp.dataplane.extproc.context import Stream
-from epp.dataplane.transport.calls import STREAM_WINDOW_BYTES, CallError, Handler, Held, Status, close_handler, report
+from epp.dataplane.transport.calls import (
+    STREAM_WINDOW_BYTES,
+    CallError,
+    Handler,
+    PortUsage,
+    Status,
+    close_handler,
+    report,
+)
 from epp.dataplane.transport.http2 import frames
 from epp.dataplane.transport.http2.frames import END_HEADERS, END_STREAM, HEADERS, MAX_31_BITS, MAX_FRAME_BYTES
 from epp.dataplane.transport.http2.messages import PREFIX, MessageReader
 from epp.dataplane.transport.http2.outlet import Outlet
 
 _CREDIT_STEP_BYTES = STREAM_WINDOW_BYTES // 2
-_read_prefix, _message_head, _frame_head = PREFIX.unpack_from, frames.MESSAGE_HEAD.pack, frames.HEAD.pack
+_read_prefix = PREFIX.unpack_from
+_message_head = frames.MESSAGE_HEAD.pack
+_frame_head = frames.HEAD.pack
 
 
 class H2Stream:
     __slots__ = (
         "_forget",
         "_handler",
-        "_held",
         "_id",
         "_outlet",
         "_peer_ended",
@@ -28,22 +37,29 @@ class H2Stream:
         "_reader",
         "_trailers",
         "_uncredited",
+        "_usage",
         "_window",
     )
 
     def __init__(
-        self, stream_id: int, outlet: Outlet, window: int, held: Held, encoding: str, forget: Callable[[int], None]
+        self,
+        stream_id: int,
+        outlet: Outlet,
+        window: int,
+        usage: PortUsage,
+        encoding: str,
+        forget: Callable[[int], None],
     ) -> None:
         self._id = stream_id
         self._outlet = outlet
         self._window = window
-        self._held = held
+        self._usage = usage
         self._forget = forget
-        self._reader = MessageReader(held, encoding)
+        self._reader = MessageReader(usage, encoding)
         self._handler: Handler | None = None  # None once the call is over, though replies may still be queued.
         self._queue: deque[bytes | memoryview] | None = None
         self._trailers = b""
-        self._uncredited = 0
+        self._uncredited = 0  # Bytes received and not yet returned in a WINDOW_UPDATE.
         self._peer_ended = False
 
     @property
@@ -60,7 +76,8 @@ class H2Stream:
     def send(self, message: bytes) -> None:
         if not self._handler:
             return
-        outlet, size = self._outlet, len(message) + 5
+        outlet = self._outlet
+        size = len(message) + 5
         if size <= self._window and size <= outlet.window and size <= MAX_FRAME_BYTES and not self._queue:
             self._window -= size
             outlet.window -= size
@@ -69,7 +86,7 @@ class H2Stream:
             self._queue = self._queue or deque()
             prefix = PREFIX.pack(0, len(message))
             self._queue += (prefix, memoryview(message)) if size > MAX_FRAME_BYTES else (prefix + message,)
-            self._held.unsent_bytes += size
+            self._usage.unsent_bytes += size
             self._ask_for_turn()
         if not outlet.flush_due:
             outlet.flush_soon()
@@ -120,8 +137,10 @@ class H2Stream:
             self._ask_for_turn()
 
     def write_queued(self, most_bytes: int) -> None:
-        queue, pieces = self._queue, self._outlet.pieces
-        allowed = left = max(0, min(most_bytes, self._window))
+        queue = self._queue
+        pieces = self._outlet.pieces
+        allowed = max(0, min(most_bytes, self._window))
+        left = allowed
         while queue and left:
             piece = queue.popleft()
             if len(piece) > left:
@@ -131,9 +150,10 @@ class H2Stream:
             for at in range(0, len(piece), MAX_FRAME_BYTES):
                 payload = piece[at : at + MAX_FRAME_BYTES]
                 pieces += _frame_head(len(payload) << 8, 0, self._id), payload
-        self._window -= allowed - left
-        self._outlet.window -= allowed - left
-        self._held.unsent_bytes -= allowed - left
+        written = allowed - left
+        self._window -= written
+        self._outlet.window -= written
+        self._usage.unsent_bytes -= written
         if queue:
             self._ask_for_turn()
         elif self._trailers:
@@ -148,7 +168,7 @@ class H2Stream:
     def drop(self) -> None:
         """The stream is over, and nothing more is sent on it."""
         if self._queue:
-            self._held.unsent_bytes -= sum(map(len, self._queue))
+            self._usage.unsent_bytes -= sum(map(len, self._queue))
             self._outlet.turns.pop(self, None)
         self._queue = None
         self._forget(self._id)
@@ -158,7 +178,7 @@ class H2Stream:
         if self._uncredited > STREAM_WINDOW_BYTES:
             self.reset(ErrorCodes.FLOW_CONTROL_ERROR)
         elif self._handler and not self._queue:
-            # A byte is kept back, to tell this stream from one that was never used.
+            # One byte stays uncredited, so that `unused` stays false.
             self._outlet.write(frames.window_update(self._id, self._uncredited - 1))
             self._uncredited = 1
 
@@ -180,7 +200,8 @@ class H2Stream:
         self._forget(self._id)
 
     def _close_handler(self) -> None:
-        handler, self._handler = self._handler, None
+        handler = self._handler
+        self._handler = None
         if self._reader.partway:
             self._reader.take()
         if handler:
