@@ -98,7 +98,8 @@ async def run_gateway(
     async with envoy_process(flags.envoy or get_envoy_path()) as envoy:
         # Held meanwhile, so that neither side port takes it.
         with listen(host, flags.port, "--port") as public:
-            port, options = public.getsockname()[1], _options(flags)
+            port = public.getsockname()[1]
+            options = _options(flags)
         secret = envoy.folder / SECRET_FILE if certificate else None
         listener = Listener(
             host, port, certificate=secret, trusted_proxies=flags.trusted_proxies, all_paths=flags.all_paths

@@ -108,7 +108,8 @@ class _BackgroundWriter(logging.Handler):
             self._lost += 1
             return
         if self._lost:
-            record.lines_lost, self._lost = self._lost, 0
+            record.lines_lost = self._lost
+            self._lost = 0
         try:
             self._lines.put(self.format(record))
         except (TypeError, ValueError):

@@ -104,7 +104,8 @@ class Document:
             raise self.error(f"this is empty. {fix}", at)
 
     def error(self, problem: str, at: At = ()) -> ConfigError:
-        node, line = self.node, self.node.start_mark.line
+        node = self.node
+        line = self.node.start_mark.line
         for step in at:
             if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
                 node = node.value[step]
@@ -112,7 +113,8 @@ class Document:
             elif isinstance(node, yaml.MappingNode):
                 for key, value in node.value:
                     if key.value == step:
-                        node, line = value, key.start_mark.line
+                        node = value
+                        line = key.start_mark.line
         where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at).lstrip(".")
         return ConfigError(f"{self.source}:{line + 1}: {where + ': ' if where else ''}{problem.rstrip('.')}.")
 
@@ -125,7 +127,8 @@ def read_file(path: Path) -> bytes:
 
 
 def read_documents(content: bytes, source: str) -> list[Document]:
-    loader, documents = _Loader(content), []
+    loader = _Loader(content)
+    documents = []
     try:
         while loader.check_node():
             node = loader.get_node()
@@ -133,7 +136,8 @@ def read_documents(content: bytes, source: str) -> list[Document]:
                 documents.append(Document(source, data, node))
     except yaml.MarkedYAMLError as cause:
         line = f":{cause.problem_mark.line + 1}" if cause.problem_mark else ""
-        problem, fix = " ".join(filter(None, [cause.problem, cause.context])), _YAML_FIXES.get(cause.problem or "", "")
+        problem = " ".join(filter(None, [cause.problem, cause.context]))
+        fix = _YAML_FIXES.get(cause.problem or "", "")
         raise ConfigError(f"{source}{line}: not valid YAML: {problem}. {fix}".rstrip()) from None
     except yaml.YAMLError as cause:
         raise ConfigError(f"{source}: not text in UTF-8: {str(cause).splitlines()[0]}. Save it as UTF-8.") from None

@@ -38,7 +38,8 @@ def _schema(kind: inspect.Type, blocks: dict[str, Schema]) -> Schema:
             sizes = limits(min_length="minItems", max_length="maxItems")
             return {"type": "array", "items": _schema(kind.item_type, blocks), **sizes}
         case inspect.DictType():
-            keys, values = _schema(kind.key_type, blocks), _schema(kind.value_type, blocks)
+            keys = _schema(kind.key_type, blocks)
+            values = _schema(kind.value_type, blocks)
             return {"type": "object", "propertyNames": keys, "additionalProperties": values}
         case inspect.StrType():
             return {"type": "string", **limits(min_length="minLength", max_length="maxLength", pattern="pattern")}

@@ -125,7 +125,8 @@ class Api:
 
     async def list(self, kind: Kind[T], namespace: str | None, **query: str) -> tuple[list[T], str]:
         """The objects, and the version to watch from."""
-        objects, more = [], ""
+        objects = []
+        more = ""
         while True:
             params = {**query, "limit": PAGE_OBJECTS, "continue": more}
             page = await self._call("GET", kind.path(namespace), _Page[kind.fields], params=params)  # type: ignore[name-defined]

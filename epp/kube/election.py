@@ -96,7 +96,8 @@ class Election:
         lease = await self._read()
         spec = lease.spec if lease else _LeaseSpec()
         if lease != self._seen:
-            self._seen, self._unchanged_since_s = lease, time.monotonic()
+            self._seen = lease
+            self._unchanged_since_s = time.monotonic()
         if spec.holder_identity not in ("", self._identity):
             if self.is_leader:
                 # Proxies keep their connections to a replica that is merely not ready. Stopping moves them.

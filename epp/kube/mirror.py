@@ -52,10 +52,12 @@ class Mirror(Generic[T]):
     async def _list_and_watch(self) -> None:
         listed, version = await self._api.list(self._kind, self._namespace, **self.query)
         self.objects = {found.metadata.name: found for found in listed}
-        self.loaded, self.synced_at_s = True, time.monotonic()
+        self.loaded = True
+        self.synced_at_s = time.monotonic()
         self._on_change()
         async for changed, gone in self._api.watch(self._kind, self._namespace, version, RELIST_EVERY_S, **self.query):
-            self.synced_at_s, name = time.monotonic(), changed.metadata.name
+            self.synced_at_s = time.monotonic()
+            name = changed.metadata.name
             if gone:
                 self.objects.pop(name, None)
                 self._on_change()

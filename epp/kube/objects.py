@@ -80,7 +80,8 @@ class Pod(Object, frozen=True):
         return is_ready and bool(self.status.ip) and not self.metadata.deletion_timestamp
 
     def endpoints(self, ports: tuple[int, ...]) -> list[EndpointSpec]:
-        metadata, status = self.metadata, self.status
+        metadata = self.metadata
+        status = self.status
         if not self.is_serving:
             return []
         active = metadata.annotations.active_ports

@@ -99,7 +99,8 @@ def _inconclusive(metric: Metric, why: str) -> Result:
 
 
 async def _ask(client: httpx.AsyncClient, server: Prometheus, query: str) -> list[float]:
-    headers, body = httpx.Headers(server.headers), b""
+    headers = httpx.Headers(server.headers)
+    body = b""
     if server.token_file:
         headers["authorization"] = f"Bearer {await asyncio.to_thread(_read_token, server.token_file)}"
     url = server.server_address.rstrip("/") + "/api/v1/query"

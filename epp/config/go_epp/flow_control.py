@@ -14,12 +14,15 @@ from routing.config.scored import AboveZero
 
 _GATES = ("flowControl", "dataLayer", "enableLegacyMetrics", "prepareDataPlugins", "haPopulateNonLeaderDatastore")
 _NO_TTL = Duration(24 * 3600)
-_BAND_REQUESTS, _BAND_BYTES = Quantity(5000), Quantity(10**9)
+_BAND_REQUESTS = Quantity(5000)
+_BAND_BYTES = Quantity(10**9)
 
 
 def queue_of(plugins: Plugins, config: EndpointPickerConfig) -> Queue:
     """With flow control off nothing waits, and the detector only decides when to shed negative priorities."""
-    flow, usual, at = config.flow_control, Queue(), ("flowControl",)
+    flow = config.flow_control
+    usual = Queue()
+    at = ("flowControl",)
     detector = flow.saturation_detector.plugin_ref or config.saturation_detector.plugin_ref or DETECTORS[0]
     saturation = saturation_of(plugins.named(detector, (*at, "saturationDetector"), DETECTORS))
     saturation = replace(

@@ -59,7 +59,8 @@ def traffic_of(plugins: Plugins, profiles: tuple[Profile, ...]) -> tuple[Traffic
     elif len(members) > 1:
         raise plugins.document.error("several profiles need disagg-profile-handler", ("schedulingProfiles",))
     else:
-        [main], prefill = members.values(), None
+        [main] = members.values()
+        prefill = None
     traffic = Traffic("Scored", scored=_scoring(plugins, main), selector=_selector(main), prefill=prefill)
     picker = _picker(plugins, main)
     return traffic, picker.get("maxNumOfEndpoints", Count, 1) if picker else 1
@@ -119,7 +120,8 @@ def _label_rules(plugin: Plugin) -> Iterator[LabelRule]:
     if plugin.type in ("prefill-filter", "decode-filter"):
         yield PREFILL_ROLE if plugin.type == "prefill-filter" else DECODE_ROLE
     elif plugin.type == "by-label":
-        label, values = plugin.require("label", Name), plugin.get("validValues", tuple[str, ...], ())
+        label = plugin.require("label", Name)
+        values = plugin.get("validValues", tuple[str, ...], ())
         unlabelled = plugin.get("allowsNoLabel", bool, False)
         if not values and not unlabelled:
             raise plugin.error("no endpoint could pass: give `validValues`")
@@ -172,7 +174,8 @@ def _scorer_parameters(plugin: Plugin) -> dict[str, Any]:
 
 def _load_filter(plugin: Plugin) -> PrefixAffinity | Below:
     if plugin.type in DETECTORS:
-        full, room = saturation_of(plugin), 1 + plugin.get("headroom", Weight, 0)
+        full = saturation_of(plugin)
+        room = 1 + plugin.get("headroom", Weight, 0)
         if plugin.type == "utilization-detector":
             return Below(queued_requests=full.queue_depth * room, kv_cache_use=full.kv_cache_use * room)
         requests, tokens = (limit and limit * room for limit in (full.concurrent_requests, full.concurrent_tokens))

@@ -54,7 +54,8 @@ def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, An
 
 
 def _metrics(plugins: Plugins, config: EndpointPickerConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
-    layer, at = config.data or config.data_layer, ("data" if config.data else "dataLayer", "sources")
+    layer = config.data or config.data_layer
+    at = ("data" if config.data else "dataLayer", "sources")
     listed = [plugins.named(source.plugin_ref, at, _SOURCES) for source in layer.sources]
     sources = [source for source in listed if source.type == "metrics-data-source"]
     metrics = {**flags, "enabled": bool(sources or layer.inject_defaults)}

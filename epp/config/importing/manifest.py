@@ -33,7 +33,8 @@ class Imported:
 
 class Manifest:
     def __init__(self, document: Document, at: At) -> None:
-        self._document, self._root = document, at
+        self._document = document
+        self._root = at
         self._taken: set[At] = set()
         self._aside: list[At] = []
         self.notes: list[str] = []  # What the user must check or do.

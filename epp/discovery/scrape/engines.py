@@ -81,7 +81,8 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
         samples = page.samples(metric)
         return sum(sample.value for sample in samples) if samples else None
 
-    running, usage = per_rank(names.running), per_rank(names.kv_cache_usage)
+    running = per_rank(names.running)
+    usage = per_rank(names.kv_cache_usage)
     if names.running and not running:
         raise ScrapeError(f"the page has {names.queued} but no {names.running}")
     caches = page.samples(names.cache_info)

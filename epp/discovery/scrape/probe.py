@@ -51,7 +51,8 @@ class Probe:
             raise self._explained(cause) from None
 
     async def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connection = self._connection
+        self._connection = None
         if connection:
             await connection.aclose()
 
@@ -62,7 +63,8 @@ class Probe:
             self._connection = httpcore.AsyncConnectionPool(
                 tls, max_connections=1, keepalive_expiry=KEEP_ALIVE_S, http1=not self._h2c, http2=self._h2c
             )
-        headers, timeouts = [("host", self._authority)], {"timeout": {"connect": CONNECT_TIMEOUT_S}}
+        headers = [("host", self._authority)]
+        timeouts = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
         async with self._connection.stream("GET", self.url, headers=headers, extensions=timeouts) as response:
             page = bytearray()
             async for piece in response.aiter_stream():
@@ -101,7 +103,8 @@ def tls_context(settings: Scrape) -> ssl.SSLContext:
 def _load_tls(settings: Scrape, _versions: tuple[int, ...]) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=settings.ca_file)
     if settings.insecure_skip_verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
     if settings.cert_file:
         context.load_cert_chain(settings.cert_file, settings.key_file, password="")  # Never prompt for one.
     return context

@@ -52,7 +52,8 @@ class MetricsPage:
         """Leaves out values that no count or ratio can have, such as NaN."""
         if not written:
             return []
-        selector, samples = Selector.parse(written), []
+        selector = Selector.parse(written)
+        samples = []
         for line in islice(self._lines(selector.name), MAX_SERIES):
             sample = Sample(line["labels"] or b"", _value(line))
             if sample.value >= 0 and all(sample.label(name) == value for name, value in selector.labels):
@@ -66,10 +67,12 @@ class MetricsPage:
 
     def _lines(self, metric: str) -> Iterator[re.Match[bytes]]:
         """A plain search is much quicker than the pattern, so it first narrows the page to where the name occurs."""
-        text, name = self._text, metric.encode()
+        text = self._text
+        name = metric.encode()
         if (last := text.rfind(name)) < 0:
             return iter(())
-        start, end = text.rfind(b"\n", 0, text.find(name)), text.find(b"\n", last)
+        start = text.rfind(b"\n", 0, text.find(name))
+        end = text.find(b"\n", last)
         return _line_pattern(metric).finditer(text, start, end)
 
 
@@ -89,7 +92,8 @@ def _unescaped(text: str) -> str:
 @lru_cache(maxsize=1024)
 def _line_pattern(metric: str) -> re.Pattern[bytes]:
     name = re.escape(metric)
-    plain, quoted = rf"{name}(?=[ \t{{])", rf'(?=\{{{_EARLIER_LABELS}"{name}"[ \t]*[,}}])'
+    plain = rf"{name}(?=[ \t{{])"
+    quoted = rf'(?=\{{{_EARLIER_LABELS}"{name}"[ \t]*[,}}])'
     labels_and_value = r"[ \t]*+(?:\{(?P<labels>.*)\})?+[ \t]*+(?P<value>\S+)"
     return re.compile(rf"\n[ \t]*+(?:{plain}|{quoted}){labels_and_value}".encode())
 

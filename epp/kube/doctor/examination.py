@@ -133,7 +133,8 @@ class Examination:
                 await self._check_rights(pool, config, account, command_lines.get(account, ""))
 
     async def _check_model_servers(self, pool: InferencePool, config: PoolConfig) -> None:
-        name, selector = pool.metadata.name, label_selector(pool.spec.selector.match_labels)
+        name = pool.metadata.name
+        selector = label_selector(pool.spec.selector.match_labels)
         pods = await self._list(PODS, labelSelector=selector)
         endpoints = [(pod.metadata.name, spec.address) for pod in pods for spec in pod.endpoints(pool.ports)]
         if not pods:
@@ -155,7 +156,8 @@ class Examination:
 
     async def _check_picker(self, pool: InferencePool) -> list[PodWithSpec]:
         """Follows `endpointPickerRef` to its pods, and returns them."""
-        reference, subject = pool.spec.endpoint_picker_ref, f"The endpointPickerRef of pool {pool.metadata.name}"
+        reference = pool.spec.endpoint_picker_ref
+        subject = f"The endpointPickerRef of pool {pool.metadata.name}"
         fix = "Give it the name and the port of the picker's Service."
         if reference is None or reference.kind != "Service":
             self._problem(f"{subject} names no Service, so no gateway will call the picker.", fix)
@@ -191,7 +193,8 @@ class Examination:
 
     async def _check_rights(self, pool: InferencePool, config: PoolConfig, account: str, flags: str) -> None:
         """`flags` is empty if no pod runs as the account."""
-        name, lacked = pool.metadata.name, partial(lacking, self._api, self._namespace, account)
+        name = pool.metadata.name
+        lacked = partial(lacking, self._api, self._namespace, account)
         needed = rights_needed(self._namespace, pool, config, flags)
         for kind in OBJECTIVES + REWRITES:
             with self._checking(f"whether pool {name} has {kind}"):

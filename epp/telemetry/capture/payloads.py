@@ -30,7 +30,8 @@ def payload(
     mode: Literal["INPUT", "OUTPUT"], content: bytes, content_type: str, secrets: Sequence[bytes], settings: Payloads
 ) -> Payload:
     """`content` is longer than the limit if there was more."""
-    limit, types = settings.payload_config.max_bytes, settings.capture_content_type_header
+    limit = settings.payload_config.max_bytes
+    types = settings.capture_content_type_header
     truncated = len(content) > limit
     for secret in secrets:
         content = content.replace(secret, _REDACTED)

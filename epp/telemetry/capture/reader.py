@@ -45,7 +45,8 @@ def _read_file(file: Path) -> Iterator[Captured]:
 
 
 def _request_in(event: Event) -> Captured | None:
-    access, sent = event.access, event.capture_data.endpoint_input
+    access = event.access
+    sent = event.capture_data.endpoint_input
     if access and access.version > FORMAT_VERSION:
         raise ValueError(f"its format, {access.version}, needs a newer release")
     if not sent or not sent.data or sent.truncated:

@@ -48,7 +48,8 @@ class Writer:
         self.dropped = Counter({"buffer_full": 0, "write_failed": 0})
         self._queue: deque[tuple[Callable[[], object], int]] = deque()
         # One thread adds to each, so neither needs a lock.
-        self._bytes_put = self._bytes_taken = 0
+        self._bytes_put = 0
+        self._bytes_taken = 0
         self._wake = threading.Event()
         self._closing = False
         self._file: FileIO | None = None
@@ -89,7 +90,8 @@ class Writer:
         self._close_file()
 
     def _flush(self) -> None:
-        lines, count = bytearray(), 0
+        lines = bytearray()
+        count = 0
         for left in reversed(range(len(self._queue))):
             record, size_bytes = self._queue.popleft()
             lines += msgspec.json.encode(record())
@@ -98,7 +100,8 @@ class Writer:
             self._bytes_taken += size_bytes
             if not left or len(lines) >= min(_WRITE_BYTES, self.destination.rotation.max_file_bytes):
                 self._write(lines, count)
-                lines, count = bytearray(), 0
+                lines = bytearray()
+                count = 0
 
     def _write(self, lines: bytearray, count: int) -> None:
         try:
@@ -117,7 +120,9 @@ class Writer:
             self.written += count
 
     def _file_with_room(self, size_bytes: int, destination: Destination) -> FileIO:
-        file, folder, rotation = self._file, destination.folder, destination.rotation
+        file = self._file
+        folder = destination.folder
+        rotation = destination.rotation
         # Someone may have shipped the file elsewhere, or deleted it.
         in_place = file and self._file_path.parent == folder and self._file_path.exists()
         if file and in_place and (not file.tell() or file.tell() + size_bytes <= rotation.max_file_bytes):
@@ -131,7 +136,8 @@ class Writer:
         return self._file
 
     def _close_file(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file:
             with suppress(OSError), file:
                 os.fsync(file.fileno())
