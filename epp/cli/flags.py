@@ -2,19 +2,21 @@
 
 import argparse
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from ipaddress import IPv6Address
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal
 
+from epp.cli import shared_flags
+from epp.cli.shared_flags import ADMIN_TOKEN_VARIABLE, DEFAULT_OPTIONS, SharedFlag, parse_port
 from epp.config.documents import ConfigError
 from epp.config.go_epp.flag_syntax import GoFlags, comma_list, switch
-from epp.config.options import Options, Transport
 from routing.config.schema import Duration
 
 POOL_GROUP = "inference.networking.k8s.io"
-ADMIN_TOKEN_VARIABLE = "EPP_ADMIN_TOKEN"
 CONFORMANCE_VARIABLE = "EPP_CONFORMANCE"
-# We never serve less than 1.2, which meets a lower minimum too.
+# The picker never serves less than TLS 1.2, which also satisfies a lower minimum.
 TLS_VERSIONS: dict[str, Literal["1.2", "1.3"]] = {
     "VersionTLS10": "1.2",
     "VersionTLS11": "1.2",
@@ -36,8 +38,8 @@ IGNORED_SWITCHES = {
 IGNORED_VALUES = {
     "grpc-max-recv-msg-size": "limits.maxBodyBytes bounds a request",
     "grpc-max-send-msg-size": "limits.maxBodyBytes bounds a request",
-    "metrics-staleness-threshold": "the picker's own bookings stand in for old metrics",
-    "refresh-metrics-interval": "the picker's own bookings fill the time between scrapes",
+    "metrics-staleness-threshold": "the picker's own reservations stand in for old metrics",
+    "refresh-metrics-interval": "the picker's own reservations fill the time between scrapes",
     "refresh-prometheus-metrics-interval": "gauges are worked out when they are read",
     "zap-stacktrace-level": "use --log-level",
     "zap-time-encoding": "there is one time format",
@@ -99,7 +101,13 @@ def _routing(parser: GoFlags) -> None:
     )
     add("--pool-group", type=_pool_group, help=argparse.SUPPRESS)
     add("--endpoint-selector", metavar="SELECTOR", help="pods by label, with no InferencePool")
-    add("--endpoint-target-ports", type=comma_list(_port), action="extend", metavar="PORTS", help="those pods' ports")
+    add(
+        "--endpoint-target-ports",
+        type=comma_list(parse_port),
+        action="extend",
+        metavar="PORTS",
+        help="those pods' ports",
+    )
     add("--config-file", type=Path, metavar="FILE", help="our configuration or an EndpointPickerConfig; reloaded")
     add("--config-text", metavar="YAML", help="the same, as text")
     add("--disable-endpoint-subset-filter", type=switch, metavar="", help="ignore the proxy's subset hint")
@@ -113,23 +121,37 @@ def _routing(parser: GoFlags) -> None:
     add = parser.add_argument_group("Where model servers publish their load").add_argument
     add("--model-server-metrics-scheme", choices=["http", "https"], help="(default: http)")
     add("--model-server-metrics-path", metavar="PATH", help="(default: /metrics)")
-    add("--model-server-metrics-port", type=_port, metavar="PORT", help="(default: the endpoint's own)")
+    add("--model-server-metrics-port", type=parse_port, metavar="PORT", help="(default: the endpoint's own)")
     add("--model-server-metrics-https-insecure-skip-verify", type=switch, metavar="", help="(default: true)")
 
 
 def _listeners(parser: GoFlags) -> None:
     add = parser.add_argument_group("Where to listen", "All ports but the first also take `off`.").add_argument
-    usual = Options()
     add("--host", type=_host, default="", help="of ext-proc, health and metrics (default: every interface)")
-    add("--grpc-port", type=_port, default=usual.grpc_port, metavar="PORT", help="ext-proc (default: %(default)s)")
-    for name, default, what in (
-        ("grpc-health", usual.health_port, "gRPC health"),
-        ("metrics", usual.metrics_port, "Prometheus metrics"),
-        ("admin", usual.admin_port, "status, explanations and rollout steering"),
-    ):
-        add(f"--{name}-port", type=_port_or_off, default=default, metavar="PORT", help=f"{what} (default: {default})")
-    add("--admin-host", type=_host, default=usual.admin_host, metavar="HOST", help="beyond loopback it needs a token")
-    add("--transport", choices=get_args(Transport), default=usual.transport, help="of ext-proc (default: %(default)s)")
+    add(
+        "--grpc-port",
+        type=parse_port,
+        default=DEFAULT_OPTIONS.grpc_port,
+        metavar="PORT",
+        help="ext-proc (default: %(default)s)",
+    )
+    add(
+        "--grpc-health-port",
+        type=_port_or_off,
+        default=DEFAULT_OPTIONS.health_port,
+        metavar="PORT",
+        help="gRPC health (default: %(default)s)",
+    )
+    _add_shared(add, replace(shared_flags.METRICS_PORT, parse=_port_or_off))
+    _add_shared(add, replace(shared_flags.ADMIN_PORT, parse=_port_or_off))
+    add(
+        "--admin-host",
+        type=_host,
+        default=DEFAULT_OPTIONS.admin_host,
+        metavar="HOST",
+        help="beyond loopback it needs a token",
+    )
+    _add_shared(add, shared_flags.TRANSPORT)
 
 
 def _protection(parser: GoFlags) -> None:
@@ -152,36 +174,34 @@ def _protection(parser: GoFlags) -> None:
 
 def _process(parser: GoFlags) -> None:
     add = parser.add_argument_group("The process").add_argument
-    usual = Options()
     add("--ha-enable-leader-election", type=switch, default=False, metavar="", help="only the Lease holder is ready")
     add("--leader-service", metavar="NAME", help="elect a leader, which points this Service at itself")
-    add("--state-dir", type=Path, metavar="DIR", help="where rollouts keep their state, off Kubernetes")
+    _add_shared(add, shared_flags.STATE_DIR)
     add(
         "--shutdown-delay",
         type=Duration.parse,
         metavar="TIME",
-        help=f"after SIGTERM, take new requests for this long (default: {usual.shutdown_delay_s:g}s)",
+        help=f"after SIGTERM, take new requests for this long (default: {DEFAULT_OPTIONS.shutdown_delay_s:g}s)",
     )
     add(
         "--drain-timeout",
         dest="go_shutdown_delay",
         type=Duration.parse,
-        default=usual.shutdown_delay_s,
+        default=DEFAULT_OPTIONS.shutdown_delay_s,
         metavar="TIME",
         help="the Go EPP's name for --shutdown-delay",
     )
-    add(
-        "--shutdown-timeout",
-        type=Duration.parse,
-        default=usual.shutdown_timeout_s,
-        metavar="TIME",
-        help="then let open requests run for this long (default: %(default)gs)",
-    )
-    add("--log-level", choices=["debug", "info", "warning", "error"], default="info", help="(default: info)")
+    _add_shared(add, shared_flags.SHUTDOWN_TIMEOUT)
+    _add_shared(add, shared_flags.LOG_LEVEL)
     add("--log-format", choices=["json", "text"], help="(default: text on a terminal, else json)")
     add("--v", dest="log_level", type=_verbosity, metavar="N", help="Go's log level: 4 and above is debug")
     add("--zap-log-level", type=_verbosity, help=argparse.SUPPRESS)
     add("--zap-encoder", dest="log_format", type=_encoder, metavar="NAME", help="Go's log format: json or console")
+
+
+def _add_shared(add: Callable[..., object], flag: SharedFlag[Any]) -> None:
+    help = flag.help if flag.default is None else f"{flag.help} (default: %(default)s)"
+    add(flag.name, type=flag.parse, default=flag.default, choices=flag.choices, metavar=flag.metavar, help=help)
 
 
 def _host(written: str) -> str:
@@ -197,14 +217,8 @@ def _pool_group(written: str) -> str:
     return written
 
 
-def _port(written: str) -> int:
-    if not written.isdecimal() or int(written) > 65535:
-        raise ValueError(f"{written!r} is not a port. Give a number up to 65535")
-    return int(written)
-
-
 def _port_or_off(written: str) -> int | None:
-    return None if written == "off" else _port(written)
+    return None if written == "off" else parse_port(written)
 
 
 def _verbosity(written: str) -> str:

@@ -1,6 +1,7 @@
 """The `epp` command. Each subcommand is imported only when it is called."""
 
 import sys
+from collections.abc import Sequence
 from importlib.metadata import entry_points, version
 from io import TextIOWrapper
 from itertools import dropwhile
@@ -25,11 +26,12 @@ _COMMANDS = {
 }
 
 
-def main() -> None:
-    if isinstance(sys.stdout, TextIOWrapper):  # As on standard error: a name that the locale lacks is no crash.
+def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # As on standard error: escape what the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Where it stands in for the Go EPP, it is started with flags and no command, and perhaps with empty arguments.
-    arguments = list(dropwhile(lambda argument: not argument, sys.argv[1:])) or ["--help"]
+    given = sys.argv[1:] if argv is None else argv
+    arguments = list(dropwhile(lambda argument: not argument, given)) or ["--help"]
     first = arguments[0]
     try:
         if first == "serve" or (first.startswith("-") and first not in ("-h", "--help", "--version")):

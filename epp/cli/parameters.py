@@ -1,20 +1,31 @@
-"""Kinds of flag that the gateway's commands share."""
+"""Types of flag for the commands that cyclopts parses."""
 
 import ipaddress
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
+from epp.cli.shared_flags import SharedFlag
 from epp.config.documents import ConfigError
 from epp.config.model import parse_endpoint
 from epp.config.options import LOOPBACK
-from routing.config.schema import Duration
 from routing.model.address import join_address
 
 PortNumber = Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))]
 Repeated = Annotated[tuple[str, ...], Parameter(show_default=False)]
 Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
-Time = Annotated[float, Parameter(converter=lambda _, tokens: Duration.parse(tokens[0].value))]
+
+
+def shared(flag: SharedFlag[Any], more_help: str = "") -> Parameter:
+    help = f"{flag.help} {more_help}".strip()
+    if flag.choices:  # cyclopts checks those against the field's type.
+        return Parameter(flag.name, help=help)
+    return Parameter(flag.name, help=help, converter=lambda _, tokens: flag.parse(tokens[0].value))
+
+
+def shared_port(flag: SharedFlag[int | None]) -> Parameter:
+    """For a field whose default is None."""
+    return shared(flag, f"Default: {flag.default}, or any free port if that is taken.")
 
 
 def picker_address(written: str) -> str:

@@ -2,22 +2,21 @@
 
 import logging
 import os
-import sys
 from argparse import Namespace
 
 import uvloop
 from msgspec.structs import replace
 
 from epp.cli.flags import (
-    ADMIN_TOKEN_VARIABLE,
     IGNORED_SWITCHES,
     IGNORED_VALUES,
     METRIC_NAME_FLAGS,
     TLS_VERSIONS,
     parse_flags,
 )
+from epp.cli.shared_flags import ADMIN_TOKEN_VARIABLE
 from epp.common.logs import set_up_logging
-from epp.config.documents import ConfigError, read_file
+from epp.config.documents import ConfigError, read_text
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import Options, Tls
@@ -30,8 +29,7 @@ log = logging.getLogger(__name__)
 
 def serve(arguments: list[str]) -> None:
     flags = parse_flags(arguments)
-    as_json = flags.log_format == "json" if flags.log_format else not sys.stderr.isatty()
-    set_up_logging(logging.getLevelNamesMapping()[flags.log_level.upper()], as_json)
+    set_up_logging(flags.log_level, flags.log_format)
     reasons = IGNORED_SWITCHES | IGNORED_VALUES
     if ignored := [f"--{name} ({why})" for name, why in reasons.items() if _value(flags, name) is not None]:
         log.info("Ignoring %s", ", ".join(ignored))
@@ -49,7 +47,7 @@ def given_by(flags: Namespace) -> Given:
         "path": flags.model_server_metrics_path,
         "port": flags.model_server_metrics_port or None,
         "insecureSkipVerify": skip_verify,
-        "names": [_usual_names_beside(names) | names] if names else None,
+        "names": [_default_metric_names(names) | names] if names else None,
     }
     switches = {"ignoreSubsetHint": flags.disable_endpoint_subset_filter, "conformance": flags.conformance}
     ports = list(dict.fromkeys(flags.endpoint_target_ports or ()))
@@ -90,8 +88,11 @@ def options_from(flags: Namespace, config: Config) -> Options:
     )
 
 
-def _usual_names_beside(given: dict[str, object]) -> dict[str, object]:
-    """Those of the engine whose queue is named. Failing that vLLM's, as in the Go EPP, but none is required."""
+def _default_metric_names(given: dict[str, object]) -> dict[str, object]:
+    """The names that flags leave out come from the engine whose queue metric they name.
+
+    For an unknown engine they are vLLM's, as in the Go EPP, less `running`, which a page would be required to have.
+    """
     vllm = ENGINES[0]
     queue = str(given.get("queued", vllm.queued)).partition("{")[0]
     engine = next((each for each in ENGINES if each.queued.partition("{")[0] == queue), None)
@@ -106,7 +107,7 @@ def _value(flags: Namespace, name: str) -> object:
 def _admin_token(flags: Namespace) -> str | None:
     if not flags.admin_token_file:
         return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip() or None
-    token = read_file(flags.admin_token_file).decode("utf-8-sig", errors="replace").strip()
+    token = read_text(flags.admin_token_file).strip()
     if not (token and token.isascii() and token.isprintable()):
         raise ConfigError(f"{flags.admin_token_file}: expected the admin token, as one line of ASCII.")
     return token

@@ -1,14 +1,16 @@
-"""Files that another process reads while they change."""
+"""How text files are decoded, and how a file is replaced while another process reads it."""
 
 import os
 import tempfile
 from pathlib import Path
 
+TEXT_ENCODING = "utf-8-sig"  # Of every text file that a user gives us: UTF-8, with or without a byte-order mark.
+
 
 def replace_file(path: Path, content: bytes) -> None:
     """Readers see all of the old or all of the new, even after a power cut.
 
-    Only the file's owner, who stays the same, can read it.
+    The file keeps its owner, and only the owner can read it.
     """
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:

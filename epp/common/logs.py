@@ -1,14 +1,16 @@
-"""Structured logs that cannot hold up routing: repeats are thinned, and a reader that stalls loses lines."""
+"""Structured logs that never block routing: repeats are rate-limited, and lines are dropped while stderr is stalled."""
 
 import json
 import logging
 import os
 import queue
+import sys
 import threading
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 
 LINES_PER_WINDOW = 10  # From one place in the code.
 WINDOW_S = 30.0
@@ -20,13 +22,16 @@ _STANDARD_FIELDS = {*logging.makeLogRecord({}).__dict__, "message", "color_messa
 _STDERR = 2
 
 
-def set_up_logging(level: int = logging.INFO, as_json: bool = True) -> None:
-    handler = _BackgroundWriter()
+def set_up_logging(level_name: str = "info", log_format: str | None = None) -> None:
+    """`log_format` is `json` or `text`. By default it is text on a terminal, and JSON elsewhere."""
+    level = logging.getLevelNamesMapping()[level_name.upper()]
+    as_json = log_format == "json" if log_format else not sys.stderr.isatty()
+    handler = _BoundedQueueHandler()
     handler.addFilter(RepeatLimit())
     handler.setFormatter(JsonLines() if as_json else TextLines())
     logging.basicConfig(level=level, handlers=[handler], force=True)
     logging.captureWarnings(True)
-    # These narrate every request, and at debug level its headers.
+    # These log every request, and at debug level its headers.
     for library in "httpx", "httpx2", "httpcore", "httpcore2", "hpack", "h2", "grpc", "uvicorn":
         logging.getLogger(library).setLevel(max(level, logging.WARNING))
 
@@ -52,7 +57,8 @@ class RepeatLimit(logging.Filter):
         if window is None or not 0 <= record.created - window.opened_at_s < WINDOW_S:
             if window and window.lines > LINES_PER_WINDOW:
                 record.repeats_left_out = window.lines - LINES_PER_WINDOW
-            window = self._windows[place] = _Window(record.created)
+            window = _Window(record.created)
+            self._windows[place] = window
         window.lines += 1
         return window.lines <= LINES_PER_WINDOW
 
@@ -75,7 +81,7 @@ class TextLines(logging.Formatter):
 
 def _message(record: logging.LogRecord) -> str:
     message = record.getMessage()[:MAX_MESSAGE_CHARACTERS]
-    # The event loop goes on to quote the failed call's arguments and its exception.
+    # The rest of asyncio's message quotes the failed call's arguments and exception, which may hold a prompt.
     return message.partition("\n")[0].partition("(")[0] if record.name == "asyncio" else message
 
 
@@ -95,35 +101,46 @@ def _describe(error: BaseException) -> str:
     return f"{trace}\n{_describe(error.exceptions[0])}" if isinstance(error, BaseExceptionGroup) else trace
 
 
-class _BackgroundWriter(logging.Handler):
+class _BoundedQueueHandler(QueueHandler):
+    """Formats each record in the caller's thread. The first line after a gap says how many were dropped."""
+
     def __init__(self) -> None:
-        super().__init__()
-        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        super().__init__(self._records)
         self._lost = 0
-        self._writer = threading.Thread(target=self._write, name="logs", daemon=True)
-        self._writer.start()
+        self._listener = _StderrListener(self._records)
+        self._listener.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if self._lines.qsize() >= MAX_WAITING_LINES:
+        if self._records.qsize() >= MAX_WAITING_LINES:
             self._lost += 1
             return
         if self._lost:
             record.lines_lost = self._lost
             self._lost = 0
-        try:
-            self._lines.put(self.format(record))
-        except (TypeError, ValueError):
-            self.handleError(record)
+        super().emit(record)
 
     def close(self) -> None:
-        self._lines.put(None)
-        self._writer.join(FLUSH_S)
+        # Not the listener's `stop`, which waits without limit.
+        self._listener.enqueue_sentinel()
+        self._listener.drained.wait(FLUSH_S)
         super().close()
 
-    def _write(self) -> None:
-        # Not through sys.stderr, whose lock a stalled write would keep from the exiting interpreter.
-        while (line := self._lines.get()) is not None:
-            unwritten = f"{line}\n".encode(errors="replace")
-            with suppress(OSError):
-                while unwritten:
-                    unwritten = unwritten[os.write(_STDERR, unwritten) :]
+
+class _StderrListener(QueueListener):
+    def __init__(self, records: queue.SimpleQueue[logging.LogRecord]) -> None:
+        super().__init__(records)
+        self.drained = threading.Event()
+
+    def dequeue(self, block: bool) -> logging.LogRecord:
+        record = super().dequeue(block)
+        if not record:  # The sentinel.
+            self.drained.set()
+        return record
+
+    def handle(self, record: logging.LogRecord) -> None:
+        # Not a StreamHandler: a stalled write would hold its lock and sys.stderr's, and exiting needs both.
+        unwritten = f"{record.message}\n".encode(errors="replace")
+        with suppress(OSError):
+            while unwritten:
+                unwritten = unwritten[os.write(_STDERR, unwritten) :]

@@ -11,6 +11,7 @@ import msgspec
 import yaml
 from msgspec import inspect
 
+from epp.common.files import TEXT_ENCODING
 from routing.config.schema import from_plain
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class _Loader(yaml.CSafeLoader):
         return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        if node in self._flattened:  # It now holds the keys that `<<` brought in, beside those that override them.
+        if node in self._flattened:  # Merged keys (`<<`) and their overrides would now look like duplicates.
             return
         self._flattened.add(node)
         seen = set()
@@ -93,7 +94,7 @@ class Document:
         return self.convert(kind, at)
 
     def refuse_blank(self, at: At, fix: str) -> None:
-        """A key with no value counts as absent. This is for one whose absence grants access."""
+        """Raises if the key is there with no value. That usually counts as absent, but here absence grants access."""
         node: yaml.Node | None = self.node
         for step in at:
             if isinstance(node, yaml.MappingNode):
@@ -124,6 +125,10 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as cause:
         raise ConfigError(f"{path}: {cause.strerror}.") from None
+
+
+def read_text(path: Path, errors: str = "replace") -> str:
+    return read_file(path).decode(TEXT_ENCODING, errors)
 
 
 def read_documents(content: bytes, source: str) -> list[Document]:
@@ -179,7 +184,7 @@ def _types_at(kind: inspect.Type, path: list[str | int]) -> list[inspect.Type]:
         elif isinstance(kind, inspect.UnionType):
             for member in kind.types:
                 yield from walk(member, path)
-        elif isinstance(kind, inspect.DictType) and not path:  # An error does not say at which of its keys it is.
+        elif isinstance(kind, inspect.DictType) and not path:  # msgspec does not say if a key or a value failed.
             yield from walk(kind.key_type, path)
             yield from walk(kind.value_type, path)
         elif not path:

@@ -4,7 +4,7 @@ import asyncio
 import ssl
 from pathlib import Path
 
-from epp.config.documents import ConfigError, read_file
+from epp.config.documents import ConfigError, read_text
 from epp.config.watched_file import WatchedFile
 from epp.gateway.envoy_process import EnvoyProcess
 from epp.proxies.envoy_config import typed
@@ -46,4 +46,4 @@ class Certificate:
             raise ConfigError(
                 f"{self._chain} and {self._key} are not a PEM certificate and its unencrypted key: {cause.strerror}."
             ) from None
-        return read_file(self._chain).decode("utf-8-sig", errors="replace")
+        return read_text(self._chain)

@@ -1,14 +1,13 @@
 """The connection to the store. Every command ends within TIMEOUT_S, and fails only with a ValkeyError."""
 
 import asyncio
-import codecs
 from pathlib import Path
 from typing import Any
 
 from valkey import ReadOnlyError, ResponseError, ValkeyError
 from valkey.asyncio import Valkey
 
-from epp.config.documents import read_file
+from epp.config.documents import read_text
 from epp.config.store import Store
 
 TIMEOUT_S = 3.0
@@ -21,7 +20,7 @@ class Client(Valkey):
                 return await super().execute_command(*command, **options)  # type: ignore[no-untyped-call]
         except TimeoutError:
             raise ValkeyError(f"no answer in {TIMEOUT_S:g} s") from None
-        except (OSError, RuntimeError) as cause:  # The second is how uvloop refuses a write just after a reset.
+        except (OSError, RuntimeError) as cause:  # uvloop raises RuntimeError for a write just after a reset.
             raise ValkeyError(str(cause)) from None
         except ResponseError as cause:
             if str(cause).startswith(("MOVED", "CLUSTERDOWN")):
@@ -34,14 +33,17 @@ def connect(store: Store) -> Client:
         # The client's own timeout can swallow a cancellation on Python 3.11, and the picker would then never exit.
         "socket_timeout": None,
         "socket_connect_timeout": TIMEOUT_S,  # It also bounds closing.
-        # A primary that is demoted keeps its connections. Only a new one finds where the address now leads.
+        # After a failover the old primary keeps its connections, read-only. Reconnecting reaches the new primary.
         "retry_on_error": [ReadOnlyError],
     }
     if store.password_file:
-        options["password"] = read_file(Path(store.password_file)).removeprefix(codecs.BOM_UTF8).strip()
+        # A password may be any bytes, so those that are not UTF-8 are passed through.
+        password = read_text(Path(store.password_file), errors="surrogateescape")
+        options["password"] = password.encode(errors="surrogateescape").strip()
     if store.uses_tls:
         options["ssl_check_hostname"] = True  # The client leaves this off.
     if store.ca_file:
-        options["ssl_ca_data"] = read_file(Path(store.ca_file)).decode("ascii", "ignore")  # Comments may not be ASCII.
+        # `ssl` takes only ASCII, and a bundle's comments may hold other characters.
+        options["ssl_ca_data"] = read_text(Path(store.ca_file)).encode("ascii", "ignore").decode()
     client: Client = Client.from_url(store.url, **options)
     return client

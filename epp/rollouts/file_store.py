@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from epp.common.files import replace_file
+from epp.common.files import TEXT_ENCODING, replace_file
 from epp.rollouts.store import Stored, StoreError
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class FileStore:
             content = self._path.read_bytes()
         except FileNotFoundError:
             return None
-        return Stored(content.decode("utf-8-sig", errors="replace"), _digest(content))
+        return Stored(content.decode(TEXT_ENCODING, errors="replace"), _digest(content))
 
     def _swap(self, content: str, replaces: str | None) -> bool:
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)

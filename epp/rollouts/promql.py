@@ -7,10 +7,12 @@ import ssl
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import msgspec
 
+from epp.config.documents import ConfigError, read_text
 from routing.config.rollout import PLACEHOLDER, Metric, Prometheus
 from routing.rollout.state_machine import Result
 
@@ -31,7 +33,9 @@ class _Inconclusive(Exception):
     pass
 
 
-_Sample = tuple[float, str]  # A time, and a number as text, since JSON has no NaN or infinity.
+class _Sample(NamedTuple):
+    time: float
+    number: str  # Text, since JSON has no NaN or infinity.
 
 
 class _Series(msgspec.Struct):
@@ -121,21 +125,21 @@ def _numbers(answer: _Answer) -> list[float]:
     if warnings := [warning for warning in answer.warnings or () if not warning.startswith("PromQL info")]:
         raise _Inconclusive(f"the answer may be incomplete: {warnings[0]}")
     if answer.data.result_type == "scalar":
-        return [float(msgspec.json.decode(answer.data.result, type=_Sample)[1])]
+        return [float(msgspec.json.decode(answer.data.result, type=_Sample).number)]
     if answer.data.result_type != "vector":
         raise _Inconclusive(f"the query gives a {answer.data.result_type}, not a scalar or an instant vector")
     samples = [series.value for series in msgspec.json.decode(answer.data.result, type=list[_Series])]
     if None in samples:
         raise _Inconclusive("the query gives a histogram: take a number from it, as with histogram_quantile")
-    return [float(sample[1]) for sample in samples if sample]
+    return [float(sample.number) for sample in samples if sample]
 
 
 def _read_token(path: str) -> str:
-    """For each query, since mounted tokens are rotated."""
+    """Read for each query, since mounted tokens are rotated."""
     try:
-        token = Path(path).read_text("utf-8-sig", errors="replace").strip()
-    except OSError as cause:
-        raise _Inconclusive(f"{path}: {cause.strerror}") from None
+        token = read_text(Path(path)).strip()
+    except ConfigError as cause:
+        raise _Inconclusive(str(cause).rstrip(".")) from None
     if not re.fullmatch(r"[!-~]+", token):
         raise _Inconclusive(f"{path} must hold one token, and nothing else")
     return token

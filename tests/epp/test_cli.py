@@ -1,25 +1,28 @@
-import sys
-
 import pytest
 
 from epp.cli.main import main
 
 
-def run(monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["epp", *map(str, arguments)])
-    main()
-
-
-def test_an_empty_value_does_not_make_its_flag_take_the_next_argument(monkeypatch, tmp_path):
+def test_an_empty_value_does_not_make_its_flag_take_the_next_argument(tmp_path):
     file = tmp_path / "keys.yaml"
     with pytest.raises(SystemExit):
-        run(monkeypatch, "keys", "create", "--file", file, "--tenant", "", "web", "ops")
+        main(["keys", "create", "--file", str(file), "--tenant", "", "web", "ops"])
     assert not file.exists()
 
 
 @pytest.mark.parametrize("start", [["serve"], ["", "serve"], [], [""]])
-def test_serve_gets_its_flags_as_they_were_given(monkeypatch, start):
-    given = []
-    monkeypatch.setattr("epp.cli.serve.serve", given.extend)
-    run(monkeypatch, *start, "--cert-path", "", "--pool-name=chat")
-    assert given == ["--cert-path", "", "--pool-name=chat"]
+def test_serve_gets_its_flags_as_they_were_given(start):
+    # Had the empty value been dropped, --cert-path would lack one, and that would be the error.
+    with pytest.raises(SystemExit, match="--endpoint-selector goes with neither --pool-name"):
+        main([*start, "--cert-path", "", "--pool-name=chat", "--endpoint-selector=app=chat"])
+
+
+@pytest.mark.parametrize("command", ["serve", "gateway", "demo"])
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [("--admin-port=70000", "65535"), ("--transport=quic", "grpcio"), ("--shutdown-timeout=soon", "soon")],
+)
+def test_a_shared_flag_refuses_the_same_values_in_every_command(command, flag, complaint, capsys):
+    with pytest.raises(SystemExit) as refusal:
+        main([command, flag])
+    assert complaint in f"{refusal.value} {capsys.readouterr().err}"

@@ -3,7 +3,7 @@ import logging
 import subprocess
 import sys
 
-from epp.common.logs import LINES_PER_WINDOW, WINDOW_S, RepeatLimit, TextLines
+from epp.common.logs import LINES_PER_WINDOW, MAX_WAITING_LINES, WINDOW_S, RepeatLimit, TextLines
 
 SET_UP = """import asyncio, logging, uvloop
 from epp.common.logs import set_up_logging
@@ -76,3 +76,22 @@ def test_a_pipe_that_nobody_reads_stops_neither_the_work_nor_the_exit():
             assert process.wait(60) == 0
         finally:
             process.kill()
+
+
+def test_the_first_line_after_a_stall_says_how_many_were_lost():
+    script = """
+for n in range(5000): log.handle(logging.LogRecord('test', 30, 'f', n, 'x' * 1000, (), None))
+print(flush=True)
+input()
+log.warning('Again')
+"""
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", SET_UP + script], **pipes) as process:
+        process.stdout.readline()
+        lines = [process.stderr.readline() for _ in range(MAX_WAITING_LINES // 2)]
+        process.stdin.write(b"\n")
+        process.stdin.flush()
+        lines = [json.loads(line) for line in lines + process.stderr.readlines()]
+    assert lines[-1]["message"] == "Again"
+    assert lines[-1]["lines_lost"] > 0
+    assert len(lines) + sum(line.get("lines_lost", 0) for line in lines) == 5001

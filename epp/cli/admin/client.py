@@ -7,9 +7,10 @@ from typing import Any
 import httpx
 from cyclopts import Parameter
 
+from epp.cli.shared_flags import ADMIN_PORT, ADMIN_TOKEN_VARIABLE
 from epp.common.logs import printable
 from epp.config.documents import ConfigError
-from epp.config.options import LOOPBACK, Options
+from epp.config.options import LOOPBACK
 from routing.model.address import join_address
 
 TIMEOUT_S = 15.0
@@ -20,11 +21,11 @@ TIMEOUT_S = 15.0
 class Admin:
     admin_host: str = LOOPBACK
     """Where the picker runs. A token, if it asks for one, is taken from EPP_ADMIN_TOKEN."""
-    admin_port: int = Options().admin_port or 0
+    admin_port: int = ADMIN_PORT.default or 0
     """The picker's admin port."""
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        token = os.environ.get("EPP_ADMIN_TOKEN", "").strip()
+        token = os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
         headers = {b"authorization": f"Bearer {token}".encode()} if token else {}
         try:
             url = f"http://{join_address(self.admin_host.strip('[]'), self.admin_port)}{path}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from epp.common.files import TEXT_ENCODING
 from epp.config.documents import ConfigError
 from epp.telemetry.capture.records import FORMAT_VERSION, Access, Event
 
@@ -31,13 +32,13 @@ def read_capture(path: Path) -> list[Captured]:
 
 def _read_file(file: Path) -> Iterator[Captured]:
     try:
-        with file.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        with file.open(encoding=TEXT_ENCODING, errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
                 try:
                     if line.strip() and (request := _request_in(_decode(line))):
                         yield request
                 except ValueError as cause:
-                    # A last line with no end is one that a kill cut short, or that is being written now.
+                    # A last line with no newline is skipped: it was truncated by a kill, or is still being written.
                     if line.endswith("\n"):
                         raise ConfigError(f"{file}:{number}: not a record of captured payloads: {cause}.") from None
     except OSError as cause:
