@@ -58,7 +58,7 @@ def _check_file(key: str, path: str) -> str:
 
 
 def _shown(value: Any, key: str = "") -> Any:
-    """With no absent keys, and no values of headers to send: all other secrets are in files of their own."""
+    """Drops absent keys and hides headers' values. All other secrets are in files of their own."""
     if isinstance(value, dict):
         if key == "headers":
             return dict.fromkeys(value, HIDDEN)

@@ -1,7 +1,8 @@
 """`epp import`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,9 +18,17 @@ from epp.config.model import Config, PoolConfig
 from epp.config.options import Options
 from routing.config.schema import Name, to_plain
 
-_HYPERPOD = "inference.sagemaker.aws.amazon.com", hyperpod.import_hyperpod, hyperpod.JOBS
+
+@dataclass(frozen=True)
+class _Importer:
+    api_group: str
+    translate: Callable[[Manifest, Choices], Imported]
+    jobs: dict[str, str]  # What the platform goes on doing, by the manifest's field.
+
+
+_HYPERPOD = _Importer("inference.sagemaker.aws.amazon.com", hyperpod.import_hyperpod, hyperpod.JOBS)
 _IMPORTERS = {
-    "InferenceService": ("ome.io", ome.import_ome, ome.JOBS),
+    "InferenceService": _Importer("ome.io", ome.import_ome, ome.JOBS),
     "InferenceEndpointConfig": _HYPERPOD,
     "JumpStartModel": _HYPERPOD,
 }
@@ -58,13 +67,13 @@ def import_manifest(
     if not (session_header and capture_directory):
         raise ConfigError("--session-header and --capture-directory cannot be empty.")
     manifest = _find(file, name)
-    _, importer, jobs = _IMPORTERS[manifest.kind]
-    imported = importer(manifest, Choices(port, prometheus, session_header, capture_directory))
+    importer = _IMPORTERS[manifest.kind]
+    imported = importer.translate(manifest, Choices(port, prometheus, session_header, capture_directory))
     namespace = manifest.peek("metadata.namespace", Name)
     pool = PoolConfig(manifest.name, inference_pool=manifest.name, namespace=namespace, **imported.pool)
     documents = {"config": _written(Config((pool,), **imported.settings)), "pool": _inference_pool(pool, imported)}
     print(yaml.safe_dump_all([documents[only]] if only else documents.values(), sort_keys=False), end="")
-    left = [f"  {field}: {job}" for field, job in manifest.left(jobs)]
+    left = [f"  {field}: {job}" for field, job in manifest.left(importer.jobs)]
     for line in *manifest.notes, *(["These remain the platform's job:", *left] if left else []):
         print(printable(line), file=sys.stderr)
 
@@ -74,11 +83,11 @@ def _find(file: Path, name: str | None) -> Manifest:
         manifest
         for manifest in _objects(file)
         if manifest.kind in _IMPORTERS
-        and manifest.peek("apiVersion", str, "").partition("/")[0] == _IMPORTERS[manifest.kind][0]
+        and manifest.peek("apiVersion", str, "").partition("/")[0] == _IMPORTERS[manifest.kind].api_group
         and name in (None, manifest.name)
     ]
     if not found:
-        wanted = ", ".join(f"{kind} of {group}" for kind, (group, _, _) in _IMPORTERS.items())
+        wanted = ", ".join(f"{kind} of {importer.api_group}" for kind, importer in _IMPORTERS.items())
         raise ConfigError(f"{file}: nothing{f' named {name}' if name else ''} to import. Expected one of: {wanted}.")
     if len(found) > 1:
         raise ConfigError(f"{file} holds {', '.join(manifest.name for manifest in found)}. Choose one with --name.")

@@ -83,7 +83,7 @@ def _editing(file: Path) -> Iterator[list[ApiKey]]:
     file = file.resolve()
     try:
         with ExitStack() as held:
-            # On the folder, since the file is replaced. Or one of two commands at once would undo the other.
+            # Unlocked, one of two concurrent edits would be lost. The lock is on the folder: the file is replaced.
             folder = os.open(file.parent, os.O_RDONLY)
             held.callback(os.close, folder)
             fcntl.flock(folder, fcntl.LOCK_EX)

@@ -29,7 +29,7 @@ class Given:
     pool_name: str | None = None
     pods: Mapping[str, Any] | None = None
     namespace: str | None = None
-    metrics: Mapping[str, Any] = field(default_factory=dict)  # Where the file does not say.
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # Defaults for keys that the file leaves out.
     switches: Sequence[str] = ()  # Top-level keys to turn on.
 
     def __post_init__(self) -> None:
@@ -109,7 +109,7 @@ def _pools(document: Document, given: Given) -> object:
     """The flags' endpoints go to the pool that names none, so a platform's fixed flags work with our format too."""
     pools = document.data.get("pools", [{"name": given.pool_name or DEFAULT_POOL}] if given.source else [])
     if not isinstance(pools, list) or not all(isinstance(pool, dict) for pool in pools):
-        return pools  # Converting says what is wrong with it.
+        return pools  # `Document.convert` will report what is wrong with it.
     pools = [pool if SOURCE_KEYS & pool.keys() else pool | given.source for pool in pools]
     if given.source and not any(given.source.items() <= pool.items() for pool in pools):
         raise document.error("both the flags and this file say where the endpoints are. Keep one of them", ("pools",))

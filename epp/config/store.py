@@ -1,4 +1,4 @@
-"""Where replicas meet."""
+"""The Valkey or Redis server through which replicas share state."""
 
 import re
 from typing import Annotated

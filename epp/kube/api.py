@@ -14,7 +14,7 @@ import msgspec
 from epp.kube.credentials import connect
 
 PAGE_OBJECTS = 100  # A page is decoded in one go, and model servers' pods run to tens of kilobytes each.
-RETRIES = 10  # Of a call that the server asks to have again later. As many as client-go makes.
+RETRIES = 10  # Of a call that is answered with Retry-After. As many as client-go makes.
 LONGEST_RETRY_AFTER_S = 60
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class ApiError(Exception):
 
 
 class Fields(msgspec.Struct, rename="camel", frozen=True):
-    """Part of an object. What is not declared is skipped, so a change to it is no change."""
+    """Part of an object. Undeclared fields are skipped, so objects that differ only in those are equal."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,9 @@ class _Status(Fields, frozen=True):
 class Api:
     """Every method raises ApiError and nothing else."""
 
-    def __init__(self) -> None:
+    def __init__(self, page_objects: int = PAGE_OBJECTS) -> None:
         self._http, self.default_namespace = connect()
+        self._page_objects = page_objects
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -128,7 +129,7 @@ class Api:
         objects = []
         more = ""
         while True:
-            params = {**query, "limit": PAGE_OBJECTS, "continue": more}
+            params = {**query, "limit": self._page_objects, "continue": more}
             page = await self._call("GET", kind.path(namespace), _Page[kind.fields], params=params)  # type: ignore[name-defined]
             objects += page.items
             if not (more := page.metadata.more):

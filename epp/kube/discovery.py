@@ -13,7 +13,7 @@ from epp.config.documents import ConfigError
 from epp.config.model import PoolConfig
 from epp.kube.annotation import annotated
 from epp.kube.api import Api, Kind, label_selector
-from epp.kube.mirror import Mirror, T
+from epp.kube.mirror import DEFAULT_INTERVALS, Intervals, Mirror, T
 from epp.kube.objects import OBJECTIVES, OME_SERVICES, PODS, POOLS, REWRITES, InferencePool, OmeService, Pod, PoolRule
 from routing.config.pool import ModelRewrite, Split
 from routing.config.schema import from_plain
@@ -33,8 +33,11 @@ log = logging.getLogger(__name__)
 
 
 class Discovery:
-    def __init__(self, api: Api, config: PoolConfig, good_annotations: GoodAnnotations) -> None:
+    def __init__(
+        self, api: Api, config: PoolConfig, good_annotations: GoodAnnotations, intervals: Intervals = DEFAULT_INTERVALS
+    ) -> None:
         self._api = api
+        self._intervals = intervals
         self._namespace = config.namespace or api.default_namespace
         self._config = structs.replace(config, namespace=self._namespace)
         self._annotated = self._config  # With the last good annotation.
@@ -99,7 +102,7 @@ class Discovery:
             self._stop_following(kind)
             optional = kind not in (PODS, POOLS)
             mirror = self._mirrors[kind] = Mirror(
-                self._api, kind, self._namespace, self._changed.set, optional, **query
+                self._api, kind, self._namespace, self._changed.set, optional, self._intervals, **query
             )
         if mirror.task.done():
             mirror.task.result()  # A fault of ours must stop the picker, not leave it with a frozen copy.

@@ -54,17 +54,28 @@ def lease_name(namespace: str, pool: str) -> str:
 
 
 class Election:
-    def __init__(self, api: Api, namespace: str, pool: str, service: str | None) -> None:
+    def __init__(
+        self,
+        api: Api,
+        namespace: str,
+        pool: str,
+        service: str | None,
+        *,
+        lease_duration_s: int = LEASE_DURATION_S,
+        round_s: float = ROUND_S,
+    ) -> None:
         self.is_leader = False
         self._api = api
         self._namespace = namespace
         self._name = lease_name(namespace, pool)
         self._service = service
+        self._lease_duration_s = lease_duration_s
+        self._round_s = round_s
         # A pod's name lets its restarted container go on as leader at once.
         self._identity = os.environ.get("POD_NAME") or f"{socket.gethostname()}_{uuid.uuid4()}"
         self._pod_ip = os.environ.get("POD_IP", "")
         self._seen: _Lease | None = None
-        self._unchanged_since_s = 0.0  # By our own clock: the holder's timestamps come from another.
+        self._unchanged_since_s = 0.0  # By our own clock, since the holder's clock may be skewed.
         if service and not self._pod_ip:
             raise ConfigError("--leader-service needs the variable POD_IP. Set it from the field `status.podIP`.")
 
@@ -81,18 +92,18 @@ class Election:
                 await self._round(stopping)
                 problem = ""
             except ApiError as error:
-                self._seen = None  # The holder could not renew meanwhile either.
+                self._seen = None  # Restart the expiry timer: the holder could not renew during an outage either.
                 if str(error) != problem:
                     problem = str(error)
                     advice = " Give the picker's service account that right." if error.status == 403 else ""
                     log.error("Leader election is stuck: %s.%s", error, advice)
             with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), ROUND_S)
+                await asyncio.wait_for(stopping.wait(), self._round_s)
         with suppress(ApiError):
             await self._release()
 
     async def _round(self, stopping: asyncio.Event) -> None:
-        asked_at_s = time.monotonic()  # A slow answer tells nothing of the time that it took.
+        asked_at_s = time.monotonic()  # Taken before the call: the holder may renew while a slow answer is on its way.
         lease = await self._read()
         spec = lease.spec if lease else _LeaseSpec()
         if lease != self._seen:
@@ -110,7 +121,8 @@ class Election:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
         if spec.holder_identity != self._identity:
             spec = _LeaseSpec(self._identity, acquire_time=now, lease_transitions=spec.lease_transitions + bool(lease))
-        if await self._write(lease, structs.replace(spec, renew_time=now, lease_duration_seconds=LEASE_DURATION_S)):
+        renewed = structs.replace(spec, renew_time=now, lease_duration_seconds=self._lease_duration_s)
+        if await self._write(lease, renewed):
             if not self.is_leader:
                 log.info("Leading, as %s", self._identity)
             self.is_leader = True

@@ -5,23 +5,37 @@ import logging
 import random
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from epp.kube.api import Api, ApiError, Kind
 from epp.kube.objects import Object
 
-RELIST_EVERY_S = 60  # A watch can go quiet with no error, and only a list shows what it missed.
-FIRST_RETRY_S = 0.25
-LONGEST_RETRY_S = 5.0
-LONGEST_OPTIONAL_RETRY_S = 30.0
-
 T = TypeVar("T", bound=Object)
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class Intervals:
+    relist_s: int = 60  # A watch can go quiet with no error, and only a list shows what it missed.
+    first_retry_s: float = 0.25
+    longest_retry_s: float = 5.0
+    longest_optional_retry_s: float = 30.0
+
+
+DEFAULT_INTERVALS = Intervals()
+
+
 class Mirror(Generic[T]):
     def __init__(
-        self, api: Api, kind: Kind[T], namespace: str, on_change: Callable[[], None], optional: bool, **query: str
+        self,
+        api: Api,
+        kind: Kind[T],
+        namespace: str,
+        on_change: Callable[[], None],
+        optional: bool,
+        intervals: Intervals = DEFAULT_INTERVALS,
+        **query: str,
     ) -> None:
         self.objects: dict[str, T] = {}
         self.loaded = False  # Listed once or, if optional, tried once.
@@ -32,22 +46,25 @@ class Mirror(Generic[T]):
         self._namespace = namespace
         self._on_change = on_change
         self._optional = optional
+        self._intervals = intervals
         self._problem: str | None = None
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda _: on_change())
 
     async def _run(self) -> None:
-        retry_s = FIRST_RETRY_S
+        intervals = self._intervals
+        longest_retry_s = intervals.longest_optional_retry_s if self._optional else intervals.longest_retry_s
+        retry_s = intervals.first_retry_s
         while True:
             started_at_s = time.monotonic()
             try:
                 await self._list_and_watch()
             except ApiError as error:
                 self._failed(error)
-            if time.monotonic() - started_at_s > RELIST_EVERY_S / 2:
-                retry_s = FIRST_RETRY_S
+            if time.monotonic() - started_at_s > intervals.relist_s / 2:
+                retry_s = intervals.first_retry_s
             await asyncio.sleep(retry_s * random.uniform(0.5, 1))
-            retry_s = min(2 * retry_s, LONGEST_OPTIONAL_RETRY_S if self._optional else LONGEST_RETRY_S)
+            retry_s = min(2 * retry_s, longest_retry_s)
 
     async def _list_and_watch(self) -> None:
         listed, version = await self._api.list(self._kind, self._namespace, **self.query)
@@ -55,7 +72,8 @@ class Mirror(Generic[T]):
         self.loaded = True
         self.synced_at_s = time.monotonic()
         self._on_change()
-        async for changed, gone in self._api.watch(self._kind, self._namespace, version, RELIST_EVERY_S, **self.query):
+        changes = self._api.watch(self._kind, self._namespace, version, self._intervals.relist_s, **self.query)
+        async for changed, gone in changes:
             self.synced_at_s = time.monotonic()
             name = changed.metadata.name
             if gone:
@@ -67,7 +85,8 @@ class Mirror(Generic[T]):
         self._problem = None
 
     def _failed(self, error: ApiError) -> None:
-        # Deleted pods and pools show in a list. A 404 for them may be no more than a proxy in front of the API server.
+        # For an optional kind, 404 means that its CRD is gone. Pods and pools are kept: their deletion would show in a
+        # list, and the 404 may come from a proxy in front of the API server.
         if error.status == 404 and self._optional:
             self.objects = {}
         self.loaded |= self._optional

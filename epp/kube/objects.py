@@ -204,6 +204,6 @@ ENDPOINT_SLICES = Kind("discovery.k8s.io/v1", "endpointslices", EndpointSlice)
 SERVICES = Kind("v1", "services", Service)
 POOLS = Kind(f"{POOL_GROUP}/v1", "inferencepools", InferencePool)
 OME_SERVICES = Kind("ome.io/v1beta1", "inferenceservices", OmeService)
-# Where both groups have an object of one name, the later group's counts.
+# If both API groups have an object of the same name, the one in the group listed last wins.
 OBJECTIVES = [Kind(f"{group}/v1alpha2", "inferenceobjectives", PoolRule) for group in (ALPHA_GROUP, "llm-d.ai")]
 REWRITES = [Kind(f"{group}/v1alpha2", "inferencemodelrewrites", PoolRule) for group in (ALPHA_GROUP, "llm-d.ai")]

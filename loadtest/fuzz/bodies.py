@@ -94,6 +94,7 @@ def _watched(pieces: list[bytes], api: Api, streamed: bool) -> _Reservation:
 
 def _events(api: Api, tokens: list[str], usage: Usage, model: str, echoed: tuple[Json, Json]) -> list[Json]:
     """A response repeats some of the client's own fields: `echoed` has those before its usage, and those after."""
+    before, after = echoed
     sent = usage.input_tokens or 0
     made = usage.output_tokens
     cached = usage.cached_tokens or 0
@@ -104,7 +105,7 @@ def _events(api: Api, tokens: list[str], usage: Usage, model: str, echoed: tuple
     if api is Api.RESPONSES:
         counts = {"input_tokens": sent, "output_tokens": made, "input_tokens_details": {"cached_tokens": cached}}
         deltas = [{"type": "response.output_text.delta", "delta": token} for token in tokens]
-        whole = {"id": "resp_1", "model": model, "output": "".join(tokens), **echoed[0], "usage": counts, **echoed[1]}
+        whole = {"id": "resp_1", "model": model, "output": "".join(tokens), **before, "usage": counts, **after}
         return [{"response": {"id": "resp_1", "model": model, "usage": None}}, *deltas, {"response": whole}]
     counts = {"prompt_tokens": sent, "completion_tokens": made, "prompt_tokens_details": {"cached_tokens": cached}}
     running = [{"model": model, "text": token, "usage": {"completion_tokens": n}} for n, token in enumerate(tokens)]

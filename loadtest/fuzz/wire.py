@@ -65,7 +65,8 @@ def uploads(rng: Random) -> None:
         request.metadata_context.filter_metadata["envoy.lb"]["served"] = "x" * note_bytes
     message = request.SerializeToString()
     if len(body) >= 2**14 and note_bytes < 1000:
-        assert cut_out_request_body(message)[1] == body
+        _, found_body = cut_out_request_body(message)
+        assert found_body == body
     for variant in message, damaged(message[:10], rng) + message[10:], message[:-9] + damaged(message[-9:], rng):
         assert _decoded(*cut_out_request_body(variant)) == _decoded(variant)
 

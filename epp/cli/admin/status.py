@@ -101,7 +101,7 @@ def _console() -> Console:
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> Table:
     table = Table(box=None, pad_edge=False)
     for place, heading in enumerate(headings):
-        table.add_column(_text(heading), overflow="fold", no_wrap=place == 0)  # The first is there to be copied.
+        table.add_column(_text(heading), overflow="fold", no_wrap=place == 0)  # The first holds ids to copy.
     for row in rows:
         table.add_row(*map(_text, row))
     return table

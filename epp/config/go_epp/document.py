@@ -9,7 +9,7 @@ from routing.config.scored import Fraction
 
 
 def _refuse(block: Settings, fix: str, *names: str) -> None:
-    """Passing over one of these would quietly change what clients get."""
+    """Raises if any of the fields is set, since ignoring it would silently change what clients get."""
     for name, key in zip(block.__struct_fields__, block.__struct_encode_fields__, strict=True):
         if name in names and getattr(block, name):
             raise ValueError(f"`{key}` is not supported. {fix}")
@@ -48,7 +48,7 @@ class DataLayer(Settings, frozen=True):
     inject_defaults: bool = True
     sources: tuple[Source, ...] = ()
     discovery: Discovery = Discovery()
-    # These name plugins that we lack, and are refused there.
+    # These refer to plugins that we lack, so the error is raised where the plugin is declared.
     peer_discovery: Ref = Ref()
     cross_replica: dict[str, Any] = {}
     cross_replica_syncer_plugin_ref: str = ""

@@ -33,7 +33,7 @@ class GoFlags(argparse.ArgumentParser):
     def _joined(self, arguments: Iterator[str]) -> Iterator[str]:
         """Each flag as `--name=value`, leaving argparse nothing to guess."""
         actions = self._option_string_actions
-        # Templates leave empty arguments behind, and Go passes over them.
+        # Templates leave empty arguments behind, and Go ignores them.
         for argument in filter(None, arguments):
             if not argument.startswith("-"):
                 self.error(f"{argument!r} belongs to no flag. A switch takes its value like --secure-serving=false")

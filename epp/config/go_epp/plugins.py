@@ -34,13 +34,13 @@ DECIDERS = ("always-disagg-pd-decider", "prefix-based-pd-decider")
 FAIRNESS = ("global-strict-fairness-policy", "round-robin-fairness-policy")
 PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser", "sglanghttp-parser", "passthrough-parser")
 CONFORMANCE = ("header-based-testing-filter", "destination-endpoint-served-verifier")
-# The picker does the work of these anyway, in its own way, so their parameters are passed over.
+# The picker has these functions built in, so their parameters are ignored.
 BUILT_IN = (
     "approx-prefix-cache-producer", "inflight-load-producer", "token-producer", "disagg-headers-handler",
     "prefill-header-handler", "fcfs-ordering-policy", "endpoint-notification-source", *PARSERS,
 )  # fmt: skip
 
-# A plugin that is absent takes none.
+# The parameters that each type of plugin takes. A type that is not listed takes none.
 _PARAMETERS = {
     "prefix-cache-scorer": "matchLengthWeight matchLengthScaleTokens",
     "active-request-scorer": "idleThreshold maxBusyScore",
@@ -65,7 +65,7 @@ _PARAMETERS = {
     "metrics-data-source": "scheme path port insecureSkipVerify caCertPath clientCertPath clientKeyPath",
     "core-metrics-extractor": "engineConfigs",
 }
-# They size, pace or wire together the Go EPP's own machinery. Here there is one prefix index, sized by the engine.
+# Ignored parameters. They tune or connect the Go EPP's internals; here there is one prefix index, sized by the engine.
 _PASSED_OVER = {
     "autoTune", "blockSize", "blockSizeTokens", "hashBlockSize", "maxPrefixBlocksToMatch", "maxPrefixTokensToMatch",
     "lruCapacityPerServer", "lruSize", "prefixPluginName", "prefixPluginType", "prefixMatchInfoProducerName",
@@ -118,7 +118,7 @@ class Plugin:
         return self.get(key, kind)
 
     def given(self, **keys: tuple[str, Any]) -> dict[str, Any]:
-        """For each of our names, its parameter and type. Those left out keep our defaults, which are Go's."""
+        """Maps `our_field=(parameter, type)` to the values given. Absent ones keep our defaults, which are Go's."""
         return {name: self.get(key, kind) for name, (key, kind) in keys.items() if key in self.parameters}
 
     def error(self, problem: str, *parameter: str) -> ConfigError:
@@ -152,7 +152,7 @@ class Plugins:
             yield from (f"{name}.{key}" for key in plugin.parameters if key not in _parameters_of(plugin))
 
 
-# The Go EPP declares these by itself.
+# The Go EPP adds these by default, so a file may name them without declaring them.
 _IMPLIED = {
     "utilization-detector", "global-strict-fairness-policy", "fcfs-ordering-policy", "static-usage-limit-policy",
     "metrics-data-source", "core-metrics-extractor", *PARSERS,

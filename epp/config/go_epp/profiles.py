@@ -49,7 +49,7 @@ class _SessionSource(Settings, frozen=True):
 
 
 def traffic_of(plugins: Plugins, profiles: tuple[Profile, ...]) -> tuple[Traffic, int]:
-    """Also how many endpoints the picker is to offer."""
+    """The pool's `traffic`, and how many endpoints to offer the proxy for each request."""
     members = _members(plugins, profiles)
     handlers = plugins.of_type(*HANDLERS)
     if len(handlers) > 1:
@@ -98,8 +98,8 @@ def _disaggregated(plugins: Plugins, handler: Plugin, members: dict[str, Members
 
 
 def _when_to_split(plugins: Plugins, handler: Plugin) -> dict[str, int] | None:
-    """None is never."""
-    if "threshold" in handler.parameters:  # Older than deciders, and counted in bytes.
+    """The thresholds for disaggregating a request, as fields of `Prefill`. None: never disaggregate."""
+    if "threshold" in handler.parameters:  # It predates deciders, and is in bytes: 4 to a token.
         return {"min_uncached_tokens": handler.get("threshold", Count) // 4}
     keys = "deciders.prefill", "prefillDeciderPluginName", "deciderPluginName"
     usual = "prefix-based-pd-decider" if handler.type == "pd-profile-handler" else None
@@ -182,8 +182,8 @@ def _load_filter(plugin: Plugin) -> PrefixAffinity | Below:
         return Below(active_requests=requests, pending_tokens=tokens, if_none="Refuse")
     if plugin.type == "utilization-filter":
         conditions = plugin.require("conditions", Annotated[list[_Condition], Meta(min_length=1)])
-        conditions.sort(key=lambda limit: -limit.max_value)  # Of two on one metric, the tighter stays.
-        # Its limits admit an endpoint that is exactly at them.
+        conditions.sort(key=lambda limit: -limit.max_value)  # Of two limits on one metric, the lower is last, and wins.
+        # Go admits an endpoint that is exactly at a limit. `Below` does not, so each limit is raised to the next float.
         limits = {_LIMITED_BY[limit.metric]: nextafter(limit.max_value, inf) for limit in conditions}
         return Below(**limits, if_none="KeepAll" if plugin.get("fallbackOnEmpty", bool) else "Refuse")
     plugin.get("ttftSource", Literal["prefillThroughput"])

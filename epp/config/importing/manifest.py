@@ -10,12 +10,12 @@ from epp.config.scrape import Port
 
 # It becomes a label's value, and with a suffix a Service's name.
 _OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?")
-USUAL_PORT = 8080  # Of both platforms.
+USUAL_PORT = 8080  # The default of both OME and HyperPod.
 
 
 @dataclass(frozen=True)
 class Choices:
-    """What a manifest cannot say."""
+    """The flags of `epp import`: settings that a manifest may lack."""
 
     port: int | None
     prometheus: str | None
@@ -28,7 +28,7 @@ class Imported:
     pod_labels: dict[str, str]
     port: int
     pool: dict[str, Any]  # Keyword arguments of PoolConfig.
-    settings: dict[str, Any] = field(default_factory=dict)  # And of Config.
+    settings: dict[str, Any] = field(default_factory=dict)  # Keyword arguments of Config.
 
 
 class Manifest:

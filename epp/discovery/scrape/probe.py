@@ -1,4 +1,7 @@
-"""One endpoint's metrics, over a connection that is kept. It follows no redirect, and uses no proxy."""
+"""Scrapes one endpoint over a keep-alive connection. It follows no redirect, and uses no proxy.
+
+It uses httpx's own transport, httpcore, directly: importing httpx would add to every picker's start-up and memory.
+"""
 
 import asyncio
 import ssl
@@ -24,7 +27,7 @@ _NETWORK_ERRORS = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.Timeo
 
 
 class NotConnected(ScrapeError):
-    """Any other ScrapeError shows that something listens."""
+    """No connection was made. After any other ScrapeError, the endpoint is known to be listening."""
 
 
 class PortClosed(NotConnected):
@@ -32,8 +35,10 @@ class PortClosed(NotConnected):
 
 
 class Probe:
-    def __init__(self, pool: PoolConfig, host: str, serving_port: int) -> None:
-        settings = self._settings = pool.metrics
+    def __init__(self, pool: PoolConfig, host: str, serving_port: int, timeout_s: float = TIMEOUT_S) -> None:
+        settings = pool.metrics
+        self._settings = settings
+        self._timeout_s = timeout_s
         port = settings.port or serving_port
         self._is_serving_port = port == serving_port
         protocol = settings.app_protocol or (pool.app_protocol if self._is_serving_port else "http")
@@ -44,7 +49,7 @@ class Probe:
 
     async def read(self) -> Load:
         try:
-            async with asyncio.timeout(TIMEOUT_S):
+            async with asyncio.timeout(self._timeout_s):
                 return read_load(await self._fetch(), self._settings.names)
         except (*_NETWORK_ERRORS, ConfigError) as cause:
             await self.close()
@@ -59,7 +64,7 @@ class Probe:
     async def _fetch(self) -> bytes:
         if not self._connection:
             tls = await asyncio.to_thread(tls_context, self._settings) if self._settings.scheme == "https" else None
-            # One each: a shared pool looks through all its connections for every request.
+            # A pool for each endpoint, since a shared one scans all its connections for every request.
             self._connection = httpcore.AsyncConnectionPool(
                 tls, max_connections=1, keepalive_expiry=KEEP_ALIVE_S, http1=not self._h2c, http2=self._h2c
             )
@@ -77,7 +82,7 @@ class Probe:
 
     def _explained(self, error: BaseException) -> ScrapeError:
         if isinstance(error, TimeoutError):
-            return ScrapeError(f"no whole answer in {TIMEOUT_S:g} s")
+            return ScrapeError(f"no whole answer in {self._timeout_s:g} s")
         if _stems_from(error, ConnectionRefusedError):
             return (PortClosed if self._is_serving_port else NotConnected)("the connection was refused")
         message = str(error)[:300] or type(error).__name__

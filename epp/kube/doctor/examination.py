@@ -57,7 +57,7 @@ _MODEL_CACHES = Kind("serving.kserve.io/v1alpha1", "localmodelnamespacecaches", 
 class Finding:
     what: str
     fix: str
-    is_problem: bool = True  # Else it is a check that could not be made.
+    is_problem: bool = True  # False for a check that could not be made.
 
 
 class Examination:
@@ -97,7 +97,7 @@ class Examination:
         return self._findings
 
     async def _check_crd(self) -> None:
-        """Anyone may read the OpenAPI document, which is not so of the CRD."""
+        """Reads the OpenAPI document, since that needs no rights and reading the CRD does."""
         try:
             document = await self._api.read(f"/openapi/v3/apis/{POOLS.api_version}", dict[str, Any])
         except ApiError as error:
@@ -223,7 +223,8 @@ class Examination:
     async def _list(self, kind: Kind[T], **query: str) -> list[T]:
         """A kind that is not installed has no objects."""
         try:
-            return (await self._api.list(kind, self._namespace, **query))[0]
+            objects, _ = await self._api.list(kind, self._namespace, **query)
+            return objects
         except ApiError as error:
             if error.status == 404:
                 return []

@@ -69,7 +69,7 @@ async def check_model_server(pool: PoolConfig, address: str) -> Trouble | None:
 
 
 async def _speaks(address: str, protocol: AppProtocol) -> bool | None:
-    """Any status will do. None: too slow to tell."""
+    """True for a response with any status. None if the request timed out."""
     is_h2c = protocol != "http"
     async with httpx.AsyncClient(http1=not is_h2c, http2=is_h2c, trust_env=False, verify=False) as client:
         try:

@@ -44,13 +44,14 @@ def rights_needed(namespace: str, pool: InferencePool, config: PoolConfig, flags
         needed += _to_swap(CONFIG_MAPS, config_map_name(name))
     if re.search(r"-ha-enable-leader-election(?!=[fF0])|-leader-service", flags):
         needed += _to_swap(LEASES, lease_name(namespace, name))
-    if service := re.search(r"-leader-service[= ]([a-z0-9-]+)", flags):
-        needed += [Right(SERVICES, ("get",), service[1]), Right(ENDPOINT_SLICES, ("create", "patch"), service[1])]
+    if flag := re.search(r"-leader-service[= ](?P<service>[a-z0-9-]+)", flags):
+        needed.append(Right(SERVICES, ("get",), flag["service"]))
+        needed.append(Right(ENDPOINT_SLICES, ("create", "patch"), flag["service"]))
     return needed
 
 
 def _to_swap(kind: Kind[Any], name: str) -> list[Right]:
-    """A POST is authorised before its object's name is known."""
+    """RBAC cannot limit `create` to one name: a POST is authorised before its object's name is known."""
     return [Right(kind, ("create",)), Right(kind, ("get", "update"), name)]
 
 

@@ -14,14 +14,15 @@ _CREDENTIAL_HEADER = re.compile(r"authorization|api[-_]?key|token|secret")
 # Bodies carry credentials too, such as those for an MCP server. The value may have been cut by the size limit.
 _CREDENTIAL_NAME = re.compile(rb'"(?i:(?:x-)?api[-_]?key|authorization(?:_token)?|access_token|client_secret)"')
 _VALUE = re.compile(rb'\s*:\s*"((?:[^"\\]++|\\.)*+)')
-# A search holds the interpreter's lock, and so the event loop, until it returns.
+# Searched at a time. A regex search holds the GIL, and so blocks the event loop, until it returns.
 _SEARCHED_BYTES = 2**16
-# Clients that need no key send one like EMPTY, which is also a word that prompts may hold.
+_OVERLAP_BYTES = 32  # Longer than any credential's name, so that one across two searches is found.
+# Shorter keys are not redacted: they are placeholders such as EMPTY, which may also be a word in a prompt.
 _SHORTEST_SECRET = 8
 
 
 def secrets_in(headers: Mapping[str, str]) -> list[bytes]:
-    """A server may quote the caller's key in an error."""
+    """The caller's credentials, to redact from payloads: a server may quote them in an error."""
     values = (value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL_HEADER.search(name))
     return [value.encode() for value in values if len(value) >= _SHORTEST_SECRET]
 
@@ -29,7 +30,7 @@ def secrets_in(headers: Mapping[str, str]) -> list[bytes]:
 def payload(
     mode: Literal["INPUT", "OUTPUT"], content: bytes, content_type: str, secrets: Sequence[bytes], settings: Payloads
 ) -> Payload:
-    """`content` is longer than the limit if there was more."""
+    """`content` that is longer than the size limit is truncated, and marked so."""
     limit = settings.payload_config.max_bytes
     types = settings.capture_content_type_header
     truncated = len(content) > limit
@@ -37,7 +38,8 @@ def payload(
         content = content.replace(secret, _REDACTED)
     content = _without_credential_fields(content)
     if truncated:
-        # Redacting may have pulled the end within the limit, and the end may be the first half of a secret.
+        # The content may end in the first part of a secret, which redaction cannot match. Redaction may also have
+        # shortened it to within the limit, so a secret's length is always dropped.
         whole_bytes = max(0, len(content) - max(map(len, secrets), default=0))
         content = content[: min(limit, whole_bytes)]
     media_type = content_type.partition(";")[0].strip().lower()
@@ -53,7 +55,7 @@ def _without_credential_fields(content: bytes) -> bytes:
     pieces: list[bytes] = []
     kept_to = 0
     for start in range(0, len(content), _SEARCHED_BYTES):
-        for name in _CREDENTIAL_NAME.finditer(content, start, start + _SEARCHED_BYTES + 32):
+        for name in _CREDENTIAL_NAME.finditer(content, start, start + _SEARCHED_BYTES + _OVERLAP_BYTES):
             if name.start() >= kept_to and (value := _VALUE.match(content, name.end())):
                 pieces += content[kept_to : value.start(1)], _REDACTED
                 kept_to = value.end()

@@ -18,7 +18,7 @@ import msgspec
 from epp.config.capture import Buffer, Rotation
 
 MAX_QUEUED_BYTES = 32 * 2**20
-_WRITE_BYTES = 2**20  # Encoded records wait for their write in no more than about this much.
+_WRITE_BYTES = 2**20  # Encoded records are written once about this much has gathered.
 _OUR_FILES = re.compile(r"\d{8}T\d{12}Z-\d+\.jsonl")
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Writer:
         self.written = 0
         self.dropped = Counter({"buffer_full": 0, "write_failed": 0})
         self._queue: deque[tuple[Callable[[], object], int]] = deque()
-        # One thread adds to each, so neither needs a lock.
+        # Only the event loop adds to the first and only the thread to the second, so neither needs a lock.
         self._bytes_put = 0
         self._bytes_taken = 0
         self._wake = threading.Event()

@@ -21,10 +21,10 @@ async def connect(monkeypatch):
     """Makes a client in this process, from the environment that a child process would be given."""
     clients = []
 
-    def connect(environment):
+    def connect(environment, **options):
         for name in "KUBECONFIG", "NAMESPACE":
             monkeypatch.setenv(name, environment[name])
-        clients.append(Api())
+        clients.append(Api(**options))
         return clients[-1]
 
     yield connect

@@ -5,7 +5,7 @@ import pytest
 
 from epp.config.model import PoolConfig
 from epp.kube import mirror
-from epp.kube.api import Api, ApiError
+from epp.kube.api import PAGE_OBJECTS, ApiError
 from epp.kube.discovery import GATHER_CHANGES_S, Discovery
 from epp.kube.objects import PODS
 from routing.config.schema import from_plain
@@ -22,8 +22,9 @@ from tests.support.observed import eventually
 
 
 class Followed:
-    def __init__(self, api, config, good_annotations):
-        self.discovery = Discovery(api, from_plain({"name": "pool", **config}, PoolConfig), good_annotations)
+    def __init__(self, api, config, good_annotations, intervals):
+        self.api = api
+        self.discovery = Discovery(api, from_plain({"name": "pool", **config}, PoolConfig), good_annotations, intervals)
         self.snapshots = []
 
     async def run(self):
@@ -43,9 +44,10 @@ def follow(namespace, connect):
     good_annotations = {}
 
     @asynccontextmanager
-    async def follow(environment=None, **config):
+    async def follow(environment=None, intervals=mirror.DEFAULT_INTERVALS, page_objects=PAGE_OBJECTS, **config):
         source = {} if "pods" in config else {"inferencePool": "pool"}
-        followed = Followed(connect(environment or namespace.environment()), source | config, good_annotations)
+        api = connect(environment or namespace.environment(), page_objects=page_objects)
+        followed = Followed(api, source | config, good_annotations, intervals)
         async with asyncio.TaskGroup() as tasks:
             task = tasks.create_task(followed.run())
             yield followed
@@ -108,11 +110,10 @@ async def test_a_restart_is_a_new_incarnation_and_a_new_label_is_not(namespace, 
         await pool.shows(lambda snapshot: snapshot.endpoints[0].incarnation != first.incarnation)
 
 
-async def test_a_selector_needs_no_pool_and_may_be_set_based(namespace, follow, monkeypatch):
-    monkeypatch.setattr("epp.kube.api.PAGE_OBJECTS", 1)
+async def test_a_selector_needs_no_pool_and_may_be_set_based(namespace, follow):
     for number, app in enumerate("abc", 1):
         namespace.pod(app, f"127.0.0.{number}", {"app": app})
-    async with follow(pods={"selector": "app in (a, c)", "ports": [80]}) as pool:
+    async with follow(page_objects=1, pods={"selector": "app in (a, c)", "ports": [80]}) as pool:
         snapshot = await pool.has("127.0.0.1:80", "127.0.0.3:80")
         assert snapshot.settings.namespace == namespace.name
 
@@ -133,7 +134,7 @@ async def test_missing_rights_are_named_once_and_used_when_granted(namespace, fo
     token = namespace.account([LEAST_RIGHTS[0] | {"resources": ["inferencepools"]}])
     async with follow(namespace.environment(token)) as pool:
         await eventually(lambda: "list and watch pods" in caplog.text)
-        await asyncio.sleep(2 * mirror.FIRST_RETRY_S)
+        await asyncio.sleep(2 * mirror.DEFAULT_INTERVALS.first_retry_s)
         assert not pool.snapshots
         namespace.account(LEAST_RIGHTS)
         await pool.has()
@@ -156,28 +157,24 @@ async def test_the_last_state_stands_while_cut_off_and_a_missed_deletion_is_foun
         await pool.has("127.0.0.1:8000")
 
 
-async def test_a_404_from_whatever_stands_in_front_of_the_api_server_empties_no_pool(
-    namespace, follow, monkeypatch, caplog
-):
+async def test_a_404_from_whatever_stands_in_front_of_the_api_server_empties_no_pool(namespace, follow, caplog):
     async def not_found(*_, **__):
         raise ApiError("404 Not Found", 404)
 
-    monkeypatch.setattr(mirror, "RELIST_EVERY_S", 1)
     namespace.pool()
     namespace.pod("a", "127.0.0.1")
-    async with follow() as pool:
+    async with follow(intervals=mirror.Intervals(relist_s=1)) as pool:
         await pool.has("127.0.0.1:8000")
-        monkeypatch.setattr(Api, "list", not_found)
+        pool.api.list = not_found
         await eventually(lambda: all(f"Cannot follow {kind}" in caplog.text for kind in ("pods", "inferencepools")))
         await asyncio.sleep(2 * GATHER_CHANGES_S)
         assert all(snapshot.endpoints for snapshot in pool.snapshots)
 
 
-async def test_a_watch_that_goes_quiet_is_replaced_on_the_timer(server, namespace, follow, wire, monkeypatch):
-    monkeypatch.setattr(mirror, "RELIST_EVERY_S", 1)
+async def test_a_watch_that_goes_quiet_is_replaced_on_the_timer(server, namespace, follow, wire):
     namespace.pod("a", "127.0.0.1")
     environment = server.environment(namespace=namespace.name, url=wire.url)
-    async with follow(environment, pods={"selector": "app=model", "ports": [80]}) as pool:
+    async with follow(environment, mirror.Intervals(relist_s=1), pods={"selector": "app=model", "ports": [80]}) as pool:
         await pool.has("127.0.0.1:80")
         wire.silence()
         namespace.delete("v1", "Pod", "a")
@@ -246,15 +243,14 @@ async def test_objectives_and_rewrites_of_both_groups_apply_once_their_crds_exis
 
 
 async def test_a_picker_that_starts_in_an_outage_has_its_objectives_from_the_first_snapshot(
-    server, namespace, follow, wire, caplog, monkeypatch
+    server, namespace, follow, wire, caplog
 ):
-    monkeypatch.setattr(mirror, "FIRST_RETRY_S", 0.01)
-    monkeypatch.setattr(mirror, "LONGEST_RETRY_S", 0.01)
+    eager = mirror.Intervals(first_retry_s=0.01, longest_retry_s=0.01)
     server.install(definition := crd("llm-d.ai/v1alpha2", "InferenceObjective"))
     namespace.apply("llm-d.ai/v1alpha2", "InferenceObjective", "chat", spec={"poolRef": {"name": "pool"}})
     namespace.pool()
     wire.cut()
-    async with follow(server.environment(namespace=namespace.name, url=wire.url)) as pool:
+    async with follow(server.environment(namespace=namespace.name, url=wire.url), eager) as pool:
         await eventually(lambda: "Cannot follow inferencepools" in caplog.text)
         await asyncio.sleep(1.5)  # Long enough for optional kinds to be tried only seldom.
         await wire.open()

@@ -100,12 +100,12 @@ def test_a_rolling_update_of_the_charts_replicas_finishes_with_no_failed_request
 
 
 async def test_the_leader_stays_through_an_outage_longer_than_its_lease(server, namespace, connect, wire, monkeypatch):
-    monkeypatch.setattr(election, "ROUND_S", 0.05)
-    monkeypatch.setattr(election, "LEASE_DURATION_S", 2)
     monkeypatch.delenv("POD_NAME", raising=False)
     await (to_standby := Wire(server)).open()
     clients = [connect(server.environment(url=way.url)) for way in (wire, to_standby)]
-    leader, standby = (election.Election(api, namespace.name, "pool", None) for api in clients)
+    leader, standby = (
+        election.Election(api, namespace.name, "pool", None, lease_duration_s=2, round_s=0.05) for api in clients
+    )
     synced, stop_leader, stop_standby = asyncio.Event(), asyncio.Event(), asyncio.Event()
     synced.set()
     async with asyncio.TaskGroup() as tasks:

@@ -60,8 +60,8 @@ def pool(*ports, **metrics):
     return {"name": "chat", "endpoints": [f"127.0.0.1:{p}" for p in ports], "metrics": {"interval": 0.05, **metrics}}
 
 
-async def read(serving_port, host="127.0.0.1", protocol="http", **metrics):
-    probe = Probe(from_plain(pool(**metrics) | {"appProtocol": protocol}, PoolConfig), host, serving_port)
+async def read(serving_port, host="127.0.0.1", protocol="http", timeout_s=probe_module.TIMEOUT_S, **metrics):
+    probe = Probe(from_plain(pool(**metrics) | {"appProtocol": protocol}, PoolConfig), host, serving_port, timeout_s)
     try:
         return await probe.read()
     finally:
@@ -157,14 +157,13 @@ async def test_no_proxy_is_used_and_no_redirect_followed(monkeypatch):
         assert other.connections == 0
 
 
-async def test_a_page_is_bounded_in_size_and_time(monkeypatch):
+async def test_a_page_is_bounded_in_size_and_time():
     async with engine(answer(PAGE + b"#" * probe_module.MAX_PAGE_BYTES)) as huge:
         with pytest.raises(ScrapeError, match="larger than 4 MiB"):
             await read(huge.port)
-    monkeypatch.setattr(probe_module, "TIMEOUT_S", 0.1)
     async with engine(GOOD[:-5]) as unfinished:
         with pytest.raises(ScrapeError, match="no whole answer"):
-            await read(unfinished.port)
+            await read(unfinished.port, timeout_s=0.1)
 
 
 async def test_https_checks_the_server_unless_told_not_to_and_can_show_a_certificate(tmp_path):
