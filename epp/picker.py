@@ -7,22 +7,28 @@ import random
 import signal
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from epp.config.documents import ConfigError
 from epp.config.loading import current
 from epp.config.model import Config, PoolConfig
 from epp.config.options import Options
 from epp.config.watched_file import WatchedFile
+from epp.dataplane.auth.keys import Authenticator
 from epp.dataplane.auth.keys_file import KeyFollower
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.bodies.reader import BodyReader, body_thread
+from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.extproc.settings import ExchangeSettings
+from epp.dataplane.extproc.upload import BodyBudget
 from epp.dataplane.transport.server import ExtProcServer
-from epp.discovery.fleet import Fleet
-from epp.discovery.listed_source import Resolver, watch_listed
+from epp.discovery.fleet import Fleet, Source
+from epp.discovery.models import Models
+from epp.discovery.reconciler import Reconciler
+from epp.discovery.resolver import Resolver
+from epp.discovery.sources import Sources
 from epp.rollouts.file_store import FileStore, default_state_dir
 from epp.rollouts.service import Rollouts
 from epp.rollouts.store import StateStore
@@ -40,55 +46,106 @@ Service = Callable[[], Coroutine[None, None, None]]
 log = logging.getLogger(__name__)
 
 
+class _Timer(NamedTuple):
+    at_s: float
+    handle: asyncio.TimerHandle
+
+
 class Picker:
-    def __init__(self, options: Options, config: Config | WatchedFile[Config]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        config: Config | WatchedFile[Config],
+        *,
+        source: Source | None = None,
+        body_reader: BodyReader | None = None,
+        open_rollout_store: Callable[[PoolConfig], StateStore] | None = None,
+    ) -> None:
+        """Each keyword replaces the part that the picker would make."""
         self.options = options
         self._config_file = config if isinstance(config, WatchedFile) else None
         config = current(config)
-        self.router = Router(time.monotonic, random.Random(), self._wake_at)
-        self.context = Context(self.router, config)
-        self.keys = KeyFollower(self.context)
-        self._resolver = Resolver()
-        self.fleet = Fleet(self.router, config, self._watch_pool)
-        self.server = ExtProcServer(options, partial(Exchange, self.context), self.is_ready)
-        self.context.unsent_bytes = lambda: self.server.usage.unsent_bytes
-        self.context.run_aside = self._run_aside
-        self._body_thread = ThreadPoolExecutor(1, "bodies")
         self.stopping = asyncio.Event()
-        self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._timer: _Timer | None = None
+        self._services: list[Service] = [self._follow_config]
+        self.router = Router(time.monotonic, random.Random(), self._wake_at)
+        self.models = Models(self.router)
 
-        rollouts = Rollouts(self.context, self.fleet, self._rollout_store)
-        recorder = Recorder(self.context, self.fleet)
-        self.observability = Observability(options, self.context, self.is_ready)
-        self.admin, self.metrics = self.observability.admin, self.observability.metrics
-        self.fleet.after_change += [self.observability.follow_fleet, self._follow_keys]
+        # The way of a request.
+        self.authenticator = Authenticator()
+        self._keys = KeyFollower(self.authenticator, config.api_keys_file, options.keys_required)
+        self._budget = BodyBudget(config.limits, time.monotonic, self._unsent_bytes)
+        self._events = Events()
+        self._settings = ExchangeSettings(config, options.gateway)
+        body_reader = body_reader or BodyReader(body_thread())
+        self.open_exchange = partial(
+            Exchange,
+            self.router,
+            self.authenticator,
+            self._budget,
+            body_reader,
+            self._events,
+            self._settings,
+            self.models.answer if options.gateway else None,
+        )
+        self.server = ExtProcServer(options, self.open_exchange, self.is_ready)
+
+        # What watches and steers it.
+        self.observability = Observability(
+            options,
+            config,
+            self.router,
+            self.authenticator,
+            self._budget,
+            self._events,
+            self.is_ready,
+            lambda token: self.cluster.may_read_metrics(token),
+        )
+        self.admin = self.observability.admin
+        self.metrics = self.observability.metrics
+        rollouts = Rollouts(self.router, open_rollout_store or self._rollout_store)
         rollouts.publish(self.admin, self.metrics)
+        recorder = Recorder(self.router, self._events)
         recorder.publish(self.metrics)
-        self.services: list[Service] = [
-            self.fleet.run,
-            self._follow_config,
-            self.keys.run,
-            self.observability.run,
-            rollouts.run,
-            recorder.run,
-        ]
 
-        if options.metrics_auth:
-            self.observability.check_token = self.cluster.may_read_metrics
+        # The way of a reload.
+        sources = Sources(lambda pool: self.cluster.watch_pool(pool), Resolver())
+        self.reconciler = Reconciler(config, source or sources.watch)
+        self.reconciler.on_prepare(rollouts.prepare)
+        self.reconciler.on_prepare(recorder.prepare)
+        for commit in self._commit, rollouts.commit, recorder.commit, self.observability.commit:
+            self.reconciler.on_commit(commit)
+        self._services += [self.reconciler.run, self._keys.run, self.observability.run, rollouts.run, recorder.run]
+        if options.gateway:
+            self.reconciler.on_commit(self.models.commit)
+            self.add_service(self.models.run)
+
+        # Other replicas.
         self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None
         if self._election:
-            self.services.append(partial(self._election.run, self.fleet.synced, self.stopping))
-        self._link = None
+            self.add_service(partial(self._election.run, self.reconciler.synced, self.stopping))
+        self._replication = None
         if config.store:
             from epp.replicas.replication_client import ReplicationClient
 
-            self._link = ReplicationClient(self.context, config.store)
-            self._link.publish(self.metrics)
-            self.services.append(partial(self._link.run, self.fleet.synced))
+            self._replication = ReplicationClient(self.router, body_reader, config.store)
+            self._replication.publish(self.metrics)
+            self.add_service(partial(self._replication.run, self.reconciler.synced))
 
     @property
     def config(self) -> Config:
-        return self.context.config
+        return self.reconciler.config
+
+    def add_service(self, service: Service) -> None:
+        """Before `run`."""
+        self._services.append(service)
+
+    def reload(self, config: Config) -> None:
+        if config.store != (self._replication.store if self._replication else None):
+            log.warning("The change to `store` takes effect at the next start")
+        if config.api_keys_file:  # Keys that a reload brings count at once, however long its endpoints take.
+            self._keys.follow(config.api_keys_file)
+        self.reconciler.configure(config)
 
     @cached_property
     def cluster(self) -> "Cluster":
@@ -105,16 +162,16 @@ class Picker:
 
     def is_ready(self) -> bool:
         is_standby = self._election and not self._election.may_be_ready
-        return self.fleet.synced.is_set() and not self.stopping.is_set() and not is_standby
+        return self.reconciler.synced.is_set() and not self.stopping.is_set() and not is_standby
 
     async def run(self) -> None:
         """Serves until `stopping` is set, then drains."""
         try:
             async with self.observability.listening(), asyncio.TaskGroup() as tasks:
                 await self.server.start()
-                running = [tasks.create_task(service()) for service in self.services]
+                running = [tasks.create_task(service()) for service in self._services]
                 await self.stopping.wait()
-                log.info("Stopping, with %d streams open", self.context.open_exchanges)
+                log.info("Stopping, with %d streams open", self._events.open_streams)
                 self.router.drain()
                 await asyncio.sleep(self.options.shutdown_delay_s)
                 await self.server.drain(self.options.shutdown_timeout_s)
@@ -140,42 +197,43 @@ class Picker:
         sys.setswitchinterval(0.0005)
         await self.run()
 
-    def _watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
-        return self.cluster.watch_pool(pool) if pool.on_kubernetes else watch_listed(pool, self._resolver)
+    def _commit(self, fleet: Fleet) -> None:
+        pools = fleet.pools.values()
+        self._budget.configure(fleet.config.limits)
+        self._settings.configure(fleet.config, [pool.config for pool in pools])
+        self.router.update([PoolSnapshot(pool.config, pool.endpoints) for pool in pools], fleet.config.tenants)
+        # Keys that a reload drops stay for as long as an endpoint that they guarded may serve.
+        if fleet.is_complete and fleet.config is self.config:
+            self._keys.follow(fleet.config.api_keys_file)
+
+    def _unsent_bytes(self) -> int:
+        return self.server.usage.unsent_bytes
 
     def _rollout_store(self, pool: PoolConfig) -> StateStore:
         if pool.on_kubernetes:
             return self.cluster.rollout_store(pool)
-        if self._link:
+        if self._replication:
             from epp.replicas.rollout_store import ValkeyStore
 
-            return ValkeyStore(self._link.client, self._link.store, pool.name)
+            return ValkeyStore(self._replication.client, self._replication.store, pool.name)
         config_path = self._config_file.path if self._config_file else None
         return FileStore(self.options.state_dir or default_state_dir(config_path, self.options.grpc_port), pool.name)
 
     async def _follow_config(self) -> None:
         if self._config_file:
             async for config in self._config_file.changes():
-                if config.store != (self._link.store if self._link else None):
-                    log.warning("The change to `store` takes effect at the next start")
-                self.context.config = config
-                self.fleet.configure(config)
-                self._follow_keys()
-
-    def _follow_keys(self) -> None:
-        self.keys.follow_config(self.fleet.is_current)
-
-    def _run_aside(self, work: Callable[[], object], then: Callable[[Callable[[], object]], None]) -> None:
-        running = asyncio.get_running_loop().run_in_executor(self._body_thread, work)
-        running.add_done_callback(lambda done: then(done.result))
+                self.reload(config)
 
     def _wake_at(self, at_s: float) -> None:
-        if self._timer is None or at_s < self._timer[0]:
-            if self._timer:
-                self._timer[1].cancel()
+        if self._timer:
+            if self._timer.at_s <= at_s:
+                return
+            self._timer.handle.cancel()
+        delay_s = at_s - time.monotonic()
+        if delay_s > 0:
             # uvloop rounds to milliseconds. Woken early, the queue would ask again at once, and spin until it is time.
-            delay_s = at_s - time.monotonic()
-            self._timer = at_s, asyncio.get_running_loop().call_later(delay_s + 0.001 * (delay_s > 0), self._tick)
+            delay_s += 0.001
+        self._timer = _Timer(at_s, asyncio.get_running_loop().call_later(delay_s, self._tick))
 
     def _tick(self) -> None:
         self._timer = None

@@ -99,13 +99,12 @@ async def run_gateway(
         # Bound while the admin and metrics ports are chosen, so that neither gets it.
         with listen(host, flags.port, "--port") as public:
             port = public.getsockname()[1]
-            options = _options(flags)
+            options = _options(flags, needs_keys)
         secret = envoy.folder / SECRET_FILE if certificate else None
         listener = Listener(
             host, port, certificate=secret, trusted_proxies=flags.trusted_proxies, all_paths=flags.all_paths
         )
         picker = Picker(options, config)
-        picker.keys.required = needs_keys
         running = Gateway(picker, envoy, listener, certificate)
 
         async def announce() -> None:
@@ -115,16 +114,18 @@ async def run_gateway(
             if when_ready:
                 await when_ready(running)
 
-        picker.services.append(announce)
+        picker.add_service(announce)
         await picker.run_as_process()
 
 
-def _options(flags: Flags) -> Options:
+def _options(flags: Flags, needs_keys: bool) -> Options:
     return Options(
         grpc_port=0,
         health_port=None,
         metrics_port=_side_port(flags.metrics_port, METRICS_PORT),
         admin_port=_side_port(flags.admin_port, ADMIN_PORT),
+        gateway=True,
+        keys_required=needs_keys,
         transport=flags.transport,
         state_dir=flags.state_dir,
         shutdown_delay_s=0.2,  # Envoy is told at once, and stops taking requests.

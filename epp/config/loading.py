@@ -11,10 +11,9 @@ from msgspec import Struct, structs
 
 from epp.config.documents import ConfigError, Document, read_document, read_file
 from epp.config.go_epp.translation import translate
-from epp.config.model import Config, listed_endpoints
+from epp.config.model import SOURCE_KEYS, Config, listed_endpoints
 from epp.config.watched_file import WatchedFile
 
-SOURCE_KEYS = {"endpoints", "endpointsFile", "inferencePool", "pods"}
 GO_KIND = "EndpointPickerConfig"
 DEFAULT_POOL = "default"
 
@@ -110,7 +109,7 @@ def _pools(document: Document, given: Given) -> object:
     pools = document.data.get("pools", [{"name": given.pool_name or DEFAULT_POOL}] if given.source else [])
     if not isinstance(pools, list) or not all(isinstance(pool, dict) for pool in pools):
         return pools  # `Document.convert` will report what is wrong with it.
-    pools = [pool if SOURCE_KEYS & pool.keys() else pool | given.source for pool in pools]
+    pools = [pool if pool.keys() & SOURCE_KEYS.values() else pool | given.source for pool in pools]
     if given.source and not any(given.source.items() <= pool.items() for pool in pools):
         raise document.error("both the flags and this file say where the endpoints are. Keep one of them", ("pools",))
     for pool in pools:

@@ -55,6 +55,15 @@ class PodSelector(Settings, frozen=True):
     ports: Annotated[tuple[Port, ...], Meta(min_length=1, max_length=8)]
 
 
+# The fields of PoolConfig that name a source of endpoints, and their keys. discovery/sources.py has a source for each.
+SOURCE_KEYS = {
+    "endpoints": "endpoints",
+    "endpoints_file": "endpointsFile",
+    "inference_pool": "inferencePool",
+    "pods": "pods",
+}
+
+
 class PoolConfig(PoolSettings, frozen=True):
     endpoints: tuple[str | EndpointConfig, ...] | None = None
     endpoints_file: Name | None = None
@@ -66,15 +75,20 @@ class PoolConfig(PoolSettings, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sources = (self.endpoints, self.endpoints_file, self.inference_pool, self.pods)
-        if sum(source is not None for source in sources) != 1:
-            raise ValueError("give exactly one of `endpoints`, `endpointsFile`, `inferencePool` and `pods`")
+        if sum(getattr(self, field) is not None for field in SOURCE_KEYS) != 1:
+            *others, last = (f"`{key}`" for key in SOURCE_KEYS.values())
+            raise ValueError(f"give exactly one of {', '.join(others)} and {last}")
         listed_endpoints(self.endpoints or ())
         counted = self.queue.saturation.concurrent_requests or self.queue.saturation.concurrent_tokens
         if self.queue.flow_control and not self.metrics.enabled and not counted:
             raise ValueError(
                 "`flowControl` would never hold: turn `metrics` on, or set `saturation.concurrentRequests`"
             )
+
+    @property
+    def source(self) -> tuple[object, ...]:
+        """Where the endpoints come from. A reload that leaves this equal leaves the source running."""
+        return (self.namespace, *(getattr(self, field) for field in SOURCE_KEYS))
 
     @property
     def envoy_cluster(self) -> str:

@@ -34,6 +34,8 @@ class Options:
     leader_election: bool = False
     leader_service: str | None = None  # A Service with no selector, which the leader points at itself.
     state_dir: Path | None = None  # Rollout state, off Kubernetes.
+    gateway: bool = False  # The proxy is the Envoy of `epp gateway`.
+    keys_required: bool = False  # A reload that drops `apiKeysFile` then admits nobody.
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.
     shutdown_delay_s: float = 5.0
     shutdown_timeout_s: float = 120.0

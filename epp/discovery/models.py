@@ -9,11 +9,12 @@ from urllib.parse import unquote
 import httpx
 import msgspec
 
+from epp.config.model import PoolConfig
 from epp.dataplane.auth.keys import ApiKey
-from epp.dataplane.extproc.context import Context
-from epp.dataplane.extproc.local_replies import LocalReply, error
-from epp.discovery.fleet import config_of
+from epp.dataplane.local_replies import LocalReply, error
+from epp.discovery.fleet import Fleet
 from routing.model.endpoint import Endpoint
+from routing.router import Router
 from routing.scheduling.pool import Pool
 
 POLL_S = 5.0
@@ -43,15 +44,17 @@ class _Cards(msgspec.Struct):
 
 
 class Models:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._configs: dict[str, PoolConfig] = {}
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
         self._offered: dict[str, Card] = {}
         self._mixed_pools: set[str] = set()
         self._changed = asyncio.Event()
         self.polled = asyncio.Event()
 
-    def pools_changed(self) -> None:
+    def commit(self, fleet: Fleet) -> None:
+        self._configs = {name: pool.config for name, pool in fleet.pools.items()}
         self._merge()
         self._changed.set()
 
@@ -59,14 +62,17 @@ class Models:
         await self._changed.wait()
         while True:
             self._changed.clear()
-            await asyncio.gather(*map(self._poll, self._context.router.pools.values()))
+            pools = self._router.pools.values()
+            await asyncio.gather(*(self._poll(pool, self._configs[pool.name]) for pool in pools))
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), POLL_S)
 
-    def _answer(self, path: str, key: ApiKey | None) -> LocalReply:
+    def answer(self, path: str, key: ApiKey | None) -> LocalReply | None:
         """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""
+        if not self._offered and len(self._router.pools) == 1 and key is None:
+            return None  # Servers that want a key of their own list nothing to us, but will to a client that brings it.
         cards = {name: card.shown() for name, card in self._offered.items() if key is None or key.allows(name)}
         if not (name := unquote(path.removeprefix("/v1/models").removeprefix("/"))):
             return LocalReply(200, "model_list", msgspec.json.encode({"object": "list", "data": [*cards.values()]}))
@@ -74,10 +80,10 @@ class Models:
             return error(404, "model_not_found", f"The model {name[:200]!r} does not exist. See /v1/models.")
         return LocalReply(200, "model", msgspec.json.encode(cards[name]))
 
-    async def _poll(self, pool: Pool) -> None:
+    async def _poll(self, pool: Pool, config: PoolConfig) -> None:
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
-        h2c = config_of(pool).app_protocol != "http"
+        h2c = config.app_protocol != "http"
         async with httpx.AsyncClient(http1=not h2c, http2=h2c, verify=False, trust_env=False) as client:
             answers = await asyncio.gather(*(_ask(client, endpoint) for endpoint in due))
         for endpoint, cards in zip(due, answers, strict=True):
@@ -85,7 +91,7 @@ class Models:
             self._listed[endpoint] = earlier if cards is None else cards
 
     def _merge(self) -> None:
-        pools = list(self._context.router.pools.values())
+        pools = list(self._router.pools.values())
         members = {endpoint for pool in pools for endpoint in pool.endpoints.values()}
         self._listed = {e: cards for e, cards in self._listed.items() if e in members}
         self._offered = {}
@@ -95,9 +101,6 @@ class Models:
             pool.adapters = frozenset(card.id for card in offered if card.parent)
             self._offered |= {card.id: card for card in offered}
             self._warn_if_mixed(pool, lists)
-        # Servers that want a key of their own list nothing to us, but will to a client that brings it.
-        passes_through = not self._offered and len(pools) == 1 and not self._context.config.api_keys_file
-        self._context.list_models = None if passes_through else self._answer
 
     def _warn_if_mixed(self, pool: Pool, lists: list[list[Card]]) -> None:
         names = [{card.id for card in cards} for cards in lists]

@@ -8,18 +8,17 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
 import msgspec
 
 from epp.config.scrape import AppProtocol
-from epp.discovery.fleet import config_of
+from epp.discovery.fleet import Fleet
 from epp.gateway.envoy_process import POLL_S, EnvoyProcess
 from epp.proxies.envoy_config import Json, from_file, load_assignment, pool_cluster, typed
 from routing.model.address import join_address
-from routing.scheduling.pool import PoolSnapshot
 
 CLUSTERS_FILE = "clusters.json"
 APPLY_TIMEOUT_S = 5.0
@@ -40,9 +39,9 @@ class Clusters:
         self._kept_until_s: dict[_Member, float] = {}
         self._members: dict[str, set[str]] = {}
 
-    async def update(self, snapshots: Mapping[str, PoolSnapshot]) -> None:
+    async def update(self, fleet: Fleet) -> None:
         members, protocols = defaultdict[str, set[str]](set), {}
-        for member in self._with_the_departed(snapshots):
+        for member in self._with_the_departed(fleet):
             members[member.cluster].add(member.address)
             protocols[member.cluster] = member.protocol
         for name, addresses in members.items():
@@ -55,12 +54,12 @@ class Clusters:
             await self._applied(members)
         self._members = members
 
-    def _with_the_departed(self, snapshots: Mapping[str, PoolSnapshot]) -> Iterable[_Member]:
+    def _with_the_departed(self, fleet: Fleet) -> Iterable[_Member]:
         now_s = time.monotonic()
         kept = {m: min(until_s, now_s + KEPT_FOR_S) for m, until_s in self._kept_until_s.items() if now_s < until_s}
-        for snapshot in snapshots.values():
-            pool = config_of(snapshot)
-            kept |= {_Member(pool.envoy_cluster, pool.app_protocol, e.address): inf for e in snapshot.endpoints}
+        for listed in fleet.pools.values():
+            pool = listed.config
+            kept |= {_Member(pool.envoy_cluster, pool.app_protocol, e.address): inf for e in listed.endpoints}
         self._kept_until_s = kept
         return kept
 

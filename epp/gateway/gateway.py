@@ -4,7 +4,6 @@ import asyncio
 
 from epp.config.options import LOOPBACK
 from epp.dataplane.extproc.headers import POOL
-from epp.discovery.models import Models
 from epp.gateway.certificate import Certificate
 from epp.gateway.clusters import CLUSTERS_FILE, Clusters
 from epp.gateway.envoy_process import EnvoyProcess
@@ -23,11 +22,8 @@ class Gateway:
         self._envoy = envoy
         self._listener = listener
         self._certificate = certificate
-        self._models = Models(picker.context)
-        picker.context.gateway = True
-        picker.fleet.before_change.append(Clusters(envoy).update)
-        picker.fleet.after_change.append(self._models.pools_changed)
-        picker.services += [self._models.run, self._run_envoy]
+        picker.reconciler.on_prepare(Clusters(envoy).update)
+        picker.add_service(self._run_envoy)
 
     @property
     def url(self) -> str:
@@ -35,8 +31,8 @@ class Gateway:
 
     async def _run_envoy(self) -> None:
         # The public port opens last, so that whoever finds it open gets a true answer.
-        await self.picker.fleet.synced.wait()
-        await self._models.polled.wait()
+        await self.picker.reconciler.synced.wait()
+        await self.picker.models.polled.wait()
         async with asyncio.TaskGroup() as tasks:
             if self._certificate:
                 await self._certificate.hand_to(self._envoy)

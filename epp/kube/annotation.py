@@ -1,11 +1,13 @@
 """Settings written on the InferencePool itself, for platforms that fix the picker's arguments."""
 
+import logging
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn, get_args
 
 from msgspec import structs
 
-from epp.config.documents import Document, read_document
+from epp.config.documents import ConfigError, Document, read_document
 from epp.config.loading import map_paths
 from epp.config.model import PoolConfig
 from epp.kube.objects import SETTINGS_ANNOTATION
@@ -13,6 +15,38 @@ from routing.config.pool import Algorithm, PoolSettings
 from routing.config.schema import to_plain
 
 BLOCKS = ("traffic", "rollout", "limits", "queue")
+
+log = logging.getLogger(__name__)
+
+
+class Annotation:
+    """Applies one InferencePool's annotation, or the last good one in place of a bad one."""
+
+    def __init__(self) -> None:
+        self._last_good: str | None = None
+        self._problem = ""
+        self._last_asked: tuple[PoolConfig, str | None] | None = None
+        self._last_result: PoolConfig
+
+    def apply(self, pool: PoolConfig, text: str | None) -> PoolConfig:
+        if (pool, text) != self._last_asked:  # Most calls come from a change of pods, and need no parsing.
+            self._last_asked = pool, text
+            self._last_result = self._read(pool, text)
+        return self._last_result
+
+    def _read(self, pool: PoolConfig, text: str | None) -> PoolConfig:
+        try:
+            result = annotated(pool, text)
+        except ConfigError as cause:
+            if str(cause) != self._problem:
+                log.warning("Keeping the last good settings. %s", cause)
+            self._problem = str(cause)
+            with suppress(ConfigError):  # After a reload, even the last good one may not fit.
+                return annotated(pool, self._last_good)
+            return pool
+        self._last_good = text
+        self._problem = ""
+        return result
 
 
 def annotated(pool: PoolConfig, annotation: str | None) -> PoolConfig:

@@ -1,17 +1,19 @@
 """All that the picker wants of Kubernetes, over one client. Imported only when a pool is there."""
 
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from weakref import WeakValueDictionary
 
 from epp.config.loading import DEFAULT_POOL
 from epp.config.model import Config, PoolConfig
+from epp.discovery.fleet import Listing
 from epp.kube.access import MetricsGuard
+from epp.kube.annotation import Annotation
 from epp.kube.api import Api
 from epp.kube.config_map_store import ConfigMapStore
-from epp.kube.discovery import Discovery, GoodAnnotations
+from epp.kube.discovery import Discovery
 from epp.kube.election import Election
-from routing.scheduling.pool import PoolSnapshot
 
 
 class Cluster:
@@ -19,11 +21,13 @@ class Cluster:
         self.api = Api()
         self.may_read_metrics = MetricsGuard(self.api).status_for
         self._discoveries: WeakValueDictionary[str, Discovery] = WeakValueDictionary()
-        self._good_annotations: GoodAnnotations = {}
+        # By namespace and InferencePool, so that the last good one outlives the renaming of a pool.
+        self._annotations: defaultdict[tuple[str, str | None], Annotation] = defaultdict(Annotation)
 
-    def watch_pool(self, pool: PoolConfig) -> AsyncIterator[PoolSnapshot]:
-        discovery = self._discoveries[pool.name] = Discovery(self.api, pool, self._good_annotations)
-        return discovery.snapshots()
+    def watch_pool(self, pool: PoolConfig) -> AsyncIterator[Listing]:
+        annotation = self._annotations[pool.namespace or self.api.default_namespace, pool.inference_pool]
+        discovery = self._discoveries[pool.name] = Discovery(self.api, pool, annotation)
+        return discovery.listings()
 
     def seconds_since_sync(self) -> dict[str, float]:
         return {pool: discovery.seconds_since_sync() for pool, discovery in self._discoveries.items()}

@@ -1,4 +1,4 @@
-"""One pool on Kubernetes: mirrors the objects that describe it, and makes a snapshot whenever they change."""
+"""One pool on Kubernetes: mirrors the objects that describe it, and makes a listing whenever they change."""
 
 import asyncio
 import logging
@@ -7,61 +7,54 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
-from epp.config.documents import ConfigError
 from epp.config.model import PoolConfig
-from epp.kube.annotation import annotated
+from epp.discovery.fleet import Listing
+from epp.kube.annotation import Annotation
 from epp.kube.api import Api, Kind, label_selector
 from epp.kube.mirror import DEFAULT_INTERVALS, Intervals, Mirror, T
-from epp.kube.objects import OBJECTIVES, OME_SERVICES, PODS, POOLS, REWRITES, InferencePool, OmeService, Pod, PoolRule
-from routing.config.pool import ModelRewrite, Split
+from epp.kube.objects import OBJECTIVES, OME_SERVICES, PODS, POOLS, REWRITES, OmeService, Pod, PoolRule
+from epp.kube.overrides import KubeOverrides
+from routing.config.pool import ModelRewrite
 from routing.config.schema import from_plain
 from routing.model.endpoint import EndpointSpec
-from routing.scheduling.pool import PoolSnapshot
 
-GATHER_CHANGES_S = 0.05  # Between snapshots, so that a burst of pod events makes one.
+GATHER_CHANGES_S = 0.05  # Between listings, so that a burst of pod events makes one.
 OME_SERVICE_LABEL = "ome.io/inferenceservice"
-OME_REVISION_LABEL = "ome.io/revision-hash"
 STALE_CRD = "The InferencePool CRD is older than v1.4.0: it drops `appProtocol`, so gateways use HTTP/1.1."
 STALE_CRD_FIX = "Apply the CRDs of Gateway API Inference Extension v1.4.0 or later, then apply the pool again."
-
-# The last of each InferencePool, by namespace and name. They outlive a reload, which starts a new discovery.
-GoodAnnotations = dict[tuple[str, str | None], str | None]
 
 log = logging.getLogger(__name__)
 
 
 class Discovery:
     def __init__(
-        self, api: Api, config: PoolConfig, good_annotations: GoodAnnotations, intervals: Intervals = DEFAULT_INTERVALS
+        self, api: Api, config: PoolConfig, annotation: Annotation, intervals: Intervals = DEFAULT_INTERVALS
     ) -> None:
         self._api = api
         self._intervals = intervals
         self._namespace = config.namespace or api.default_namespace
-        self._config = structs.replace(config, namespace=self._namespace)
-        self._annotated = self._config  # With the last good annotation.
-        self._annotation: str | None = None  # The last one read, good or not.
-        self._annotation_problem = ""
-        self._good_annotations, self._pool_key = good_annotations, (self._namespace, config.inference_pool)
-        self._read_annotation(good_annotations.get(self._pool_key))
+        self._pod_selector = config.pods
+        self._pool_name = config.inference_pool
+        self._annotation = annotation
+        self._annotation_text: str | None = None  # Still applies after the InferencePool is deleted.
         self._changed = asyncio.Event()
         self._mirrors: dict[Kind[Any], Mirror[Any]] = {}
-        self._warnings: set[str] = set()  # Of the last snapshot. Each is logged when it first appears.
+        self._warnings: set[str] = set()  # Of the last listing. Each is logged when it first appears.
         self._has_served = False
 
     def seconds_since_sync(self) -> float:
         essential = [mirror.synced_at_s for kind, mirror in self._mirrors.items() if kind in (PODS, POOLS)]
         return time.monotonic() - min(essential, default=time.monotonic())
 
-    async def snapshots(self) -> AsyncIterator[PoolSnapshot]:
+    async def listings(self) -> AsyncIterator[Listing]:
         try:
             while True:
                 self._changed.clear()
                 warned, self._warnings = self._warnings, set()
-                if snapshot := self._snapshot():
+                if listing := self._listing():
                     self._has_served = True
-                    yield snapshot
+                    yield listing
                 for warning in sorted(self._warnings - warned):
                     log.warning("%s", warning)
                 await asyncio.sleep(GATHER_CHANGES_S)
@@ -70,31 +63,42 @@ class Discovery:
             for mirror in self._mirrors.values():
                 mirror.task.cancel()
 
-    def _snapshot(self) -> PoolSnapshot | None:
+    def _listing(self) -> Listing | None:
         """None while something is being listed for the first time."""
-        if selected := self._config.pods:
+        basics = KubeOverrides(self._namespace, self._annotation, self._annotation_text)
+        if selected := self._pod_selector:
             pods = self._follow(PODS, labelSelector=selected.selector)
-            return None if pods is None else PoolSnapshot(self._config, _endpoints(pods, selected.ports))
-        name = str(self._config.inference_pool)
+            return None if pods is None else Listing(_endpoints(pods, selected.ports), basics)
+        name = str(self._pool_name)
         pools = self._follow(POOLS, fieldSelector=f"metadata.name={name}")
         if pools is None:
             return None
         if not pools:
             self._stop_following(PODS)
             self._warnings.add(f"There is no InferencePool {self._namespace}/{name}. `epp doctor` may tell why.")
-            return PoolSnapshot(self._annotated, ()) if self._has_served else None
+            return Listing((), basics) if self._has_served else None
         pool = pools[0]
         labels = pool.spec.selector.match_labels
         pods = self._follow(PODS, labelSelector=label_selector(labels))
         # Optional kinds are awaited for just one try, so they are asked for only once the server answers.
-        objectives, rewrites = self._rules(OBJECTIVES, name), self._rules(REWRITES, name)
+        objectives = self._rules(OBJECTIVES, name)
+        rewrites = self._rules(REWRITES, name)
         ome_services = self._ome_services(labels)
         if pods is None or objectives is None or rewrites is None or ome_services is None:
             return None
-        settings = self._settings(pool, objectives, rewrites)
-        for service in ome_services:
-            settings = _with_ome_weights(settings, service, labels.get("component", "engine"))
-        return PoolSnapshot(settings, _endpoints(pods, pool.ports))
+        if pool.spec.app_protocol is None:
+            self._warnings.add(f"{STALE_CRD} {STALE_CRD_FIX}")
+        self._annotation_text = pool.metadata.annotations.settings
+        overrides = KubeOverrides(
+            self._namespace,
+            self._annotation,
+            self._annotation_text,
+            pool.spec.app_protocol,
+            objectives={rule.metadata.name: rule.spec.priority for rule in objectives},
+            model_rewrites=tuple(self._model_rewrites(rewrites)),
+            ome_weights=_ome_weights(ome_services[0], labels.get("component", "engine")) if ome_services else {},
+        )
+        return Listing(_endpoints(pods, pool.ports), overrides)
 
     def _follow(self, kind: Kind[T], **query: str) -> list[T] | None:
         mirror = self._mirrors.get(kind)
@@ -125,28 +129,6 @@ class Discovery:
         self._stop_following(OME_SERVICES)
         return []
 
-    def _settings(self, pool: InferencePool, objectives: list[PoolRule], rewrites: list[PoolRule]) -> PoolConfig:
-        self._read_annotation(pool.metadata.annotations.settings)
-        if self._annotation_problem:
-            self._warnings.add(self._annotation_problem)
-        if pool.spec.app_protocol is None:
-            self._warnings.add(f"{STALE_CRD} {STALE_CRD_FIX}")
-        return structs.replace(
-            self._annotated,
-            app_protocol=pool.spec.app_protocol or self._config.app_protocol,
-            objectives=self._config.objectives | {rule.metadata.name: rule.spec.priority for rule in objectives},
-            model_rewrites=(*self._model_rewrites(rewrites), *self._config.model_rewrites),
-        )
-
-    def _read_annotation(self, annotation: str | None) -> None:
-        if annotation != self._annotation:
-            self._annotation, self._annotation_problem = annotation, ""
-            try:
-                self._annotated = annotated(self._config, annotation)
-                self._good_annotations[self._pool_key] = annotation
-            except ConfigError as cause:
-                self._annotation_problem = f"Keeping the last good settings. {cause}"
-
     def _model_rewrites(self, rewrites: list[PoolRule]) -> list[ModelRewrite]:
         rules = []
         for rewrite in rewrites:
@@ -166,15 +148,11 @@ def _endpoints(pods: list[Pod], ports: tuple[int, ...]) -> tuple[EndpointSpec, .
     return tuple(endpoint for pod in pods for endpoint in pod.endpoints(ports))
 
 
-def _with_ome_weights(settings: PoolConfig, service: OmeService, component: str) -> PoolConfig:
+def _ome_weights(service: OmeService, component: str) -> dict[str, float]:
     """OME names a revision `<service>-<component>-rev-<hash>`, and shortens a long name at its start."""
     status = service.status.components.get(component)
-    weights: dict[str, float] = {
+    return {
         target.revision_name.rpartition("-rev-")[2]: target.percent
         for target in (status.traffic if status else ())
         if target.percent > 0 and "-rev-" in target.revision_name
     }
-    if not weights:
-        return settings
-    split = Split(OME_REVISION_LABEL, weights, settings.traffic.split.key if settings.traffic.split else None)
-    return structs.replace(settings, traffic=structs.replace(settings.traffic, split=split), rollout=None)

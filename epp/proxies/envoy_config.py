@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc import headers as names
-from epp.dataplane.extproc.local_replies import error
+from epp.dataplane.local_replies import error
 from routing.model.address import split_address
 
 Json = dict[str, Any]

@@ -12,10 +12,11 @@ from valkey import OutOfMemoryError, ValkeyError
 
 from epp.config.store import Store
 from epp.dataplane.bodies.prompt_secret import PromptSecret
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.bodies.reader import BodyReader
 from epp.replicas.client import Client, connect
 from epp.telemetry.metrics.page import Metrics
 from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
+from routing.router import Router
 
 GATHER_S = 0.004  # Events this close together share one write.
 KEPT_BATCHES = 100_000
@@ -41,8 +42,8 @@ class _EntryId(NamedTuple):
 
 
 class ReplicationClient:
-    def __init__(self, context: Context, store: Store) -> None:
-        self._context = context
+    def __init__(self, router: Router, body_reader: BodyReader, store: Store) -> None:
+        self._body_reader = body_reader
         self.client = connect(store)
         self._reader = connect(store)
         self.connected: bool | None = None  # None until the first success or failure.
@@ -50,8 +51,8 @@ class ReplicationClient:
         self._stream = f"epp:{store.group}:events:1"
         self._pending = asyncio.Event()
         self._last_read: _EntryId | None = None
-        self.replication = Replication(context.router, uuid.uuid4().hex[:12], self._pending.set)
-        context.router.observers.append(self.replication)
+        self.replication = Replication(router, uuid.uuid4().hex[:12], self._pending.set)
+        router.observers.append(self.replication)
 
     def publish(self, metrics: Metrics) -> None:
         metrics.gauge(
@@ -97,7 +98,7 @@ class ReplicationClient:
 
     async def _send_batch(self) -> None:
         """One that cannot be sent is dropped. Peers see the gap, and ask for what is still open."""
-        batch = msgspec.msgpack.encode((self._context.prompt_secret, self.replication.take_batch()))
+        batch = msgspec.msgpack.encode((self._body_reader.secret, self.replication.take_batch()))
         self._pending.clear()
         await self._append(self.client, {"batch": batch})
 
@@ -134,7 +135,7 @@ class ReplicationClient:
         except msgspec.DecodeError as cause:
             log.warning("Skipping an entry of %s that cannot be read: %s", self._stream, cause)
             return
-        self._context.prompt_secret = min(self._context.prompt_secret, secret)
+        self._body_reader.agree_on_secret(secret)
         if is_old:
             self.replication.remember(batch)
             return

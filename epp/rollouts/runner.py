@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from epp.discovery.fleet import config_of
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StateStore, StoreError
 from routing.config.pool import Split
@@ -50,6 +49,7 @@ class Runner:
         self._listed_canary: str | None = None
         self._earlier_endpoints = self._endpoints = earlier_endpoints
         self._earlier_split = earlier_split
+        self._namespace: str | None = None
         self._changing = asyncio.Lock()
         self._started_at_s = time.monotonic()
         self._sampled_at_s = float("-inf")
@@ -59,11 +59,24 @@ class Runner:
     def plan(self) -> Canary:
         return self.settings.plan
 
-    def expect(self, settings: Rollout, endpoints: Sequence[EndpointSpec]) -> None:
+    def expect(self, settings: Rollout, endpoints: Sequence[EndpointSpec], namespace: str | None = None) -> None:
         """Hears of a change before the router does."""
-        self.settings, self._endpoints = settings, endpoints
+        self.settings = settings
+        self._endpoints = endpoints
+        self._namespace = namespace
         if not self._earlier_endpoints or not rollout.reaches(self._stopgap(), endpoints):
             self._earlier_endpoints = endpoints
+        self.steer()
+
+    async def load(self) -> str | None:
+        """Reads the stored state, or saves the first. Gives the problem, if any, which the first tick will log."""
+        await self.attempt(lambda state: state)
+        problem = self.problem
+        self.problem = None
+        return problem
+
+    def attach(self, pool: Pool | None) -> None:
+        self.pool = pool
         self.steer()
 
     async def use(self, store: StateStore) -> None:
@@ -206,7 +219,7 @@ class Runner:
         if queries := [metric for metric in analysis.metrics if metric.query]:
             from epp.rollouts.promql import query_all  # Its HTTP client would slow every start.
 
-            results += await query_all(plan.prometheus, queries, self._placeholders(pool, state, run))
+            results += await query_all(plan.prometheus, queries, self._placeholders(state, run))
 
         def judge(latest: State) -> State:
             still_ours = latest.run == run and rollout.running_analysis(latest, self.plan) == analysis
@@ -214,7 +227,7 @@ class Runner:
 
         return judge
 
-    def _placeholders(self, pool: Pool, state: State, run: Run) -> dict[str, str | None]:
+    def _placeholders(self, state: State, run: Run) -> dict[str, str | None]:
         labels = self._endpoints[0].labels if self._endpoints else {}
         service, component = labels.get("ome.io/inferenceservice", self.name), labels.get("component", "engine")
         return {
@@ -224,7 +237,7 @@ class Runner:
             "StableService": f"{service}-{component}-rev-{state.stable}",
             "ISVCName": service,
             "Component": component,
-            "Namespace": config_of(pool).namespace,
+            "Namespace": self._namespace,
         }
 
 

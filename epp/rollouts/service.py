@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Literal
@@ -13,8 +13,7 @@ from starlette.requests import Request
 
 from epp.config.documents import ConfigError
 from epp.config.model import PoolConfig
-from epp.dataplane.extproc.context import Context
-from epp.discovery.fleet import Fleet, config_of
+from epp.discovery.fleet import Fleet, ListedPool
 from epp.rollouts.runner import Runner
 from epp.rollouts.store import StateStore, StoreError
 from epp.telemetry.admin.server import AdminServer
@@ -23,7 +22,7 @@ from routing.config.roles import admitted
 from routing.model.endpoint import EndpointSpec
 from routing.rollout import state_machine as rollout
 from routing.rollout.state_machine import NotAllowed, Phase, Result, State
-from routing.scheduling.pool import PoolSnapshot
+from routing.router import Router
 
 
 class Command(msgspec.Struct, forbid_unknown_fields=True):
@@ -49,20 +48,16 @@ class Status(msgspec.Struct):
 
 
 class Rollouts:
-    def __init__(self, context: Context, fleet: Fleet, open_store: Callable[[PoolConfig], StateStore]) -> None:
-        self._context = context
-        self._router = context.router
-        self._fleet = fleet
+    def __init__(self, router: Router, open_store: Callable[[PoolConfig], StateStore]) -> None:
+        self._router = router
         self._open_store = open_store
         self._runners: dict[str, Runner] = {}
         self._changed = asyncio.Event()
-        fleet.before_change.append(self._prepare)
-        fleet.after_change.append(self._attach)
 
     def publish(self, admin: AdminServer, metrics: Metrics) -> None:
         admin.route("/api/rollouts", self._list)
         admin.route("/api/rollouts/command", self._command, "POST")
-        admin.notes["rollout"] = lambda pool: _status(self._runners[pool]).summary if pool in self._runners else None
+        admin.add_note("rollout", self._summary)
         metrics.gauge(
             "epp_rollout_phase",
             "1 for the phase that a pool's rollout is in.",
@@ -80,52 +75,41 @@ class Rollouts:
                     running.pop(runner).cancel()
                 running |= {runner: tasks.create_task(runner.run()) for runner in wanted - running.keys()}
 
-    async def _prepare(self, snapshots: Mapping[str, PoolSnapshot]) -> None:
+    async def prepare(self, fleet: Fleet) -> None:
         """The state is loaded, and the weights are in force, before the router can pick a new endpoint."""
-        for name, snapshot in snapshots.items():
-            if not (settings := snapshot.settings.rollout):
+        for name, listed in fleet.pools.items():
+            if not (settings := listed.config.rollout):
                 continue
-            store, endpoints = self._open_store(config_of(snapshot)), _answering(snapshot)
+            store = self._open_store(listed.config)
             if runner := self._runners.get(name):
-                runner.expect(settings, endpoints)
+                runner.expect(settings, _answering(listed), listed.config.namespace)
                 await runner.use(store)
                 continue
             pool = self._router.pools.get(name)
             serving = [endpoint.spec for endpoint in pool.placement.answering.endpoints] if pool else []
             runner = Runner(name, settings, store, serving, pool.placement.split if pool else None)
-            runner.expect(settings, endpoints)
-            await runner.attempt(lambda state: state)
-            if runner.problem and self._must_stop_for(snapshot):
-                raise ConfigError(f"The `rollout` of pool {name} cannot run: {runner.problem}")
-            runner.pool, runner.problem = pool, None
-            runner.steer()
+            runner.expect(settings, _answering(listed), listed.config.namespace)
+            problem = await runner.load()
+            if problem and _must_stop_for(listed, fleet):
+                raise ConfigError(f"The `rollout` of pool {name} cannot run: {problem}")
+            runner.attach(pool)
             self._runners[name] = runner
             self._router.observers.append(runner.measures)
 
-    def _must_stop_for(self, snapshot: PoolSnapshot) -> bool:
-        """Only the file's own mistake, at start-up, stops the picker: never a reload or a pool's annotation."""
-        config, settings = self._context.config, snapshot.settings
-        if self._fleet.synced.is_set() or not any(pool.rollout for pool in config.pools if pool.name == settings.name):
-            return False
-        if config.store and settings.rollout:
-            # A shared store may be back in a moment. Until then one revision serves, if it is plain which.
-            with suppress(NotAllowed):
-                rollout.begin(settings.rollout, _answering(snapshot))
-                return False
-        return True
-
-    def _attach(self) -> None:
+    def commit(self, fleet: Fleet) -> None:
         for name, runner in list(self._runners.items()):
             pool = self._router.pools.get(name)
-            if pool and pool.settings.rollout:
-                runner.pool = pool
-                runner.steer()
+            if pool and fleet.pools[name].config.rollout:
+                runner.attach(pool)
                 continue
-            runner.pool = None
+            runner.attach(None)
             self._router.observers.remove(self._runners.pop(name).measures)
             if pool:
                 pool.steer(None)
         self._changed.set()
+
+    def _summary(self, pool: str) -> str | None:
+        return _status(self._runners[pool]).summary if pool in self._runners else None
 
     async def _list(self, request: Request) -> list[Status]:
         return [_status(runner) for runner in self._runners.values()]
@@ -156,9 +140,22 @@ class Rollouts:
         return self._runners[pool]
 
 
-def _answering(snapshot: PoolSnapshot) -> list[EndpointSpec]:
+def _must_stop_for(listed: ListedPool, fleet: Fleet) -> bool:
+    """Only the file's own mistake, at start-up, stops the picker: never a reload or a pool's annotation."""
+    is_in_file = any(pool.rollout for pool in fleet.config.pools if pool.name == listed.config.name)
+    if not (fleet.is_first and is_in_file):
+        return False
+    if fleet.config.store and listed.config.rollout:
+        # A shared store may be back in a moment. Until then one revision serves, if it is plain which.
+        with suppress(NotAllowed):
+            rollout.begin(listed.config.rollout, _answering(listed))
+            return False
+    return True
+
+
+def _answering(listed: ListedPool) -> list[EndpointSpec]:
     """A revision with only prefillers could serve nothing."""
-    return [spec for spec in snapshot.endpoints if admitted(spec, snapshot.settings.traffic.answering)]
+    return [spec for spec in listed.endpoints if admitted(spec, listed.config.traffic.answering)]
 
 
 def _obey(command: Command, runner: Runner, state: State) -> State:

@@ -9,38 +9,59 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from epp.common.http_port import serving
+from epp.config.model import Config
 from epp.config.options import Options
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.auth.keys import Authenticator
+from epp.dataplane.extproc.events import Events
+from epp.dataplane.extproc.upload import BodyBudget
 from epp.dataplane.transport.tls import server_context
+from epp.discovery.fleet import Fleet
 from epp.discovery.scrape.scraper import Scraper
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS, Decisions
 from epp.telemetry.admin.explanation import explanation
 from epp.telemetry.admin.server import AdminServer
 from epp.telemetry.admin.status import Status
 from epp.telemetry.metrics.counts import RequestCounts
+from epp.telemetry.metrics.flows import Flows
 from epp.telemetry.metrics.page import Metrics
 from epp.telemetry.metrics.pools import publish_endpoints, publish_pools
 from epp.telemetry.metrics.port import TokenCheck, metrics_app
 from epp.telemetry.metrics.process import LoopLag, publish_process
 from epp.telemetry.metrics.requests import publish_requests
+from routing.router import Router
 
 
 class Observability:
-    def __init__(self, options: Options, context: Context, is_ready: Callable[[], bool]) -> None:
-        router = context.router
-        self._options, self._context = options, context
-        self.scraper, self._lag = Scraper(router), LoopLag()
-        self._counts, self._decisions = RequestCounts(context), Decisions(router)
+    def __init__(
+        self,
+        options: Options,
+        config: Config,
+        router: Router,
+        authenticator: Authenticator,
+        budget: BodyBudget,
+        events: Events,
+        is_ready: Callable[[], bool],
+        check_token: TokenCheck | None = None,
+    ) -> None:
+        """`check_token` is asked only with `Options.metrics_auth`."""
+        self._options = options
+        self._router = router
+        self._fleet = Fleet(config)
+        self._check_token = check_token or _nobody_can_check
+        self.scraper = Scraper(router)
+        self._lag = LoopLag()
+        self._counts = RequestCounts(router, Flows(authenticator))
+        self._decisions = Decisions(router)
         router.observers += [self._counts, self._decisions]
-        context.turned_away += [self._counts.turned_away, self._decisions.turned_away]
+        events.on_turned_away(self._counts.turned_away)
+        events.on_turned_away(self._decisions.turned_away)
 
         self.metrics = metrics = Metrics()
         self.metrics_port = options.metrics_port
-        self.check_token: TokenCheck = _nobody_can_check  # Asked only with `Options.metrics_auth`.
-        publish_requests(metrics, router, self._counts)
+        publish_requests(metrics, router, self._counts, lambda: self._fleet)
         publish_pools(metrics, router)
         publish_endpoints(metrics, router)
-        publish_process(metrics, context, self._lag)
+        publish_process(metrics, events, budget, self._lag)
         metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self.scraper.failures.items, ("pool",))
 
         self.admin = AdminServer(options)
@@ -48,9 +69,10 @@ class Observability:
         self.admin.route("/api/status", self._report)
         self.admin.route("/api/explain", self._explain)
 
-    def follow_fleet(self) -> None:
-        self.scraper.follow_fleet()
-        self._counts.follow_fleet()
+    def commit(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self.scraper.commit(fleet)
+        self._counts.commit(fleet)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -58,7 +80,7 @@ class Observability:
         async with AsyncExitStack() as ports:
             await ports.enter_async_context(self.admin.listening())
             if options.metrics_port is not None:
-                app = metrics_app(self.metrics, self.check_token if options.metrics_auth else None)
+                app = metrics_app(self.metrics, self._check_token if options.metrics_auth else None)
                 port = serving(app, options.host, options.metrics_port, "--metrics-port", _metrics_tls(options))
                 self.metrics_port = await ports.enter_async_context(port)
             yield
@@ -73,7 +95,7 @@ class Observability:
 
     async def _explain(self, request: Request) -> object:
         if decision := self._decisions.find(request.query_params.get("id", "")):
-            return explanation(decision, self._context.router.clock())
+            return explanation(decision, self._router.clock())
         raise HTTPException(
             404,
             f"This picker has no such request in progress or among the last {REMEMBERED_DECISIONS:,}. "

@@ -13,7 +13,7 @@ from typing import Any
 from epp.config.model import Config
 from epp.config.options import Options
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
-from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.bodies.reader import BodyReader
 from epp.dataplane.extproc.ext_proc_pb2 import HeaderMap, HeaderValue, HttpBody, HttpHeaders, ProcessingRequest
 from epp.picker import Picker
 from epp.telemetry.admin.decisions import Decisions
@@ -89,7 +89,7 @@ async def _cpu_us(picker: Picker, requests: Iterator[list[bytes]], batch: int) -
     prepared = [next(requests) for _ in range(batch)]
     began_s = time.process_time()
     for messages in prepared:
-        exchange = Exchange(picker.context, _Nowhere())
+        exchange = picker.open_exchange(_Nowhere())
         for message in messages:
             exchange.receive(message)
         exchange.close()
@@ -125,14 +125,15 @@ async def _running(setup: Setup) -> AsyncIterator[Picker]:
     with tempfile.TemporaryDirectory() as folder:
         capture = setup.capture and {"directory": folder, **setup.capture}
         options = Options(grpc_port=0, health_port=None, metrics_port=None, admin_port=None, shutdown_delay_s=0)
-        picker = Picker(options, from_plain({"pools": [pool], "dataCapture": capture}, Config))
-        picker.context.run_aside = None  # So that each request is over before the next is timed.
+        config = from_plain({"pools": [pool], "dataCapture": capture}, Config)
+        # With no thread for large bodies, each request is over before the next is timed.
+        picker = Picker(options, config, body_reader=BodyReader())
         if not setup.explains:
             picker.router.observers[:] = [one for one in picker.router.observers if not isinstance(one, Decisions)]
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(picker.run())
-            await picker.fleet.synced.wait()
+            await picker.reconciler.synced.wait()
             if setup.keys:
-                picker.context.keyring = Keyring([ApiKey("bench", hash_of(_KEY), models=(DEFAULT_MODEL,))])
+                picker.authenticator.use(Keyring([ApiKey("bench", hash_of(_KEY), models=(DEFAULT_MODEL,))]))
             yield picker
             picker.stopping.set()

@@ -51,8 +51,7 @@ async def show_rollout(canary: Canary, flags: Flags) -> None:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_send_traffic(gateway))
                 await asyncio.sleep(STABLE_ALONE_S)
-                picker.context.config = _config(v1=old, v2=new)
-                picker.fleet.configure(picker.config)
+                picker.reload(_config(v1=old, v2=new))
 
         # Each demo starts afresh, whatever the last one rolled back.
         state_dir = Path(running.enter_context(tempfile.TemporaryDirectory()))

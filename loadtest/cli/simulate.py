@@ -15,8 +15,8 @@ from msgspec import structs
 from rich.console import Console
 
 from epp.config.documents import ConfigError, read_document, read_file
-from epp.config.loading import SOURCE_KEYS, Given, current, load_config
-from epp.config.model import PoolConfig, listed_endpoints
+from epp.config.loading import Given, current, load_config
+from epp.config.model import SOURCE_KEYS, PoolConfig, listed_endpoints
 from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, SEVERAL, Traffic, read_profile
 from loadtest.harness.processes import worker_pool
 from loadtest.report.model import Run
@@ -180,7 +180,9 @@ def _change(action: Literal["slow", "kill", "add"], text: str) -> Change:
 def _read_pool(path: Path, name: str | None) -> PoolConfig:
     data = read_document(read_file(path), str(path)).data
     written = data.get("pools") if isinstance(data, dict) else None
-    has_endpoints = isinstance(written, list) and all(isinstance(p, dict) and SOURCE_KEYS & p.keys() for p in written)
+    has_endpoints = isinstance(written, list) and all(
+        isinstance(p, dict) and p.keys() & SOURCE_KEYS.values() for p in written
+    )
     pools = current(load_config(path, Given() if has_endpoints else Given(pool_name="simulated"))).pools
     chosen = [pool for pool in pools if len(pools) == 1 or pool.name == name]
     if not chosen:

@@ -10,7 +10,7 @@ from typing import Self
 from hpack import Decoder, Encoder
 from hyperframe import frame as frames
 
-from epp.dataplane.extproc.context import Stream
+from epp.dataplane.stream import Stream
 from epp.dataplane.transport.server import PROCESS
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"

@@ -7,10 +7,12 @@ import yaml
 
 from epp.config import watched_file
 from epp.config.documents import ConfigError, read_document
+from epp.config.endpoints_file import parse_endpoints_file
 from epp.config.loading import parse_config
 from epp.config.model import Config, parse_endpoint
 from epp.config.watched_file import WatchedFile
-from epp.discovery.listed_source import Resolver, parse_endpoints_file, watch_listed
+from epp.discovery.resolver import Resolver
+from epp.discovery.sources import Sources
 from tests.support.observed import eventually
 
 CLEAN = """\
@@ -166,7 +168,7 @@ async def test_an_endpoints_file_is_followed_and_its_host_names_are_resolved(tmp
     path = tmp_path / "endpoints.yaml"
     path.write_text("endpoints: [localhost:8001]")
     [pool] = parse(f"pools: [{{name: chat, endpointsFile: {path}}}]").pools
-    async with aclosing(watch_listed(pool, Resolver())) as snapshots:
+    async with aclosing(Sources(None, Resolver()).watch(pool)) as snapshots:
         assert [spec.address for spec in (await anext(snapshots)).endpoints] == ["127.0.0.1:8001"]
         path.write_text("endpoints: []")
         assert (await anext(snapshots)).endpoints == ()

@@ -4,16 +4,13 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from msgspec.structs import replace
 
 from epp.cli.keys import create, list_keys, revoke
-from epp.config import watched_file
 from epp.config.documents import ConfigError
 from epp.config.loading import parse_config
-from epp.config.model import Config, PoolConfig
-from epp.dataplane.auth.keys import hash_of
+from epp.dataplane.auth.keys import Authenticator, hash_of
 from epp.dataplane.auth.keys_file import KeyFollower, parse_keys
-from epp.dataplane.extproc.context import Context
+from routing.model.request import Request
 
 
 @pytest.fixture
@@ -91,23 +88,19 @@ def test_a_later_version_is_refused():
         parse_keys("keys", b"version: 2\nkeys: []")
 
 
-def context_with(file):
-    return Context(None, Config((PoolConfig("main", endpoints=()),), api_keys_file=str(file)))
-
-
 def test_a_picker_does_not_start_without_its_keys(file):
     with pytest.raises(ConfigError, match="No such file"):
-        KeyFollower(context_with(file))
+        KeyFollower(Authenticator(), str(file))
 
 
 class Followed:
-    def __init__(self, file, secret):
-        self.context, self._secret = context_with(file), secret
-        self.follower = KeyFollower(self.context)
+    def __init__(self, file, secret, required):
+        self._secret = secret
+        self._authenticator = Authenticator()
+        self.follower = KeyFollower(self._authenticator, str(file), required)
 
     def name_file(self, path):
-        self.context.config = replace(self.context.config, api_keys_file=path and str(path))
-        self.follower.follow_config(fleet_is_current=True)
+        self.follower.follow(path and str(path))
 
     async def comes_to_admit(self, whom):
         async with asyncio.timeout(20):
@@ -115,15 +108,14 @@ class Followed:
                 await asyncio.sleep(0.01)
 
     def _admitted(self):
-        if not self.context.keyring:
+        if not self._authenticator.wants_key:
             return "anyone"
-        return "the key" if self.context.keyring.find({"x-api-key": self._secret}) else "nobody"
+        return "the key" if self._authenticator.identify(Request(headers={"x-api-key": self._secret})) else "nobody"
 
 
 @pytest.fixture
-async def followed(file, secret, monkeypatch):
-    monkeypatch.setattr(watched_file, "POLL_S", 0.01)
-    followed = Followed(file, secret)
+async def followed(file, secret, request):
+    followed = Followed(file, secret, required=getattr(request, "param", False))
     task = asyncio.create_task(followed.follower.run())
     await followed.comes_to_admit("the key")
     yield followed
@@ -150,7 +142,7 @@ async def test_the_configuration_can_turn_keys_off_and_on_and_name_another_file(
     await followed.comes_to_admit("the key")
 
 
+@pytest.mark.parametrize("followed", [True], indirect=True, ids=["required"])
 async def test_a_reload_cannot_open_a_gateway_that_needs_keys(followed):
-    followed.follower.required = True
     followed.name_file(None)
     await followed.comes_to_admit("nobody")

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 import time
 from collections import defaultdict
@@ -9,10 +10,11 @@ from msgspec.structs import replace
 from epp.config.loading import load_config
 from epp.config.model import Config
 from epp.config.options import Options
+from epp.discovery.fleet import Listing
 from epp.picker import Picker
+from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
 from routing.model.request import Reason
-from routing.scheduling.pool import PoolSnapshot
 from tests.support.observed import ANY_PORTS, Page, eventually, picker_of, started
 from tests.support.routing import Sent, chat, endpoints
 
@@ -22,11 +24,11 @@ class Told(Picker):
 
     def __init__(self, *names):
         self.lists = defaultdict(asyncio.Queue)
-        super().__init__(Options(**ANY_PORTS), config_with(*names))
+        super().__init__(Options(**ANY_PORTS), config_with(*names), source=self.listings)
 
-    async def _watch_pool(self, pool):
+    async def listings(self, pool):
         while True:
-            yield PoolSnapshot(pool, tuple(endpoints(await self.lists[pool.name].get())))
+            yield Listing(tuple(endpoints(await self.lists[pool.name].get())))
 
 
 def config_with(*names):
@@ -51,12 +53,50 @@ async def test_it_routes_and_is_ready_only_once_every_pool_is_listed_and_until_i
 async def test_a_removed_pool_is_followed_for_as_long_as_it_serves():
     (picker := Told("old")).lists["old"].put_nowait(1)
     async with started(picker):
-        picker.fleet.configure(config_with("new"))
+        picker.reload(config_with("new"))
         await eventually(lambda: "new" in picker.lists)
         picker.lists["old"].put_nowait(2)
         await eventually(lambda: len(picker.router.pools["old"].endpoints) == 2, timeout_s=10)
         picker.lists["new"].put_nowait(1)
         await eventually(lambda: list(picker.router.pools) == ["new"])
+
+
+def canary_at(percent, source):
+    split = {"label": "revision", "weights": {"stable": 100 - percent, "canary": percent}}
+    pool = {"name": "chat", "endpointsFile": source, "metrics": {"enabled": False}, "traffic": {"split": split}}
+    return json.dumps({"pools": [pool]})
+
+
+def revisions_served(picker):
+    return {Sent(picker.router, chat()).decision.endpoint.spec.labels["revision"] for _ in range(60)}
+
+
+@pytest.mark.parametrize("fault", ["broken", "deleted", "another that is missing"])
+async def test_settings_apply_to_the_last_known_endpoints_while_their_source_is_down(tmp_path, fault):
+    listed = [{"address": f"127.0.0.1:{free_port()}", "labels": {"revision": name}} for name in ("stable", "canary")]
+    (source := tmp_path / "endpoints.yaml").write_text(json.dumps({"endpoints": listed}))
+    (file := tmp_path / "epp.yaml").write_text(canary_at(50, source.name))
+    async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
+        assert revisions_served(picker) == {"stable", "canary"}
+        if fault == "broken":
+            source.write_text("endpoints: [")
+        elif fault == "deleted":
+            source.unlink()
+        else:
+            source = tmp_path / "missing.yaml"
+        file.write_text(canary_at(0, source.name))
+        await eventually(lambda: revisions_served(picker) == {"stable"}, timeout_s=10)
+
+
+async def test_a_pool_whose_new_source_is_down_keeps_the_protocol_of_its_old_servers(tmp_path):
+    async with picker_of({"name": "chat", "endpoints": []}) as picker:
+        committed = []
+        picker.reconciler.on_commit(lambda fleet: committed.append(fleet.pools["chat"].config.app_protocol))
+        moved = {"name": "chat", "endpointsFile": str(tmp_path / "new.yaml"), "appProtocol": "kubernetes.io/h2c"}
+        picker.reload(from_plain({"pools": [moved]}, Config))
+        await eventually(lambda: committed == ["http"])
+        (tmp_path / "new.yaml").write_text("endpoints: []")
+        await eventually(lambda: committed == ["http", "kubernetes.io/h2c"])
 
 
 async def test_a_stall_of_the_event_loop_shows_in_the_metrics():
@@ -74,10 +114,10 @@ async def test_a_reload_while_names_cannot_be_resolved_keeps_their_last_addresse
 
     async with picker_of({"name": "chat", "endpoints": ["localhost:8001"], "metrics": {"enabled": False}}) as picker:
         monkeypatch.setattr(socket, "getaddrinfo", no_answer)
-        changed = replace(picker.config.pools[0], models=("llama",))
-        picker.fleet.configure(replace(picker.config, pools=(changed,)))
+        changed = replace(picker.config.pools[0], endpoints=("localhost:8001", "localhost:8002"))
+        picker.reload(replace(picker.config, pools=(changed,)))
         await eventually(lambda: picker.router.pools["chat"].settings == changed)
-        assert list(picker.router.pools["chat"].endpoints) == ["127.0.0.1:8001"]
+        assert list(picker.router.pools["chat"].endpoints) == ["127.0.0.1:8001", "127.0.0.1:8002"]
 
 
 async def test_a_change_of_store_is_said_to_need_a_restart_until_it_is_undone(tmp_path, caplog):
@@ -95,7 +135,7 @@ async def test_a_pool_that_a_reload_brings_with_keys_is_never_open(tmp_path):
     (file := tmp_path / "epp.yaml").write_text("pools: [{name: open, endpoints: []}]")
     async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
         guarded = []
-        picker.fleet.after_change.append(lambda: guarded.append(bool(picker.context.keyring)))
+        picker.reconciler.on_commit(lambda _: guarded.append(picker.authenticator.wants_key))
         file.write_text("{pools: [{name: private, endpoints: []}], apiKeysFile: keys.yaml}")
         await eventually(lambda: "private" in picker.router.pools)
     assert set(guarded) == {True}
@@ -107,7 +147,9 @@ async def test_endpoints_that_a_reload_removes_with_their_keys_keep_them_while_t
     (file := tmp_path / "epp.yaml").write_text("{pools: [{name: private, endpoints: []}], apiKeysFile: keys.yaml}")
     async with started(Picker(Options(**ANY_PORTS), load_config(file))) as picker:
         file.write_text(f"pools: [{{name: {name}, endpointsFile: not-yet.yaml}}]")
-        await eventually(lambda: not picker.config.api_keys_file)
-        assert (list(picker.router.pools), bool(picker.context.keyring)) == (["private"], True)
+        committed = []
+        picker.reconciler.on_commit(committed.append)
+        await eventually(lambda: committed)
+        assert (list(picker.router.pools), picker.authenticator.wants_key) == (["private"], True)
         (tmp_path / "not-yet.yaml").write_text("endpoints: []")
-        await eventually(lambda: not picker.context.keyring)
+        await eventually(lambda: not picker.authenticator.wants_key)

@@ -3,8 +3,12 @@
 from pathlib import Path
 
 from epp.config.model import Config
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.auth.keys import Authenticator
+from epp.dataplane.bodies.reader import BodyReader
+from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.extproc.settings import ExchangeSettings
+from epp.dataplane.extproc.upload import BodyBudget
 from routing.config.schema import from_plain
 from routing.model.reservation import Observer
 from tests.support import extproc
@@ -19,15 +23,24 @@ class Desk(Observer):
     def __init__(self, specs=2, config=None, **settings):
         self.fleet = Fleet(specs, **settings)
         plain = {"pools": [{"name": "chat", "endpoints": []}], **(config or {})}
-        self.context = Context(self.fleet.router, from_plain(plain, Config))
+        self.config = from_plain(plain, Config)
+        self.authenticator = Authenticator()
+        self.budget = BodyBudget(self.config.limits, self.fleet.router.clock)
+        self.reader = BodyReader()
+        self.events = Events()
+        self.settings = ExchangeSettings(self.config)
         self.reservations = []
         self.fleet.router.observers.append(self)
 
     def booked(self, reservation):
         self.reservations.append(reservation)
 
+    def open_exchange(self, stream):
+        parts = self.authenticator, self.budget, self.reader, self.events, self.settings
+        return Exchange(self.fleet.router, *parts, None, stream)
+
     def open(self, *messages):
-        call = Call(self.context)
+        call = Call(self.open_exchange)
         call.say(*messages)
         return call
 
@@ -36,10 +49,10 @@ class Desk(Observer):
 
 
 class Call:
-    def __init__(self, context):
+    def __init__(self, open_exchange):
         self.replies = []
         self.finished = False
-        self.exchange = Exchange(context, self)
+        self.exchange = open_exchange(self)
 
     def send(self, message):
         assert not self.finished

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from epp.config.model import Config
+from epp.config.model import Config, PoolConfig
 from epp.config.options import Options
+from epp.discovery.fleet import Fleet, ListedPool
 from epp.picker import Picker
 from epp.telemetry.observability import Observability
 from routing.config.schema import from_plain
@@ -34,19 +35,21 @@ class Page:
 
 
 class Observed(Desk):
-    """A desk whose pool has a real `PoolConfig`, watched as the picker watches its own."""
+    """A desk that is watched as the picker watches its own."""
 
-    def __init__(self, specs=2, config=None, options=None, **settings):
+    def __init__(self, specs=2, config=None, options=None, check_token=None, **settings):
         super().__init__(specs, config, **settings)
-        self.observability = Observability(Options(**ANY_PORTS | (options or {})), self.context, lambda: True)
+        options = Options(**ANY_PORTS | (options or {}))
+        parts = self.fleet.router, self.authenticator, self.budget, self.events
+        self.observability = Observability(options, self.config, *parts, lambda: True, check_token)
         self._settings = settings
         self.update()
 
     def update(self, specs=None):
         self.fleet.update(specs)
-        plain = {"pools": [{"name": "chat", "endpoints": [], **self._settings}]}
-        self.fleet.pool.settings = from_plain(plain, Config).pools[0]
-        self.observability.follow_fleet()
+        pool = from_plain({"name": "chat", "endpoints": [], **self._settings}, PoolConfig)
+        specs = tuple(endpoint.spec for endpoint in self.fleet.pool.endpoints.values())
+        self.observability.commit(Fleet(self.config, {"chat": ListedPool(pool, specs)}))
 
     async def page(self):
         return Page(b"".join([piece async for piece in self.observability.metrics.page()]).decode())
@@ -65,7 +68,7 @@ def picker_of(*pools):
 async def started(picker):
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(picker.run())
-        await picker.fleet.synced.wait()
+        await picker.reconciler.synced.wait()
         try:
             yield picker
         finally:

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from epp.dataplane.bodies.apis import stored_response_id
 from epp.dataplane.bodies.model_name import names_model_once
-from epp.dataplane.extproc.local_replies import LocalReply, error
+from epp.dataplane.local_replies import LocalReply, error
 from routing.config.schema import Name, Settings, matching
 from routing.model.request import DEFAULT_TENANT, Request
 
@@ -53,15 +53,30 @@ class Keyring:
     def __init__(self, keys: Iterable[ApiKey]) -> None:
         self._keys = {key.sha256: key for key in keys}
 
-    def identify(self, request: Request) -> ApiKey | None:
-        """Replaces what the client claimed by header with what its key says."""
-        key = self.find(request.headers)
-        request.tenant, request.priority = (key.tenant or key.name, key.priority) if key else (DEFAULT_TENANT, None)
-        request.objective = request.model_override = None
-        return key
-
     def find(self, headers: Mapping[str, str]) -> ApiKey | None:
         """OpenAI's clients send a bearer token, Anthropic's an `x-api-key`."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         bearer = self._keys.get(hash_of(token.strip())) if scheme.lower() == "bearer" else None
         return bearer or self._keys.get(hash_of(headers.get("x-api-key", "")))
+
+
+class Authenticator:
+    """Holds the keys in force. With no keyring, anyone is admitted; with an empty one, nobody."""
+
+    def __init__(self, keyring: Keyring | None = None) -> None:
+        self.use(keyring)
+
+    def use(self, keyring: Keyring | None) -> None:
+        self._keyring = keyring
+        self.wants_key = keyring is not None
+
+    def identify(self, request: Request) -> ApiKey | None:
+        """While keys are on, replaces what the client claimed by header with what its key says."""
+        if self._keyring is None:
+            return None
+        key = self._keyring.find(request.headers)
+        request.tenant = (key.tenant or key.name) if key else DEFAULT_TENANT
+        request.priority = key.priority if key else None
+        request.objective = None
+        request.model_override = None
+        return key

@@ -8,8 +8,7 @@ from typing import Literal
 
 from epp.config.documents import ConfigError, read_document
 from epp.config.watched_file import WatchedFile
-from epp.dataplane.auth.keys import ApiKey, Keyring
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.auth.keys import ApiKey, Authenticator, Keyring
 from routing.config.schema import Settings
 
 _NO_KEYS = Keyring(())
@@ -36,29 +35,30 @@ def parse_keys(source: str, content: bytes) -> tuple[ApiKey, ...]:
 
 
 class KeyFollower:
-    """Keeps the context's keyring as the configuration and the file say."""
+    """Keeps an authenticator's keys as the configuration and the file say."""
 
-    def __init__(self, context: Context) -> None:
-        """Raises ConfigError if the file is bad."""
-        self.required = False  # Then a configuration that stops naming a file shuts everyone out, not in.
-        self._context = context
-        self._path = context.config.api_keys_file
-        self._file = _watch(self._path) if self._path else None
+    def __init__(self, authenticator: Authenticator, path: str | None, required: bool = False) -> None:
+        """Raises ConfigError if the file is bad. With `required`, naming no file later on admits nobody."""
+        self._authenticator = authenticator
+        self._required = required
+        self._path = path
+        self._file = _watch(path) if path else None
         self._following: asyncio.Task[None] | None = None
         self._renamed = asyncio.Event()
-        context.keyring = Keyring(self._file.value) if self._file else None
+        authenticator.use(Keyring(self._file.value) if self._file else None)
 
-    def follow_config(self, fleet_is_current: bool) -> None:
-        """Keys that a reload brings count at once. Those that it drops stay while what they guarded serves on."""
-        path = self._context.config.api_keys_file
-        if path != self._path and (path or fleet_is_current):
-            self._path, self._file = path, None
-            self._context.keyring = _NO_KEYS if self._path or self.required else None
-            if self.required and not self._path:
-                log.error("Refusing every request: beyond loopback, `apiKeysFile` or --allow-anonymous is needed")
-            if self._following:
-                self._following.cancel()
-            self._renamed.set()
+    def follow(self, path: str | None) -> None:
+        """The earlier file's keys stop working at once, and the new file's start when it has been read."""
+        if path == self._path:
+            return
+        self._path = path
+        self._file = None
+        self._authenticator.use(_NO_KEYS if path or self._required else None)
+        if self._required and not path:
+            log.error("Refusing every request: beyond loopback, `apiKeysFile` or --allow-anonymous is needed")
+        if self._following:
+            self._following.cancel()
+        self._renamed.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -76,9 +76,9 @@ class KeyFollower:
             except ConfigError as cause:
                 log.error("Refusing every key. %s", cause)
                 await asyncio.sleep(1)
-        self._context.keyring = Keyring(self._file.value)
+        self._authenticator.use(Keyring(self._file.value))
         async for keys in self._file.changes():
-            self._context.keyring = Keyring(keys)
+            self._authenticator.use(Keyring(keys))
 
 
 def _watch(path: str) -> WatchedFile[tuple[ApiKey, ...]]:

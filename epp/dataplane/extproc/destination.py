@@ -4,12 +4,9 @@ from typing import NamedTuple
 
 from epp.dataplane.auth.keys import KEY_HEADERS
 from epp.dataplane.extproc import headers as names
-from epp.dataplane.extproc.context import Context
-from epp.dataplane.extproc.local_replies import header_safe
-from epp.discovery.fleet import config_of
+from epp.dataplane.extproc.settings import ExchangeSettings
+from epp.dataplane.local_replies import header_safe
 from routing.model.reservation import Reservation
-
-GATEWAY_FALLBACKS = 2
 
 
 class Destination(NamedTuple):
@@ -19,19 +16,18 @@ class Destination(NamedTuple):
 
 
 def destination_of(
-    reservation: Reservation, context: Context, has_key: bool, content_length: int | None
+    reservation: Reservation, settings: ExchangeSettings, has_key: bool, content_length: int | None
 ) -> Destination:
     """`content_length` replaces the request's, if it has one. With `has_key`, the client's API key goes no further."""
-    request, fallbacks = reservation.ticket.request, context.config.fallbacks
-    if fallbacks is None:
-        fallbacks = GATEWAY_FALLBACKS if context.gateway else 0
-    offered, headers = reservation.offer(1 + fallbacks), {}
+    request = reservation.ticket.request
+    offered = reservation.offer(1 + settings.fallbacks)
+    headers = {}
     if names.REQUEST_ID not in request.headers:
         headers[names.REQUEST_ID] = request.id
     if reservation.prefill:
         headers[names.PREFILLER] = reservation.prefill.endpoint.address
-    if context.gateway:
-        headers[names.POOL] = config_of(reservation.pool).envoy_cluster
+    if settings.gateway:
+        headers[names.POOL] = settings.envoy_clusters[reservation.pool.name]
         headers[names.MODEL_NAME] = header_safe(request.model)
     if len(offered) > 1:
         headers[names.MAX_RETRIES] = str(len(offered) - 1)

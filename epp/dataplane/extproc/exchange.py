@@ -11,11 +11,11 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
-from epp.dataplane.auth.keys import INVALID_KEY, ApiKey
+from epp.dataplane.auth.keys import INVALID_KEY, ApiKey, Authenticator
 from epp.dataplane.bodies.apis import Api, api_of
 from epp.dataplane.bodies.forms import form_with_model, is_form
 from epp.dataplane.bodies.model_name import with_model
-from epp.dataplane.bodies.request_reader import read_body
+from epp.dataplane.bodies.reader import BodyReader
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import (
@@ -26,16 +26,18 @@ from epp.dataplane.extproc.chunks import (
     plain_response_chunk,
     streamed_replies,
 )
-from epp.dataplane.extproc.context import Context, Stream
 from epp.dataplane.extproc.destination import destination_of
+from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
-from epp.dataplane.extproc.local_replies import LocalReply, error, refused
 from epp.dataplane.extproc.relay import Relay
-from epp.dataplane.extproc.upload import Upload, too_large
+from epp.dataplane.extproc.settings import ExchangeSettings
+from epp.dataplane.extproc.upload import BodyBudget, Upload
+from epp.dataplane.local_replies import LocalReply, error, refused
+from epp.dataplane.stream import ProtocolError, Stream
 from routing.model.request import Outcome, Refusal, Request
 from routing.model.reservation import Reservation, Ticket
+from routing.router import Router
 
-LARGE_BODY_BYTES = 2**20  # Reading one takes over a millisecond, which other streams should not wait for.
 _UNSUPPORTED_MODE = error(
     500,
     "unsupported_body_mode",
@@ -46,12 +48,10 @@ _NO_WEBSOCKETS = error(
 )
 _OWN_FAULT = error(500, "picker_fault", "A fault in the picker; see its log.")
 
+# Given the path and the caller's key. None leaves the answer to a model server.
+ListModels = Callable[[str, ApiKey | None], LocalReply | None]
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-
-
-class ProtocolError(Exception):
-    """The proxy sent what the protocol does not allow. The transport ends this stream, and only this one."""
 
 
 class _State(Enum):
@@ -64,8 +64,24 @@ class _State(Enum):
 
 
 class Exchange:
-    def __init__(self, context: Context, stream: Stream) -> None:
-        self._context = context
+    def __init__(
+        self,
+        router: Router,
+        authenticator: Authenticator,
+        budget: BodyBudget,
+        reader: BodyReader,
+        events: Events,
+        settings: ExchangeSettings,
+        list_models: ListModels | None,
+        stream: Stream,
+    ) -> None:
+        self._router = router
+        self._authenticator = authenticator
+        self._budget = budget
+        self._reader = reader
+        self._events = events
+        self._settings = settings
+        self._list_models = list_models
         self._stream = stream
         self._state = _State.NEW
         # An older Envoy does not say which mode it uses; this is the one that the Go EPP needs.
@@ -73,12 +89,12 @@ class Exchange:
         self._request = Request()
         self._api = Api.OTHER
         self._key: ApiKey | None = None
-        self._upload = Upload(context)
+        self._upload = Upload(budget)
         self._ended_by = ""  # The kind of message that ended the request.
         self._ticket: Ticket | None = None
         self._reservation: Reservation | None = None
         self._relay: Relay | None = None
-        context.open_exchanges += 1
+        events.opened()
 
     def receive(self, data: bytes) -> None:
         relay = self._relay
@@ -111,7 +127,7 @@ class Exchange:
         if self._state is _State.DONE:
             return
         self._state = _State.DONE
-        self._context.open_exchanges -= 1
+        self._events.closed()
         self._let_go()
 
     def _let_go(self) -> None:
@@ -139,7 +155,6 @@ class Exchange:
             self._finish()
 
     def _on_headers(self, message: ProcessingRequest) -> None:
-        context = self._context
         self._state = _State.READING
         headers = names.read_headers(message.request_headers)
         request = self._request = names.request_from(headers)
@@ -147,18 +162,18 @@ class Exchange:
         request.subset = names.subset_hint(message)
         request.source_address = names.reported_source(message) or request.source_address
         self._api = api_of(request.path)
-        self._key = context.keyring.identify(request) if context.keyring else None
+        self._key = self._authenticator.identify(request)
         declared_bytes = headers.get("content-length", "")
-        if context.keyring and not self._key:
+        if self._authenticator.wants_key and not self._key:
             self._answer(INVALID_KEY)
-        elif context.list_models and f"{request.path}/".startswith("/v1/models/") and headers.get(":method") == "GET":
-            self._answer(context.list_models(request.path, self._key))
+        elif self._list_models and _asks_for_models(request) and (models := self._list_models(request.path, self._key)):
+            self._answer(models)
         elif request.bodyless or self._request_mode == NONE:
             self._route("request_headers")
         elif headers.get("upgrade", "").lower() == "websocket":
             self._answer(_NO_WEBSOCKETS)
-        elif declared_bytes.isdecimal() and float(declared_bytes) > context.config.limits.max_body_bytes:
-            self._answer(too_large(context.config.limits.max_body_bytes))
+        elif declared_bytes.isdecimal() and (too_large := self._budget.too_large(float(declared_bytes))):
+            self._answer(too_large)
         elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):
             self._stream.send(replies.UNCHANGED["request_headers"])  # The body comes only after this.
         elif self._request_mode != FULL_DUPLEX_STREAMED:
@@ -178,36 +193,32 @@ class Exchange:
             self._request.bodyless = not self._upload.size_bytes  # HTTP/2 clients may end an empty body by itself.
             self._route(kind)
         else:
-            self._upload.expect_more(self._answer)
+            self._budget.expect_more(self._upload, self._answer)
 
     def _route(self, ended_by: str) -> None:
-        self._state, self._ended_by = _State.WAITING, ended_by
-        self._upload.expect_no_more()
+        self._state = _State.WAITING
+        self._ended_by = ended_by
+        self._budget.expect_no_more(self._upload)
         self._work_on_body(self._read, self._submit)
 
     def _read(self) -> LocalReply | None:
         """Gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
-        context = self._context
         if body := self._upload.body():
-            fields, secret = context.router.body_fields, context.prompt_secret.value
-            read_body(self._request, self._api, body, fields, context.histories, secret)
+            self._reader.read(self._request, self._api, body, self._router.body_fields)
         return self._key.denial(self._request, body) if self._key else None
 
     def _submit(self, denial: LocalReply | None) -> None:
         if denial:
             self._answer(denial)
             return
-        context, request = self._context, self._request
+        request = self._request
         request.proxy_waits = self._request_mode == FULL_DUPLEX_STREAMED
-        # Each pool's queue has a bound of its own. Together they must not fill the buffer, and have others refused.
-        request.may_be_held = (
-            not request.bodyless and context.buffered_bytes <= context.config.limits.max_buffered_bytes / 2
-        )
-        if context.config.ignore_subset_hint:
+        request.may_be_held = not request.bodyless and self._budget.has_room_to_hold()
+        if self._settings.ignore_subset_hint:
             request.subset = None
-        if context.config.conformance and (selection := request.headers.get(names.TEST_SELECTION)):
+        if self._settings.conformance and (selection := request.headers.get(names.TEST_SELECTION)):
             request.subset = names.addresses_in(selection)
-        self._ticket = context.router.submit(request, self._on_decided)
+        self._ticket = self._router.submit(request, self._on_decided)
 
     def _on_decided(self, decision: Reservation | Refusal) -> None:
         if isinstance(decision, Refusal):
@@ -226,10 +237,7 @@ class Exchange:
 
     def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
-        if self._context.run_aside and self._upload.size_bytes > LARGE_BODY_BYTES:
-            self._context.run_aside(work, partial(self._go_on, then))
-        else:
-            self._go_on(then, work)
+        self._reader.schedule(self._upload.size_bytes, work, partial(self._go_on, then))
 
     def _go_on(self, then: Callable[[T], None], result: Callable[[], T]) -> None:
         try:
@@ -245,11 +253,14 @@ class Exchange:
     def _forward(self, reservation: Reservation, original: bytes, body: bytes) -> None:
         self._state = _State.ROUTED
         self._upload.drop()
-        self._relay = Relay(self._context, self._stream, reservation, self._api, self._response_mode, original)
-        send, ended_by, changed = self._stream.send, self._ended_by, body is not original
+        tap = self._events.open_tap(reservation, original)
+        self._relay = Relay(self._settings, self._stream, reservation, self._api, self._response_mode, tap)
+        send = self._stream.send
+        ended_by = self._ended_by
+        changed = body is not original
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
         length = len(body) if changed or (duplex and body) else None  # In full-duplex mode the proxy has removed it.
-        destination = destination_of(reservation, self._context, bool(self._key), length)
+        destination = destination_of(reservation, self._settings, bool(self._key), length)
         if not duplex and ended_by == "request_body":
             send(replies.routed(ended_by, *destination, body if changed else None))
         elif duplex or ended_by == "request_headers":
@@ -261,11 +272,14 @@ class Exchange:
 
     def _answer(self, reply: LocalReply) -> None:
         if reply.status >= 400:
-            for listener in self._context.turned_away:
-                listener(self._request, reply)
+            self._events.turned_away(self._request, reply)
         self._stream.send(replies.immediate(reply))
         self._finish()
 
     def _finish(self) -> None:
         self.close()
         self._stream.finish()
+
+
+def _asks_for_models(request: Request) -> bool:
+    return f"{request.path}/".startswith("/v1/models/") and request.headers.get(":method") == "GET"

@@ -6,6 +6,7 @@ from google.protobuf.struct_pb2 import Value
 
 from epp.dataplane.bodies.apis import stored_response_id
 from epp.dataplane.extproc.ext_proc_pb2 import HttpHeaders, ProcessingRequest
+from epp.dataplane.local_replies import DROPPED_REASON
 from routing.model.address import canonical
 from routing.model.request import DEFAULT_TENANT, Request
 
@@ -16,7 +17,6 @@ SUBSET = "x-gateway-destination-endpoint-subset"
 PREFILLER = "x-prefiller-host-port"
 POOL = "x-epp-pool"
 MODEL_NAME = "x-gateway-model-name"
-DROPPED_REASON = "x-llm-d-request-dropped-reason"
 MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"

@@ -6,7 +6,7 @@ from epp.dataplane.bodies.response_watch import ResponseWatch
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
-from epp.dataplane.extproc.context import Context, Stream
+from epp.dataplane.extproc.events import Tap
 from epp.dataplane.extproc.ext_proc_pb2 import (
     BUFFERED,
     BUFFERED_PARTIAL,
@@ -15,7 +15,9 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
     STREAMED,
     ProcessingRequest,
 )
-from epp.dataplane.extproc.local_replies import header_safe
+from epp.dataplane.extproc.settings import ExchangeSettings
+from epp.dataplane.local_replies import header_safe
+from epp.dataplane.stream import Stream
 from routing.model.request import Outcome
 from routing.model.reservation import Reservation
 
@@ -24,14 +26,14 @@ _ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its f
 
 class Relay:
     def __init__(
-        self, context: Context, stream: Stream, reservation: Reservation, api: Api, mode: int, request_body: bytes
+        self, settings: ExchangeSettings, stream: Stream, reservation: Reservation, api: Api, mode: int, tap: Tap | None
     ) -> None:
-        self._config = context.config
+        self._settings = settings
         self._send = stream.send
         self._reservation = reservation
         self._api = api
         self._mode = mode
-        self._tap = context.open_tap(reservation, request_body) if context.open_tap else None
+        self._tap = tap
         self._watch: ResponseWatch | None = None
         self._restorer: NameRestorer | None = None
         self._content_type = ""
@@ -92,11 +94,11 @@ class Relay:
             own.append(("set-cookie", cookie))
         if ticket.session_header:
             own.append(ticket.session_header)
-        if self._config.reveal_endpoint:
+        if self._settings.reveal_endpoint:
             own.append(("x-epp-endpoint", self._reservation.endpoint.address))
             if ticket.side is not None:
                 own.append(("x-epp-side", header_safe(ticket.side)))
-        if self._config.conformance:
+        if self._settings.conformance:
             own.append((names.TEST_SERVED, served or "fail: the proxy reported no served endpoint"))
         return own
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from epp.dataplane.extproc.ext_proc_pb2 import HeaderMutation, ProcessingResponse
 from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE
-from epp.dataplane.extproc.local_replies import LocalReply
+from epp.dataplane.local_replies import LocalReply
 
 Headers = Sequence[tuple[str, str]]
 

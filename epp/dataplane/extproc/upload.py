@@ -1,10 +1,11 @@
-"""A request's body while the picker holds it. Each is within limits.maxBodyBytes, and all within maxBufferedBytes."""
+"""Request bodies while the picker holds them. Each is within limits.maxBodyBytes, and all within maxBufferedBytes."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
+from epp.config.model import BodyLimits
 from epp.dataplane.extproc.chunks import Bytes
-from epp.dataplane.extproc.context import Context
-from epp.dataplane.extproc.local_replies import LocalReply, error
+from epp.dataplane.local_replies import LocalReply, error
 
 SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
 _TINY_PIECE_BYTES = 1024
@@ -12,59 +13,95 @@ _OUT_OF_BUFFER = error(
     503, "buffer_full", "The picker holds limits.maxBufferedBytes of request bodies. Try again.", ("retry-after", "1")
 )
 
+Refuse = Callable[[LocalReply], None]
 
-def too_large(limit_bytes: int) -> LocalReply:
-    return error(413, "request_too_large", f"The request body is larger than limits.maxBodyBytes, {limit_bytes} bytes.")
+
+class _Arriving(NamedTuple):
+    began_at_s: float
+    refuse: Refuse
+
+
+class BodyBudget:
+    """The memory that all uploads share."""
+
+    def __init__(
+        self, limits: BodyLimits, clock: Callable[[], float], unsent_bytes: Callable[[], int] = lambda: 0
+    ) -> None:
+        """`unsent_bytes` count too: a forwarded body stays in the transport until the proxy has read it."""
+        self.buffered_bytes = 0
+        self._limits = limits
+        self._clock = clock
+        self._unsent_bytes = unsent_bytes
+        self._arriving: dict[Upload, _Arriving] = {}  # Those with more to come, oldest first.
+
+    def configure(self, limits: BodyLimits) -> None:
+        self._limits = limits
+
+    def has_room_to_hold(self) -> bool:
+        """Each pool's queue has a bound of its own. Together they must not fill the buffer, and have others refused."""
+        return self.buffered_bytes <= self._limits.max_buffered_bytes / 2
+
+    def too_large(self, size_bytes: float) -> LocalReply | None:
+        limit_bytes = self._limits.max_body_bytes
+        if size_bytes <= limit_bytes:
+            return None
+        message = f"The request body is larger than limits.maxBodyBytes, {limit_bytes} bytes."
+        return error(413, "request_too_large", message)
+
+    def take(self, upload: "Upload", added_bytes: int) -> LocalReply | None:
+        """Counts the bytes even if it refuses them, since the upload gives back its whole size."""
+        self.buffered_bytes += added_bytes
+        return self.too_large(upload.size_bytes) or self._make_room(upload)
+
+    def give_back(self, upload: "Upload") -> None:
+        self._arriving.pop(upload, None)
+        self.buffered_bytes -= upload.size_bytes
+
+    def expect_more(self, upload: "Upload", refuse: Refuse) -> None:
+        """`refuse` must drop the upload. It is called if the rest is slow to come and another needs the room."""
+        if upload not in self._arriving:
+            self._arriving[upload] = _Arriving(self._clock(), refuse)
+
+    def expect_no_more(self, upload: "Upload") -> None:
+        self._arriving.pop(upload, None)
+
+    def _make_room(self, upload: "Upload") -> LocalReply | None:
+        """Refuses slow uploads, oldest first. Otherwise a few that stall would have every other request refused."""
+        while self.buffered_bytes + self._unsent_bytes() > self._limits.max_buffered_bytes:
+            oldest = next(iter(self._arriving), upload)
+            if oldest is upload or self._clock() - self._arriving[oldest].began_at_s < SLOW_UPLOAD_S:
+                return _OUT_OF_BUFFER
+            self._arriving[oldest].refuse(_OUT_OF_BUFFER)
+        return None
 
 
 class Upload:
-    __slots__ = ("_context", "_pieces", "size_bytes")
+    __slots__ = ("_budget", "_pieces", "size_bytes")
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, budget: BodyBudget) -> None:
+        self._budget = budget
         self._pieces: list[Bytes] = []
         self.size_bytes = 0
 
     def add(self, piece: Bytes) -> LocalReply | None:
         """Gives a refusal if the body no longer fits."""
-        context, pieces = self._context, self._pieces
+        pieces = self._pieces
         # Kept apart, tiny pieces would take many times the bytes that are counted.
         if pieces and len(pieces[-1]) + len(piece) < _TINY_PIECE_BYTES:
             pieces[-1] = b"".join((pieces[-1], piece))
         elif piece:
             pieces.append(piece)
         self.size_bytes += len(piece)
-        context.buffered_bytes += len(piece)
-        if self.size_bytes > context.config.limits.max_body_bytes:
-            return too_large(context.config.limits.max_body_bytes)
-        return None if self._make_room() else _OUT_OF_BUFFER
-
-    def expect_more(self, refuse: Callable[[LocalReply], None]) -> None:
-        """`refuse` must drop this upload. It is called if the rest is slow to come and another needs the room."""
-        self._context.arriving.setdefault(self, (self._context.router.clock(), refuse))
-
-    def expect_no_more(self) -> None:
-        self._context.arriving.pop(self, None)
+        return self._budget.take(self, len(piece))
 
     def body(self) -> bytes:
         """The pieces are joined once, on whichever thread asks first."""
-        pieces = self._pieces
-        pieces[:] = [body := b"".join(pieces)]
+        pieces = self._pieces  # `drop` may replace the list meanwhile, and must not get the body back.
+        body = b"".join(pieces)
+        pieces[:] = [body]
         return body
 
     def drop(self) -> None:
-        self.expect_no_more()
-        self._context.buffered_bytes -= self.size_bytes
-        self._pieces, self.size_bytes = [], 0
-
-    def _make_room(self) -> bool:
-        """Otherwise a few stalled uploads would have every other request refused."""
-        context = self._context
-        while context.buffered_bytes + context.unsent_bytes() > context.config.limits.max_buffered_bytes:
-            if (oldest := next(iter(context.arriving), self)) is self:
-                return False
-            began_s, refuse = context.arriving[oldest]
-            if context.router.clock() - began_s < SLOW_UPLOAD_S:
-                return False
-            refuse(_OUT_OF_BUFFER)
-        return True
+        self._budget.give_back(self)
+        self._pieces = []
+        self.size_bytes = 0

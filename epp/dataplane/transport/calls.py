@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Protocol
 
-from epp.dataplane.extproc.context import Stream
-from epp.dataplane.extproc.exchange import ProtocolError
+from epp.dataplane.stream import ProtocolError, Stream
 
 MAX_HEADER_BYTES = 128 * 2**10  # Twice what Envoy takes from a client, whose trace headers it may pass on.
 MAX_MESSAGE_BYTES = 256 * 2**20  # A proxy in buffered mode sends a whole body as one message.

@@ -10,7 +10,7 @@ import grpc
 from epp.common.sockets import listen
 from epp.config.documents import ConfigError
 from epp.config.options import Tls
-from epp.dataplane.extproc.context import Stream
+from epp.dataplane.stream import Stream
 from epp.dataplane.transport import calls
 from epp.dataplane.transport.calls import Handler, Methods, PortLimits, PortUsage, Status, close_handler, report
 from epp.dataplane.transport.tls import Certificate

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health_pb2
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from epp.dataplane.extproc.context import Stream
+from epp.dataplane.stream import Stream
 from epp.dataplane.transport.calls import CallError, Methods, Status
 
 EXT_PROC = "envoy.service.ext_proc.v3.ExternalProcessor"

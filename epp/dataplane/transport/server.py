@@ -5,7 +5,7 @@ from typing import Protocol
 
 from epp.config.documents import ConfigError
 from epp.config.options import Options, Tls
-from epp.dataplane.extproc.context import Stream
+from epp.dataplane.stream import Stream
 from epp.dataplane.transport.calls import Handler, Methods, PortLimits, PortUsage
 from epp.dataplane.transport.health import EXT_PROC, health_methods
 from epp.dataplane.transport.http2.listener import H2Listener

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from epp.config.model import PoolConfig
-from epp.discovery.fleet import config_of
+from epp.discovery.fleet import Fleet
 from epp.discovery.scrape.engines import ScrapeError
 from epp.discovery.scrape.probe import NotConnected, PortClosed, Probe
 from routing.model.endpoint import STALE_AFTER_S, Endpoint
@@ -51,13 +51,13 @@ class Scraper:
         self._departed: list[_Target] = []
         self.failures: Counter[tuple[str]] = Counter()  # By pool.
 
-    def follow_fleet(self) -> None:
+    def commit(self, fleet: Fleet) -> None:
         failures = {(name,): self.failures[name,] for name in self._router.pools}
         self.failures.clear()  # In place, since the metrics page holds it.
         self.failures.update(failures)
         earlier, self._targets = self._targets, {}
         for pool in self._router.pools.values():
-            config = config_of(pool)
+            config = fleet.pools[pool.name].config
             for endpoint in pool.endpoints.values():
                 kept = earlier.get(endpoint)
                 if kept and (kept.config.metrics, kept.config.app_protocol) == (config.metrics, config.app_protocol):
@@ -70,6 +70,9 @@ class Scraper:
             if not target.endpoint.health.reachable:
                 target.pool.reached(target.endpoint, True)  # No later scrape of this port would bring it back.
         self._departed += earlier.values()
+
+    def scrapes(self, endpoint: Endpoint) -> bool:
+        return endpoint in self._targets
 
     def problem_of(self, endpoint: Endpoint) -> str | None:
         target = self._targets.get(endpoint)

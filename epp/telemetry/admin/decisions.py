@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from epp.dataplane.extproc.local_replies import LocalReply, status_of
+from epp.dataplane.local_replies import LocalReply, status_of
 from routing.model.endpoint import Endpoint
 from routing.model.request import Outcome, Refusal, Request
 from routing.model.reservation import Choice, Observer, Reservation, Ticket

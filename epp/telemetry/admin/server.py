@@ -47,6 +47,9 @@ class AdminServer:
         host = self._options.admin_host
         return f"http://{join_address(_LOOPBACK_OF.get(host, host), self.port or 0)}/"
 
+    def add_note(self, key: str, note: Callable[[str], str | None]) -> None:
+        self.notes[key] = note
+
     def route(self, path: str, handler: Handler, method: str = "GET") -> None:
         async def respond(request: Request) -> Response:
             return Response(msgspec.json.encode(await handler(request)), 200, _HEADERS, "application/json")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from epp.discovery.fleet import config_of
 from epp.discovery.scrape.scraper import Scraper
 from epp.telemetry.admin.decisions import Decision, Decisions
 from epp.telemetry.metrics.counts import RequestCounts
@@ -75,7 +74,7 @@ class Status:
             "name": endpoint.name,
             "address": endpoint.address,
             "side": split and endpoint.spec.labels.get(split.label),
-            "health": _health(pool, endpoint, now_s),
+            "health": _health(pool, endpoint, self.scraper.scrapes(endpoint), now_s),
             "scrape_problem": self.scraper.problem_of(endpoint),
             "picks": sum(self.counts.pools[pool.name].picks.get(endpoint, {}).values()),
             "in_flight": len(endpoint.reservations),
@@ -86,13 +85,13 @@ class Status:
         }
 
 
-def _health(pool: Pool, endpoint: Endpoint, now_s: float) -> str:
+def _health(pool: Pool, endpoint: Endpoint, is_scraped: bool, now_s: float) -> str:
     if not endpoint.health.reachable:
         return "unreachable"
     if endpoint.health.ejected:
         return "failing"
     if endpoint.health.busy_until_s > now_s:
         return "busy"
-    if config_of(pool).metrics.enabled and not endpoint.fresh_load(now_s):
+    if is_scraped and not endpoint.fresh_load(now_s):
         return "no metrics"
     return "warming up" if now_s < endpoint.joined_at_s + pool.settings.warm_up else "healthy"

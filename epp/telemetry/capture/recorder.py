@@ -5,15 +5,14 @@ import hashlib
 import random
 import time
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
 from epp.config.capture import Buffer, DataCapture, Payloads
 from epp.config.documents import ConfigError
-from epp.dataplane.extproc.context import Context
-from epp.dataplane.extproc.local_replies import LocalReply, status_of
+from epp.dataplane.extproc.events import Events
+from epp.dataplane.local_replies import LocalReply, status_of
 from epp.discovery.fleet import Fleet
 from epp.telemetry.capture.payloads import payload, secrets_in
 from epp.telemetry.capture.records import FORMAT_VERSION, Access, CaptureData, Event, EventMetadata
@@ -21,7 +20,7 @@ from epp.telemetry.capture.writer import Destination, Writer, make_private
 from epp.telemetry.metrics.page import Metrics
 from routing.model.request import Outcome, Refusal, Request
 from routing.model.reservation import Observer, Reservation, Ticket
-from routing.scheduling.pool import PoolSnapshot
+from routing.router import Router
 
 ACCESS_LOG, PAYLOADS = "alb", "pod"  # HyperPod's folders.
 MAX_HELD_BYTES = 64 * 2**20  # Of the payloads of requests that have not ended.
@@ -34,15 +33,14 @@ _OVERHANG_BYTES = 8192
 
 
 class Recorder(Observer):
-    def __init__(self, context: Context, fleet: Fleet) -> None:
-        self._context = context
-        self._fleet = fleet
+    def __init__(self, router: Router, events: Events) -> None:
+        self._router = router
+        self._events = events
         self._logs_access = False
         self._payloads = Payloads(enabled=False)
         self.writers: dict[str, Writer] = {}
         self.held_bytes = 0
-        context.turned_away.append(self._turned_away)
-        fleet.before_change.append(self._configure)  # The fleet hears of every reload.
+        events.on_turned_away(self._turned_away)
 
     def publish(self, metrics: Metrics) -> None:
         metrics.counter(
@@ -64,33 +62,34 @@ class Recorder(Observer):
         finally:
             await asyncio.gather(*(asyncio.to_thread(w.close, FLUSH_TIMEOUT_S) for w in self.writers.values()))
 
-    async def _configure(self, snapshots: Mapping[str, PoolSnapshot]) -> None:
-        context, settings = self._context, self._context.config.data_capture
-        if settings and settings.load_balancer.enabled:
-            await self._direct(ACCESS_LOG, settings, _ACCESS_LOG_BUFFER)
-        if settings and settings.model_pod.enabled:
-            await self._direct(PAYLOADS, settings, settings.model_pod.buffer_config)
-        self._payloads = settings.model_pod if settings else Payloads(enabled=False)
-        context.open_tap = self._open_tap if self._payloads.enabled else None
-        logged, self._logs_access = self._logs_access, bool(settings and settings.load_balancer.enabled)
-        if self._logs_access and not logged:
-            context.router.observers.append(self)
-        elif logged and not self._logs_access:
-            context.router.observers.remove(self)
-
-    async def _direct(self, tier: str, settings: DataCapture, buffer: Buffer) -> None:
-        destination = Destination(Path(settings.directory, tier), buffer, settings.rotation)
-        if tier in self.writers:
-            self.writers[tier].redirect(destination)
+    async def prepare(self, fleet: Fleet) -> None:
+        """A folder that cannot be used stops start-up. Later on it costs records, and not the picker."""
+        if not fleet.is_first:
             return
-        if not self._fleet.synced.is_set():  # Later, a bad folder costs records and not the picker.
+        for destination in _destinations(fleet.config.data_capture).values():
             try:
                 await asyncio.to_thread(make_private, destination.folder)
             except OSError as cause:
                 raise ConfigError(
                     f"dataCapture.directory: cannot use {destination.folder}: {cause.strerror}."
                 ) from None
-        self.writers[tier] = Writer(destination)
+
+    def commit(self, fleet: Fleet) -> None:
+        settings = fleet.config.data_capture
+        destinations = _destinations(settings)
+        for tier, destination in destinations.items():
+            if tier in self.writers:
+                self.writers[tier].redirect(destination)
+            else:
+                self.writers[tier] = Writer(destination)
+        self._payloads = settings.model_pod if settings else Payloads(enabled=False)
+        self._events.capture_with(self._open_tap if self._payloads.enabled else None)
+        logs_access = ACCESS_LOG in destinations
+        if logs_access and not self._logs_access:
+            self._router.observers.append(self)
+        elif self._logs_access and not logs_access:
+            self._router.observers.remove(self)
+        self._logs_access = logs_access
 
     def released(self, reservation: Reservation, outcome: Outcome) -> None:
         if not reservation.shadow:
@@ -170,6 +169,20 @@ class _Tap:
             return Event(data, EventMetadata(str(uuid.uuid4()), access.time, access.request_id), "0", access)
 
         writer.put(event, self.held_bytes + sum(map(len, headers.values())) + 2 * _RECORD_BYTES)
+
+
+def _destinations(settings: DataCapture | None) -> dict[str, Destination]:
+    """Of each tier that is on."""
+    if not settings:
+        return {}
+    buffers = {}
+    if settings.load_balancer.enabled:
+        buffers[ACCESS_LOG] = _ACCESS_LOG_BUFFER
+    if settings.model_pod.enabled:
+        buffers[PAYLOADS] = settings.model_pod.buffer_config
+    return {
+        tier: Destination(Path(settings.directory, tier), buffer, settings.rotation) for tier, buffer in buffers.items()
+    }
 
 
 def _submitted(ticket: Ticket) -> Access:

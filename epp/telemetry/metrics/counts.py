@@ -5,13 +5,14 @@ This runs for every request, so it only adds to plain numbers. What follows from
 
 from collections import Counter, defaultdict
 
-from epp.dataplane.extproc.context import Context
-from epp.dataplane.extproc.local_replies import LocalReply, status_of
+from epp.dataplane.local_replies import LocalReply, status_of
+from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.flows import DURATION_S, TTFT_S, Flow, Flows
 from epp.telemetry.metrics.page import Histogram
 from routing.model.endpoint import Endpoint
 from routing.model.request import Outcome, Reason, Refusal, Request
 from routing.model.reservation import Observer, Reservation, Ticket
+from routing.router import Router
 
 # The Go EPP's bounds and words.
 _PICK_S = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
@@ -61,9 +62,9 @@ class PoolCounts:
 
 
 class RequestCounts(Observer):
-    def __init__(self, context: Context) -> None:
-        self._router = context.router
-        self.flows = Flows(context)
+    def __init__(self, router: Router, flows: Flows) -> None:
+        self._router = router
+        self.flows = flows
         self.pools: defaultdict[str, PoolCounts] = defaultdict(PoolCounts)
         self.refusals_before_a_pool: Counter[str] = Counter()
         self.failed_picks: Counter[str] = Counter()  # By target model.
@@ -72,9 +73,9 @@ class RequestCounts(Observer):
         self.hit_ratio = Histogram(_HIT_RATIO)
         self.hit_bytes = Histogram(_HIT_BYTES)
 
-    def follow_fleet(self) -> None:
+    def commit(self, fleet: Fleet) -> None:
         """Drops the counts of departed pools, sides and endpoints, and starts those of new ones."""
-        self.flows.follow_config()
+        self.flows.commit(fleet)
         self.pools = defaultdict(PoolCounts, {name: self.pools[name] for name in self._router.pools})
         for pool in self._router.pools.values():
             counts = self.pools[pool.name]

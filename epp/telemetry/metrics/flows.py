@@ -6,7 +6,8 @@ Clients choose most of these, so the number of flows is bounded. Configured name
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.auth.keys import Authenticator
+from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.page import Histogram
 from routing.model.request import DEFAULT_TENANT, Outcome
 from routing.model.reservation import Ticket
@@ -65,8 +66,8 @@ class Flow:
 
 
 class Flows:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, authenticator: Authenticator) -> None:
+        self._authenticator = authenticator
         self._flows: dict[tuple[str, str, str, int], Flow] = {}
         self._models: set[str] = set()
         self._tenants: set[str] = set()
@@ -74,12 +75,12 @@ class Flows:
     def __iter__(self) -> Iterator[Flow]:
         return iter(list(self._flows.values()))  # More may open while the page is written.
 
-    def follow_config(self) -> None:
-        self._tenants = {DEFAULT_TENANT, *(tenant.name for tenant in self._context.config.tenants)}
+    def commit(self, fleet: Fleet) -> None:
+        self._tenants = {DEFAULT_TENANT, *(tenant.name for tenant in fleet.config.tenants)}
         self._models = {""}
-        for pool in self._context.router.pools.values():
-            self._models.update(pool.settings.models)
-            for rule in pool.settings.model_rewrites:
+        for pool in fleet.pools.values():
+            self._models.update(pool.config.models)
+            for rule in pool.config.model_rewrites:
                 self._models.update(match.model.value for match in rule.matches)
                 self._models.update(target.model_rewrite for target in rule.targets)
 
@@ -96,7 +97,7 @@ class Flows:
             return name if configured or (has_room and len(name) <= MAX_LABEL_CHARACTERS) else OTHER
 
         model, target = (label(m, m in self._models or m in adapters) for m in (ticket.request.model, ticket.model))
-        tenant = label(ticket.request.tenant, bool(self._context.keyring) or ticket.request.tenant in self._tenants)
+        tenant = label(ticket.request.tenant, self._authenticator.wants_key or ticket.request.tenant in self._tenants)
         key = model, target, tenant, ticket.priority
         if key not in self._flows:
             self._flows[key] = Flow(*key)

@@ -7,7 +7,8 @@ from importlib.metadata import version
 
 import psutil
 
-from epp.dataplane.extproc.context import Context
+from epp.dataplane.extproc.events import Events
+from epp.dataplane.extproc.upload import BodyBudget
 from epp.telemetry.metrics.page import Metrics
 
 LAG_TICK_S = 0.1
@@ -28,13 +29,13 @@ class LoopLag:
             self._lags_s.append(max(0, time.monotonic() - due_s))
 
 
-def publish_process(metrics: Metrics, context: Context, lag: LoopLag) -> None:
+def publish_process(metrics: Metrics, events: Events, budget: BodyBudget, lag: LoopLag) -> None:
     process = psutil.Process()
     build = {("", version("inference-picker")): 1}
     metrics.gauge("llm_d_epp_info", "The picker's version.", build.items, ("commit", "build_ref"))
     metrics.gauge("epp_loop_lag_seconds", "The longest that the event loop ran late in the last minute.", lag.worst_s)
-    metrics.gauge("epp_open_streams", "Open ext-proc streams.", lambda: context.open_exchanges)
-    metrics.gauge("epp_buffered_bytes", "Request bodies held in memory.", lambda: context.buffered_bytes)
+    metrics.gauge("epp_open_streams", "Open ext-proc streams.", lambda: events.open_streams)
+    metrics.gauge("epp_buffered_bytes", "Request bodies held in memory.", lambda: budget.buffered_bytes)
     metrics.counter("process_cpu_seconds_total", "User and system CPU time.", time.process_time)
     metrics.gauge("process_resident_memory_bytes", "Resident memory.", lambda: process.memory_info().rss)
     metrics.gauge("process_start_time_seconds", "When the process started, in Unix time.", process.create_time)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 
-from epp.discovery.fleet import config_of
+from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.counts import PoolCounts, RequestCounts, SideCounts
 from epp.telemetry.metrics.flows import FLOW_LABELS, Flows
 from epp.telemetry.metrics.page import Histogram, Labels, Metrics, Samples
@@ -24,10 +24,10 @@ _FLOW_HISTOGRAMS = {
 }
 
 
-def publish_requests(metrics: Metrics, router: Router, counts: RequestCounts) -> None:
+def publish_requests(metrics: Metrics, router: Router, counts: RequestCounts, fleet: Callable[[], Fleet]) -> None:
     _publish_flows(metrics, counts.flows)
     _publish_in_progress(metrics, router, counts.flows)
-    _publish_picks(metrics, router, counts)
+    _publish_picks(metrics, counts, fleet)
     _publish_pools(metrics, counts)
     _publish_sides(metrics, counts)
 
@@ -86,13 +86,13 @@ def _publish_in_progress(metrics: Metrics, router: Router, flows: Flows) -> None
     metrics.gauge("llm_d_epp_request_running", "Requests that this replica has in flight.", running, FLOW_LABELS)
 
 
-def _publish_picks(metrics: Metrics, router: Router, counts: RequestCounts) -> None:
+def _publish_picks(metrics: Metrics, counts: RequestCounts, fleet: Callable[[], Fleet]) -> None:
     def attempts() -> Samples:
         for model, count in list(counts.failed_picks.items()):
             yield ("failure", model, "", "", ""), count
-        for pool in list(router.pools.values()):
-            config = config_of(pool)
-            for endpoint, picks in list(counts.pools[pool.name].picks.items()):
+        for pool in fleet().pools.values():
+            config = pool.config
+            for endpoint, picks in list(counts.pools[config.name].picks.items()):
                 # Here the Go EPP gives the pod's own name, which joins with Kubernetes's metrics.
                 name = endpoint.name.rpartition("-rank-")[0] if config.on_kubernetes else endpoint.name
                 for model, count in list(picks.items()):

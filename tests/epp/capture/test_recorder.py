@@ -22,15 +22,19 @@ class Capturing(Desk):
     def __init__(self, folder, **settings):
         super().__init__(**settings)
         self.folder = folder
-        self._fleet = Fleet(self.fleet.router, self.context.config, None)
-        self.recorder = recorder.Recorder(self.context, self._fleet)
+        self.recorder = recorder.Recorder(self.fleet.router, self.events)
+
+    async def apply(self, config):
+        fleet = Fleet(config, is_first=not self.recorder.writers)
+        await self.recorder.prepare(fleet)
+        self.budget.configure(config.limits)
+        self.recorder.commit(fleet)
 
     async def configure(self, access_log=True, directory=None, **payloads):
         capture = {"loadBalancer": {"enabled": access_log}, "modelPod": {"enabled": True, **payloads}}
         plain = {"pools": [{"name": "chat", "endpoints": []}], "limits": {"maxBodyBytes": 100_000}}
         capture["directory"] = str(directory or self.folder)
-        self.context.config = from_plain(plain | {"dataCapture": capture}, Config)
-        await self._fleet.before_change[0]({})
+        await self.apply(from_plain(plain | {"dataCapture": capture}, Config))
 
     def exchange(self, body=BODY, chunks=STREAM, headers=JSON, content_type="text/event-stream", **request):
         call = self.post(body, headers=headers, **request)
@@ -57,8 +61,9 @@ async def capturing(folder, pool=None, **settings):
 
 async def test_capture_is_off_by_default(tmp_path):
     desk = Capturing(tmp_path)
-    await desk._fleet.before_change[0]({})
-    assert (desk.context.open_tap, desk.recorder.writers) == (None, {})
+    await desk.apply(desk.config)
+    desk.exchange()
+    assert (desk.events.open_tap(desk.reservations[0], BODY), desk.recorder.writers) == (None, {})
     assert desk.recorder not in desk.fleet.router.observers
 
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 import pytest
 
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
-from epp.dataplane.extproc.exchange import ProtocolError
+from epp.dataplane.bodies.reader import BodyReader
+from epp.dataplane.stream import ProtocolError
 from routing.model.endpoint import EndpointSpec
 from tests.support.exchange import Desk
 from tests.support.extproc import (
@@ -91,7 +92,7 @@ def test_any_order_of_messages_ends_in_replies_or_a_protocol_error_and_leaks_not
         call.exchange.close()
     assert desk.reservations
     assert (desk.fleet.pool.reserved_requests, len(desk.fleet.pool.queue)) == (0, 0)
-    assert (desk.context.buffered_bytes, desk.context.open_exchanges) == (0, 0)
+    assert (desk.budget.buffered_bytes, desk.events.open_streams) == (0, 0)
 
 
 def test_buffered_mode_lets_the_headers_go_and_picks_on_the_body_reply():
@@ -250,7 +251,7 @@ def test_buffered_bytes_are_capped_in_total_and_freed_once_forwarded():
     first, second = (desk.open(request_headers(), request_body(b"x" * 600, False)) for _ in range(2))
     assert (second.replies[0].status, second.replies[0].error["code"]) == (503, "buffer_full")
     assert body_of(first.say(request_body(b"")), "request_body") == b"x" * 600
-    assert desk.context.buffered_bytes == 0
+    assert desk.budget.buffered_bytes == 0
 
 
 def test_held_requests_leave_room_in_the_buffer_for_others():
@@ -341,7 +342,7 @@ def test_a_stored_response_that_is_fetched_again_is_not_counted_again():
 def test_a_fault_in_forwarding_a_request_that_waited_fails_only_that_one():
     desk = Desk(1, limits={"maxConcurrentRequests": 1, "maxQueueSize": 2})
     _, unlucky, behind = (desk.post() for _ in range(3))
-    desk.context.open_tap = lambda reservation, body: 1 / 0 if len(desk.reservations) == 2 else None
+    desk.events.capture_with(lambda reservation, body: 1 / 0 if len(desk.reservations) == 2 else None)
     desk.reservations[0].release(OK)
     desk.fleet.advance(0.2)
     assert (unlucky.replies[0].status, unlucky.finished) == (500, True)
@@ -365,7 +366,7 @@ def test_the_conformance_headers_are_off_by_default():
 def keyed_desk():
     desk = Desk(objectives={"top": 100})
     keys = [ApiKey("all", hash_of("k-all"), priority=3), ApiKey("few", hash_of("k-few"), "team", models=("llama",))]
-    desk.context.keyring = Keyring(keys)
+    desk.authenticator.use(Keyring(keys))
     return desk
 
 
@@ -425,10 +426,10 @@ def test_a_websocket_is_refused_at_once_since_its_body_would_never_end():
     assert reply.status == 501
 
 
-def with_a_thread(desk):
+def with_a_thread(desk, reader_type=BodyReader):
     """Gives a function that runs the next job put aside, as the other thread and then the event loop would."""
     jobs = []
-    desk.context.run_aside = lambda work, then: jobs.append((work, then))
+    desk.reader = reader_type(lambda work, then: jobs.append((work, then)))
 
     def run_next():
         work, then = jobs.pop(0)
@@ -447,7 +448,7 @@ def test_a_large_body_is_read_away_from_the_event_loop(client_leaves):
         call.exchange.close()
     run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body)
-    assert (desk.fleet.pool.reserved_requests, desk.context.buffered_bytes) == (1 if client_leaves else 2, 0)
+    assert (desk.fleet.pool.reserved_requests, desk.budget.buffered_bytes) == (1 if client_leaves else 2, 0)
 
 
 @pytest.mark.parametrize("client_leaves", [False, True])
@@ -455,28 +456,36 @@ def test_a_large_body_is_rewritten_away_from_the_event_loop(client_leaves):
     run_next = with_a_thread(desk := Desk(1, modelRewrites=[{"targets": [{"modelRewrite": "new"}]}]))
     call = desk.post(body := b'{"model":"old","prompt":"%s"}' % (b"x" * 2_000_000))
     run_next()
-    assert (call.replies, desk.fleet.pool.reserved_requests, desk.context.buffered_bytes) == ([], 1, len(body))
+    assert (call.replies, desk.fleet.pool.reserved_requests, desk.budget.buffered_bytes) == ([], 1, len(body))
     if client_leaves:
         call.exchange.close()
     run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body.replace(b"old", b"new"))
-    assert (desk.fleet.pool.reserved_requests, desk.context.buffered_bytes) == (0 if client_leaves else 1, 0)
+    assert (desk.fleet.pool.reserved_requests, desk.budget.buffered_bytes) == (0 if client_leaves else 1, 0)
 
 
 @pytest.mark.parametrize("prompt_bytes", [10, 2_000_000])
-def test_a_fault_while_a_key_is_checked_lets_nothing_through(monkeypatch, prompt_bytes):
-    monkeypatch.setattr(ApiKey, "denial", lambda *_: 1 / 0)
-    run_next = with_a_thread(desk := keyed_desk())
+def test_a_fault_while_a_key_is_checked_lets_nothing_through(prompt_bytes):
+    class Faulty(ApiKey, frozen=True):
+        def denial(self, request, body):
+            raise ZeroDivisionError
+
+    run_next = with_a_thread(desk := Desk())
+    desk.authenticator.use(Keyring([Faulty("few", hash_of("k-few"))]))
     call = desk.post(chat_body("x" * prompt_bytes), headers={"x-api-key": "k-few"})
     if not call.replies:
         run_next()
-    assert ([reply.status for reply in call.replies], desk.reservations, desk.context.buffered_bytes) == ([500], [], 0)
+    assert ([reply.status for reply in call.replies], desk.reservations, desk.budget.buffered_bytes) == ([500], [], 0)
 
 
-def test_a_large_body_whose_client_has_left_is_not_read(monkeypatch):
+def test_a_large_body_whose_client_has_left_is_not_read():
     read = []
-    monkeypatch.setattr("epp.dataplane.extproc.exchange.read_body", lambda *arguments: read.append(arguments))
-    run_next = with_a_thread(desk := Desk(1))
+
+    class Counting(BodyReader):
+        def read(self, *arguments):
+            read.append(arguments)
+
+    run_next = with_a_thread(desk := Desk(1), Counting)
     desk.post(chat_body("x" * 2_000_000)).exchange.close()
     run_next()
     assert not read
@@ -491,11 +500,11 @@ def test_a_large_body_whose_client_has_left_is_not_read(monkeypatch):
 def test_the_proxys_own_answer_is_handed_back_whole_and_ends_the_request(so_far, ending):
     desk = Desk(1, policy=AlwaysHolds)
     call = desk.open(*so_far, response_headers(408, "text/plain"), response_body(b"stream timeout"))
-    assert (len(desk.fleet.pool.queue), desk.context.buffered_bytes, call.finished) == (0, 0, False)
+    assert (len(desk.fleet.pool.queue), desk.budget.buffered_bytes, call.finished) == (0, 0, False)
     call.say(request_body(b"late"), *ending)
     assert body_of(call.replies, "response_body") == b"stream timeout"
     assert call.replies[-1].end or call.replies[-1].kind == "response_trailers"
-    assert (call.finished, desk.reservations, desk.context.open_exchanges) == (True, [], 0)
+    assert (call.finished, desk.reservations, desk.events.open_streams) == (True, [], 0)
 
 
 def test_the_proxys_own_answer_needs_no_echo_outside_full_duplex_mode():

@@ -1,15 +1,16 @@
 import json
 
-from epp.config.model import PoolConfig
+from epp.config.model import Config, PoolConfig
+from epp.discovery.fleet import Fleet, ListedPool
 from epp.gateway import clusters
 from epp.gateway.envoy_process import EnvoyProcess
-from routing.scheduling.pool import PoolSnapshot
 from tests.support.routing import address, endpoints
 
 
 async def test_what_has_left_stays_with_envoy_until_a_later_change(tmp_path, monkeypatch):
     async def known_after(name, first):
-        await kept.update({name: PoolSnapshot(PoolConfig(name, endpoints=()), tuple(endpoints(1, first)))})
+        pool = PoolConfig(name, endpoints=())
+        await kept.update(Fleet(Config((pool,)), {name: ListedPool(pool, tuple(endpoints(1, first)))}))
         names = [
             cluster["name"] for cluster in json.loads((tmp_path / clusters.CLUSTERS_FILE).read_text())["resources"]
         ]

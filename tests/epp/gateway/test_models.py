@@ -5,12 +5,13 @@ import json
 import random
 import time
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from epp.config.model import Config
-from epp.dataplane.extproc.context import Context
 from epp.discovery import models
+from epp.discovery.fleet import Fleet, ListedPool
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
 from routing.config.schema import from_plain
@@ -31,13 +32,14 @@ async def polling(monkeypatch):
             await running.enter_async_context(server.running())
         pool = pool_of(servers, **settings)
         config = from_plain({"pools": [pool | {"endpoints": [*also, *pool["endpoints"]]}]}, Config)
-        context = Context(Router(time.monotonic, random.Random(0), lambda _: None), config)
-        context.router.update([PoolSnapshot(p, tuple(map(EndpointSpec, p.endpoints))) for p in config.pools])
-        follower = models.Models(context)
+        router = Router(time.monotonic, random.Random(0), lambda _: None)
+        specs = tuple(map(EndpointSpec, config.pools[0].endpoints))
+        router.update([PoolSnapshot(config.pools[0], specs)])
+        follower = models.Models(router)
         running.callback(asyncio.create_task(follower.run()).cancel)
-        follower.pools_changed()
+        follower.commit(Fleet(config, {pool["name"]: ListedPool(config.pools[0], specs)}))
         await follower.polled.wait()
-        return context
+        return SimpleNamespace(router=router, list_models=follower.answer)
 
     async with AsyncExitStack() as running:
         yield start
@@ -79,7 +81,7 @@ async def test_every_server_gets_its_turn_though_the_first_are_dead(polling):
 
 
 async def test_a_lone_pool_that_tells_nothing_answers_the_client_itself(polling):
-    assert (await polling(also=[f"127.0.0.1:{free_port()}"])).list_models is None
+    assert (await polling(also=[f"127.0.0.1:{free_port()}"])).list_models("/v1/models", None) is None
 
 
 async def test_different_models_in_one_pool_get_a_warning(polling, caplog):

@@ -4,7 +4,9 @@ from contextlib import asynccontextmanager
 import pytest
 
 from epp.config.model import PoolConfig
+from epp.discovery.fleet import ListedPool
 from epp.kube import mirror
+from epp.kube.annotation import Annotation
 from epp.kube.api import PAGE_OBJECTS, ApiError
 from epp.kube.discovery import GATHER_CHANGES_S, Discovery
 from epp.kube.objects import PODS
@@ -22,14 +24,15 @@ from tests.support.observed import eventually
 
 
 class Followed:
-    def __init__(self, api, config, good_annotations, intervals):
+    def __init__(self, api, config, annotation, intervals):
         self.api = api
-        self.discovery = Discovery(api, from_plain({"name": "pool", **config}, PoolConfig), good_annotations, intervals)
+        self.config = from_plain({"name": "pool", **config}, PoolConfig)
+        self.discovery = Discovery(api, self.config, annotation, intervals)
         self.snapshots = []
 
     async def run(self):
-        async for snapshot in self.discovery.snapshots():
-            self.snapshots.append(snapshot)
+        async for listing in self.discovery.listings():
+            self.snapshots.append(ListedPool(listing.overrides.apply(self.config), listing.endpoints))
 
     async def shows(self, condition):
         await eventually(lambda: self.snapshots and condition(self.snapshots[-1]))
@@ -41,13 +44,13 @@ class Followed:
 
 @pytest.fixture
 def follow(namespace, connect):
-    good_annotations = {}
+    annotation = Annotation()
 
     @asynccontextmanager
     async def follow(environment=None, intervals=mirror.DEFAULT_INTERVALS, page_objects=PAGE_OBJECTS, **config):
         source = {} if "pods" in config else {"inferencePool": "pool"}
         api = connect(environment or namespace.environment(), page_objects=page_objects)
-        followed = Followed(api, source | config, good_annotations, intervals)
+        followed = Followed(api, source | config, annotation, intervals)
         async with asyncio.TaskGroup() as tasks:
             task = tasks.create_task(followed.run())
             yield followed
@@ -94,7 +97,7 @@ async def test_a_new_selector_swaps_the_pods_with_no_empty_moment(namespace, fol
         await pool.has("127.0.0.1:8000")
         namespace.pool(selector={"app": "next"}, appProtocol="kubernetes.io/h2c")
         snapshot = await pool.has("127.0.0.2:8000")
-        assert snapshot.settings.app_protocol == "kubernetes.io/h2c"
+        assert snapshot.config.app_protocol == "kubernetes.io/h2c"
         assert all(snapshot.endpoints for snapshot in pool.snapshots)
 
 
@@ -115,7 +118,7 @@ async def test_a_selector_needs_no_pool_and_may_be_set_based(namespace, follow):
         namespace.pod(app, f"127.0.0.{number}", {"app": app})
     async with follow(page_objects=1, pods={"selector": "app in (a, c)", "ports": [80]}) as pool:
         snapshot = await pool.has("127.0.0.1:80", "127.0.0.3:80")
-        assert snapshot.settings.namespace == namespace.name
+        assert snapshot.config.namespace == namespace.name
 
 
 async def test_a_missing_pool_is_awaited_and_a_deleted_one_is_emptied(namespace, follow, caplog):
@@ -231,15 +234,13 @@ async def test_objectives_and_rewrites_of_both_groups_apply_once_their_crds_exis
         rule("llm-d.ai", rewrite, "first", rules=[{}, {"matches": [{"model": {"value": "chat"}}], "targets": mixed}])
         rule(ALPHA_GROUP, rewrite, "second", rules=[{"targets": [{"modelRewrite": "v0"}]}])
         priorities = {"configured": 1, "batch": -1, "chat": 10, "plain": 0}
-        snapshot = await pool.shows(
-            lambda s: s.settings.objectives == priorities and len(s.settings.model_rewrites) == 2
-        )
-        first, second = snapshot.settings.model_rewrites
+        snapshot = await pool.shows(lambda s: s.config.objectives == priorities and len(s.config.model_rewrites) == 2)
+        first, second = snapshot.config.model_rewrites
         assert (first.name, second.name) == ("first", "second")
         assert [target.weight for target in first.targets] == [9, 0]
         for definition in definitions:
             server.uninstall(definition)
-        await pool.shows(lambda s: s.settings.objectives == {"configured": 1} and not s.settings.model_rewrites)
+        await pool.shows(lambda s: s.config.objectives == {"configured": 1} and not s.config.model_rewrites)
 
 
 async def test_a_picker_that_starts_in_an_outage_has_its_objectives_from_the_first_snapshot(
@@ -256,19 +257,19 @@ async def test_a_picker_that_starts_in_an_outage_has_its_objectives_from_the_fir
         await wire.open()
         await pool.has()
     server.uninstall(definition)
-    assert pool.snapshots[0].settings.objectives == {"chat": 0}
+    assert pool.snapshots[0].config.objectives == {"chat": 0}
 
 
 async def test_a_bad_annotation_keeps_the_last_good_one_and_none_restores_the_configuration(namespace, follow, caplog):
     namespace.pool(settings="traffic: {algorithm: Auto}")
     async with follow(traffic={"algorithm": "Random"}) as pool:
-        assert (await pool.has()).settings.traffic.algorithm == "Auto"
+        assert (await pool.has()).config.traffic.algorithm == "Auto"
         namespace.pool(settings="traffic: {algorithm: Best}")
         namespace.pod("a", "127.0.0.1")
         await eventually(lambda: "traffic.algorithm: 'Best' is not allowed" in caplog.text)
-        assert (await pool.has("127.0.0.1:8000")).settings.traffic.algorithm == "Auto"
+        assert (await pool.has("127.0.0.1:8000")).config.traffic.algorithm == "Auto"
         namespace.pool()
-        await pool.shows(lambda snapshot: snapshot.settings.traffic.algorithm == "Random")
+        await pool.shows(lambda snapshot: snapshot.config.traffic.algorithm == "Random")
     assert caplog.text.count("Keeping the last good settings") == 1
 
 
@@ -278,7 +279,7 @@ async def test_the_last_good_annotation_outlives_a_reload(namespace, follow, cap
         await pool.has()
     namespace.pool(settings="traffic: {algorithm: Best}")
     async with follow(warmUp="7s") as pool:
-        settings = (await pool.has()).settings
+        settings = (await pool.has()).config
         await eventually(lambda: "Keeping the last good settings" in caplog.text)
     assert (settings.traffic.algorithm, settings.warm_up) == ("Random", 7)
 
@@ -296,12 +297,12 @@ async def test_omes_published_weights_replace_our_own_rollout(server, namespace,
     publish(abc=90, def0=10)
     async with follow(rollout={}) as pool:
         await pool.has()
-        settings = pool.snapshots[0].settings
+        settings = pool.snapshots[0].config
         assert settings.rollout is None
         assert settings.traffic.split.label == "ome.io/revision-hash"
         assert settings.traffic.split.weights == {"abc": 90, "def0": 10}
         publish(def0=100)
-        await pool.shows(lambda snapshot: snapshot.settings.traffic.split.weights == {"def0": 100})
+        await pool.shows(lambda snapshot: snapshot.config.traffic.split.weights == {"def0": 100})
 
 
 @pytest.mark.parametrize("source", CRD_SOURCES)
@@ -316,11 +317,11 @@ async def test_a_stale_crd_is_warned_of_and_its_upgrade_is_followed(server, name
     try:
         await eventually(lambda: "appProtocol" not in namespace.pool()["spec"])
         async with follow() as pool:
-            assert (await pool.has()).settings.app_protocol == "http"
+            assert (await pool.has()).config.app_protocol == "http"
             await eventually(lambda: "CRD is older than v1.4.0" in caplog.text)
             server.install(current)
             await eventually(lambda: "appProtocol" in namespace.pool()["spec"])
             namespace.pool(appProtocol="kubernetes.io/h2c")
-            await pool.shows(lambda snapshot: snapshot.settings.app_protocol == "kubernetes.io/h2c")
+            await pool.shows(lambda snapshot: snapshot.config.app_protocol == "kubernetes.io/h2c")
     finally:
         server.install(pool_crd())

@@ -11,6 +11,7 @@ import pytest
 from epp.config.model import PoolConfig
 from epp.config.options import Tls
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
+from epp.discovery.fleet import Fleet, ListedPool
 from epp.telemetry.metrics import flows
 from epp.telemetry.metrics.aliases import ALIASES
 from epp.telemetry.metrics.flows import MAX_FLOWS
@@ -67,7 +68,8 @@ async def test_every_alias_is_of_a_metric_that_exists():
 async def test_attempts_name_the_pod_and_queues_its_rank_as_the_go_epp_does(on_kubernetes, expected):
     source = {"endpoints": None, "inferencePool": "chat", "namespace": "models"} if on_kubernetes else {}
     desk = Observed([EndpointSpec(address(0), name="vllm-0-rank-0")])
-    desk.fleet.pool.settings = from_plain({"name": "chat", "endpoints": [], **source}, PoolConfig)
+    pool = from_plain({"name": "chat", "endpoints": [], **source}, PoolConfig)
+    desk.observability.commit(Fleet(desk.config, {"chat": ListedPool(pool, ())}))
     desk.fleet.scrape(0, queued=3)
     desk.fleet.serve()
     page = await desk.page()
@@ -92,7 +94,7 @@ async def test_a_removed_pools_counters_leave_the_page():
     names = "epp_refusals_total", "epp_side_requests_total", "epp_empty_side_total", "epp_served_elsewhere_total"
     assert set(map(await desk.page(), names)) == {0}
     desk.fleet.router.update([])
-    desk.observability.follow_fleet()
+    desk.observability.commit(Fleet(desk.config))
     assert set(map(await desk.page(), names)) == {None}
 
 
@@ -204,7 +206,7 @@ async def test_clients_cannot_grow_the_page_and_configured_names_keep_their_own(
 async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none(monkeypatch):
     monkeypatch.setattr(flows, "MAX_FLOWS", 0)
     desk = Observed()
-    desk.context.keyring = Keyring([])
+    desk.authenticator.use(Keyring([]))
     desk.post(headers={"x-llm-d-inference-fairness-id": "claimed"})
     desk.fleet.serve(chat(tenant="from-a-key"))
     tenants = {sample.labels["fairness_id"] for sample in (await desk.page()).series("llm_d_epp_request_total")}
@@ -215,7 +217,7 @@ async def test_each_refusal_is_counted_for_its_keys_tenant_and_priority():
     desk = Observed(config={"limits": {"maxBodyBytes": 200}})
     desk.fleet.update(tenants=[{"name": "shop", "nominal": 0}])
     desk.update()
-    desk.context.keyring = Keyring([ApiKey("shop", hash_of("k"), priority=3, models=("llama",))])
+    desk.authenticator.use(Keyring([ApiKey("shop", hash_of("k"), priority=3, models=("llama",))]))
     for body in b"x" * 201, chat_body(model="other"), chat_body():
         desk.post(body, headers={"x-api-key": "k", "x-llm-d-inference-fairness-id": "claimed"})
     errors = (await desk.page()).series("llm_d_epp_request_error_total", fairness_id="shop", priority="3")
@@ -321,7 +323,7 @@ async def test_with_authentication_on_only_a_checked_token_opens_the_page():
 
     observability = Observed(options={"metrics_auth": True}).observability
     assert await statuses(observability) == [401, 503, 503]
-    observability.check_token = check
+    observability = Observed(options={"metrics_auth": True}, check_token=check).observability
     assert await statuses(observability) == [401, 403, 200]
 
 

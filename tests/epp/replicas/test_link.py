@@ -16,6 +16,7 @@ from valkey.asyncio.connection import Connection
 from epp.config.model import Config
 from epp.config.options import Options
 from epp.config.store import Store
+from epp.discovery.fleet import Listing
 from epp.picker import Picker
 from epp.replicas import replication_client as link_module
 from epp.replicas.client import connect
@@ -25,7 +26,6 @@ from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StoreError
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
-from routing.scheduling.pool import PoolSnapshot
 from tests.support.exchange import Desk
 from tests.support.extproc import chat_body
 from tests.support.kube import Wire
@@ -51,7 +51,9 @@ def store():
 
 @asynccontextmanager
 async def linked(settings, desk=None):
-    link, synced = ReplicationClient((desk or Desk()).context, settings), asyncio.Event()
+    desk = desk or Desk()
+    link = ReplicationClient(desk.fleet.router, desk.reader, settings)
+    synced = asyncio.Event()
     synced.set()
     async with asyncio.TaskGroup() as tasks:
         task = tasks.create_task(link.run(synced))
@@ -74,18 +76,16 @@ async def test_each_picker_hashes_prompts_its_own_way_until_it_hears_of_an_older
 
 
 async def test_a_picker_whose_pool_is_slow_to_be_listed_still_catches_up(store):
-    class Slow(Picker):
-        async def _watch_pool(self, pool):
-            await asyncio.sleep(0.5)
-            yield PoolSnapshot(pool, tuple(endpoints(2)))
-            await asyncio.Event().wait()
+    async def slow(pool):
+        await asyncio.sleep(0.5)
+        yield Listing(tuple(endpoints(2)))
 
     pool = {"name": "chat", "endpoints": [], "metrics": {"enabled": False}}
     config = from_plain({"pools": [pool], "store": {"url": store.settings.url, "group": "test"}}, Config)
     async with linked(store.settings, elder := Desk()) as link:
         await eventually(lambda: link.connected)
         elder.fleet.reservation().issued("resp_1")
-        async with started(Slow(Options(**ANY_PORTS), config)) as newcomer:
+        async with started(Picker(Options(**ANY_PORTS), config, source=slow)) as newcomer:
             pool = newcomer.router.pools["chat"]
             await eventually(lambda: pool.issuer_of("resp_1") and pool.reserved_requests == 1, timeout_s=15)
 

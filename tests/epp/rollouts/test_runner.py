@@ -28,7 +28,7 @@ class Replica(Fleet):
         super().__init__(BOTH, rollout=settings)
         self.store = Flaky(folder, "chat")
         self.runner = runner.Runner("chat", self.pool.settings.rollout, self.store, BOTH[:1])
-        self.runner.pool = self.pool
+        self.runner.attach(self.pool)
         self.runner.expect(self.pool.settings.rollout, BOTH)
         self.router.observers.append(self.runner.measures)
 

@@ -32,11 +32,11 @@ def config(*revisions, **settings):
 class Watched(Picker):
     """Routes a burst at the very moment of each change, and notes which revisions got any of it."""
 
-    def __init__(self, folder, config):
+    def __init__(self, folder, config, **parts):
         ports = {"grpc_port": 0, "health_port": None, "metrics_port": None, "admin_port": 0}
-        super().__init__(Options(**ports, state_dir=folder, shutdown_delay_s=0), config)
+        super().__init__(Options(**ports, state_dir=folder, shutdown_delay_s=0), config, **parts)
         self.served = asyncio.Queue()
-        self.fleet.after_change.append(lambda: self.served.put_nowait(self._burst()))
+        self.reconciler.on_commit(lambda _: self.served.put_nowait(self._burst()))
 
     def _burst(self):
         reservations = [Sent(self.router, chat()).decision for _ in range(50)]
@@ -46,16 +46,15 @@ class Watched(Picker):
             if hasattr(reservation, "endpoint")
         }
 
-    async def reload(self, config):
-        self.context.config = config
-        self.fleet.configure(config)
+    async def served_after(self, config):
+        self.reload(config)
         while self.router.pools["chat"].settings != config.pools[0] or not self.served.empty():
             served = await self.served.get()
         return served
 
 
-def started(folder, config):
-    return observed.started(Watched(folder, config))
+def started(folder, config, **parts):
+    return observed.started(Watched(folder, config, **parts))
 
 
 async def test_the_saved_state_is_in_force_for_the_first_request(tmp_path):
@@ -67,16 +66,18 @@ async def test_the_saved_state_is_in_force_for_the_first_request(tmp_path):
 @pytest.mark.parametrize("stable", ["v1", None])
 async def test_a_reload_may_bring_the_rollout_and_its_canary_at_once(tmp_path, stable):
     async with started(tmp_path, config(stable)) as picker:
-        assert await picker.reload(config(stable, "a", "a", rollout=HELD)) == {stable}
-        assert await picker.reload(config(stable, "a", "a")) == {stable, "a"}
+        assert await picker.served_after(config(stable, "a", "a", rollout=HELD)) == {stable}
+        assert await picker.served_after(config(stable, "a", "a")) == {stable, "a"}
 
 
-async def test_the_state_moves_with_a_pool_whose_new_source_has_another_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(Watched, "_rollout_store", lambda _, pool: FileStore(tmp_path / pool.app_protocol, pool.name))
+async def test_the_state_moves_with_a_pool_whose_new_source_has_another_store(tmp_path):
+    def store_of(pool):
+        return FileStore(tmp_path / pool.app_protocol, pool.name)
+
     moved = config("v1", "a", "a", rollout=HELD, appProtocol="kubernetes.io/h2c")
-    async with started(tmp_path, config("v1", rollout=HELD)) as picker:
-        await picker.reload(moved)
-    async with started(tmp_path, moved) as picker:
+    async with started(tmp_path, config("v1", rollout=HELD), open_rollout_store=store_of) as picker:
+        await picker.served_after(moved)
+    async with started(tmp_path, moved, open_rollout_store=store_of) as picker:
         assert await picker.served.get() == {"v1"}
 
 
@@ -89,8 +90,8 @@ async def test_prefillers_with_a_label_of_their_own_are_no_revision(tmp_path):
 
 async def test_a_pool_that_starts_empty_takes_its_first_revision_as_stable(tmp_path):
     async with started(tmp_path, config(rollout=HELD)) as picker:
-        assert await picker.reload(config("v1", rollout=HELD)) == {"v1"}
-        assert await picker.reload(config("v1", "a", "a", rollout=HELD)) == {"v1"}
+        assert await picker.served_after(config("v1", rollout=HELD)) == {"v1"}
+        assert await picker.served_after(config("v1", "a", "a", rollout=HELD)) == {"v1"}
 
 
 @pytest.mark.parametrize(
@@ -116,7 +117,7 @@ async def test_with_no_usable_store_a_rollout_is_refused_by_name_and_a_split_sti
 async def test_a_reload_that_brings_a_rollout_with_no_store_keeps_the_revision_that_served(tmp_path):
     (not_a_folder := tmp_path / "file").touch()
     async with started(not_a_folder, config("v1")) as picker:
-        assert await picker.reload(config("v1", "a", "a", rollout={})) == {"v1"}
+        assert await picker.served_after(config("v1", "a", "a", rollout={})) == {"v1"}
         while "--state-dir" not in picker.admin.notes["rollout"]("chat"):
             await asyncio.sleep(0.01)
 
@@ -125,7 +126,7 @@ async def test_a_reload_that_brings_a_rollout_with_no_store_keeps_the_revision_t
 async def test_a_rollout_that_cannot_tell_the_stable_revision_moves_no_traffic(tmp_path, weights, serving):
     traffic = {"split": {"label": "revision", "weights": weights}} if weights else {}
     async with started(tmp_path, config("v1", "v2", "v2", traffic=traffic)) as picker:
-        assert await picker.reload(config("v1", "v2", "v2", "v3", rollout=HELD)) == serving
+        assert await picker.served_after(config("v1", "v2", "v2", "v3", rollout=HELD)) == serving
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ async def test_scrapes_share_one_connection_which_closes_when_the_endpoint_leave
         assert only_endpoint(picker).load == Load(3, 4)
         assert server.connections == 1
         assert server.requests[0].startswith(b"GET /prometheus/metrics HTTP/1.1")
-        picker.fleet.configure(from_plain({"pools": [pool()]}, type(picker.config)))
+        picker.reload(from_plain({"pools": [pool()]}, type(picker.config)))
         await eventually(lambda: server.open == 0)
 
 
@@ -106,7 +106,7 @@ async def test_turning_scraping_off_brings_back_an_endpoint_that_it_had_set_asid
     port = free_port()
     async with picker_of(pool(port)) as picker:
         await eventually(lambda: only_endpoint(picker).health.ejected)
-        picker.fleet.configure(from_plain({"pools": [pool(port, enabled=False)]}, type(picker.config)))
+        picker.reload(from_plain({"pools": [pool(port, enabled=False)]}, type(picker.config)))
         await eventually(lambda: not only_endpoint(picker).health.ejected)
 
 
@@ -121,7 +121,7 @@ async def test_a_removed_pools_count_of_failures_goes_with_it():
     async with picker_of(pool(free_port())) as picker:
         counts = picker.observability.scraper.failures
         await eventually(lambda: counts["chat",])
-        picker.fleet.configure(from_plain({"pools": [pool() | {"name": "other"}]}, type(picker.config)))
+        picker.reload(from_plain({"pools": [pool() | {"name": "other"}]}, type(picker.config)))
         await eventually(lambda: dict(counts) == {("other",): 0})
 
 

@@ -5,37 +5,31 @@ import grpc
 import pytest
 import uvloop
 
-from epp.config.model import Config
 from epp.config.options import Options
-from epp.dataplane.extproc.context import Context
-from epp.dataplane.extproc.exchange import Exchange
 from epp.dataplane.transport.calls import PortLimits
 from epp.dataplane.transport.server import ExtProcServer
 from loadtest.fuzz.raw_client import RawClient
-from routing.config.schema import from_plain
-from tests.support.routing import Fleet
+from tests.support.exchange import Desk
 
 
 def pytest_asyncio_loop_factories():
     return {"uvloop": uvloop.new_event_loop}
 
 
-class Rig:
+class Rig(Desk):
     """A server over the real exchange and router, with one endpoint and a clock that the test moves."""
 
     def __init__(self, transport):
+        super().__init__(1, traffic={"algorithm": "RoundRobin"})
+        self.fleet.router.observers.remove(self)  # It would keep every reservation alive.
         self.transport = transport
-        self.fleet = Fleet(1, traffic={"algorithm": "RoundRobin"})
-        self.context = Context(self.fleet.router, from_plain({"pools": [{"name": "chat", "endpoints": []}]}, Config))
         self.ready = True
         self.server = None
         self._channels, self._clients = [], []
 
     async def start(self, handler=None, limits=None, **options):
         options = Options(**{"grpc_port": 0, "health_port": 0, "transport": self.transport, **options})
-        server = ExtProcServer(
-            options, handler or partial(Exchange, self.context), lambda: self.ready, PortLimits(**limits or {})
-        )
+        server = ExtProcServer(options, handler or self.open_exchange, lambda: self.ready, PortLimits(**limits or {}))
         await server.start()
         self.server = server
         return server

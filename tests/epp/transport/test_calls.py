@@ -43,7 +43,7 @@ async def test_a_reservation_is_released_however_its_stream_ends(rig, ending):
         call.cancel()
     else:
         await (call.done_writing() if ending == "half-close" else channel.close())
-    await eventually(lambda: rig.fleet.pool.reserved_requests == rig.context.open_exchanges == 0)
+    await eventually(lambda: rig.fleet.pool.reserved_requests == rig.events.open_streams == 0)
 
 
 @pytest.mark.parametrize("same_connection", [True, False])
@@ -54,7 +54,7 @@ async def test_a_waiting_request_is_picked_when_another_stream_ends(rig, same_co
     second = await ask(channel if same_connection else rig.channel())
     await eventually(lambda: len(rig.fleet.pool.queue) == 1)
     first.cancel()
-    await eventually(lambda: rig.context.open_exchanges == 1)
+    await eventually(lambda: rig.events.open_streams == 1)
     rig.fleet.advance(0)
     assert await picked(second) == (address(0), chat_body())
 
@@ -80,7 +80,7 @@ async def test_a_bad_message_ends_only_its_own_stream(rig, message, said):
     assert await bad.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert said in await bad.details()
     assert await echoes(good)
-    assert rig.context.open_exchanges == 1
+    assert rig.events.open_streams == 1
 
 
 @pytest.mark.parametrize("fault_in", ["__init__", "receive", "close"])

@@ -4,12 +4,12 @@ import asyncio
 import gzip
 import struct
 
-import msgspec
 import pytest
 from h2.errors import ErrorCodes
 from hyperframe import frame as frames
 
 from epp.config.model import BodyLimits
+from epp.dataplane.extproc.upload import BodyBudget
 from epp.dataplane.transport.calls import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES, STREAM_WINDOW_BYTES, PortUsage, Status
 from epp.dataplane.transport.health import EXT_PROC
 from epp.dataplane.transport.http2 import connection, messages
@@ -306,8 +306,8 @@ async def test_an_idle_peer_that_ignores_goaway_does_not_hold_up_the_drain(h2_ri
 
 
 async def test_bodies_that_the_proxy_has_not_read_count_against_the_buffer_limit(rig):
-    rig.context.config = msgspec.structs.replace(rig.context.config, limits=BodyLimits(max_buffered_bytes=10**6))
-    rig.context.unsent_bytes = lambda: rig.server.usage.unsent_bytes
+    limits = BodyLimits(max_buffered_bytes=10**6)
+    rig.budget = BodyBudget(limits, rig.fleet.router.clock, lambda: rig.server.usage.unsent_bytes)
     await rig.start()
     client, statuses = await rig.raw(), []
     request = framed(bytes(request_headers())) + framed(bytes(request_body(chat_body("x" * 450_000))))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from h2.errors import ErrorCodes
 
-from epp.dataplane.extproc.context import Stream
+from epp.dataplane.stream import Stream
 from epp.dataplane.transport.calls import (
     STREAM_WINDOW_BYTES,
     CallError,

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from epp.dataplane.extproc.headers import DROPPED_REASON
 from routing.model.request import Reason, Refusal
 
+DROPPED_REASON = "x-llm-d-request-dropped-reason"
 # The protocol asks for 503 when there is no endpoint and 429 when shedding. The words are the Go EPP's.
 _STATUS_AND_DROPPED_REASON = {
     Reason.NO_MODEL: (400, None),

@@ -1,0 +1,47 @@
+"""What exchanges report to telemetry. The router reports the rest, to its own observers."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from epp.dataplane.local_replies import LocalReply
+from routing.model.request import Request
+from routing.model.reservation import Reservation
+
+
+class Tap(Protocol):
+    """Records one response, for a request whose capture was asked for."""
+
+    def feed(self, chunk: bytes) -> None: ...
+
+    def close(self, content_type: str) -> None: ...
+
+
+OpenTap = Callable[[Reservation, bytes], Tap | None]  # Given the request's body. None: this one is not captured.
+TurnedAway = Callable[[Request, LocalReply], None]
+
+
+class Events:
+    def __init__(self) -> None:
+        self.open_streams = 0
+        self._turned_away: list[TurnedAway] = []
+        self._open_tap: OpenTap | None = None
+
+    def on_turned_away(self, listener: TurnedAway) -> None:
+        """The listener hears of each request that is refused before it reaches the router."""
+        self._turned_away.append(listener)
+
+    def capture_with(self, open_tap: OpenTap | None) -> None:
+        self._open_tap = open_tap
+
+    def opened(self) -> None:
+        self.open_streams += 1
+
+    def closed(self) -> None:
+        self.open_streams -= 1
+
+    def turned_away(self, request: Request, reply: LocalReply) -> None:
+        for listener in self._turned_away:
+            listener(request, reply)
+
+    def open_tap(self, reservation: Reservation, request_body: bytes) -> Tap | None:
+        return self._open_tap(reservation, request_body) if self._open_tap else None

@@ -1,0 +1,24 @@
+"""The few settings that exchanges read. A reload changes them for open exchanges too."""
+
+from collections.abc import Iterable
+
+from epp.config.model import Config, PoolConfig
+
+GATEWAY_FALLBACKS = 2
+
+
+class ExchangeSettings:
+    def __init__(self, config: Config, gateway: bool = False) -> None:
+        self.gateway = gateway  # The proxy is our own Envoy, which is also told the pool's cluster and the model.
+        self.envoy_clusters: dict[str, str] = {}  # By pool.
+        self.configure(config, config.pools)
+
+    def configure(self, config: Config, pools: Iterable[PoolConfig]) -> None:
+        """`pools` are those that serve, with what their sources add to the configuration."""
+        default_fallbacks = GATEWAY_FALLBACKS if self.gateway else 0
+        self.fallbacks = default_fallbacks if config.fallbacks is None else config.fallbacks
+        self.reveal_endpoint = config.reveal_endpoint
+        self.ignore_subset_hint = config.ignore_subset_hint
+        self.conformance = config.conformance
+        # A removed pool keeps its entry: a request that it took may not be forwarded yet.
+        self.envoy_clusters |= {pool.name: pool.envoy_cluster for pool in pools}

@@ -1,0 +1,49 @@
+"""Turns endpoints as they are written into IP addresses, which is all that a proxy takes."""
+
+import asyncio
+import logging
+import socket
+
+from epp.config.model import EndpointConfig, parse_endpoint
+from routing.model.address import is_ip, join_address
+from routing.model.bounded_dict import BoundedDict
+from routing.model.endpoint import EndpointSpec
+
+REMEMBERED_NAMES = 10_000
+
+log = logging.getLogger(__name__)
+
+
+class Resolver:
+    """Outlives a reload, so that one during a failure of DNS empties no pool."""
+
+    def __init__(self) -> None:
+        self._last_found: BoundedDict[str, list[str]] = BoundedDict(REMEMBERED_NAMES)
+
+    async def specs(self, endpoints: list[EndpointConfig]) -> tuple[EndpointSpec, ...]:
+        names = host_names(endpoints)
+        ips = dict(zip(names, await asyncio.gather(*map(self._look_up, names)), strict=True))
+        specs = {}
+        for endpoint in endpoints:
+            host, port = parse_endpoint(endpoint.address)
+            for ip in ips.get(host, [host]):
+                address = join_address(ip, port)
+                specs[address] = EndpointSpec(address, endpoint.labels, endpoint.name)
+        return tuple(specs.values())
+
+    async def _look_up(self, host: str) -> list[str]:
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as cause:
+            log.warning("Cannot resolve %s, so keeping its last addresses: %s", host, cause)
+            return self._last_found.get(host, [])
+        # A name with both kinds of address is one server, and most servers listen on IPv4 alone.
+        ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+        ips = sorted({str(entry[4][0]) for entry in ipv4 or found})
+        self._last_found.remember(host, ips)
+        return ips
+
+
+def host_names(endpoints: list[EndpointConfig]) -> set[str]:
+    hosts = {parse_endpoint(endpoint.address)[0] for endpoint in endpoints}
+    return {host for host in hosts if not is_ip(host)}
