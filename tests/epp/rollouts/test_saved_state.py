@@ -1,16 +1,14 @@
 import asyncio
-import json
 import os
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from epp.rollouts.file_store import FileStore, default_state_dir
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StoreError
 
-VERSION_1 = Path(__file__).with_name("state_v1.json").read_bytes()
+VERSION_1 = (Path(__file__).parents[1] / "stored_formats/rollout_state_v1.json").read_bytes()
 
 
 async def load(folder, content):
@@ -20,10 +18,8 @@ async def load(folder, content):
     return saved.state
 
 
-@pytest.mark.parametrize("opening", [b"", b"\xef\xbb\xbf"])
-async def test_a_file_in_format_1_always_opens_with_nothing_lost(tmp_path, opening):
-    read = json.loads(msgspec.json.encode(await load(tmp_path, opening + VERSION_1)))
-    assert read == json.loads(VERSION_1)["state"]
+async def test_a_byte_order_mark_changes_nothing(tmp_path):
+    assert await load(tmp_path, b"\xef\xbb\xbf" + VERSION_1) == await load(tmp_path, VERSION_1)
 
 
 @pytest.mark.parametrize("content", [b"", b"{}", b'{"version": 1}', b"\xff\x00", VERSION_1[:200]])

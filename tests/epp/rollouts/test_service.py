@@ -19,7 +19,7 @@ from tests.support.routing import Sent, chat
 
 ADDRESSES = [f"127.0.0.1:{free_port()}" for _ in range(5)]
 HELD = canary(manual(0), ALL)
-VERSION_1 = Path(__file__).with_name("state_v1.json").read_text()
+VERSION_1 = (Path(__file__).parents[1] / "stored_formats/rollout_state_v1.json").read_text()
 
 
 def config(*revisions, **settings):

@@ -1,0 +1,77 @@
+"""Each file here was written by release 0.1.0, and must open with nothing lost in every later one.
+
+Never edit one. A new version of a format gets a new file, written by the release that brings it.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+import yaml
+
+from epp.config.loading import read_config
+from epp.dataplane.auth.keys import Keyring
+from epp.dataplane.auth.keys_file import parse_keys
+from epp.rollouts.file_store import FileStore
+from epp.rollouts.saved_state import SavedState
+from epp.telemetry.capture.reader import read_capture
+from epp.telemetry.capture.records import Access, Event
+from routing.config.schema import to_plain
+
+HERE = Path(__file__).parent
+BATCH_KEY = "epp-xIjCauxcnXOsi7ePvmyP_CdOW_7UA7YtV357UY0maCc"
+
+
+def assert_whole(read, stored, at="the file"):
+    """All that was stored was read. A later release may add keys."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert key in read, f"{at}.{key} is lost"
+            assert_whole(read[key], value, f"{at}.{key}")
+    elif isinstance(stored, list):
+        for index, (read_item, stored_item) in enumerate(zip(read, stored, strict=True)):
+            assert_whole(read_item, stored_item, f"{at}[{index}]")
+    else:
+        assert read == stored, at
+
+
+def as_json(value):
+    return json.loads(msgspec.json.encode(value))
+
+
+def test_configuration_1():
+    """It has every key but those of OME's that the release refuses or ignores."""
+    file = HERE / "configuration_v1.yaml"
+    assert_whole(to_plain(read_config(file)), yaml.safe_load(file.read_bytes()))
+
+
+def test_api_keys_1():
+    content = (HERE / "api_keys_v1.yaml").read_bytes()
+    keys = parse_keys("keys.yaml", content)
+    assert_whole(to_plain(keys), yaml.safe_load(content)["keys"])
+    assert Keyring(keys).find({"x-api-key": BATCH_KEY}).name == "batch"
+
+
+async def test_rollout_state_1(tmp_path):
+    file = shutil.copyfile(HERE / "rollout_state_v1.json", tmp_path / "rollout-chat.json")
+    saved = SavedState(FileStore(tmp_path, "chat"))
+    await saved.load()
+    assert_whole(as_json(saved.state), json.loads(file.read_bytes())["state"])
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "count"), [("access_log_v1.jsonl", Access, 4), ("payloads_v1.jsonl", Event, 3)]
+)
+def test_captures_1(name, record, count):
+    lines = (HERE / name).read_bytes().splitlines()
+    assert len(lines) == count
+    for line in lines:
+        assert_whole(as_json(msgspec.json.decode(line, type=record)), json.loads(line))
+
+
+def test_captures_1_replay_but_for_the_truncated_request():
+    requests = read_capture(HERE / "payloads_v1.jsonl")
+    assert [json.loads(request.body)["messages"][0]["content"] for request in requests] == ["héllo", "again"]
+    assert [request.access.tenant for request in requests] == ["shop", "default-flow"]
