@@ -22,6 +22,7 @@ _COMMANDS = {
     "rollout": ("epp.cli.admin.rollout:app", "Look at and steer a rollout."),
     "load": (None, "Send a workload to a gateway, with Locust."),
     "simulate": (None, "Compare policies on a virtual clock."),
+    "calibrate": (None, "Measure a model server, and write an --engine file for it."),
     "bench": (None, "Measure the picker's CPU and latency."),
 }
 

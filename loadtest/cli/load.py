@@ -53,7 +53,7 @@ def load(
     require_extra("locust", "`epp load`")
     if join:
         os.execv(sys.executable, worker_command(join))
-    _check_target(url)
+    check_target(url)
     profile, loads = read_profile(engine), traffic.loads
     traffic.build(loads[-1], traffic.seed[0])  # Whatever is wrong with it shows before anything is sent.
     if (swarm.web or swarm.remote_workers) and len(loads) * len(traffic.seed) > 1:
@@ -72,7 +72,7 @@ def load(
         raise ConfigError("no request in the scored window was answered.")
 
 
-def _check_target(url: str) -> None:
+def check_target(url: str) -> None:
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https", "grpc") and parts.hostname and parts.port != 0

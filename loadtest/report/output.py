@@ -82,20 +82,24 @@ class Output:
         if self.html:
             require_extra("matplotlib", "--html")
         for path in filter(None, (self.json, self.html)):
-            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise ConfigError(f"{path}: cannot be written. Name a file in a folder that exists.")
+            check_writable(path)
 
     def _deliver(self, report: Report) -> None:
         print_report(report)
         if self.json:
-            _write(self.json, msgspec.json.encode(report) + b"\n")
+            write_file(self.json, msgspec.json.encode(report) + b"\n")
         if self.html:
             from loadtest.report.page import render_page
 
-            _write(self.html, render_page(report).encode())
+            write_file(self.html, render_page(report).encode())
 
 
-def _write(path: Path, content: bytes) -> None:
+def check_writable(path: Path) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ConfigError(f"{path}: cannot be written. Name a file in a folder that exists.")
+
+
+def write_file(path: Path, content: bytes) -> None:
     try:
         path.write_bytes(content)
     except OSError as cause:

@@ -1,0 +1,1 @@
+"""Measures a real model server, and fits the engine model to it."""
