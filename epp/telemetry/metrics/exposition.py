@@ -1,56 +1,57 @@
-"""One family of metrics as a collector for prometheus-client, which writes its text. This runs off the event loop."""
+"""A snapshot of our metrics as a collector for prometheus-client, which writes the text. It runs off the event loop."""
 
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import accumulate
-from typing import Any, cast
+from itertools import accumulate, count
+from typing import cast
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
+
+from epp.telemetry.metrics.snapshot import Histogram, Snapshot
 
 # The event loop needs the GIL for each of its callbacks, and would wait 5 ms for the interpreter to take it from this
 # thread. So the thread gives it up after this many lines.
 LINES_PER_GIL_HOLD = 50
 
 
-@dataclass(frozen=True, slots=True)
-class FamilyCollector:
-    kind: str
-    name: str
-    help: str
-    labels: tuple[str, ...]
-    series: Mapping[tuple[str, ...], Any]  # Numbers or histograms, by their labels' values.
+def render(snapshots: Sequence[Snapshot]) -> bytes:
+    return generate_latest(_Collector(snapshots))
 
-    def render(self) -> bytes:
-        return generate_latest(self)
+
+class _Collector:
+    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
+        self._snapshots = snapshots
+        self._line_numbers = count(1)
 
     def collect(self) -> Iterator[Metric]:
-        # The library appends `_total` to a counter's name.
-        name = self.name.removesuffix("_total") if self.kind == "counter" else self.name
-        family = Metric(name, self.help, self.kind)
-        family.samples = cast(list[Sample], _releasing_the_gil(self._samples()))  # It is iterated once.
-        yield family
+        for snapshot in self._snapshots:
+            # The library appends `_total` to a counter's name.
+            name = snapshot.name.removesuffix("_total") if snapshot.kind == "counter" else snapshot.name
+            family = Metric(name, snapshot.help, snapshot.kind)
+            family.samples = cast(list[Sample], self._releasing_the_gil(_samples(snapshot)))  # It is iterated once.
+            yield family
 
-    def _samples(self) -> Iterator[Sample]:
-        for values, value in self.series.items():
-            labels = dict(zip(self.labels, map(_encodable, values), strict=True))
-            if self.kind != "histogram":
-                yield Sample(self.name, labels, value)
-                continue
-            for bound, count in zip(_le_values(value.bounds), accumulate(value.counts), strict=True):
-                yield Sample(f"{self.name}_bucket", labels | {"le": bound}, count)
-            yield Sample(f"{self.name}_sum", labels, value.total)
-            yield Sample(f"{self.name}_count", labels, value.count)
+    def _releasing_the_gil(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            yield sample
+            if next(self._line_numbers) % LINES_PER_GIL_HOLD == 0:
+                time.sleep(1e-6)
 
 
-def _releasing_the_gil(samples: Iterator[Sample]) -> Iterator[Sample]:
-    for count, sample in enumerate(samples, 1):
-        yield sample
-        if count % LINES_PER_GIL_HOLD == 0:
-            time.sleep(1e-6)
+def _samples(snapshot: Snapshot) -> Iterator[Sample]:
+    name = snapshot.name
+    for label_values, value in snapshot.series.items():
+        labels = dict(zip(snapshot.labels, map(_encodable, label_values), strict=True))
+        if isinstance(value, Histogram):
+            for bound, at_most in zip(_le_values(value.bounds), accumulate(value.counts), strict=True):
+                yield Sample(f"{name}_bucket", labels | {"le": bound}, at_most)
+            yield Sample(f"{name}_sum", labels, value.total)
+            yield Sample(f"{name}_count", labels, value.count)
+        else:
+            yield Sample(name, labels, value)
 
 
 def _encodable(label_value: object) -> str:

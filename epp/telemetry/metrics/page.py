@@ -1,55 +1,23 @@
 """The metrics page. Figures are copied on the event loop, which owns them, and rendered on a thread."""
 
 import asyncio
-from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from epp.telemetry.metrics.aliases import alias_of
+from epp.telemetry.metrics.snapshot import Histogram, Kind, Labels, Series, Snapshot
+
+__all__ = ["Histogram", "Labels", "Metrics", "Reading", "Samples"]
 
 SAMPLES_PER_TURN = 200  # Read in one turn of the event loop. One gauge has a sample for each request in flight.
 
-Labels = tuple[str, ...]
 Samples = Iterator[tuple[Labels, float]]
-Kind = Literal["counter", "gauge", "histogram"]
-
-
-class Histogram:
-    """Several times cheaper to observe than prometheus-client's, which locks, and searches its buckets one by one."""
-
-    __slots__ = ("bounds", "counts", "total")
-
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
-
-    @property
-    def count(self) -> int:
-        return sum(self.counts)
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
-
-    def copy(self) -> "Histogram":
-        copied = Histogram(self.bounds)
-        copied.counts = self.counts.copy()
-        copied.total = self.total
-        return copied
-
-    def __add__(self, other: "Histogram") -> "Histogram":
-        both = Histogram(self.bounds)
-        both.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
-        both.total = self.total + other.total
-        return both
 
 
 # One figure (None: unknown), or figures by their labels' values. Those with the same labels are added up.
 Reading = float | None | Mapping[Any, float] | Iterable[tuple[Labels, float | Histogram]]
-Series = dict[Labels, Any]  # All numbers, or all histograms.
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,21 +48,31 @@ class Metrics:
         self._families[name] = _Family("histogram", name, help, read, labels)
 
     async def page(self) -> AsyncIterator[bytes]:
-        """One family at a time, so that a page of many megabytes is never in memory whole."""
+        """In pieces, so that a page of many megabytes is never in memory whole."""
+        batch: list[Snapshot] = []
+        async for snapshot in self._snapshots():
+            batch.append(snapshot)
+            if sum(len(each.series) for each in batch) >= SAMPLES_PER_TURN:
+                yield await self._render(batch)
+                batch = []
+        yield await self._render(batch)
+
+    async def _snapshots(self) -> AsyncIterator[Snapshot]:
         for family in list(self._families.values()):
-            series = await _snapshot(_samples_in(family.read()))
-            yield await self._render(family, family.name, family.labels, series)
+            series = await _summed(_samples_in(family.read()))
+            yield Snapshot(family.kind, family.name, family.help, family.labels, series)
             if alias := alias_of(family.name):
                 indexes = alias.label_indexes(family.labels)
-                summed = await _snapshot(_keeping_labels(series, indexes.values()))
-                yield await self._render(family, alias.name, tuple(indexes), summed)
+                series = await _summed(_keeping_labels(series, indexes.values()))
+                yield Snapshot(family.kind, alias.name, family.help, tuple(indexes), series)
+            await asyncio.sleep(0)
 
-    async def _render(self, family: _Family, name: str, labels: Labels, series: Series) -> bytes:
+    async def _render(self, snapshots: list[Snapshot]) -> bytes:
         def render() -> bytes:
             # Imported by the first scrape, since prometheus-client would lengthen start-up.
-            from epp.telemetry.metrics.exposition import FamilyCollector
+            from epp.telemetry.metrics import exposition
 
-            return FamilyCollector(family.kind, name, family.help, labels, series).render()
+            return exposition.render(snapshots)
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, render)
 
@@ -115,8 +93,8 @@ def _keeping_labels(series: Series, indexes: Collection[int]) -> Iterator[tuple[
         yield tuple(labels[index] for index in indexes), value
 
 
-async def _snapshot(samples: Iterable[tuple[Labels, float | Histogram]]) -> Series:
-    """Sums the samples by their labels. The result shares nothing that the event loop goes on changing."""
+async def _summed(samples: Iterable[tuple[Labels, float | Histogram]]) -> Series:
+    """Sums the samples that have the same labels. Histograms are copied."""
     series: Series = {}
     for count, (labels, value) in enumerate(samples, 1):
         if labels in series:
