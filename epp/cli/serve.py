@@ -20,7 +20,7 @@ from epp.config.documents import ConfigError, read_text
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import Options, Tls
-from epp.discovery.scrape.engines import ENGINES
+from epp.engines.metrics import ENGINES
 from epp.picker import Picker
 from routing.config.schema import to_plain
 

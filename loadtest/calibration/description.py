@@ -8,7 +8,7 @@ import httpx
 import msgspec
 
 from epp.config.documents import ConfigError
-from epp.discovery.scrape.engines import ScrapeError, read_load
+from epp.engines.metrics import ScrapeError, read_load
 
 
 class Description(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from epp.discovery.scrape.series import MetricsPage
+from epp.engines.series import MetricsPage
 from loadtest.fuzz.inputs import damaged
 
 _NAMES = ["vllm:waiting", "vllm:waiting_total", "x_vllm:waiting"]

@@ -12,7 +12,7 @@ from epp.cli.serve import given_by, options_from
 from epp.config.documents import ConfigError
 from epp.config.loading import current, load_config
 from epp.config.options import Options, Tls
-from epp.discovery.scrape.engines import read_load
+from epp.engines.metrics import read_load
 from loadtest.harness.ports import free_port
 from tests.support.processes import EPP, listens, running
 

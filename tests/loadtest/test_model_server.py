@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from epp.discovery.scrape.engines import read_load
+from epp.engines.metrics import read_load
 from tests.support.observed import Page
 from tests.support.processes import listens, running, until
 from tests.support.stack import chat_body, model_servers

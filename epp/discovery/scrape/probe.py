@@ -14,7 +14,7 @@ from h2.exceptions import H2Error
 from epp.config.documents import ConfigError
 from epp.config.model import PoolConfig
 from epp.config.scrape import Scrape
-from epp.discovery.scrape.engines import ScrapeError, read_load
+from epp.engines.metrics import ScrapeError, read_load
 from routing.model.address import join_address
 from routing.model.endpoint import Load
 

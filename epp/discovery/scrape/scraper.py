@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet
-from epp.discovery.scrape.engines import ScrapeError
 from epp.discovery.scrape.probe import NotConnected, PortClosed, Probe
+from epp.engines.metrics import ScrapeError
 from routing.model.endpoint import STALE_AFTER_S, Endpoint
 from routing.router import Router
 from routing.scheduling.pool import Pool

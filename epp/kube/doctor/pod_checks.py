@@ -7,8 +7,8 @@ import httpx
 
 from epp.config.model import PoolConfig
 from epp.config.scrape import AppProtocol
-from epp.discovery.scrape.engines import ScrapeError
 from epp.discovery.scrape.probe import Probe
+from epp.engines.metrics import ScrapeError
 from epp.kube.objects import PodWithSpec
 from routing.model.address import split_address
 

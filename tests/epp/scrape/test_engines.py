@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epp.config.scrape import MetricNames, Scrape
-from epp.discovery.scrape.engines import ScrapeError, read_load
+from epp.config.scrape import Scrape
+from epp.engines.metrics import MetricNames, ScrapeError, read_load
 from routing.config.schema import from_plain
 from routing.model.endpoint import Load
 from tests.support.exchange import CAPTURES

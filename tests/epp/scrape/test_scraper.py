@@ -8,8 +8,8 @@ import pytest
 from epp.config.model import PoolConfig
 from epp.discovery.scrape import probe as probe_module
 from epp.discovery.scrape import scraper as scraper_module
-from epp.discovery.scrape.engines import ScrapeError
 from epp.discovery.scrape.probe import Probe
+from epp.engines.metrics import ScrapeError
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
 from routing.config.schema import from_plain

@@ -1,12 +1,43 @@
-"""Reads a `Load` from a model server's metrics. The engine is recognised by the name of its queue's gauge."""
+"""Reads a `Load` from a model server's metrics. The engine is recognised by the name of its queue's gauge.
+
+A new engine is an entry in `ENGINES`. A new figure is a field of `MetricNames`, a line in `read_load` and a field of
+`Load`.
+"""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from epp.config.scrape import MetricNames
-from epp.discovery.scrape.series import MetricsPage, Sample
+from epp.engines.series import MetricsPage, Sample, Selector
+from routing.config.schema import Name, Settings
 from routing.model.endpoint import Load
+
+
+class MetricNames(Settings, frozen=True):
+    """What an engine calls its figures. Each is a metric's name, perhaps with labels: `requests{state=waiting}`."""
+
+    queued: Name
+    running: Name | None = None
+    kv_cache_usage: Name | None = None  # From 0 to 1.
+    # The cache's size is the first found of: a count of tokens, the labels of `cache_info`, two gauges.
+    kv_cache_tokens: Name | None = None
+    cache_info: Name | None = None
+    block_size_label: Name = "block_size"
+    block_count_label: Name = "num_gpu_blocks"
+    block_size: Name | None = None
+    block_count: Name | None = None
+    prompt_tokens: Name | None = None
+    cache_queried_tokens: Name | None = None
+    cache_hit_tokens: Name | None = None
+    lora_info: Name | None = None
+    # A metric's series are summed. Those with the same value of this label count once, at their largest.
+    rank_label: Name | None = None
+
+    def __post_init__(self) -> None:
+        for field in self.__struct_fields__:
+            if written := getattr(self, field):
+                Selector.parse(written)
+
 
 _VLLM = MetricNames(
     queued="vllm:num_requests_waiting",
@@ -29,7 +60,7 @@ _SGLANG = MetricNames(
     prompt_tokens="sglang:prompt_tokens_total",
     cache_queried_tokens="sglang:prompt_tokens_total",
     cache_hit_tokens="sglang:cached_tokens_total",
-    # Its gauges may repeat for each tensor-parallel rank, and give each priority's part beside the total.
+    # SGLang may repeat a gauge for each tensor-parallel rank and each priority. The largest of a rank is its total.
     rank_label="dp_rank",
 )
 ENGINES = (
@@ -74,8 +105,11 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
         samples = page.samples(metric)
         if not names.rank_label:
             return [sample.value for sample in samples]
-        largest_last = sorted(samples, key=lambda sample: sample.value)
-        return list({sample.label(names.rank_label): sample.value for sample in largest_last}.values())
+        largest: dict[str, float] = {}
+        for sample in samples:
+            rank = sample.label(names.rank_label)
+            largest[rank] = max(sample.value, largest.get(rank, 0))
+        return list(largest.values())
 
     def counter(metric: str | None) -> float | None:
         samples = page.samples(metric)
@@ -88,7 +122,7 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
     caches = page.samples(names.cache_info)
     cache_tokens = (
         sum(per_rank(names.kv_cache_tokens))
-        # vLLM gives each engine's own tokens, but repeats for each the blocks of all of them together.
+        # With data parallelism, each of vLLM's series has its own engine's tokens, but all engines' total of blocks.
         or sum(_count(info, "kv_cache_size_tokens") for info in caches)
         or sum(_count(info, names.block_size_label) * _count(info, names.block_count_label) for info in caches[:1])
         or max(per_rank(names.block_size), default=0) * sum(per_rank(names.block_count))

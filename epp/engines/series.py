@@ -1,6 +1,6 @@
 """Finds a few series in a page of Prometheus text. Parsing all of vLLM's page would cost a hundred times as much.
 
-Blanks and tabs may stand around any token. A name may be quoted, and a metric's then stands among its labels.
+The format allows blanks and tabs around any token, and quoted names. A quoted metric name goes inside the braces.
 """
 
 import re
@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 MAX_SERIES = 1024  # Of one metric.
 
-_SELECTOR = re.compile(r"\s*([\w:./-]+)\s*(?:\{(.*)\})?\s*")
-_WANTED_LABEL = re.compile(r'\s*([\w./-]+)\s*=\s*"?([^"=]*?)"?\s*')
+_SELECTOR = re.compile(r"\s*(?P<name>[\w:./-]+)\s*(?:\{(?P<labels>.*)\})?\s*")
+_WANTED_LABEL = re.compile(r'\s*(?P<name>[\w./-]+)\s*=\s*"?(?P<value>[^"=]*?)"?\s*')
 _STRING_CONTENT = r'[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
-# Whole labels are passed over, so that text inside a value is never taken for a name.
+# Skips whole labels, so that text inside a label's value is never taken for a name.
 _EARLIER_LABELS = rf'(?:(?:[^",\n]++|"{_STRING_CONTENT}")*+,)*?[ \t]*+'
 _ESCAPE = re.compile(r"\\(.)")
 
@@ -38,10 +38,11 @@ class Selector:
     @lru_cache(maxsize=1024)
     def parse(written: str) -> "Selector":
         whole = _SELECTOR.fullmatch(written)
-        labels = [_WANTED_LABEL.fullmatch(pair) for pair in whole[2].split(",")] if whole and whole[2] else []
+        pairs = whole["labels"].split(",") if whole and whole["labels"] else []
+        labels = [_WANTED_LABEL.fullmatch(pair) for pair in pairs]
         if not whole or not all(labels):
             raise ValueError(f"{written!r} is not a metric. Write it like queue_depth or requests{{state=waiting}}")
-        return Selector(whole[1], tuple((pair[1], pair[2]) for pair in labels if pair))
+        return Selector(whole["name"], tuple((label["name"], label["value"]) for label in labels if label))
 
 
 class MetricsPage:
@@ -61,7 +62,7 @@ class MetricsPage:
         return samples
 
     def largest(self, written: str | None) -> Sample:
-        """Of all of a metric's series, however many. Only values are read, so its selector's labels do not count."""
+        """The series with the largest value. To be cheap with no MAX_SERIES, it ignores the selector's labels."""
         line = max(self._lines(Selector.parse(written).name), key=_value, default=None) if written else None
         return Sample(line["labels"] or b"", _value(line)) if line else Sample(b"", 0)
 
@@ -77,7 +78,7 @@ class MetricsPage:
 
 
 def _value(line: re.Match[bytes]) -> float:
-    """Below 0 if it is no count or ratio."""
+    """Negative if the value cannot be a count or a ratio."""
     try:
         value = float(line["value"])
     except ValueError:
