@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.loading import current
 from epp.config.model import Config, PoolConfig
 from epp.config.options import Options

@@ -6,7 +6,8 @@ import msgspec
 from matplotlib import style
 from matplotlib.figure import Figure
 
-from epp.config.documents import ConfigError, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_file
 from loadtest.cli.options import run_module
 from loadtest.report.model import Report
 from loadtest.report.page import with_gaps

@@ -7,7 +7,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import structs
 
-from epp.config.documents import ConfigError, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_file
 from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra, run_module
 from loadtest.cli.simulate import Entrant, entrant_of, run_once
 from loadtest.harness import peers

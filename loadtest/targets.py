@@ -13,8 +13,8 @@ from typing import Literal
 
 import msgspec
 
+from epp.common.errors import ConfigError
 from epp.common.files import replace_file
-from epp.config.documents import ConfigError
 from loadtest.cli.options import Traffic, run_module
 from loadtest.engine.model import PROFILES
 from loadtest.report.scoring import CAPACITY_GOOD_FRACTION, Score, capacity, score

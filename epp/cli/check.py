@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from epp.cli.parameters import Switch
-from epp.config.documents import ConfigError, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_file
 from epp.config.endpoints_file import endpoints_file
 from epp.config.json_schema import json_schema
 from epp.config.loading import map_paths, read_config

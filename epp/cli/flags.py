@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from epp.cli import shared_flags
 from epp.cli.shared_flags import ADMIN_TOKEN_VARIABLE, DEFAULT_OPTIONS, SharedFlag, parse_port
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.go_epp.flag_syntax import GoFlags, comma_list, switch
 from routing.config.schema import Duration
 

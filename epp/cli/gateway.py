@@ -22,9 +22,9 @@ from epp.cli.shared_flags import (
     LogLevel,
     SharedFlag,
 )
+from epp.common.errors import ConfigError
 from epp.common.logs import set_up_logging
 from epp.common.sockets import listen
-from epp.config.documents import ConfigError
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK, Options, Transport

@@ -10,8 +10,9 @@ import yaml
 from cyclopts import Parameter, validators
 from msgspec import Struct, structs
 
+from epp.common.errors import ConfigError
 from epp.common.logs import printable
-from epp.config.documents import ConfigError, read_documents, read_file
+from epp.config.documents import read_documents, read_file
 from epp.config.importing import hyperpod, ome
 from epp.config.importing.manifest import Choices, Imported, Manifest
 from epp.config.model import Config, PoolConfig

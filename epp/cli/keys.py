@@ -13,9 +13,10 @@ import yaml
 from cyclopts import App, Parameter
 
 from epp.cli.parameters import Repeated
+from epp.common.errors import ConfigError
 from epp.common.files import replace_file
 from epp.common.logs import printable
-from epp.config.documents import ConfigError, read_file
+from epp.config.documents import read_file
 from epp.dataplane.auth.keys import ApiKey, hash_of
 from epp.dataplane.auth.keys_file import KeysFile, parse_keys
 from routing.config.schema import to_plain

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points, version
 from io import TextIOWrapper
 from itertools import dropwhile
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 
 _COMMANDS = {
     "serve": ("epp.cli.serve:serve", "Run the picker alone, with the Go EPP's flags."),

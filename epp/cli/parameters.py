@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 
 from epp.cli.shared_flags import SharedFlag
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import parse_endpoint
 from epp.config.options import LOOPBACK
 from routing.model.address import join_address

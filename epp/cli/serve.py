@@ -15,8 +15,9 @@ from epp.cli.flags import (
     parse_flags,
 )
 from epp.cli.shared_flags import ADMIN_TOKEN_VARIABLE
+from epp.common.errors import ConfigError
 from epp.common.logs import set_up_logging
-from epp.config.documents import ConfigError, read_text
+from epp.config.documents import read_text
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import Options, Tls

@@ -3,7 +3,7 @@
 import errno
 import socket
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from routing.model.address import join_address
 
 BACKLOG = 4096

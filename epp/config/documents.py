@@ -11,6 +11,7 @@ import msgspec
 import yaml
 from msgspec import inspect
 
+from epp.common.errors import ConfigError
 from epp.common.files import TEXT_ENCODING
 from routing.config.schema import from_plain
 
@@ -23,10 +24,6 @@ _YAML_FIXES = {
     "mapping values are not allowed in this context": "Check the indentation, and that a plain space follows each key.",
     "found invalid Unicode character escape code": "Write an emoji as itself, not as a pair of escapes.",
 }
-
-
-class ConfigError(Exception):
-    """The user's settings are wrong. The message is all they need, so it is shown with no traceback."""
 
 
 class _Loader(yaml.CSafeLoader):

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 
-from epp.config.documents import ConfigError, Document, read_document, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import Document, read_document, read_file
 from epp.config.go_epp.translation import translate
 from epp.config.model import SOURCE_KEYS, Config, listed_endpoints
 from epp.config.watched_file import WatchedFile

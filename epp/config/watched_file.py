@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from epp.config.documents import ConfigError, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_file
 
 # Comparing contents sees edits, renames and a ConfigMap's symlink swap alike, on any file system.
 POLL_S = 0.3

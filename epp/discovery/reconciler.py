@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import Config, PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool, Listing, Source
 

@@ -4,7 +4,8 @@ import asyncio
 import ssl
 from pathlib import Path
 
-from epp.config.documents import ConfigError, read_text
+from epp.common.errors import ConfigError
+from epp.config.documents import read_text
 from epp.config.watched_file import WatchedFile
 from epp.gateway.envoy_process import EnvoyProcess
 from epp.proxies.envoy_config import typed

@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 import msgspec
 
+from epp.common.errors import ConfigError
 from epp.common.files import replace_file
-from epp.config.documents import ConfigError
 from epp.proxies.envoy_config import Json
 
 POLL_S = 0.02

@@ -7,7 +7,8 @@ from typing import Any, NoReturn, get_args
 
 from msgspec import structs
 
-from epp.config.documents import ConfigError, Document, read_document
+from epp.common.errors import ConfigError
+from epp.config.documents import Document, read_document
 from epp.config.loading import map_paths
 from epp.config.model import PoolConfig
 from epp.kube.objects import SETTINGS_ANNOTATION

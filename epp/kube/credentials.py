@@ -11,7 +11,7 @@ import msgspec
 import yaml
 from lightkube.config import client_adapter
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 
 # Each watch holds a connection, so the default limit of 100 would leave the later pools of a large fleet unlisted.
 _CONNECTIONS = httpx2.Limits(max_connections=None, max_keepalive_connections=20)

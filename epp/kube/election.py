@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.kube.api import Api, ApiError, Fields, Kind
 from epp.kube.objects import ENDPOINT_SLICES, SERVICE_LABEL, SERVICES, Service, Version
 from routing.config.schema import to_plain

@@ -1,6 +1,6 @@
 """`epp render agentgateway`: a file for a standalone agentgateway that the user runs beside `epp serve`."""
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import Config
 from epp.config.options import LOOPBACK
 from epp.config.scrape import AppProtocol

@@ -6,7 +6,7 @@ Any other address that the picker names is connected to directly.
 
 import re
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import BodyLimits, Config, PoolConfig, listed_endpoints, parse_endpoint
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
-from epp.config.documents import ConfigError, read_text
+from epp.common.errors import ConfigError
+from epp.config.documents import read_text
 from routing.config.rollout import PLACEHOLDER, Metric, Prometheus
 from routing.rollout.state_machine import Result
 

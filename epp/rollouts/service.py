@@ -11,7 +11,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool
 from epp.rollouts.runner import Runner

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 from loadtest.bench.cases import Case
 from loadtest.harness import peers

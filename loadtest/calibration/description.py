@@ -7,7 +7,7 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.engines.metrics import ScrapeError, read_load
 
 

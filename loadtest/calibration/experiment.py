@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from random import Random
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.calibration.prober import Arrival, Probe, Prober, RequestFailedError
 from loadtest.workloads.prompts import Transcript
 from loadtest.workloads.synthetic import Turn

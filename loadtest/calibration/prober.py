@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.report.scoring import Record
 from loadtest.workloads.synthetic import Turn
 

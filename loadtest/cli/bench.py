@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.bench.behind_envoy import run_case
 from loadtest.bench.cases import CASES, HEADLINE
 from loadtest.bench.in_process import COMPARISONS, compare

@@ -11,8 +11,8 @@ from cyclopts import Parameter, validators
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from epp.common.errors import ConfigError
 from epp.common.logs import printable
-from epp.config.documents import ConfigError
 from loadtest.calibration.accuracy import GOOD_FIT, accuracy
 from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits, Measurements

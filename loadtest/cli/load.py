@@ -7,7 +7,7 @@ from itertools import product
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra
 from loadtest.harness.processes import exit_on_sigterm

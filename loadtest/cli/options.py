@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 from cyclopts import App, Parameter, validators
 
-from epp.config.documents import ConfigError, read_document, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_document, read_file
 from loadtest.engine.model import PROFILES, Profile
 from loadtest.workloads.synthetic import Source, Workload
 from loadtest.workloads.traces import open_source

@@ -14,7 +14,8 @@ from cyclopts import Parameter
 from msgspec import structs
 from rich.console import Console
 
-from epp.config.documents import ConfigError, read_document, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_document, read_file
 from epp.config.loading import Given, current, load_config
 from epp.config.model import SOURCE_KEYS, PoolConfig, listed_endpoints
 from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, SEVERAL, Traffic, read_profile

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 
 # Above those that browsers refuse, and below those that the kernel gives out. Holding a block's first port claims it.

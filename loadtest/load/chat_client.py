@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import urllib3
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.report.scoring import Record
 from loadtest.workloads.synthetic import STATED_MAX_TOKENS, Turn

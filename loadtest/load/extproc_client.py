@@ -15,7 +15,7 @@ from envoy_data_plane.envoy.service.ext_proc.v3 import (
     ProtocolConfiguration,
 )
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.load.chat_client import chat_body, refusal, turn_headers
 from loadtest.load.plan import Plan
 from loadtest.report.scoring import Record

@@ -20,7 +20,7 @@ from locust import LoadTestShape, User, events, task
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.load.chat_client import ChatClient
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Plan, Started, flag_of
 from loadtest.report.scoring import Record

@@ -17,8 +17,8 @@ import msgspec
 from cyclopts import Parameter, validators
 from rich.console import Console
 
+from epp.common.errors import ConfigError
 from epp.common.logs import printable
-from epp.config.documents import ConfigError
 from epp.config.options import LOOPBACK
 from loadtest.cli.options import FROM_ZERO
 from loadtest.engine.model import Profile

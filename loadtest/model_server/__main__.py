@@ -7,7 +7,7 @@ from typing import Annotated
 import uvloop
 
 from epp.cli.parameters import PortNumber
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, FROM_ZERO, read_profile, run_module
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
 

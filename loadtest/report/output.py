@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 from cyclopts import Parameter
 
+from epp.common.errors import ConfigError
 from epp.common.logs import printable
-from epp.config.documents import ConfigError
 from loadtest.cli.options import require_extra
 from loadtest.report.model import Report, Run
 from loadtest.report.scoring import Score

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.request_reader import read_body
 from epp.telemetry.capture.reader import read_capture

@@ -12,7 +12,7 @@ from itertools import count, islice
 from random import Random
 from typing import Literal
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.workloads.prompts import Transcript
 
 LoadUnit = Literal["users", "requests/s", "times recorded speed"]

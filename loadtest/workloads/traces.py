@@ -11,7 +11,8 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from epp.config.documents import ConfigError, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_file
 from loadtest.workloads.captures import captured_arrivals
 from loadtest.workloads.prompts import Transcript
 from loadtest.workloads.synthetic import (

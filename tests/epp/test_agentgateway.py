@@ -9,7 +9,7 @@ import yaml
 from envoy_data_plane.envoy.config.core.v3 import HeaderValue
 
 from epp.cli.render import agentgateway as render
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.harness.ports import free_port
 from tests.support import extproc, go_configs
 from tests.support.certificates import write_pair

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from epp.cli.check import check
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.json_schema import json_schema
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config

@@ -5,8 +5,9 @@ from contextlib import aclosing
 import pytest
 import yaml
 
+from epp.common.errors import ConfigError
 from epp.config import watched_file
-from epp.config.documents import ConfigError, read_document
+from epp.config.documents import read_document
 from epp.config.endpoints_file import parse_endpoints_file
 from epp.config.loading import parse_config
 from epp.config.model import Config, parse_endpoint

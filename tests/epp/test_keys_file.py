@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from epp.cli.keys import create, list_keys, revoke
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.loading import parse_config
 from epp.dataplane.auth.keys import Authenticator, hash_of
 from epp.dataplane.auth.keys_file import KeyFollower, parse_keys

@@ -9,7 +9,7 @@ import pytest
 
 from epp.cli.flags import parse_flags
 from epp.cli.serve import given_by, options_from
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.loading import current, load_config
 from epp.config.options import Options, Tls
 from epp.engines.metrics import read_load

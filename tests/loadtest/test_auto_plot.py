@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import msgspec
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest import auto_plot
 from loadtest.engine.model import Profile
 from loadtest.report.model import Report, Run

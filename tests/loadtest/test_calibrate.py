@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.calibration.accuracy import accuracy
 from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits

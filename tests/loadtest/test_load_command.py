@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.cli.load import load
 from loadtest.engine.model import Profile
 from loadtest.harness.ports import free_port

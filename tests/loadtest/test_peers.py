@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.harness import peers
 from tests.support.processes import until
 from tests.support.stack import chat_body, model_servers

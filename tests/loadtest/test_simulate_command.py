@@ -9,7 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.cli.options import Traffic
 from loadtest.cli.simulate import Fleet, run_once, simulate
 from loadtest.report.output import Output

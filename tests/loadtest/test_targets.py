@@ -3,7 +3,7 @@ import json
 import pytest
 from msgspec import structs
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest import targets
 from loadtest.report.scoring import score
 from loadtest.targets import TRACES, Case, Simulations, Study

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.telemetry.capture.records import Access, CaptureData, Event, EventMetadata, Payload
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Scenario

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.request_reader import read_body
 from loadtest.workloads.prompts import Transcript

@@ -8,8 +8,8 @@ import httpx
 from cyclopts import Parameter
 
 from epp.cli.shared_flags import ADMIN_PORT, ADMIN_TOKEN_VARIABLE
+from epp.common.errors import ConfigError
 from epp.common.logs import printable
-from epp.config.documents import ConfigError
 from epp.config.options import LOOPBACK
 from routing.model.address import join_address
 

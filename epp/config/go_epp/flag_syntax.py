@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NoReturn, TypeVar
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 
 T = TypeVar("T")
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from epp.config.documents import At, ConfigError, Document
+from epp.common.errors import ConfigError
+from epp.config.documents import At, Document
 from epp.config.go_epp.document import PluginSpec
 from routing.config.scored import Picker, Scorer
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from epp.config.documents import At, ConfigError, Document
+from epp.common.errors import ConfigError
+from epp.config.documents import At, Document
 from epp.config.scrape import Port
 
 # It becomes a label's value, and with a suffix a Service's name.

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from epp.config.documents import ConfigError, read_document
+from epp.common.errors import ConfigError
+from epp.config.documents import read_document
 from epp.config.watched_file import WatchedFile
 from epp.dataplane.auth.keys import ApiKey, Authenticator, Keyring
 from routing.config.schema import Settings

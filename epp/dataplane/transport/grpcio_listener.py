@@ -7,8 +7,8 @@ from functools import partial
 
 import grpc
 
+from epp.common.errors import ConfigError
 from epp.common.sockets import listen
-from epp.config.documents import ConfigError
 from epp.config.options import Tls
 from epp.dataplane.stream import Stream
 from epp.dataplane.transport import calls

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.options import Options, Tls
 from epp.dataplane.stream import Stream
 from epp.dataplane.transport.calls import Handler, Methods, PortLimits, PortUsage

@@ -9,7 +9,8 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from epp.config.documents import ConfigError, read_file
+from epp.common.errors import ConfigError
+from epp.config.documents import read_file
 from epp.config.options import Tls
 
 # The TLS 1.2 suites that HTTP/2 allows, by their IANA and OpenSSL names.

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpcore
 from h2.exceptions import H2Error
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.config.scrape import Scrape
 from epp.engines.metrics import ScrapeError, read_load

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec import structs
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.kube.access import TOKEN_CHECK_FIX
 from epp.kube.annotation import annotated

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from epp.common.errors import ConfigError
 from epp.common.http_port import serving
-from epp.config.documents import ConfigError
 from epp.config.options import LOOPBACK, Options
 from epp.telemetry.admin.guard import Guard, is_loopback
 from routing.model.address import join_address

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
+from epp.common.errors import ConfigError
 from epp.common.files import TEXT_ENCODING
-from epp.config.documents import ConfigError
 from epp.telemetry.capture.records import FORMAT_VERSION, Access, Event
 
 _decode = msgspec.json.Decoder(Event).decode

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from epp.common.errors import ConfigError
 from epp.config.capture import Buffer, DataCapture, Payloads
-from epp.config.documents import ConfigError
 from epp.dataplane.extproc.events import Events
 from epp.dataplane.local_replies import LocalReply, status_of
 from epp.discovery.fleet import Fleet

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS
 from loadtest.harness.ports import free_port
 from routing.model.health import Verdict

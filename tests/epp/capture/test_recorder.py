@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import Config
 from epp.discovery.fleet import Fleet
 from epp.telemetry.capture import recorder, writer

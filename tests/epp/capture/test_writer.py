@@ -5,8 +5,8 @@ from io import FileIO
 
 import pytest
 
+from epp.common.errors import ConfigError
 from epp.config.capture import Buffer, Rotation
-from epp.config.documents import ConfigError
 from epp.telemetry.capture import writer
 from epp.telemetry.capture.reader import read_capture
 from tests.support.processes import until

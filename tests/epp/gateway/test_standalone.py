@@ -7,7 +7,7 @@ from envoy import get_envoy_path
 
 from epp.cli.keys import create
 from epp.cli.render import envoy as render
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from loadtest.harness.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import EPP, running, until

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.go_epp import plugins
 from epp.config.loading import Given, parse_config
 from routing.config.pool import Band, Queue, Saturation

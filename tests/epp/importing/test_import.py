@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from epp.cli.importing import import_manifest
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.loading import load_config
 from routing.config.pool import Limits
 

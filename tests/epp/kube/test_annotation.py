@@ -1,6 +1,6 @@
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.kube.annotation import annotated
 from routing.config.schema import from_plain

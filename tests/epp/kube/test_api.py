@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.kube.access import MetricsGuard
 from epp.kube.api import RETRIES, ApiError
 from epp.kube.config_map_store import ConfigMapStore

@@ -6,7 +6,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.model import Config
 from epp.config.options import Options
 from epp.picker import Picker

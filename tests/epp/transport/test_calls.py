@@ -8,7 +8,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.dataplane.transport.calls import PortUsage
 from epp.dataplane.transport.health import EXT_PROC
 from epp.dataplane.transport.server import PROCESS

@@ -4,7 +4,7 @@ import ssl
 import grpc
 import pytest
 
-from epp.config.documents import ConfigError
+from epp.common.errors import ConfigError
 from epp.config.options import Tls
 from epp.dataplane.transport.tls import server_context
 from tests.epp.transport.calls import ask, echoes, generating, picked
