@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from epp.common.errors import ConfigError
 from epp.config.documents import read_file
-from loadtest.cli.options import run_module
+from loadtest.arguments import run_module
 from loadtest.report.model import Report
 from loadtest.report.page import with_gaps
 

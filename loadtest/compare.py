@@ -9,8 +9,9 @@ from msgspec import structs
 
 from epp.common.errors import ConfigError
 from epp.config.documents import read_file
-from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra, run_module
+from loadtest.arguments import ABOVE_ZERO, require_extra, run_module
 from loadtest.cli.simulate import Entrant, entrant_of, run_once
+from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.harness import peers
 from loadtest.harness.processes import exit_on_sigterm
 from loadtest.load.plan import Plan
@@ -18,6 +19,7 @@ from loadtest.load.runner import measure
 from loadtest.model_server.server import DEFAULT_MODEL
 from loadtest.report.output import Output
 from loadtest.simulation.scenario import Scenario
+from loadtest.workloads.traffic import Traffic
 
 # The policy that stands for each router in the simulator. Program scheduling has none.
 _SIMULATED_AS = {"epp": "auto", "go-epp": "go-epp", "smg": "smg", "vllm-router": "vllm-router"}

@@ -15,14 +15,17 @@ import msgspec
 
 from epp.common.errors import ConfigError
 from epp.common.files import replace_file
-from loadtest.cli.options import Traffic, run_module
+from loadtest.arguments import run_module
 from loadtest.engine.model import PROFILES
-from loadtest.report.scoring import CAPACITY_GOOD_FRACTION, Score, capacity, score
+from loadtest.report.capacity import CAPACITY_GOOD_FRACTION, capacity
+from loadtest.report.scoring import Score, score
 from loadtest.simulation.baselines import BASELINES, FLOW_CONTROL
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Change, Scenario
 from loadtest.simulation.simulator import simulate
-from loadtest.workloads.synthetic import BUILT_IN, Source, Workload
+from loadtest.workloads.model import Source, Workload
+from loadtest.workloads.synthetic import BUILT_IN
+from loadtest.workloads.traffic import Traffic
 from routing.config.pool import PoolSettings, Queue
 from routing.config.schema import Duration
 

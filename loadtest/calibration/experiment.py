@@ -8,8 +8,8 @@ from random import Random
 
 from epp.common.errors import ConfigError
 from loadtest.calibration.prober import Arrival, Probe, Prober, RequestFailedError
+from loadtest.workloads.model import Turn
 from loadtest.workloads.prompts import Transcript
-from loadtest.workloads.synthetic import Turn
 
 SHORT_PROMPT_WORDS = 16
 SHORT_REPLY_TOKENS = 16

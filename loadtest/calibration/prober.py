@@ -11,7 +11,7 @@ from msgspec import structs
 
 from epp.common.errors import ConfigError
 from loadtest.report.scoring import Record
-from loadtest.workloads.synthetic import Turn
+from loadtest.workloads.model import Turn
 
 Send = Callable[[Turn, Record, Callable[[], float]], None]
 TIMEOUT_S = 300

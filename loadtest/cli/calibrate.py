@@ -13,12 +13,12 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from epp.common.errors import ConfigError
 from epp.common.logs import printable
+from loadtest.arguments import ABOVE_ZERO, require_extra
 from loadtest.calibration.accuracy import GOOD_FIT, accuracy
 from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits, Measurements
 from loadtest.calibration.prober import Prober, in_real_time
 from loadtest.cli.load import check_target
-from loadtest.cli.options import ABOVE_ZERO, require_extra
 from loadtest.engine.model import Profile
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.report.output import check_writable, write_file

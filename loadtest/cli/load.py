@@ -9,11 +9,13 @@ from urllib.parse import urlsplit
 
 from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
-from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, Traffic, read_profile, require_extra
+from loadtest.arguments import ABOVE_ZERO, require_extra
+from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.harness.processes import exit_on_sigterm
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.load.runner import Swarm, measure, worker_command
 from loadtest.report.output import Output
+from loadtest.workloads.traffic import Traffic
 
 
 def load(

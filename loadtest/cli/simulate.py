@@ -18,15 +18,17 @@ from epp.common.errors import ConfigError
 from epp.config.documents import read_document, read_file
 from epp.config.loading import Given, current, load_config
 from epp.config.model import SOURCE_KEYS, PoolConfig, listed_endpoints
-from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, SEVERAL, Traffic, read_profile
+from loadtest.arguments import ABOVE_ZERO, SEVERAL
+from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.harness.processes import worker_pool
+from loadtest.report.capacity import next_load
 from loadtest.report.model import Run
 from loadtest.report.output import Output
-from loadtest.report.scoring import CAPACITY_GOOD_FRACTION
 from loadtest.simulation import simulator
 from loadtest.simulation.baselines import BASELINES, FLOW_CONTROL
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Change, Scenario
+from loadtest.workloads.traffic import Traffic
 from routing.config.schema import Duration
 
 _NAMED = {"auto": Strategy(), **BASELINES}
@@ -47,6 +49,8 @@ class Fleet:
     """Kill an endpoint: 1@2m kills the second one at two minutes."""
     add: tuple[str, ...] = ()
     """Add an endpoint at this time."""
+    replicas: Annotated[int, ABOVE_ZERO] = 1
+    """How many pickers share the traffic."""
     usage_in_streams: bool = False
     """Let routing see token counts in streamed replies."""
     session_ids: bool = False
@@ -65,11 +69,13 @@ class Fleet:
             tuple(sorted(changes + added, key=attrgetter("at_s"))),
             usage_in_streams=self.usage_in_streams,
             session_ids=self.session_ids,
+            replicas=self.replicas,
         )
 
     def describe(self, endpoints: int) -> str:
         changes = [f"{action} {text}" for action in ("slow", "kill", "add") for text in getattr(self, action)]
-        return ", ".join([f"{endpoints} x {self.engine}", *changes])
+        replicas = [f"{self.replicas} pickers"] if self.replicas > 1 else []
+        return ", ".join([f"{endpoints} x {self.engine}", *replicas, *changes])
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,8 @@ def simulate(
     scenario = fleet.scenario(traffic.source.endpoints)
     names = [name for given in policy for name in ([*_NAMED, "flow-control"] if given == "all" else [given])]
     entrants = [entrant_of(name, scenario, pool) for name in dict.fromkeys(names)]
-    with output.reporting(traffic.source, fleet.describe(scenario.endpoints)) as runs, worker_pool() as workers:
+    setup = ", ".join([fleet.describe(scenario.endpoints), *traffic.describe()])
+    with output.reporting(traffic.source, setup) as runs, worker_pool() as workers:
         runs += _run_all(workers, traffic, [(entrant, load) for load in traffic.loads for entrant in entrants])
         for _ in range(_SEARCH_ROUNDS - 1 if find_capacity else 0):
             loads = [(entrant, _next_load(entrant.name, runs, traffic.source.unit == "users")) for entrant in entrants]
@@ -136,7 +143,7 @@ def run_once(traffic: Traffic, name: str, scenario: Scenario, strategy: Strategy
 def _run_all(workers: Executor, traffic: Traffic, trials: list[tuple[Entrant, float]]) -> list[Run]:
     def start(entrant: Entrant, strategy: Strategy, load: float) -> list[Future[Run]]:
         once = partial(run_once, traffic, entrant.name, entrant.scenario, strategy, load)
-        return [workers.submit(once, seed) for seed in traffic.seed]
+        return [workers.submit(once, seed) for seed in traffic.seeds]
 
     started = [
         {variant: start(entrant, strategy, load) for variant, strategy in entrant.variants.items()}
@@ -153,15 +160,9 @@ def _run_all(workers: Executor, traffic: Traffic, trials: list[tuple[Entrant, fl
 
 
 def _next_load(name: str, runs: list[Run], whole: bool) -> float | None:
-    """Doubles or halves the load until one passes and one fails, then bisects. None: close enough."""
     own = sorted((run for run in runs if run.name == name), key=attrgetter("load"))
     good = {load: fmean(run.score.good_fraction for run in same) for load, same in groupby(own, attrgetter("load"))}
-    passed = max((load for load in good if good[load] >= CAPACITY_GOOD_FRACTION), default=0)
-    failed = min((load for load in good if load > passed), default=None)
-    if failed is not None and failed - passed <= _SEARCH_PRECISION * passed:
-        return None
-    load = round(2 * passed if failed is None else (passed + failed) / 2, 0 if whole else 3)
-    return None if load in good else load or None
+    return next_load(good, _SEARCH_PRECISION, whole)
 
 
 def _change(action: Literal["slow", "kill", "add"], text: str) -> Change:

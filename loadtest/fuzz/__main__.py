@@ -5,7 +5,7 @@ import random
 import time
 import traceback
 
-from loadtest.cli.options import run_module
+from loadtest.arguments import run_module
 from loadtest.fuzz.targets import TARGETS, run_case
 
 

@@ -10,7 +10,7 @@ import urllib3
 from epp.common.errors import ConfigError
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.report.scoring import Record
-from loadtest.workloads.synthetic import STATED_MAX_TOKENS, Turn
+from loadtest.workloads.model import STATED_MAX_TOKENS, Turn
 
 _MAX_EVENT_BYTES = 2**20
 

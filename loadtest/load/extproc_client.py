@@ -19,7 +19,7 @@ from epp.common.errors import ConfigError
 from loadtest.load.chat_client import chat_body, refusal, turn_headers
 from loadtest.load.plan import Plan
 from loadtest.report.scoring import Record
-from loadtest.workloads.synthetic import Turn
+from loadtest.workloads.model import Turn
 
 TOKEN_INTERVAL_S = 0.02
 PROBE_TIMEOUT_S = 5

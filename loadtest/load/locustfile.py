@@ -24,7 +24,7 @@ from epp.common.errors import ConfigError
 from loadtest.load.chat_client import ChatClient
 from loadtest.load.plan import API_KEY_VARIABLE, Answered, Ended, Plan, Started, flag_of
 from loadtest.report.scoring import Record
-from loadtest.workloads import synthetic as workloads
+from loadtest.workloads import model as workloads
 
 
 def add_options(parser: Any) -> None:
@@ -102,8 +102,6 @@ class Player(User):
             record = Record(number, free_s + turn.think_s, turn.transcript.tokens)
             self._send(turn, record)
             free_s = record.ended_s
-        if workload.closed_loop:
-            self._tell("finished")
 
     def _wait_until(self, due_s: float, workload: workloads.Workload) -> bool:
         """False if nothing more is to be sent by then."""

@@ -4,8 +4,8 @@ import math
 
 import msgspec
 
-from loadtest.cli.options import Traffic
 from loadtest.report.scoring import Record
+from loadtest.workloads.traffic import Traffic
 
 API_KEY_VARIABLE = "EPP_API_KEY"
 

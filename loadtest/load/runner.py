@@ -20,7 +20,7 @@ from rich.console import Console
 from epp.common.errors import ConfigError
 from epp.common.logs import printable
 from epp.config.options import LOOPBACK
-from loadtest.cli.options import FROM_ZERO
+from loadtest.arguments import FROM_ZERO
 from loadtest.engine.model import Profile
 from loadtest.harness.ports import free_port
 from loadtest.harness.processes import STOP_TIMEOUT_S, child

@@ -8,7 +8,8 @@ import uvloop
 
 from epp.cli.parameters import PortNumber
 from epp.common.errors import ConfigError
-from loadtest.cli.options import ABOVE_ZERO, DEFAULT_ENGINE, FROM_ZERO, read_profile, run_module
+from loadtest.arguments import ABOVE_ZERO, FROM_ZERO, run_module
+from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
 
 

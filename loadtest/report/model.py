@@ -8,8 +8,9 @@ from typing import Literal
 import msgspec
 
 from loadtest.engine.model import Profile
-from loadtest.report.scoring import Record, Score, cache_hit_fraction, capacity, quantile, score
-from loadtest.workloads.synthetic import Source, Workload
+from loadtest.report.capacity import capacity
+from loadtest.report.scoring import Record, Score, cache_hit_fraction, quantile, score
+from loadtest.workloads.model import Source, Workload
 
 Origin = Literal["simulated", "measured"]
 TIME_SLICES = 24

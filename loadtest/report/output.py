@@ -14,11 +14,11 @@ from cyclopts import Parameter
 
 from epp.common.errors import ConfigError
 from epp.common.logs import printable
-from loadtest.cli.options import require_extra
+from loadtest.arguments import require_extra
 from loadtest.report.model import Report, Run
 from loadtest.report.scoring import Score
 from loadtest.report.table import print_report
-from loadtest.workloads.synthetic import Source
+from loadtest.workloads.model import Source
 
 MISSED_THRESHOLD = 3
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}

@@ -30,9 +30,10 @@ _COLUMNS = [
     Column("finished_per_s", "Done\n/s", ".2f"),
     Column("mean_ttft_s", "TTFT\nmean s", ".2f"),
     Column("p99_ttft_s", "TTFT\np99 s", ".2f"),
+    Column("ttft_over_60s_fraction", "Over\n60 s", ".1%"),
     Column("mean_token_s", "Token\nms", ".1f", 1000),
     Column("cache_hit_fraction", "Cache\nhits", ".0%"),
-    Column("worst_tenth_turns", "Worst\ntenth", ".1f"),
+    Column("worst_tenth_turns_per_hour", "Worst\ntenth/h", ".0f"),
     Column("error_fraction", "Errors", ".1%"),
 ]
 _MOST_ERRORS_SHOWN = 5

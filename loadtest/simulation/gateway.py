@@ -3,16 +3,22 @@
 Routing is told only what it would be in production: prompt bytes, first tokens, how replies ended, and late scrapes.
 """
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count
 from random import Random
 
+from epp.dataplane.extproc.headers import REQUEST_ID, request_from
+from epp.dataplane.local_replies import status_of
 from loadtest.engine.model import Job
-from loadtest.simulation.clients import Call
+from loadtest.simulation.clients import Call, HangUp
 from loadtest.simulation.scenario import Scenario
 from loadtest.simulation.server import Callbacks, Server
 from loadtest.simulation.timeline import Alarm, Timeline
-from loadtest.workloads.synthetic import STATED_MAX_TOKENS
+from loadtest.workloads.model import STATED_MAX_TOKENS
+from loadtest.workloads.sdk import Failure
 from routing.config.pool import PoolSettings
 from routing.model.endpoint import EndpointSpec
 from routing.model.health import Verdict
@@ -40,6 +46,7 @@ class Strategy:
 class _Exchange:
     call: Call
     reservation: Reservation | None = None
+    abort: Callable[[], None] | None = None  # Takes it out of the server that has it.
 
 
 class Gateway:
@@ -49,6 +56,7 @@ class Gateway:
         self._strategy = strategy
         self._timeline = timeline
         self._rng = rng
+        self._request_ids = count()
         self._servers: dict[str, Server] = {}
         self._specs: list[EndpointSpec] = []
         self._routers = [self._new_router() for _ in range(scenario.replicas)]
@@ -70,18 +78,30 @@ class Gateway:
         for router in self._routers:
             router.update([PoolSnapshot(self._strategy.settings, tuple(self._specs))])
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: Call) -> HangUp:
+        exchange = _Exchange(call)
+        ticket = self._rng.choice(self._routers).submit(self._request_of(call), partial(self._decided, exchange))
+        return partial(self._hang_up, exchange, ticket.cancel)
+
+    def _request_of(self, call: Call) -> Request:
+        """The headers are read by the picker's own code."""
+        settings = self._strategy.settings
+        request_class = call.record.request_class
+        headers = call.headers | {REQUEST_ID: str(next(self._request_ids))}
+        if self._scenario.session_ids and call.turn.session:
+            headers["x-session-id"] = call.turn.session
         prompt = call.turn.transcript.prompt()
-        models = self._strategy.settings.models
-        request = Request(
-            model=models[0] if models else "simulated",
+        # A class has the priority that the mix gives it, unless the pool has an objective of that name.
+        has_own_priority = request_class.name and request_class.name not in settings.objectives
+        return replace(
+            request_from(headers),
+            model=settings.models[0] if settings.models else "simulated",
             prompt=prompt,
             body_bytes=prompt.size_bytes,
             streamed=self._scenario.streamed,
             max_output_tokens=STATED_MAX_TOKENS,
-            session=call.turn.session if self._scenario.session_ids else None,
+            priority=request_class.priority if has_own_priority else None,
         )
-        self._rng.choice(self._routers).submit(request, partial(self._decided, _Exchange(call)))
 
     def _new_router(self) -> Router:
         alarm = Alarm(self._timeline, lambda: router.tick())
@@ -115,7 +135,9 @@ class Gateway:
 
     def _decided(self, exchange: _Exchange, decision: Reservation | Refusal) -> None:
         if isinstance(decision, Refusal):
-            self._end(exchange, Outcome(), decision.reason.value)
+            # Retry-After is in whole seconds.
+            retry_after_s = None if decision.retry_after_s is None else math.ceil(decision.retry_after_s)
+            self._end(exchange, Outcome(), Failure(decision.reason.value, status_of(decision), retry_after_s))
         else:
             exchange.reservation = decision
             # As in production, nothing comes back to routing from within its own decision.
@@ -123,20 +145,34 @@ class Gateway:
 
     def _forward(self, exchange: _Exchange, reservation: Reservation) -> None:
         """The proxy walks the picker's list until an endpoint takes the connection."""
+        if exchange.call.ended:
+            return
         addresses = (endpoint.address for endpoint in reservation.choice.ranked[:ATTEMPTS])
         address = next((address for address in addresses if self._servers[address].alive), None)
         if address is None:
             reservation.answered(Verdict.FAILED)
-            self._end(exchange, Outcome(503, complete=True), "no endpoint answered")
+            self._end(exchange, Outcome(503, complete=True), Failure("no endpoint answered", 503))
             return
         reservation.served_by(address)
         call = exchange.call
         call.record.endpoint = address
         call.record.side = reservation.ticket.side
+        server = self._servers[address]
         try:
-            self._servers[address].accept(call.turn.transcript, call.turn.output_tokens, exchange)
+            job = server.accept(call.turn.transcript, call.turn.output_tokens, exchange)
         except ValueError:
-            self._end(exchange, Outcome(400, complete=True), "too long for the engine")
+            self._end(exchange, Outcome(400, complete=True), Failure("too long for the engine", 400))
+            return
+        exchange.abort = partial(server.abort, job)
+        if self._scenario.streamed:  # vLLM sends a stream's headers before the request has left its queue.
+            call.headers_at_s = self._timeline.now_s
+
+    def _hang_up(self, exchange: _Exchange, cancel_wait: Callable[[], None]) -> None:
+        cancel_wait()
+        if exchange.abort:
+            exchange.abort()
+        if exchange.reservation:
+            exchange.reservation.release(Outcome(None if exchange.call.headers_at_s is None else 200))
 
     def _first_token(self, job: Job) -> None:
         exchange = job.owner
@@ -156,10 +192,12 @@ class Gateway:
         self._end(job.owner, Outcome(200, True, usage, job.output_tokens if scenario.streamed else 0))
 
     def _lost(self, job: Job) -> None:
-        answered = job.owner.call.record.first_token_s is not None
-        self._end(job.owner, Outcome(200 if answered else None), "endpoint died")
+        call = job.owner.call
+        answered = call.record.first_token_s is not None
+        failure = Failure("endpoint died", None if call.headers_at_s is None else 200)
+        self._end(job.owner, Outcome(200 if answered else None), failure)
 
-    def _end(self, exchange: _Exchange, outcome: Outcome, error: str | None = None) -> None:
+    def _end(self, exchange: _Exchange, outcome: Outcome, failure: Failure | None = None) -> None:
         if exchange.reservation:
             exchange.reservation.release(outcome)
-        exchange.call.end(error)
+        exchange.call.end(exchange.call, failure)

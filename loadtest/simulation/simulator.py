@@ -9,14 +9,16 @@ from loadtest.simulation.gateway import Gateway, Strategy
 from loadtest.simulation.scenario import Change, Scenario
 from loadtest.simulation.server import Server
 from loadtest.simulation.timeline import Timeline
-from loadtest.workloads.synthetic import Workload
+from loadtest.workloads.model import Workload
+
+MAX_DRAIN_S = 4 * 3600  # Ends the run of a policy that holds a request for ever.
 
 
 def simulate(workload: Workload, scenario: Scenario, strategy: Strategy, seed: int = 1) -> list[Record]:
     """A record for each request sent, in the order of sending."""
     timeline = Timeline()
     gateway = Gateway(scenario, strategy, timeline, Random(seed))
-    clients = Clients(workload, timeline, gateway.submit)
+    clients = Clients(workload, timeline, Random(f"clients {seed}"), gateway.submit)
     servers: list[Server] = []
 
     def add_servers(count: int) -> None:
@@ -36,6 +38,7 @@ def simulate(workload: Workload, scenario: Scenario, strategy: Strategy, seed: i
     for change in scenario.changes:
         timeline.at(change.at_s, partial(apply, change))
     clients.start()
-    while not clients.done:
+    while not clients.done and timeline.now_s < workload.until_s + MAX_DRAIN_S:
         timeline.step()
+    clients.stop()
     return clients.records

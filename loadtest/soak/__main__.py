@@ -7,7 +7,7 @@ from typing import Annotated
 
 import uvloop
 
-from loadtest.cli.options import ABOVE_ZERO, run_module
+from loadtest.arguments import ABOVE_ZERO, run_module
 from loadtest.soak.checks import Findings
 from loadtest.soak.run import Soak
 

@@ -6,8 +6,8 @@ from epp.common.errors import ConfigError
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.request_reader import read_body
 from epp.telemetry.capture.reader import read_capture
+from loadtest.workloads.model import Turn, follow_up
 from loadtest.workloads.prompts import BYTES_PER_TOKEN, Transcript
-from loadtest.workloads.synthetic import Turn, follow_up
 from routing.model.prompt import bytes_in
 from routing.model.request import Request
 

@@ -65,7 +65,8 @@ class Transcript:
 
     def prompt(self) -> Prompt:
         """What the picker would read from the text."""
-        small, large = SMALL_BLOCK_BYTES // BYTES_PER_TOKEN, LARGE_BLOCK_BYTES // BYTES_PER_TOKEN
+        small = SMALL_BLOCK_BYTES // BYTES_PER_TOKEN
+        large = LARGE_BLOCK_BYTES // BYTES_PER_TOKEN
         blocks = self.first(SMALL_BLOCKS * small).block_hashes(small)
         blocks += self.first(MAX_HASHED_BYTES // BYTES_PER_TOKEN).block_hashes(large)[SMALL_BLOCKS * small // large :]
         turn_key = self._key_at(self.tokens)
@@ -73,7 +74,8 @@ class Transcript:
 
     def messages(self, salt: int = 0) -> list[dict[str, str]]:
         """Another salt gives other words in the same structure, so that a run finds no cache left by the last."""
-        messages, start = [], 0
+        messages = []
+        start = 0
         for role, segments in groupby(self.segments, attrgetter("role")):
             pieces = []
             for key, end, _ in segments:
@@ -97,9 +99,10 @@ class Transcript:
 
 
 def _text(key: int, tokens: int) -> str:
-    """The key spelled in words, so that segments differ from their start, then a stretch of one shared corpus."""
+    """Opens with the key spelled in words, so that no two segments share a prefix. The rest is from one corpus."""
     opening = "".join(" " + _WORDS[key >> shift & 31] for shift in range(0, 40, 5))
-    size, start = tokens * BYTES_PER_TOKEN, key % _CORPUS_TOKENS * BYTES_PER_TOKEN
+    size = tokens * BYTES_PER_TOKEN
+    start = key % _CORPUS_TOKENS * BYTES_PER_TOKEN
     text = opening + _corpus()[start : start + size]
     while len(text) < size:
         text += _corpus()[: size - len(text)]

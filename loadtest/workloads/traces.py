@@ -14,19 +14,9 @@ import msgspec
 from epp.common.errors import ConfigError
 from epp.config.documents import read_file
 from loadtest.workloads.captures import captured_arrivals
+from loadtest.workloads.model import ClosedLoop, Source, Turn, Workload, follow_up, open_loop
 from loadtest.workloads.prompts import Transcript
-from loadtest.workloads.synthetic import (
-    AGENT_RAMP_S,
-    AGENT_TURNS,
-    BUILT_IN,
-    MAX_THINK_S,
-    Source,
-    Turn,
-    Workload,
-    closed_loop,
-    follow_up,
-    open_loop,
-)
+from loadtest.workloads.synthetic import AGENT_RAMP_S, AGENT_SECONDS, BUILT_IN
 
 T = TypeVar("T")
 MAX_TOKENS = 10_000_000
@@ -54,9 +44,7 @@ def open_source(name_or_path: str) -> Source:
     lines = _read_lines(path)
     if "turns" in first.fields:
         sessions = [line.convert(_Session) for line in lines]
-        return Source(
-            path.name, "users", 32, 4, partial(closed_loop, partial(_play, sessions), AGENT_TURNS, AGENT_RAMP_S)
-        )
+        return Source(path.name, "users", 32, 4, ClosedLoop(partial(_play, sessions), AGENT_RAMP_S, AGENT_SECONDS))
     requests = [line.convert(_MooncakeRequest) for line in lines]
     arrivals = [(request.timestamp / 1000, request.turn(number)) for number, request in enumerate(requests)]
     return Source(path.name, "times recorded speed", 1, 16, partial(_replay, arrivals))
@@ -141,14 +129,17 @@ class _Session(msgspec.Struct):
 def _play(sessions: list[_Session], session: str, rng: Random) -> Iterator[Turn]:
     """A random recording. Its text is new each time, so two users who draw the same one share nothing."""
     played: list[Turn] = []
-    for number, (tokens, output_tokens, think_s, parent, shared) in enumerate(rng.choice(sessions).turns):
+    for number, turn in enumerate(rng.choice(sessions).turns):
         name = f"{session} {number}"
+        shared = turn.shared_tokens
         if shared == 0:
-            transcript = Transcript().then(name, tokens)
+            transcript = Transcript().then(name, turn.input_tokens)
         else:
-            earlier = played[parent].transcript
+            parent = played[turn.parent]
+            earlier = parent.transcript
+            # A count that is the parent's length rounded down to a block means that all of the parent is shared.
             if shared % _AGENT_BLOCK_TOKENS == 0 and earlier.tokens - shared <= _AGENT_BLOCK_TOKENS:
-                shared = min(earlier.tokens, tokens)
-            transcript = follow_up(earlier.first(shared), name, played[parent].output_tokens, tokens)
-        played.append(Turn(transcript, max(1, output_tokens), min(MAX_THINK_S, think_s), session))
+                shared = min(earlier.tokens, turn.input_tokens)
+            transcript = follow_up(earlier.first(shared), name, parent.output_tokens, turn.input_tokens)
+        played.append(Turn(transcript, max(1, turn.output_tokens), turn.think_s, session))
         yield played[-1]

@@ -9,7 +9,8 @@ from loadtest import auto_plot
 from loadtest.engine.model import Profile
 from loadtest.report.model import Report, Run
 from loadtest.report.scoring import Record
-from loadtest.workloads.synthetic import BUILT_IN, Workload
+from loadtest.workloads.model import Workload
+from loadtest.workloads.synthetic import BUILT_IN
 
 ODD_NAME = "_$<b>^$.yaml"
 
@@ -17,7 +18,7 @@ ODD_NAME = "_$<b>^$.yaml"
 def run(name, load, *ttfts_s):
     """Ten seconds, with a request for each time to first token."""
     records = [Record(0, 0, 100, ttft_s, ttft_s) for ttft_s in ttfts_s]
-    return Run.of(name, "simulated", load, 1, Workload([], False, 0, 10), records, Profile())
+    return Run.of(name, "simulated", load, 1, Workload(users=[], scored_from_s=0, until_s=10), records, Profile())
 
 
 REPORT = Report.of(

@@ -16,11 +16,11 @@ from loadtest.calibration.fit import fit
 from loadtest.calibration.prober import Arrival, Prober, Timed, in_real_time
 from loadtest.calibration.replay import predict
 from loadtest.cli.calibrate import calibrate
-from loadtest.cli.options import read_profile
 from loadtest.engine.model import PROFILES, Profile
+from loadtest.engine.profile_files import read_profile
 from loadtest.report.scoring import Record
+from loadtest.workloads.model import Turn
 from loadtest.workloads.prompts import Transcript
-from loadtest.workloads.synthetic import Turn
 from tests.support.processes import EPP
 from tests.support.stack import model_servers
 

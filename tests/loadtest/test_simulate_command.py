@@ -10,11 +10,11 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from epp.common.errors import ConfigError
-from loadtest.cli.options import Traffic
 from loadtest.cli.simulate import Fleet, run_once, simulate
 from loadtest.report.output import Output
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Scenario
+from loadtest.workloads.traffic import Traffic
 from tests.support.processes import EPP, running, until
 
 BRIEF = Traffic(workload="shared-prefix", load=(4,), duration=20)

@@ -25,7 +25,7 @@ def records(name, load, strategy=AUTO, until_s=40, **scenario):
 
 
 def agents(users, strategy=AUTO, **scenario):
-    workload = BUILT_IN["agents"].workload(users).limited(600)
+    workload = BUILT_IN["agents"].workload(users, seconds=600)
     return score(workload, simulate(workload, Scenario(**scenario), strategy), Profile().cold_prefill_s)
 
 

@@ -7,9 +7,9 @@ from epp.common.errors import ConfigError
 from loadtest import targets
 from loadtest.report.scoring import score
 from loadtest.targets import TRACES, Case, Simulations, Study
-from loadtest.workloads.synthetic import Workload
+from loadtest.workloads.model import Workload
 
-NOTHING_ANSWERED = score(Workload([], closed_loop=False, scored_from_s=0, until_s=100), [], float)
+NOTHING_ANSWERED = score(Workload(users=[], scored_from_s=0, until_s=100), [], float)
 
 
 def table(figures_of, engine="8b-h100"):

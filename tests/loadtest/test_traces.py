@@ -1,6 +1,7 @@
 import json
 import re
 from datetime import UTC, datetime
+from itertools import islice
 
 import msgspec
 import pytest
@@ -53,13 +54,18 @@ def test_requests_stamped_alike_are_spread_over_the_clocks_tick(trace):
 
 
 def test_recorded_conversations_keep_their_prefixes_and_share_none_between_plays(trace):
-    one, other = open_source(trace(SESSION)).workload(2).users
-    opening, follow_up, branch, again = one.turns[:4]
-    assert [turn.transcript.tokens for turn in one.turns[:4]] == [1000, 1500, 1600, 1000]
-    assert [turn.think_s for turn in one.turns[:3]] == [0, 30, 2]
+    one, other = (list(islice(user.turns, 4)) for user in open_source(trace(SESSION)).workload(2).users)
+    opening, follow_up, branch, again = one
+    assert [turn.transcript.tokens for turn in one] == [1000, 1500, 1600, 1000]
+    assert [turn.think_s for turn in one[:3]] == [0, 30, 2]
     assert (shared_tokens(opening, follow_up), shared_tokens(opening, branch)) == (1000, 500)
     assert follow_up.transcript.prompt().previous_turn_key == opening.transcript.prompt().turn_key
-    assert shared_tokens(opening, again) == shared_tokens(opening, other.turns[0]) == 0
+    assert shared_tokens(opening, again) == shared_tokens(opening, other[0]) == 0
+
+
+def test_recorded_pauses_are_kept_up_to_the_cap(trace):
+    [user] = open_source(trace(SESSION)).workload(1, max_pause_s=600).users
+    assert [turn.think_s for turn in islice(user.turns, 3)] == [0, 99, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import json
 from collections import Counter
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise
 from statistics import fmean
 
 import pytest
@@ -15,7 +15,7 @@ from tests.support.prefixes import shared_length
 
 
 def turns_of(workload):
-    return [turn for user in workload.users for turn in user.turns]
+    return [turn for user in workload.users for turn in islice(user.turns, 70)]
 
 
 def text_of(transcript, salt=0):
@@ -25,7 +25,9 @@ def text_of(transcript, salt=0):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_seed_gives_one_workload_and_another_seed_another(name):
     source = BUILT_IN[name]
-    assert source.workload(3, seed=1) == source.workload(3, seed=1) != source.workload(3, seed=2)
+    first = source.workload(3, seed=1)
+    assert turns_of(first) == turns_of(first) == turns_of(source.workload(3, seed=1))
+    assert turns_of(first) != turns_of(source.workload(3, seed=2))
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -47,7 +49,7 @@ def test_the_picker_reads_from_the_text_what_the_simulator_is_given(name):
         return request.prompt
 
     follows = []
-    for earlier, later in pairwise(turn.transcript for turn in BUILT_IN[name].workload(1).users[0].turns):
+    for earlier, later in pairwise(turn.transcript for turn in turns_of(BUILT_IN[name].workload(1))):
         follows.append(later.prompt().previous_turn_key == earlier.prompt().turn_key)
         assert (read(later).previous_turn_key == read(earlier).turn_key) == follows[-1]
         assert len(later.prompt().blocks) == pytest.approx(len(read(later).blocks), abs=1)
@@ -62,11 +64,11 @@ def test_another_salt_shares_no_text():
 def test_agents_have_long_contexts_that_grow_a_little_each_turn():
     workload = BUILT_IN["agents"].workload(48)
     turns = turns_of(workload)
-    assert len(turns) == 48 * 70
     assert 55_000 < fmean(turn.transcript.tokens for turn in turns) < 80_000
     assert max(turn.transcript.tokens for turn in turns) <= MAX_CONTEXT_TOKENS
     assert max(turn.think_s for turn in turns) == 30
-    assert workload.users[-1].start_s < workload.scored_from_s == 120
+    assert workload.users[-1].start_s < 120
+    assert (workload.scored_from_s, workload.until_s) == (400, 2400)
 
 
 @pytest.mark.parametrize(("name", "prefixes"), [("shared-prefix", 150), ("hot-prefix", 1)])
