@@ -41,9 +41,14 @@ def make_private(folder: Path) -> None:
         folder.chmod(0o700)
 
 
+def _create_private(path: Path) -> FileIO:
+    return FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
 class Writer:
-    def __init__(self, destination: Destination) -> None:
+    def __init__(self, destination: Destination, create_file: Callable[[Path], FileIO] = _create_private) -> None:
         self.destination = destination
+        self._create_file = create_file
         self.written = 0
         self.dropped = Counter({"buffer_full": 0, "write_failed": 0})
         self._queue: deque[tuple[Callable[[], object], int]] = deque()
@@ -132,7 +137,7 @@ class Writer:
         _delete_oldest(folder, keep_bytes=rotation.max_total_bytes - rotation.max_file_bytes)
         # Always a new file: an earlier process may have left half a line at the end of its own.
         self._file_path = folder / f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}Z-{os.getpid()}.jsonl"
-        self._file = FileIO(self._file_path, "x", opener=lambda path, flags: os.open(path, flags, 0o600))
+        self._file = self._create_file(self._file_path)
         return self._file
 
     def _close_file(self) -> None:

@@ -24,9 +24,9 @@ SAGEMAKER = {
 def open_writer(tmp_path):
     opened = []
 
-    def open_writer(batch_size=1, interval_s=300, rotation=None):
+    def open_writer(batch_size=1, interval_s=300, rotation=None, **options):
         destination = writer.Destination(tmp_path / "pod", Buffer(batch_size, interval_s), rotation or Rotation())
-        opened.append(writer.Writer(destination))
+        opened.append(writer.Writer(destination, **options))
         return opened[-1]
 
     yield open_writer
@@ -76,7 +76,7 @@ def test_it_goes_on_after_its_folder_is_taken_away(open_writer, tmp_path):
     until(lambda: written(tmp_path) == [2])
 
 
-def test_a_full_disk_costs_whole_records_and_only_while_it_is_full(open_writer, tmp_path, monkeypatch):
+def test_a_full_disk_costs_whole_records_and_only_while_it_is_full(open_writer, tmp_path):
     class SmallDisk(FileIO):
         size = 150
 
@@ -85,8 +85,7 @@ def test_a_full_disk_costs_whole_records_and_only_while_it_is_full(open_writer, 
                 raise OSError(errno.ENOSPC, "No space left on device")
             return super().write(data[: self.size - self.tell()])
 
-    monkeypatch.setattr(writer, "FileIO", SmallDisk)
-    put(filling := open_writer(), 1)
+    put(filling := open_writer(create_file=lambda path: SmallDisk(path, "x")), 1)
     until(lambda: filling.written)
     put(filling, 2)
     until(lambda: filling.dropped["write_failed"] == 1)
