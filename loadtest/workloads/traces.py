@@ -1,9 +1,9 @@
 """Recorded traffic as workloads. The files are JSON Lines, and the first line tells which format."""
 
-import json
 import math
 from collections.abc import Iterator
 from functools import partial
+from io import StringIO
 from itertools import pairwise
 from pathlib import Path
 from random import Random
@@ -12,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 
 from epp.common.errors import ConfigError
-from epp.config.documents import read_file
+from epp.config.documents import read_text
 from loadtest.workloads.captures import captured_arrivals
 from loadtest.workloads.model import ClosedLoop, Source, Turn, Workload, follow_up, open_loop
 from loadtest.workloads.prompts import Transcript
@@ -62,15 +62,12 @@ class _Line(NamedTuple):
 
 
 def _read_lines(path: Path) -> Iterator[_Line]:
-    content = read_file(path)
-    encoding = json.detect_encoding(content)
-    if encoding != "utf-8":  # A byte order mark, or the UTF-16 that PowerShell writes.
-        content = content.decode(encoding, errors="replace").encode()
-    for number, line in enumerate(content.splitlines(), 1):
+    # Not `splitlines`, which also splits at characters that JSON may hold unescaped, such as U+2028.
+    for number, line in enumerate(StringIO(read_text(path, errors="surrogateescape"), newline=None), 1):
         if line.strip():
             try:
                 yield _Line(f"{path}:{number}", msgspec.json.decode(line, type=dict[str, Any]))
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as cause:
                 raise ConfigError(f"{path}:{number}: {cause}. A trace has one JSON object a line, in UTF-8.") from None
 
 

@@ -34,7 +34,7 @@ def shared_tokens(one, other):
     return shared_length(one.transcript.block_hashes(1), other.transcript.block_hashes(1))
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n"), ("utf-8", "\r")])
 def test_a_mooncake_trace_keeps_its_times_lengths_and_prefixes(trace, encoding, end):
     early, late = open_source(trace(SECOND, FIRST, encoding=encoding, end=end)).workload(2).users
     assert (early.start_s, late.start_s) == (0, 2)
@@ -123,3 +123,8 @@ def test_a_capture_replays_in_the_simulator_with_its_prefixes_and_turns_but_not_
         (7, 33, 1920),
         (9, 44, 0),
     ]
+
+
+def test_a_trace_in_another_encoding_is_refused_with_the_fix(trace):
+    with pytest.raises(ConfigError, match=r":1: .*in UTF-8"):
+        open_source(trace(FIRST, encoding="utf-16"))
