@@ -1,4 +1,4 @@
-"""The connection to the store. Every command ends within TIMEOUT_S, and fails only with a ValkeyError."""
+"""The connection to the store. Every command has a timeout, and fails only with a ValkeyError."""
 
 import asyncio
 from pathlib import Path
@@ -14,12 +14,14 @@ TIMEOUT_S = 3.0
 
 
 class Client(Valkey):
+    timeout_s = TIMEOUT_S  # Of each command.
+
     async def execute_command(self, *command: Any, **options: Any) -> Any:
         try:
-            async with asyncio.timeout(TIMEOUT_S):
+            async with asyncio.timeout(self.timeout_s):
                 return await super().execute_command(*command, **options)  # type: ignore[no-untyped-call]
         except TimeoutError:
-            raise ValkeyError(f"no answer in {TIMEOUT_S:g} s") from None
+            raise ValkeyError(f"no answer in {self.timeout_s:g} s") from None
         except (OSError, RuntimeError) as cause:  # uvloop raises RuntimeError for a write just after a reset.
             raise ValkeyError(str(cause)) from None
         except ResponseError as cause:
@@ -28,11 +30,11 @@ class Client(Valkey):
             raise
 
 
-def connect(store: Store) -> Client:
+def connect(store: Store, timeout_s: float = TIMEOUT_S) -> Client:
     options: dict[str, Any] = {
         # The client's own timeout can swallow a cancellation on Python 3.11, and the picker would then never exit.
         "socket_timeout": None,
-        "socket_connect_timeout": TIMEOUT_S,  # It also bounds closing.
+        "socket_connect_timeout": timeout_s,  # It also bounds closing.
         # After a failover the old primary keeps its connections, read-only. Reconnecting reaches the new primary.
         "retry_on_error": [ReadOnlyError],
     }
@@ -46,4 +48,5 @@ def connect(store: Store) -> Client:
         # `ssl` takes only ASCII, and a bundle's comments may hold other characters.
         options["ssl_ca_data"] = read_text(Path(store.ca_file)).encode("ascii", "ignore").decode()
     client: Client = Client.from_url(store.url, **options)
+    client.timeout_s = timeout_s
     return client

@@ -13,7 +13,7 @@ from valkey import OutOfMemoryError, ValkeyError
 from epp.config.store import Store
 from epp.dataplane.bodies.prompt_secret import PromptSecret
 from epp.dataplane.bodies.reader import BodyReader
-from epp.replicas.client import Client, connect
+from epp.replicas.client import TIMEOUT_S, Client, connect
 from epp.telemetry.metrics.page import Metrics
 from routing.replication import HEARTBEAT_S, LAPSE_AFTER_S, Batch, Replication
 from routing.router import Router
@@ -42,10 +42,21 @@ class _EntryId(NamedTuple):
 
 
 class ReplicationClient:
-    def __init__(self, router: Router, body_reader: BodyReader, store: Store) -> None:
+    def __init__(
+        self,
+        router: Router,
+        body_reader: BodyReader,
+        store: Store,
+        *,
+        heartbeat_s: float = HEARTBEAT_S,
+        catch_up_s: int = CATCH_UP_S,
+        timeout_s: float = TIMEOUT_S,
+    ) -> None:
+        self._heartbeat_s = heartbeat_s
+        self._catch_up_s = catch_up_s
         self._body_reader = body_reader
-        self.client = connect(store)
-        self._reader = connect(store)
+        self.client = connect(store, timeout_s)
+        self._reader = connect(store, timeout_s)
         self.connected: bool | None = None  # None until the first success or failure.
         self.store = store
         self._stream = f"epp:{store.group}:events:1"
@@ -71,7 +82,7 @@ class ReplicationClient:
                             await self._read()
                     except ValkeyError as cause:
                         self._lost(cause)
-                        await asyncio.sleep(HEARTBEAT_S)
+                        await asyncio.sleep(self._heartbeat_s)
         finally:
             if self.connected:
                 with suppress(ValkeyError):
@@ -85,14 +96,14 @@ class ReplicationClient:
             try:
                 await self._send_batch()
                 if time.monotonic() >= renew_at_s:  # The stream outlives the last picker only while it is of use.
-                    await self.client.expire(self._stream, CATCH_UP_S)
-                    renew_at_s = time.monotonic() + HEARTBEAT_S
+                    await self.client.expire(self._stream, self._catch_up_s)
+                    renew_at_s = time.monotonic() + self._heartbeat_s
             except ValkeyError as cause:
                 self._lost(cause)
-                await asyncio.sleep(HEARTBEAT_S)
+                await asyncio.sleep(self._heartbeat_s)
                 continue
             with suppress(TimeoutError):
-                async with asyncio.timeout(HEARTBEAT_S):
+                async with asyncio.timeout(self._heartbeat_s):
                     await self._pending.wait()
             await asyncio.sleep(GATHER_S)
 
@@ -114,12 +125,12 @@ class ReplicationClient:
         # A new entry's id is the stream's own time. That never goes back, as the store's clock may in a failover.
         now = await self._append(self._reader, {"joined": self.replication.name})
         if self._last_read is None:
-            self._last_read = _EntryId(now.time_ms - CATCH_UP_S * 1000, 0)
+            self._last_read = _EntryId(now.time_ms - self._catch_up_s * 1000, 0)
         self._last_read = min(self._last_read, now)  # We are past its end only if the stream was lost.
         empty_reads = 0
         while empty_reads < MAX_EMPTY_READS:
             after = {self._stream: str(self._last_read)}
-            found = await self._reader.xread(after, count=BATCHES_A_READ, block=int(HEARTBEAT_S * 1000))
+            found = await self._reader.xread(after, count=BATCHES_A_READ, block=int(self._heartbeat_s * 1000))
             empty_reads = 0 if found else empty_reads + 1
             for _, entries in found:
                 for entry_id, fields in entries:

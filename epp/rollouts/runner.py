@@ -36,13 +36,18 @@ class Runner:
         store: StateStore,
         earlier_endpoints: Sequence[EndpointSpec],
         earlier_split: Split | None = None,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+        wall_clock: Callable[[], float] = time.time,  # For the times in the stored state, which replicas share.
     ) -> None:
         """The earlier endpoints and split are what the pool routed by before it had a `rollout`."""
+        self._clock = clock
+        self._wall_clock = wall_clock
         self.name = name
         self.settings = settings
         self.state: State | None = None
         self.problem: str | None = None
-        self.measures = Measures(name, time.monotonic)
+        self.measures = Measures(name, clock)
         self.pool: Pool | None = None  # The router makes it after the state is first loaded.
         self._saved = SavedState(store)
         self._saved_at = {store.location: self._saved}  # What was left in a store is no news when we come back to it.
@@ -51,7 +56,7 @@ class Runner:
         self._earlier_split = earlier_split
         self._namespace: str | None = None
         self._changing = asyncio.Lock()
-        self._started_at_s = time.monotonic()
+        self._started_at_s = self._clock()
         self._sampled_at_s = float("-inf")
         self._window: object = None  # Whenever this changes, the measures start again.
 
@@ -168,7 +173,7 @@ class Runner:
 
     def _move_window(self, state: State) -> None:
         run, analysis = state.run, rollout.running_analysis(state, self.plan)
-        warm = run and analysis and time.time() >= run.since + analysis.initial_delay
+        warm = run and analysis and self._wall_clock() >= run.since + analysis.initial_delay
         window = state.label, state.stable, run and (run.revision, run.since, run.concluded_at), warm
         if window != self._window:
             self._window = window
@@ -180,12 +185,12 @@ class Runner:
             return False
         if run.revision in self.present(state):
             self._listed_canary = run.revision
-        return run.revision != self._listed_canary and time.time() < run.since + LISTING_LAG_S
+        return run.revision != self._listed_canary and self._wall_clock() < run.since + LISTING_LAG_S
 
     def advance(self, state: State) -> State:
         if self._lags(state):
             return state
-        now_s = time.monotonic()
+        now_s = self._clock()
         ready = [
             endpoint.spec
             for endpoint in (self.pool.placement.answering.endpoints if self.pool else ())
@@ -196,12 +201,12 @@ class Runner:
         if not ready and now_s < self._started_at_s + UNSCRAPED_FOR_S:
             return state
         return rollout.advance(
-            state, self.plan, self.present(state), rollout.revisions(state.label, ready), time.time()
+            state, self.plan, self.present(state), rollout.revisions(state.label, ready), self._wall_clock()
         )
 
     async def _sample(self) -> Callable[[State], State] | None:
         """If a sample is due, takes it, and gives the change that it calls for."""
-        state, pool, plan, now_s = self.state, self.pool, self.plan, time.monotonic()
+        state, pool, plan, now_s = self.state, self.pool, self.plan, self._clock()
         if not (state and pool and (run := state.run) and (analysis := rollout.running_analysis(state, plan))):
             return None
         if self._lags(state):
@@ -209,7 +214,7 @@ class Runner:
         waited_s = now_s - self._sampled_at_s
         if any(metric.measure for metric in analysis.metrics):
             waited_s = min(waited_s, now_s - self.measures.opened_at_s)
-        overdue_s = min(time.time() - rollout.sample_due_at(run, analysis), waited_s - analysis.interval)
+        overdue_s = min(self._wall_clock() - rollout.sample_due_at(run, analysis), waited_s - analysis.interval)
         if overdue_s < 0:
             return None
         results = self.measures.results(pool, analysis)
@@ -223,7 +228,7 @@ class Runner:
 
         def judge(latest: State) -> State:
             still_ours = latest.run == run and rollout.running_analysis(latest, self.plan) == analysis
-            return rollout.sampled(latest, self.plan, results, time.time()) if still_ours else latest
+            return rollout.sampled(latest, self.plan, results, self._wall_clock()) if still_ours else latest
 
         return judge
 

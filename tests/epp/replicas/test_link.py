@@ -36,11 +36,6 @@ from tests.support.valkey import valkey
 STREAM = "epp:test:events:1"
 
 
-@pytest.fixture(autouse=True)
-def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr(link_module, "HEARTBEAT_S", 0.05)
-
-
 @pytest.fixture
 def store():
     with valkey(port := free_port()) as process, Valkey("127.0.0.1", port) as admin:
@@ -50,9 +45,9 @@ def store():
 
 
 @asynccontextmanager
-async def linked(settings, desk=None):
+async def linked(settings, desk=None, **limits):
     desk = desk or Desk()
-    link = ReplicationClient(desk.fleet.router, desk.reader, settings)
+    link = ReplicationClient(desk.fleet.router, desk.reader, settings, heartbeat_s=0.05, **limits)
     synced = asyncio.Event()
     synced.set()
     async with asyncio.TaskGroup() as tasks:
@@ -121,9 +116,8 @@ async def test_a_store_that_the_stream_has_filled_is_made_room_in(store):
         await eventually(lambda: link.connected, timeout_s=15)
 
 
-async def test_the_stream_expires_only_after_the_last_picker_has_gone(store, monkeypatch):
-    monkeypatch.setattr(link_module, "CATCH_UP_S", 2)
-    async with linked(store.settings) as link:
+async def test_the_stream_expires_only_after_the_last_picker_has_gone(store):
+    async with linked(store.settings, catch_up_s=2) as link:
         await eventually(lambda: link.connected)
         first = store.admin.xrange(STREAM, count=1)
         await asyncio.sleep(2.5)
@@ -131,13 +125,11 @@ async def test_the_stream_expires_only_after_the_last_picker_has_gone(store, mon
     await eventually(lambda: not store.admin.exists(STREAM), timeout_s=10)
 
 
-async def test_a_store_that_hangs_is_given_up_and_found_again(store, monkeypatch, caplog):
-    async with linked(store.settings) as link:
+async def test_a_store_that_hangs_is_given_up_and_found_again(store, caplog):
+    async with linked(store.settings, timeout_s=0.5) as link:
         await eventually(lambda: link.connected)
-        with monkeypatch.context() as hurried:
-            hurried.setattr("epp.replicas.client.TIMEOUT_S", 0.2)
-            store.process.send_signal(signal.SIGSTOP)
-            await eventually(lambda: "routes on its own view: no answer" in caplog.text)
+        store.process.send_signal(signal.SIGSTOP)
+        await eventually(lambda: "routes on its own view: no answer" in caplog.text)
         store.process.send_signal(signal.SIGCONT)
         await eventually(lambda: link.connected)
 

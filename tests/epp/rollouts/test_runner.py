@@ -17,17 +17,26 @@ BOTH = endpoints(1, revision="v1") + endpoints(1, 1, revision="v2")
 class Flaky(FileStore):
     away = False
 
-    async def _off_the_loop(self, work):
+    async def load(self):
+        self.check()
+        return await super().load()
+
+    async def save(self, content, replaces):
+        self.check()
+        return await super().save(content, replaces)
+
+    def check(self):
         if self.away:
             raise StoreError("it is away")
-        return await super()._off_the_loop(work)
 
 
 class Replica(Fleet):
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, clock):
         super().__init__(BOTH, rollout=settings)
         self.store = Flaky(folder, "chat")
-        self.runner = runner.Runner("chat", self.pool.settings.rollout, self.store, BOTH[:1])
+        self.runner = runner.Runner(
+            "chat", self.pool.settings.rollout, self.store, BOTH[:1], clock=clock, wall_clock=clock
+        )
         self.runner.attach(self.pool)
         self.runner.expect(self.pool.settings.rollout, BOTH)
         self.router.observers.append(self.runner.measures)
@@ -43,9 +52,8 @@ class Replica(Fleet):
 
 
 @pytest.fixture
-def world(tmp_path, monkeypatch):
+def world(tmp_path):
     world = SimpleNamespace(now=1000.0, replicas=[], file=tmp_path / "rollout-chat.json")
-    monkeypatch.setattr(runner, "time", SimpleNamespace(time=lambda: world.now, monotonic=lambda: world.now))
 
     async def wait(seconds):
         for _ in range(seconds):
@@ -55,7 +63,7 @@ def world(tmp_path, monkeypatch):
                 await replica.runner.tick()
 
     async def start(*steps):
-        world.replicas.append(replica := Replica(tmp_path, canary(*steps)))
+        world.replicas.append(replica := Replica(tmp_path, canary(*steps), lambda: world.now))
         replica.scrape(1)
         await wait(1)
         return replica
@@ -138,7 +146,7 @@ async def test_a_file_damaged_meanwhile_is_reported_and_left_alone(world):
 
 
 async def test_an_endpoint_that_refuses_connections_is_no_capacity(world, tmp_path):
-    world.replicas.append(replica := Replica(tmp_path, {}))
+    world.replicas.append(replica := Replica(tmp_path, {}, lambda: world.now))
     await world.wait(2)
     replica.pool.reached(replica.endpoint(1), False)
     await world.wait(30)
@@ -156,7 +164,7 @@ def relist(replica, specs):
 @pytest.mark.parametrize("lists", [BOTH[:1], BOTH[:1] + endpoints(1, 2, revision="older")], ids=["nothing", "another"])
 async def test_a_replica_that_has_not_listed_the_canary_leaves_it_to_the_others_for_a_while(world, tmp_path, lists):
     await world.start(step := analysed(50), ALL)
-    world.replicas[:] = [late := Replica(tmp_path, canary(step, ALL))]
+    world.replicas[:] = [late := Replica(tmp_path, canary(step, ALL), lambda: world.now)]
     relist(late, lists)
     await world.wait(60)
     assert late.runner.state.run.revision == "v2"
