@@ -1,22 +1,20 @@
 """A vLLM-like engine with no I/O: first come first served, continuous batching, chunked prefill, an LRU prefix cache.
 
-The caller owns time. It calls `begin`, lets the returned seconds pass, and calls `finish`. A request reserves room
-for its whole reply when it starts, so nothing is ever preempted.
+The caller owns time. It calls `begin`, lets the returned seconds pass, and calls `finish`. When replies outgrow the
+cache, the request that was admitted last goes back to the head of the queue, as in vLLM.
 """
 
 import heapq
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
-from operator import mul
 from typing import Annotated, Any
 
 from msgspec import Meta
 
+from loadtest.engine.kv_cache import KvCache
 from routing.config.schema import Settings
-from routing.kv_cache.prefix_cache import PrefixCache
 
 Cost = Annotated[float, Meta(ge=0)]
 Size = Annotated[int, Meta(gt=0)]
@@ -34,13 +32,24 @@ class Profile(Settings, frozen=True):
     offload_tokens: Annotated[int, Meta(ge=0)] = 0  # Further cache, which running requests cannot use.
     step_tokens: Size = 8192
     max_running: Size = 256
+    # Parsing, rendering and tokenizing, before a request is queued. These are measured on timed vLLM.
+    api_request_ms: Cost = 5.0
+    api_token_us: Cost = 2.5  # For each prompt token, cached or not.
+
+    def api_server_s(self, prompt_tokens: int) -> float:
+        return self.api_request_ms * 1e-3 + self.api_token_us * 1e-6 * prompt_tokens
 
     def dense_s(self, tokens: int) -> float:
         memory_bound_us = self.step_ms * 1e3 + self.memory_bound_token_us * tokens
         return max(memory_bound_us, self.compute_bound_token_us * tokens) * 1e-6
 
+    def forward_pass_s(self, tokens: int, attention: int, context_tokens: int) -> float:
+        """One step. `attention` sums end² - start² over its prefill chunks. `context_tokens` are the decoders'."""
+        attention_ns = self.prefill_attention_ns * attention + self.decode_attention_ns * context_tokens
+        return self.dense_s(tokens) + attention_ns * 1e-9
+
     def cold_prefill_s(self, tokens: int) -> float:
-        """The time to the first token on an idle engine with an empty cache."""
+        """From the queue to the first token, on an idle engine with an empty cache."""
         steps, rest = divmod(tokens, self.step_tokens)
         dense_s = steps * self.dense_s(self.step_tokens) + (self.dense_s(rest) if rest else 0)
         return dense_s + self.prefill_attention_ns * 1e-9 * tokens**2
@@ -63,13 +72,22 @@ PROFILES = {
 
 @dataclass(slots=True, eq=False)
 class Job:
-    blocks: list[int]  # A hash for each whole block of the prompt. Equal hashes must mean an equal prefix.
+    # A hash for each whole block of the prompt and then, if it is known, of the reply. Equal hashes must mean an
+    # equal prefix.
+    blocks: list[int]
     prompt_tokens: int
     output_tokens: int
     owner: Any = None  # The caller's own.
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # On the GPU or offloaded, at its first admission. A reply's usage reports this.
+    preemptions: int = 0
+    # The rest is the engine's own.
+    earlier_output_tokens: int = 0  # Generated before it last left the running batch.
     prefilled_tokens: int = 0
-    first_step: int | None = None  # The step that gave its first token.
+
+    @property
+    def prefill_tokens(self) -> int:
+        """After a preemption, the reply so far is prefilled with the prompt."""
+        return self.prompt_tokens + self.earlier_output_tokens
 
 
 @dataclass(slots=True)
@@ -86,75 +104,92 @@ class Engine:
         self.slowdown = 1.0
         self.waiting: deque[Job] = deque()
         self.prefilling: list[Job] = []
-        self.decoding: dict[Job, None] = {}
+        self.decoding: dict[Job, int] = {}  # To the step that gives its last token. In order of admission.
         self.prompt_tokens_total = 0
         self.generation_tokens_total = 0
         self.cache_queried_tokens_total = 0
-        self.cache_hit_tokens_total = 0
-        self._cache = PrefixCache(partial(mul, block_tokens))
-        self._block_tokens = block_tokens
+        self.cache_hit_tokens_total = 0  # On the GPU.
+        self.offload_hit_tokens_total = 0
+        self.preemptions_total = 0
+        self._cache = KvCache(profile.kv_cache_tokens, profile.offload_tokens, block_tokens)
         self._step = 0
         self._context_tokens = 0  # Of all decoding jobs.
-        self._unwritten_tokens = 0  # Reserved for replies, and not generated yet.
-        self._endings: list[tuple[int, int, Job]] = []
+        self._endings: list[tuple[int, int, Job]] = []  # A heap of last steps. Entries outlive aborts and preemptions.
         self._serials = count()
-        self._chunks: list[tuple[Job, int]] = []
+        # The run of steps under way.
+        self._chunks: dict[Job, int] = {}  # The tokens to prefill for each job.
         self._steps = 0
-        self._first_step_s = self._growth_s = 0.0
+        self._first_step_s = 0.0
+        self._growth_s = 0.0  # Each step is this much longer than the last, as contexts grow.
 
     @property
     def running_requests(self) -> int:
         return len(self.prefilling) + len(self.decoding)
 
     @property
+    def offload_queried_tokens_total(self) -> int:
+        """The offload cache is asked only for what the GPU lacks."""
+        return self.cache_queried_tokens_total - self.cache_hit_tokens_total if self.profile.offload_tokens else 0
+
+    @property
     def kv_cache_used_fraction(self) -> float:
-        """As in vLLM, blocks that only the prefix cache holds count as free."""
-        return (self._cache.pinned_size - self._unwritten_tokens) / self.profile.kv_cache_tokens
+        """As in vLLM, which counts merely cached blocks as free, and allocates a prompt's blocks chunk by chunk."""
+        unallocated = sum(
+            job.prefill_tokens - job.prefilled_tokens - self._chunks.get(job, 0) for job in self.prefilling
+        )
+        return max(0, self._cache.used_tokens - unallocated) / self.profile.kv_cache_tokens
 
     def generated_tokens(self, job: Job) -> int:
-        return 0 if job.first_step is None else min(job.output_tokens, self._step - job.first_step + 1)
+        if job in self.decoding:
+            return job.output_tokens - (self.decoding[job] - self._step)
+        return job.earlier_output_tokens
 
-    def add(self, job: Job) -> None:
+    def check(self, job: Job) -> None:
         """Raises ValueError for a job that could never run."""
         if job.prompt_tokens < 1 or job.output_tokens < 1:
             raise ValueError("A request needs at least one prompt token and one output token.")
         if (tokens := job.prompt_tokens + job.output_tokens) > self.profile.kv_cache_tokens:
             raise ValueError(f"The request needs {tokens} tokens, and the cache holds {self.profile.kv_cache_tokens}.")
+
+    def add(self, job: Job) -> None:
+        self.check(job)
         self.waiting.append(job)
 
     def abort(self, job: Job) -> None:
         """Harmless for a job that has finished. Steps already begun take their time."""
-        if job in self.decoding:
-            self._retire(job)
-        elif job in self.prefilling:
-            self.prefilling.remove(job)
-            self._chunks = [chunk for chunk in self._chunks if chunk[0] is not job]
-            self._retire(job)
+        if job in self.decoding or job in self.prefilling:
+            self._stop_running(job)
         elif job in self.waiting:
             self.waiting.remove(job)
 
     def begin(self, max_steps: int | None = None) -> float | None:
         """Starts one step, or a run of steps in which jobs only decode. Gives its seconds, or None when idle."""
-        profile, decoding = self.profile, len(self.decoding)
-        self._chunks = self._schedule(profile.step_tokens - decoding) if self.prefilling or self.waiting else []
-        tokens, attention = decoding, 0
-        for job, size in self._chunks:
+        while self._spare_tokens() < 0:
+            self._preempt_newest()
+        decoding = len(self.decoding)
+        self._chunks = self._schedule(self.profile.step_tokens - decoding)
+        tokens = decoding
+        attention = 0
+        for job, size in self._chunks.items():
             tokens += size
-            attention += size * (size + 2 * job.prefilled_tokens)
+            attention += (job.prefilled_tokens + size) ** 2 - job.prefilled_tokens**2
         if not tokens:
             self._steps = 0
             return None
-        attention_ns = profile.prefill_attention_ns * attention + profile.decode_attention_ns * self._context_tokens
-        self._first_step_s = self.slowdown * (profile.dense_s(tokens) + attention_ns * 1e-9)
-        self._growth_s = self.slowdown * profile.decode_attention_ns * 1e-9 * decoding
-        self._steps = 1 if self._chunks else self._endings[0][0] - self._step
+        self._first_step_s = self.slowdown * self.profile.forward_pass_s(tokens, attention, self._context_tokens)
+        self._growth_s = self.slowdown * self.profile.decode_attention_ns * 1e-9 * decoding
+        if self._chunks:
+            self._steps = 1
+        else:  # Until a reply ends, or the cache is full.
+            next_ending, _, _ = self._endings[0]
+            self._steps = min(next_ending - self._step, self._cache.free_tokens // decoding)
         if max_steps:
             self._steps = min(self._steps, max_steps)
         return self._seconds_for(self._steps)
 
     def interrupt(self, elapsed_s: float) -> float:
         """Ends the run that `begin` started with the step under way after `elapsed_s`. Gives the run's new length."""
-        # The root of `_seconds_for`, in the form that also holds for no growth.
+        # Solves `_seconds_for(steps) == elapsed_s`. This form of the quadratic formula allows a growth of zero.
         slope = self._first_step_s - self._growth_s / 2
         steps = 2 * elapsed_s / (slope + math.sqrt(slope**2 + 2 * self._growth_s * elapsed_s))
         self._steps = min(self._steps, int(steps) + 1)
@@ -165,60 +200,81 @@ class Engine:
         progress = Progress()
         self._step += self._steps
         generated = self._steps * len(self.decoding)
-        for job, size in self._chunks:
+        for job, size in self._chunks.items():
             job.prefilled_tokens += size
-            if job.prefilled_tokens == job.prompt_tokens:
-                self.prefilling.remove(job)
-                job.first_step = self._step
-                self.decoding[job] = None
-                heapq.heappush(self._endings, (self._step + job.output_tokens - 1, next(self._serials), job))
-                self._context_tokens += job.prompt_tokens
-                self.prompt_tokens_total += job.prompt_tokens
+            if job.prefilled_tokens == job.prefill_tokens:
+                self._start_decoding(job)
                 generated += 1
-                progress.started.append(job)
+                if not job.earlier_output_tokens:
+                    self.prompt_tokens_total += job.prompt_tokens
+                    progress.started.append(job)
+        self._chunks = {}
         self._context_tokens += generated
-        self._unwritten_tokens -= generated
+        self._cache.grow(generated)
         self.generation_tokens_total += generated
         while self._endings and self._endings[0][0] <= self._step:
-            job = heapq.heappop(self._endings)[2]
-            if job in self.decoding:
-                self._retire(job)
+            last_step, _, job = heapq.heappop(self._endings)
+            if self.decoding.get(job) == last_step:
+                self._stop_running(job)
                 progress.finished.append(job)
         return progress
 
     def _seconds_for(self, steps: int) -> float:
         return steps * self._first_step_s + self._growth_s * steps * (steps - 1) / 2
 
-    def _schedule(self, budget: int) -> list[tuple[Job, int]]:
-        chunks: list[tuple[Job, int]] = []
+    def _spare_tokens(self) -> int:
+        """The room that is left once each running job has its next token."""
+        return self._cache.free_tokens - self.running_requests
+
+    def _schedule(self, budget: int) -> dict[Job, int]:
+        chunks: dict[Job, int] = {}
         while budget > 0 and (len(chunks) < len(self.prefilling) or self._admit()):
             job = self.prefilling[len(chunks)]
-            size = min(budget, job.prompt_tokens - job.prefilled_tokens)
-            chunks.append((job, size))
-            budget -= size
+            chunks[job] = min(budget, job.prefill_tokens - job.prefilled_tokens)
+            budget -= chunks[job]
         return chunks
 
     def _admit(self) -> bool:
+        """The first waiting job starts once its whole prompt fits. No room is kept for its reply."""
         if not self.waiting or self.running_requests >= self.profile.max_running:
             return False
-        job, cache, profile = self.waiting[0], self._cache, self.profile
-        tokens = job.prompt_tokens + job.output_tokens
-        if cache.pinned_size + tokens - cache.match(job.blocks)[1] * self._block_tokens > profile.kv_cache_tokens:
+        job = self.waiting[0]
+        if self._cache.room_needed(job.blocks, job.prefill_tokens) >= self._spare_tokens():
             return False
-        cached = cache.pin(job.blocks, tokens) * self._block_tokens
-        cache.evict(profile.kv_cache_tokens + profile.offload_tokens)
-        # The last token is always computed, for its logits.
-        job.cached_tokens = job.prefilled_tokens = min(cached, job.prompt_tokens - 1)
-        self.cache_queried_tokens_total += job.prompt_tokens
-        self.cache_hit_tokens_total += job.cached_tokens
-        self._unwritten_tokens += job.output_tokens
+        hits = self._cache.admit(job.blocks, job.prefill_tokens)
+        job.prefilled_tokens = hits.gpu_tokens + hits.offload_tokens
+        if not job.preemptions:  # vLLM leaves later admissions out of its counters and of the usage.
+            job.cached_tokens = job.prefilled_tokens
+            self.cache_queried_tokens_total += job.prompt_tokens
+            self.cache_hit_tokens_total += hits.gpu_tokens
+            self.offload_hit_tokens_total += hits.offload_tokens
         self.prefilling.append(self.waiting.popleft())
         return True
 
-    def _retire(self, job: Job) -> None:
+    def _start_decoding(self, job: Job) -> None:
+        """The step that ends a prefill gives a token too."""
+        self.prefilling.remove(job)
+        last_step = self._step + job.output_tokens - job.earlier_output_tokens - 1
+        self.decoding[job] = last_step
+        heapq.heappush(self._endings, (last_step, next(self._serials), job))
+        self._context_tokens += job.prefill_tokens
+
+    def _preempt_newest(self) -> None:
+        job = self.prefilling[-1] if self.prefilling else next(reversed(self.decoding))
+        self._stop_running(job)
+        job.preemptions += 1
+        self.preemptions_total += 1
+        self.waiting.appendleft(job)
+
+    def _stop_running(self, job: Job) -> None:
         generated = self.generated_tokens(job)
         if job in self.decoding:
             del self.decoding[job]
             self._context_tokens -= job.prompt_tokens + generated
-        self._unwritten_tokens -= job.output_tokens - generated
-        self._cache.unpin(job.blocks, job.prompt_tokens + job.output_tokens, job.prefilled_tokens + generated)
+            computed_tokens = job.prompt_tokens + generated - 1  # The last token was sampled, and never read.
+        else:
+            self.prefilling.remove(job)
+            self._chunks.pop(job, None)
+            computed_tokens = job.prefilled_tokens
+        self._cache.release(job.blocks, job.prefill_tokens, generated - job.earlier_output_tokens, computed_tokens)
+        job.earlier_output_tokens = generated

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 
+from loadtest.engine.api_server import ApiServer
 from loadtest.engine.model import Engine, Job, Profile
 
 BLOCK_TOKENS = 16  # vLLM's default.
@@ -16,12 +17,26 @@ class PacedEngine(Engine):
         self._speed = speed
         self._flush_s = flush_s
         self._has_work = asyncio.Event()
+        self._api_server = ApiServer(profile)
+        self._tokenizing: dict[Job, asyncio.TimerHandle] = {}
 
     def submit(self, blocks: list[int], prompt_tokens: int, output_tokens: int) -> Job:
         job = Job(blocks, prompt_tokens, output_tokens, owner=asyncio.Event())
+        self.check(job)
+        now_s = time.monotonic() * self._speed
+        delay_s = (self._api_server.receive(prompt_tokens, now_s) - now_s) / self._speed
+        self._tokenizing[job] = asyncio.get_running_loop().call_later(delay_s, self._enqueue, job)
+        return job
+
+    def abort(self, job: Job) -> None:
+        if timer := self._tokenizing.pop(job, None):
+            timer.cancel()
+        super().abort(job)
+
+    def _enqueue(self, job: Job) -> None:
+        del self._tokenizing[job]
         self.add(job)
         self._has_work.set()
-        return job
 
     async def tokens(self, job: Job) -> AsyncGenerator[range]:
         """The positions of new tokens: one at a time, unless the reader has fallen behind."""
@@ -29,7 +44,8 @@ class PacedEngine(Engine):
         while seen < job.output_tokens:
             await job.owner.wait()
             job.owner.clear()
-            new, seen = range(seen, self.generated_tokens(job)), self.generated_tokens(job)
+            new = range(seen, self.generated_tokens(job))
+            seen = new.stop
             yield new
 
     async def run(self) -> None:
@@ -42,7 +58,8 @@ class PacedEngine(Engine):
                 progress = self.finish()
                 due = progress.started + progress.finished
                 if deadline_s >= flushed_at_s + self._flush_s:
-                    due, flushed_at_s = [*due, *self.decoding], deadline_s
+                    due += self.decoding
+                    flushed_at_s = deadline_s
                 for job in due:
                     job.owner.set()
             self._has_work.clear()
@@ -57,6 +74,9 @@ class PacedEngine(Engine):
             "prefix_cache_hits_total": self.cache_hit_tokens_total,
             "prompt_tokens_total": self.prompt_tokens_total,
             "generation_tokens_total": self.generation_tokens_total,
+            "num_preemptions_total": self.preemptions_total,
+            "external_prefix_cache_queries_total": self.offload_queried_tokens_total,
+            "external_prefix_cache_hits_total": self.offload_hit_tokens_total,
         }
         escaped = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         blocks = self.profile.kv_cache_tokens // BLOCK_TOKENS

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.json import encode
 
-# Four bytes each, so that a reply sent back in the next turn counts as many tokens as it had.
-WORDS = (" the", " fox", " and", " owl", " sat", " out", " all", " day")
+from loadtest.workloads.prompts import REPLY_WORDS, reply_text
+
 Json = dict[str, Any]
 
 
@@ -35,7 +35,7 @@ class Reply(ABC):
 
     @property
     def text(self) -> str:
-        return ("".join(WORDS) * (self.output_tokens // len(WORDS) + 1))[: 4 * self.output_tokens]
+        return reply_text(self.output_tokens)
 
     def greeting(self) -> bytes:
         """Sent with the headers, while the request may still be queued."""
@@ -60,7 +60,8 @@ class Completion(Reply):
     streamed_object = whole_object = "text_completion"
 
     def token(self, position: int) -> bytes:
-        choice = self._choice(self._piece(WORDS[position % len(WORDS)]), last=position == self.output_tokens - 1)
+        word = REPLY_WORDS[position % len(REPLY_WORDS)]
+        choice = self._choice(self._piece(word), last=position == self.output_tokens - 1)
         return _data(self._envelope(self.streamed_object, [choice]))
 
     def closing(self) -> bytes:
@@ -125,7 +126,7 @@ class Message(Reply):
         return _event("message_start", message=message) + _event("content_block_start", content_block=block, index=0)
 
     def token(self, position: int) -> bytes:
-        delta = {"type": "text_delta", "text": WORDS[position % len(WORDS)]}
+        delta = {"type": "text_delta", "text": REPLY_WORDS[position % len(REPLY_WORDS)]}
         return _event("content_block_delta", delta=delta, index=0)
 
     def closing(self) -> bytes:
@@ -170,7 +171,7 @@ class Response(Reply):
         return added + self._about_text("response.content_part.added", 3, part=self._part(""))
 
     def token(self, position: int) -> bytes:
-        word = WORDS[position % len(WORDS)]
+        word = REPLY_WORDS[position % len(REPLY_WORDS)]
         return self._about_text("response.output_text.delta", self._OPENING_EVENTS + position, delta=word, logprobs=[])
 
     def closing(self) -> bytes:

@@ -28,7 +28,7 @@ from loadtest.model_server import replies
 from loadtest.model_server.faults import REFUSALS, Condition, Fault, Metrics
 from loadtest.model_server.paced_engine import PacedEngine
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
-from loadtest.workloads.prompts import BYTES_PER_TOKEN
+from loadtest.workloads.prompts import BYTES_PER_TOKEN, reply_text
 from routing.model.address import join_address
 from routing.model.bounded_dict import BoundedDict
 
@@ -261,17 +261,20 @@ class ModelServer:
         earlier = body.get("previous_response_id")
         text = (self._recall(str(earlier))[0] if earlier else b"") + prompt_text(body)
         limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-        blocks = block_hashes(text, f"{model} {body.get('cache_salt')}")
         try:
             # No router reads `min_tokens`, so it can say what only the model should know: where the reply ends.
             wanted = 1 if shape is replies.Embedding else int(body.get("min_tokens") or limit or DEFAULT_OUTPUT_TOKENS)
-            job = self.engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), min(wanted, int(limit or wanted)))
+            output_tokens = min(wanted, int(limit or wanted))
+            # The reply is cached too. One that is longer than the cache is about to be refused.
+            with_reply = text + reply_text(min(output_tokens, self.engine.profile.kv_cache_tokens)).encode()
+            blocks = block_hashes(with_reply, f"{model} {body.get('cache_salt')}")
+            job = self.engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), output_tokens)
         except (TypeError, ValueError) as cause:
             raise _RefusedError(400, str(cause)) from None
         with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
         reply = shape(model, job.prompt_tokens, job.output_tokens, job.output_tokens == limit, with_usage)
         if shape is replies.Response and body.get("store") is not False:
-            self._stored.remember(reply.id, (text + reply.text.encode(), reply))
+            self._stored.remember(reply.id, (with_reply, reply))
         return job, reply
 
     async def _finish(self, job: Job) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from loadtest.engine.api_server import ApiServer
 from loadtest.engine.model import Engine, Job, Profile
 from loadtest.simulation.timeline import Alarm, Timeline
 from loadtest.workloads.prompts import Transcript
@@ -24,6 +26,8 @@ class Server:
     def __init__(self, profile: Profile, reports_cache: bool, timeline: Timeline, callbacks: Callbacks) -> None:
         self.alive = True
         self._engine = Engine(profile, ENGINE_BLOCK_TOKENS)
+        self._api_server = ApiServer(profile)
+        self._tokenizing: dict[Job, None] = {}
         self._reports_cache = reports_cache
         self._timeline = timeline
         self._callbacks = callbacks
@@ -32,16 +36,17 @@ class Server:
 
     def accept(self, transcript: Transcript, output_tokens: int, owner: object) -> Job:
         """Raises ValueError for a request that could never run."""
-        job = Job(transcript.block_hashes(ENGINE_BLOCK_TOKENS), transcript.tokens, output_tokens, owner)
-        self._engine.add(job)
-        if self._began_s is None:
-            self._begin()
-        else:
-            self._interrupt()
+        blocks = transcript.with_reply(output_tokens).block_hashes(ENGINE_BLOCK_TOKENS)
+        job = Job(blocks, transcript.tokens, output_tokens, owner)
+        self._engine.check(job)
+        self._tokenizing[job] = None
+        queued_at_s = self._api_server.receive(job.prompt_tokens, self._timeline.now_s)
+        self._timeline.at(queued_at_s, partial(self._enqueue, job))
         return job
 
     def abort(self, job: Job) -> None:
         """The client has hung up."""
+        self._tokenizing.pop(job, None)
         self._interrupt()
         self._engine.abort(job)
 
@@ -52,7 +57,8 @@ class Server:
     def kill(self) -> None:
         self.alive = False
         engine = self._engine
-        for job in [*engine.waiting, *engine.prefilling, *engine.decoding]:
+        for job in [*self._tokenizing, *engine.waiting, *engine.prefilling, *engine.decoding]:
+            self._tokenizing.pop(job, None)
             engine.abort(job)
             self._callbacks.lost(job)
 
@@ -69,6 +75,16 @@ class Server:
             cache_queried_tokens_total=engine.cache_queried_tokens_total if cache else None,
             cache_hit_tokens_total=engine.cache_hit_tokens_total if cache else None,
         )
+
+    def _enqueue(self, job: Job) -> None:
+        if job not in self._tokenizing:  # It was aborted meanwhile.
+            return
+        del self._tokenizing[job]
+        self._engine.add(job)
+        if self._began_s is None:
+            self._begin()
+        else:
+            self._interrupt()
 
     def _interrupt(self) -> None:
         """Ends a run of decode steps with the step under way, so that the scheduler sees what has changed."""

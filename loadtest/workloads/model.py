@@ -162,7 +162,7 @@ def open_loop(arrivals: list[tuple[float, Turn]], until_s: float) -> Workload:
 
 def follow_up(earlier: Transcript, name: object, reply_tokens: int, total_tokens: int) -> Transcript:
     """The earlier prompt, the reply that it drew, and the user's next message."""
-    replied = earlier.then(name, min(reply_tokens, total_tokens - earlier.tokens - 1), "assistant")
+    replied = earlier.with_reply(min(reply_tokens, total_tokens - earlier.tokens - 1))
     return replied.then(name, total_tokens - replied.tokens)
 
 

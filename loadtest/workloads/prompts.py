@@ -25,6 +25,9 @@ _WORDS = (  # noqa: SIM905
     "way who boy did its let put say she too use"
 ).split()
 _CORPUS_TOKENS = 2**16
+# What our model servers reply with, in turn. These too are four bytes and one token each.
+REPLY_WORDS = (" the", " fox", " and", " owl", " sat", " out", " all", " day")
+_REPLY = "reply"
 
 
 class Segment(NamedTuple):
@@ -45,8 +48,12 @@ class Transcript:
         """This and `tokens` more. After the same beginning, the same `name` gives the same text."""
         if tokens <= 0:
             return self
-        key = xxh3_64_intdigest(f"{role} {name}".encode(), self._key_at(self.tokens)) >> 1
+        key = self._key_after(self.tokens, name, role)
         return Transcript((*self.segments, Segment(key, self.tokens + tokens, role)))
+
+    def with_reply(self, tokens: int) -> "Transcript":
+        """This and the reply that our model servers give to it, which they have cached when it is sent back."""
+        return self.then(_REPLY, tokens, "assistant")
 
     def first(self, tokens: int) -> "Transcript":
         if tokens >= self.tokens:
@@ -79,7 +86,8 @@ class Transcript:
         for role, segments in groupby(self.segments, attrgetter("role")):
             pieces = []
             for key, end, _ in segments:
-                pieces.append(_text(key ^ salt, end - start))
+                is_reply = role == "assistant" and key == self._key_after(start, _REPLY, role)
+                pieces.append(reply_text(end - start) if is_reply else _text(key ^ salt, end - start))
                 start = end
             messages.append({"role": role, "content": "".join(pieces)})
         return messages
@@ -90,12 +98,20 @@ class Transcript:
     def _key_at(self, tokens: int) -> int:
         return self.segments[self._segment_at(tokens)].key + tokens if tokens else 0
 
+    def _key_after(self, tokens: int, name: object, role: Role) -> int:
+        return xxh3_64_intdigest(f"{role} {name}".encode(), self._key_at(tokens)) >> 1
+
     def _key_before_last_reply(self) -> int | None:
         for at in range(len(self.segments) - 1, 0, -1):
             before = self.segments[at - 1]
             if self.segments[at].role == "assistant" and before.role != "assistant":
                 return before.key + before.end
         return None
+
+
+def reply_text(tokens: int) -> str:
+    rounds, rest = divmod(tokens, len(REPLY_WORDS))
+    return "".join(REPLY_WORDS) * rounds + "".join(REPLY_WORDS[:rest])
 
 
 def _text(key: int, tokens: int) -> str:

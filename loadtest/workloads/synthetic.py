@@ -63,8 +63,8 @@ def _reasoning(session: str, rng: Random) -> Iterator[Turn]:
         answer_tokens = _skewed(rng, 400, 0.6, 2_000)
         thought_tokens = _skewed(rng, 2_500, 0.9, 28_000)
         yield Turn(transcript, thought_tokens + answer_tokens, rng.expovariate(1 / 15), session)
-        total = transcript.tokens + answer_tokens + _skewed(rng, 150, 1.0, 4_000)
-        transcript = follow_up(transcript, turn, answer_tokens, total)
+        # The engine cached the answer behind its reasoning, so on its own it is new text.
+        transcript = transcript.then(turn, answer_tokens, "assistant").then(turn, _skewed(rng, 150, 1.0, 4_000))
 
 
 def _batch_job(session: str, rng: Random) -> Iterator[Turn]:

@@ -1,12 +1,17 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from loadtest.engine.api_server import ApiServer
 from loadtest.engine.model import Engine, Job, Profile
+from loadtest.engine.profile_files import read_profile
 
 BLOCK = 16
 
 
 def job(name, prompt_tokens, output_tokens=1):
-    return Job([hash((name, n)) for n in range(prompt_tokens // BLOCK)], prompt_tokens, output_tokens)
+    blocks = [hash((name, n)) for n in range((prompt_tokens + output_tokens) // BLOCK)]
+    return Job(blocks, prompt_tokens, output_tokens)
 
 
 def run(engine, *jobs, max_steps=None):
@@ -55,12 +60,88 @@ def test_request_waits_until_its_blocks_fit():
         engine.add(job(3, 1000))
 
 
-@pytest.mark.parametrize(("offload_tokens", "cached_tokens"), [(0, 384), (1000, 592)])
-def test_eviction_takes_the_tail_of_the_oldest_prompt(offload_tokens, cached_tokens):
-    engine, again = Engine(Profile(kv_cache_tokens=1000, offload_tokens=offload_tokens), BLOCK), job(1, 600)
+@pytest.mark.parametrize(("offload_tokens", "offload_queries", "offload_hits"), [(0, 0, 0), (1000, 1416, 208)])
+def test_eviction_takes_the_tail_of_the_oldest_prompt_and_offload_hits_are_counted_apart(
+    offload_tokens, offload_queries, offload_hits
+):
+    engine = Engine(Profile(kv_cache_tokens=1000, offload_tokens=offload_tokens), BLOCK)
+    again = job(1, 600)
     for each in job(1, 600), job(2, 600), again:
         run(engine, each)
-    assert again.cached_tokens == engine.cache_hit_tokens_total == cached_tokens
+    assert engine.cache_hit_tokens_total == 384
+    assert (engine.offload_queried_tokens_total, engine.offload_hit_tokens_total) == (offload_queries, offload_hits)
+    assert again.cached_tokens == 384 + offload_hits
+
+
+def test_a_reply_that_is_sent_back_is_cached_but_for_its_last_token():
+    engine = Engine(Profile(), BLOCK)
+    run(engine, job(1, 100, 220))
+    run(engine, follow_up := job(1, 400))
+    assert follow_up.cached_tokens == 320 - BLOCK
+
+
+def test_a_prompt_that_is_cached_whole_has_its_last_block_computed():
+    engine = Engine(Profile(), BLOCK)
+    run(engine, job(1, 160))
+    run(engine, again := job(1, 160))
+    assert again.cached_tokens == 160 - BLOCK
+
+
+@pytest.mark.parametrize("max_steps", [None, 1])
+def test_replies_that_outgrow_the_cache_preempt_the_newest_request(max_steps):
+    engine = Engine(Profile(kv_cache_tokens=1000), BLOCK)
+    older, newer = job(1, 400, 300), job(2, 400, 300)
+    (older_started, older_done), (newer_started, newer_done) = run(engine, older, newer, max_steps=max_steps)
+    assert older_started == newer_started
+    # Each had 100 tokens when the cache was full. The newer one's other 200 came after the older one's end.
+    assert newer_done - older_done == pytest.approx(200 * 0.006, rel=0.02)
+    assert (older.preemptions, newer.preemptions, engine.preemptions_total) == (0, 1, 1)
+    assert (engine.cache_queried_tokens_total, engine.cache_hit_tokens_total, newer.cached_tokens) == (800, 0, 0)
+    assert (engine.prompt_tokens_total, engine.generation_tokens_total) == (800, 600)
+
+
+def test_cache_use_rises_chunk_by_chunk():
+    engine = Engine(Profile(kv_cache_tokens=81_920), BLOCK)
+    engine.add(job(1, 40_000))
+    engine.begin()
+    assert engine.kv_cache_used_fraction == pytest.approx(0.1)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 300), st.integers(1, 200), st.none() | st.integers(0, 20))),
+    st.sampled_from([0, 300]),
+)
+def test_any_jobs_end_within_the_cache_and_leave_it_free(requests, offload_tokens):
+    engine = Engine(Profile(kv_cache_tokens=500, offload_tokens=offload_tokens, step_tokens=128), BLOCK)
+    abort_at = {job(name, prompt, output): turn for name, prompt, output, turn in requests}
+    for each in abort_at:
+        engine.add(each)
+    finished = []
+    turn = 0
+    while engine.begin() is not None:
+        for each in abort_at:
+            if abort_at[each] == turn:
+                engine.abort(each)
+        finished += engine.finish().finished
+        assert 0 <= engine.kv_cache_used_fraction <= 1
+        turn += 1
+    assert all(finished.count(each) == 1 for each in abort_at if abort_at[each] is None)
+    assert all(engine.generated_tokens(each) == each.output_tokens for each in finished)
+    assert (len(engine.waiting), engine.running_requests, engine.kv_cache_used_fraction) == (0, 0, 0)
+
+
+def test_the_api_server_tokenizes_one_prompt_at_a_time():
+    server = ApiServer(Profile(api_request_ms=10, api_token_us=2))
+    queued_at_s = [server.receive(100_000, now_s) for now_s in (0, 0.1, 5)]
+    assert queued_at_s == pytest.approx([0.21, 0.42, 5.21])
+
+
+def test_an_engine_file_of_the_first_release_opens(tmp_path):
+    (path := tmp_path / "engine.yaml").write_text(
+        "{stepMs: 7.0, memoryBoundTokenUs: 8.0, computeBoundTokenUs: 24.3, prefillAttentionNs: 0.425,"
+        " decodeAttentionNs: 43.5, kvCacheTokens: 466944, offloadTokens: 5, stepTokens: 8192, maxRunning: 256}"
+    )
+    assert read_profile(str(path)) == Profile(step_ms=7, offload_tokens=5)
 
 
 def test_abort_frees_everything_and_caches_only_what_was_computed():

@@ -9,6 +9,9 @@ import httpx
 import pytest
 
 from epp.engines.metrics import read_load
+from loadtest.engine.model import Profile
+from loadtest.workloads.model import follow_up
+from loadtest.workloads.prompts import Transcript
 from tests.support.observed import Page
 from tests.support.processes import listens, running, until
 from tests.support.stack import chat_body, model_servers
@@ -63,6 +66,26 @@ def test_a_second_turn_finds_the_first_in_the_cache_and_the_metrics_agree(client
     assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]) == (1100, 992)
     load = read_load(client.get("/metrics").content, ())
     assert (load.cache_queried_tokens_total, load.cache_hit_tokens_total, load.kv_cache_tokens) == (2100, 992, 466_944)
+
+
+def test_a_reply_that_a_workload_sends_back_is_the_servers_own_and_is_cached(client):
+    first = Transcript().then("question", 100)
+    reply = client.post(CHAT, json=chat_body(messages=first.messages(salt=7), max_tokens=200)).json()
+    messages = follow_up(first, "next", reply_tokens=200, total_tokens=400).messages(salt=7)
+    assert messages[1]["content"] == reply["choices"][0]["message"]["content"]
+    usage = client.post(CHAT, json=chat_body(messages=messages)).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 288
+
+
+def test_offload_hits_are_in_the_usage_and_in_a_counter_of_their_own():
+    profile = Profile(kv_cache_tokens=1000, offload_tokens=1000)
+    with model_servers(profile=profile) as [server], httpx.Client(base_url=f"http://{server.address}") as client:
+        for word in "abcd", "efgh", "abcd":
+            usage = client.post(CHAT, json=chat_body(word * 600, max_tokens=1)).json()["usage"]
+        samples = dict(line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines())
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 592
+    assert samples['vllm:prefix_cache_hits_total{engine="0",model_name="demo"}'] == "384.0"
+    assert samples['vllm:external_prefix_cache_hits_total{engine="0",model_name="demo"}'] == "208.0"
 
 
 @pytest.mark.parametrize(("told", "tokens", "reason"), [(7, 7, "stop"), (70, 50, "length"), (None, 50, "length")])
