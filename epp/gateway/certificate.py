@@ -8,7 +8,7 @@ from epp.common.errors import ConfigError
 from epp.config.documents import read_text
 from epp.config.watched_file import WatchedFile
 from epp.gateway.envoy_process import EnvoyProcess
-from epp.proxies.envoy_config import typed
+from epp.proxies.messages import typed
 
 SECRET_FILE = "certificate.json"
 

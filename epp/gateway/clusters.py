@@ -17,7 +17,8 @@ import msgspec
 from epp.config.scrape import AppProtocol
 from epp.discovery.fleet import Fleet
 from epp.gateway.envoy_process import POLL_S, EnvoyProcess
-from epp.proxies.envoy_config import Json, from_file, load_assignment, pool_cluster, typed
+from epp.proxies.envoy_config import from_file, load_assignment, pool_cluster
+from epp.proxies.messages import Json, typed
 from routing.model.address import join_address
 
 CLUSTERS_FILE = "clusters.json"
@@ -82,6 +83,6 @@ class Clusters:
 def _members_in(page: str) -> dict[str, set[str]]:
     members = {}
     for cluster in msgspec.json.decode(page).get("cluster_statuses", ()):
-        sockets = [host["address"]["socket_address"] for host in cluster.get("host_statuses", ())]
-        members[cluster["name"]] = {join_address(s["address"], s["port_value"]) for s in sockets}
+        sockets = [host["address"].get("socket_address") for host in cluster.get("host_statuses", ())]
+        members[cluster["name"]] = {join_address(s["address"], s["port_value"]) for s in sockets if s}
     return members

@@ -15,7 +15,7 @@ import msgspec
 
 from epp.common.errors import ConfigError
 from epp.common.files import replace_file
-from epp.proxies.envoy_config import Json
+from epp.proxies.messages import Json
 
 POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0

@@ -9,7 +9,8 @@ from epp.gateway.clusters import CLUSTERS_FILE, Clusters
 from epp.gateway.envoy_process import EnvoyProcess
 from epp.picker import Picker
 from epp.proxies import envoy_config
-from epp.proxies.envoy_config import Json, Listener
+from epp.proxies.envoy_config import Listener
+from epp.proxies.messages import Json
 from routing.model.address import join_address
 
 
@@ -47,7 +48,8 @@ class Gateway:
 
     def _bootstrap(self) -> Json:
         limit = int(self.picker.config.limits.max_body_bytes)
-        listener = self._listener.serving([envoy_config.forward(limit, cluster_header=POOL)], limit)
+        routes = self._listener.route_config([envoy_config.forward(limit, cluster_header=POOL)])
+        listener = self._listener.serving({"route_config": routes}, limit)
         to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
         pools = {"cds_config": envoy_config.from_file(self._envoy.folder / CLUSTERS_FILE)}
         return envoy_config.bootstrap(listener, [to_picker]) | {"dynamic_resources": pools}

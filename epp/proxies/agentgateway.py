@@ -5,7 +5,8 @@ from epp.config.model import Config
 from epp.config.options import LOOPBACK
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc import headers as names
-from epp.proxies.envoy_config import INFERENCE_PATHS, Json
+from epp.proxies.envoy_config import INFERENCE_PATHS
+from epp.proxies.messages import Json
 
 _SERVICE_PORT = 8000  # Only a key: the picker names each request's address and port.
 _PROTOCOLS: dict[AppProtocol, str] = {"http": "Http11", "kubernetes.io/h2c": "Http2"}

@@ -1,16 +1,17 @@
 """Envoy's configuration, as plain data: the parts that the gateway and `epp render envoy` share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc import headers as names
-from epp.dataplane.local_replies import error
+from epp.proxies import retries
+from epp.proxies.error_replies import MAX_HEADERS, local_reply_config
+from epp.proxies.messages import Json, extension, members, metadata_key, set_header, socket_address, typed
 from routing.model.address import split_address
 
-Json = dict[str, Any]
 BodyMode = Literal["FULL_DUPLEX_STREAMED", "BUFFERED", "NONE"]
 
 PICKER = "_picker"  # No pool can have this name.
@@ -25,6 +26,7 @@ INFERENCE_PATHS = (
     r"(/v[12])?/(rerank|score)|/pooling",
     r"(/v1)?/(classify|tokenize|detokenize)",
 )
+_IS_GET = {"name": ":method", "string_match": {"exact": "GET"}}
 _SIGNATURES = [
     *("ecdsa_secp256r1_sha256", "ecdsa_secp384r1_sha384", "ecdsa_secp521r1_sha512", "ed25519"),
     *(f"rsa_{padding}_sha{bits}" for padding in ("pss_rsae", "pkcs1") for bits in (256, 384, 512)),
@@ -32,23 +34,8 @@ _SIGNATURES = [
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
 MAX_CLIENT_CONNECTIONS = 50_000
-MAX_HEADERS = 500  # With those that Envoy and the picker add. Envoy's default is 100.
-
-
-def typed(kind: str, /, **fields: object) -> Json:
-    return {"@type": f"type.googleapis.com/envoy.{kind}", **fields}
-
-
-def extension(name: str, kind: str, **fields: object) -> Json:
-    return {"name": name, "typed_config": typed(f"extensions.{kind}", **fields)}
-
-
-def socket_address(host: str, port: int) -> Json:
-    return {"socket_address": {"address": host, "port_value": port}}
-
-
-def metadata_key(key: str) -> Json:
-    return {"key": names.LB_NAMESPACE, "path": [{"key": key}]}
+# The picker may rewrite a body's model to a longer name, after it has checked the body's size.
+_REWRITE_BYTES = 8 * 2**10
 
 
 def from_file(path: Path) -> Json:
@@ -56,41 +43,53 @@ def from_file(path: Path) -> Json:
 
 
 def load_assignment(name: str, addresses: Iterable[str]) -> Json:
-    members = [{"endpoint": {"address": socket_address(*split_address(address))}} for address in addresses]
-    return {"cluster_name": name, "endpoints": [{"lb_endpoints": members}]}
+    return members(name, [socket_address(*split_address(address)) for address in addresses])
 
 
-def cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
+def cluster(name: str, protocol: AppProtocol, http_filters: Sequence[Json] = (), **fields: object) -> Json:
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _NO_BREAKER)
+    options: Json = {"explicit_http_config": {"http2_protocol_options": {}}, "common_http_protocol_options": {}}
     if protocol == "http":
+        options["explicit_http_config"] = {"http_protocol_options": {}}
         # vLLM closes a connection that has idled for 5 s, and a request sent at that moment would fail.
-        version: Json = {"http_protocol_options": {}}
-        common = {"idle_timeout": "4s"}
-    else:
-        version, common = {"http2_protocol_options": {}}, {}
-    options = "extensions.upstreams.http.v3.HttpProtocolOptions"
+        options["common_http_protocol_options"] = {"idle_timeout": "4s"}
+    if http_filters:
+        options["http_filters"] = list(http_filters)
+    kind = "extensions.upstreams.http.v3.HttpProtocolOptions"
     return {
         "name": name,
         "connect_timeout": "2s",
         "circuit_breakers": {"thresholds": [limits]},
-        "typed_extension_protocol_options": {
-            f"envoy.{options}": typed(options, explicit_http_config=version, common_http_protocol_options=common)
-        },
+        "typed_extension_protocol_options": {f"envoy.{kind}": typed(kind, **options)},
         **fields,
     }
 
 
-def pool_cluster(name: str, protocol: AppProtocol, **members: Any) -> Json:
+def pool_cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
     """Tries the picker's list in order, reports which endpoint served, and never leaves its own members."""
     fallback = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
     policy = extension(
         "envoy.load_balancing_policies.override_host",
         "load_balancing_policies.override_host.v3.OverrideHost",
-        override_host_sources=[{"metadata": metadata_key(names.DESTINATION)}],
-        selected_host_key=metadata_key(names.SERVED),
+        override_host_sources=[{"metadata": metadata_key(names.LB_NAMESPACE, names.DESTINATION)}],
+        selected_host_key=metadata_key(names.LB_NAMESPACE, names.SERVED),
         fallback_policy={"policies": [{"typed_extension_config": fallback}]},
     )
-    return cluster(name, protocol, load_balancing_policy={"policies": [{"typed_extension_config": policy}]}, **members)
+    filters = retries.attempt_filters(original_dst=False)
+    policies = {"policies": [{"typed_extension_config": policy}]}
+    return cluster(name, protocol, filters, load_balancing_policy=policies, **fields)
+
+
+def original_dst_cluster(name: str, protocol: AppProtocol) -> Json:
+    """Like `pool_cluster`, but has no members: it connects to whatever the picker names."""
+    return cluster(
+        name,
+        protocol,
+        retries.attempt_filters(original_dst=True),
+        type="ORIGINAL_DST",
+        lb_policy="CLUSTER_PROVIDED",
+        original_dst_lb_config={"metadata_key": retries.NEXT_ADDRESS},
+    )
 
 
 def picker_cluster(address: str, tls: bool = False) -> Json:
@@ -111,76 +110,74 @@ def bootstrap(listener: Json, clusters: list[Json]) -> Json:
         "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
         max_active_downstream_connections=MAX_CLIENT_CONNECTIONS,
     )
+    internal = extension("envoy.bootstrap.internal_listener", "bootstrap.internal_listener.v3.InternalListener")
     return {
-        "static_resources": {"listeners": [listener], "clusters": clusters},
+        "static_resources": {
+            "listeners": [listener, retries.pause_listener()],
+            "clusters": [*clusters, retries.pause_cluster()],
+        },
         "overload_manager": {"resource_monitors": [connections]},
+        "bootstrap_extensions": [internal],
     }
 
 
 def forward(max_body_bytes: int, only_if: Json | None = None, **destination: str) -> Json:
-    """A route to model servers. Only requests that never reached a server are tried again."""
-    retries = {
-        "retry_on": "connect-failure,refused-stream,reset-before-request",
-        "num_retries": 0,  # The picker raises it to the number of its fallbacks, so Envoy never chooses by itself.
-        "retry_back_off": {"base_interval": "0.001s"},
-    }
+    """A route to model servers, which keeps the body for a retry."""
     # Envoy's default timeout of 15 s would cut streams.
-    action = {**destination, "timeout": "0s", "retry_policy": retries}
+    action = {**destination, "timeout": "0s", "retry_policy": retries.POLICY}
     match = {"prefix": "/", **(only_if or {})}
-    return {"match": match, "route": action, "request_body_buffer_limit": max_body_bytes}
+    return {"match": match, "route": action, "request_body_buffer_limit": max_body_bytes + _REWRITE_BYTES}
 
 
-def _answer(match: Json, status: int, body: bytes, after_picker: bool = False) -> Json:
-    """A route that Envoy answers itself: at once, or if the picker has not."""
+def _answer(match: Json, status: int, ask_picker_first: bool = False) -> Json:
+    """A route that Envoy answers itself. An error gets its body from `local_reply_config`."""
     skipped = typed("extensions.filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
-    content_type = {"header": {"key": "content-type", "value": "application/json"}}
     return {
         "match": match,
-        "direct_response": {"status": status, "body": {"inline_string": body.decode()}},
-        "response_headers_to_add": [content_type | {"append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}],
-        "typed_per_filter_config": {} if after_picker else {EXT_PROC: skipped},
+        "direct_response": {"status": status},
+        "typed_per_filter_config": {} if ask_picker_first else {EXT_PROC: skipped},
     }
+
+
+def _health() -> Json:
+    route = _answer({"path": "/health"}, 200)
+    route["direct_response"]["body"] = {"inline_string": "{}"}
+    return route | {"response_headers_to_add": [set_header("content-type", "application/json")]}
+
+
+def _refuse_websocket() -> Json:
+    """Codex tries a WebSocket first, and turns to HTTP at once only on 426. The `upgrade` header is gone by now."""
+    handshake = [_IS_GET, {"name": "sec-websocket-key", "present_match": True}]
+    return _answer({"safe_regex": {"regex": "/v1/responses/?"}, "headers": handshake}, 426)
 
 
 def _refuse_other_paths() -> list[Json]:
-    refusal = error(404, "path_not_forwarded", "Only inference paths are forwarded, unless --all-paths is given.")
     # A model's name can hold anything, `..%2F` too, so the picker may answer this but no server ever sees it.
-    one_model = {"prefix": "/v1/models/", "headers": [{"name": ":method", "string_match": {"exact": "GET"}}]}
+    one_model = {"prefix": "/v1/models/", "headers": [_IS_GET]}
     # Several patterns, since Envoy limits the size of each.
     patterns = [{"safe_regex": {"regex": rf"({path})(\?.*)?"}} for path in INFERENCE_PATHS]
     none_of_them = [{"name": ":path", "string_match": pattern, "invert_match": True} for pattern in patterns]
-    return [
-        _answer(one_model, refusal.status, refusal.body, after_picker=True),
-        _answer({"prefix": "/", "headers": none_of_them}, refusal.status, refusal.body),
-    ]
+    return [_answer(one_model, 404, ask_picker_first=True), _answer({"prefix": "/", "headers": none_of_them}, 404)]
 
 
-def _refuse_overfull_headers() -> Json:
-    """Envoy checks its limits again once the picker has added its headers, and would answer with an empty 500."""
-    overfull = "response.code_details == 'header_mutation_result_exceeds_limit'"
-    condition = extension("cel", "access_loggers.filters.cel.v3.ExpressionFilter", expression=overfull)
-    refusal = error(
-        431, "headers_too_large", f"With the gateway's own, there are over {MAX_HEADERS} headers or 60 KiB."
-    )
-    return {
-        "filter": {"extension_filter": condition},
-        "status_code": refusal.status,
-        "body": {"inline_string": refusal.body.decode()},
-        "body_format_override": {
-            "text_format_source": {"inline_string": "%LOCAL_REPLY_BODY%"},
-            "content_type": "application/json",
-        },
-    }
+def _strip_steering_headers() -> Json:
+    """Envoy itself removes only some `x-envoy` headers, and only from clients that it takes for external."""
+    mutations: list[Json] = [{"remove": name} for name in (*names.STEERING, *names.MODEL_REWRITE, names.MODEL_NAME)]
+    mutations.append({"remove_on_match": {"key_matcher": {"prefix": "x-envoy-"}}})
+    return extension("strip", "http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
 
 
-def _skipped_on_431(ext_proc: Json) -> Json:
-    """Envoy closes the connection right after its 431, which is lost if it must first go to the picker and back."""
-    status = {
-        "name": "status",
-        "typed_config": typed("type.matcher.v3.HttpResponseHeaderMatchInput", header_name=":status"),
-    }
+def _skipped_on_bad_http(ext_proc: Json) -> Json:
+    """Envoy answers a request that it cannot parse and closes at once, before the picker could hand the answer back."""
+
+    def switch(kind: str, cases: Json, **fields: object) -> Json:
+        value = {"name": "value", "typed_config": typed(f"type.matcher.v3.{kind}", **fields)}
+        return {"matcher_tree": {"input": value, "exact_match_map": {"map": cases}}}
+
     skip = {"action": extension("skip", "filters.common.matcher.action.v3.SkipFilter")}
-    matcher = {"matcher_tree": {"input": status, "exact_match_map": {"map": {"431": skip}}}}
+    if_envoys_own = {"matcher": switch("HttpResponseLocalReplyMatchInput", {"true": skip})}
+    statuses = dict.fromkeys(("400", "431", "501"), if_envoys_own)
+    matcher = switch("HttpResponseHeaderMatchInput", statuses, header_name=":status")
     return extension(
         EXT_PROC, "common.matching.v3.ExtensionWithMatcher", extension_config=ext_proc, xds_matcher=matcher
     )
@@ -195,8 +192,20 @@ class Listener:
     trusted_proxies: int = 0
     all_paths: bool = False
 
-    def serving(self, routes: list[Json], max_body_bytes: int) -> Json:
-        chain: Json = {"filters": [self._connection_manager(routes)]}
+    def route_config(self, to_models: list[Json]) -> Json:
+        refusals = [] if self.all_paths else _refuse_other_paths()
+        host = {
+            "name": "models",
+            "domains": ["*"],
+            "routes": [_health(), _refuse_websocket(), *refusals, *to_models],
+            # The next hop may be another gateway, or a sidecar that would obey these.
+            "request_headers_to_remove": [names.POOL, names.DESTINATION, "x-envoy-external-address"],
+        }
+        return {"name": "public", "virtual_hosts": [host]}
+
+    def serving(self, routes: Json, max_body_bytes: int, after_picker: Sequence[Json] = ()) -> Json:
+        """`routes` is the connection manager's `route_config` or `rds`. `after_picker` are further HTTP filters."""
+        chain: Json = {"filters": [self._connection_manager(routes, after_picker)]}
         if self.certificate:
             secret = {"name": "public", "sds_config": from_file(self.certificate)}
             context = {"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]}
@@ -212,28 +221,20 @@ class Listener:
             listener["per_connection_buffer_limit_bytes"] = max_body_bytes
         return listener
 
-    def _connection_manager(self, routes: list[Json]) -> Json:
-        own_routes = [_answer({"path": "/health"}, 200, b"{}")] + ([] if self.all_paths else _refuse_other_paths())
-        host = {
-            "name": "models",
-            "domains": ["*"],
-            "routes": [*own_routes, *routes],
-            # The next hop may be another gateway, or a sidecar that would obey these.
-            "request_headers_to_remove": [names.POOL, names.DESTINATION],
-        }
-        stripped = extension(
-            "strip",
-            "http.early_header_mutation.header_mutation.v3.HeaderMutation",
-            mutations=[{"remove": name} for name in (*names.STEERING, *names.MODEL_REWRITE, names.MODEL_NAME)],
-        )
+    def _connection_manager(self, routes: Json, after_picker: Sequence[Json]) -> Json:
         return extension(
             "http",
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
             stat_prefix="public",
-            # Proxies in front may speak HTTP/1.0, and send health checks that name no host.
-            http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "localhost"},
+            http_protocol_options={
+                # Proxies in front may speak HTTP/1.0, and send health checks that name no host.
+                "accept_http_10": True,
+                "default_host_for_http_10": "localhost",
+                # An upgrade is only an offer, but Envoy would answer one that it does not serve with 403.
+                "ignore_http_11_upgrade": [{"safe_regex": {"regex": ".*"}}],
+            },
             common_http_protocol_options={"max_headers_count": MAX_HEADERS},
-            local_reply_config={"mappers": [_refuse_overfull_headers()]},
+            local_reply_config=local_reply_config(),
             normalize_path=True,
             merge_slashes=True,
             use_remote_address=True,
@@ -242,10 +243,11 @@ class Listener:
             always_set_request_id_in_response=True,
             request_headers_timeout="60s",
             stream_idle_timeout="3600s",  # A long reply that is not streamed is silent until it is whole.
-            early_header_mutation_extensions=[stripped],
-            route_config={"virtual_hosts": [host]},
+            early_header_mutation_extensions=[_strip_steering_headers()],
+            **routes,
             http_filters=[
-                _skipped_on_431(self._ext_proc()),
+                _skipped_on_bad_http(self._ext_proc()),
+                *after_picker,
                 extension("router", "filters.http.router.v3.Router", suppress_envoy_headers=True),
             ],
         )
@@ -258,7 +260,8 @@ class Listener:
             "filters.http.ext_proc.v3.ExternalProcessor",
             grpc_service={"envoy_grpc": {"cluster_name": PICKER}},
             failure_mode_allow=False,
-            mutation_rules={"allow_expression": {"regex": names.MAX_RETRIES}},  # Envoy protects its `x-envoy` headers.
+            # Envoy otherwise lets no processor set an `x-envoy` header.
+            mutation_rules={"allow_expression": {"regex": "|".join(retries.PICKER_HEADERS)}},
             message_timeout="30s",  # The default is 200 ms. Full-duplex mode has none, so requests can be held.
             processing_mode={
                 "request_header_mode": "SEND",
@@ -270,5 +273,6 @@ class Listener:
                 "response_trailer_mode": "SEND" if duplex else "SKIP",
             },
             request_attributes=["source.address"],
+            response_attributes=["response.code_details"],  # `via_upstream`, unless the reply is Envoy's own.
             metadata_options={"forwarding_namespaces": namespaces, "receiving_namespaces": namespaces},
         )

@@ -18,7 +18,8 @@ from epp.config.options import LOOPBACK, Tls
 from epp.dataplane.transport.tls import Certificate
 from epp.gateway.envoy_process import EnvoyProcess
 from epp.proxies import envoy_config, standalone
-from epp.proxies.envoy_config import PICKER, Json, Listener
+from epp.proxies.envoy_config import PICKER, Listener
+from epp.proxies.messages import Json, typed
 from loadtest.harness.ports import free_port
 from loadtest.harness.processes import child
 from routing.config.schema import from_plain
@@ -149,7 +150,7 @@ class Deployment:
 
     async def _announce(self, picker: Replica) -> None:
         members = envoy_config.load_assignment(PICKER, [join_address(LOOPBACK, picker.grpc_port)])
-        resource = envoy_config.typed("config.endpoint.v3.ClusterLoadAssignment", **members)
+        resource = typed("config.endpoint.v3.ClusterLoadAssignment", **members)
         await self._envoy.write(_PICKERS_FILE, {"resources": [resource]})
 
     def _write_certificate(self) -> str:

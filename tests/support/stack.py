@@ -153,6 +153,12 @@ def envoy(picker_port, port, config=None, body_mode="FULL_DUPLEX_STREAMED", prot
     bootstrap = standalone.bootstrap(
         Listener("127.0.0.1", port, body_mode, all_paths=True), to_picker, config, protocol
     )
+    with envoy_running(bootstrap, port) as process:
+        yield process
+
+
+@contextmanager
+def envoy_running(bootstrap, port):
     flags = ["--concurrency", 1, "--disable-hot-restart", "--log-level", "warn", "--config-yaml", json.dumps(bootstrap)]
     with running([get_envoy_path(), *flags]) as process:
         process.until(lambda: listens(port))

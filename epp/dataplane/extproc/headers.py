@@ -18,6 +18,11 @@ PREFILLER = "x-prefiller-host-port"
 POOL = "x-epp-pool"
 MODEL_NAME = "x-gateway-model-name"
 MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
+RETRY_ON = "x-envoy-retry-on"
+RETRIABLE_STATUS_CODES = "x-envoy-retriable-status-codes"
+ERROR_STATUSES = (
+    "x-epp-error-statuses"  # Metadata from our Envoy: ADDRESS=STATUS for each attempt that got 400 or more.
+)
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"

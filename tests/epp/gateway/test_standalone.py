@@ -58,6 +58,23 @@ def test_listed_endpoints_are_retried_and_later_ones_reached_and_keys_hold(tmp_p
             assert "x-api-key" not in later.received[0].headers
 
 
+def test_endpoints_that_are_listed_by_name_are_retried_too():
+    with model_servers() as [live]:
+        names = [f"localhost:{port}" for port in (free_port(), live.port)]
+        pool = {"name": "a", "endpoints": names, "metrics": {"enabled": False}, "traffic": {"algorithm": "RoundRobin"}}
+        with stack(pool, fallbacks=1) as front:
+            assert [front.chat().headers.get("x-served-by") for _ in range(2)] == [live.address] * 2
+
+
+def test_each_listed_pool_is_spoken_to_in_its_own_protocol():
+    with (
+        model_servers(2, models=["a", "b"]) as (a, b),
+        stack(pool_of([a], "a", models=["a"]), pool_of([b], "b", appProtocol=H2C)) as front,
+    ):
+        assert [front.chat(model=model).status_code for model in "ab"] == [200, 200]
+        assert [server.received[0].http_version for server in (a, b)] == ["1.1", "2"]
+
+
 def test_a_retry_stays_in_its_own_pool_when_pools_share_an_endpoint():
     simple = {"metrics": {"enabled": False}, "traffic": {"algorithm": "RoundRobin"}}
     with model_servers(3, models=["a", "b"]) as (shared, of_a, of_b):
@@ -76,7 +93,6 @@ def test_a_go_epps_configuration_needs_no_endpoints_to_be_rendered_for(tmp_path,
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ("fallbacks: 1\npools: [{name: a, inferencePool: a}]", "cannot try `fallbacks` in pool a"),
         (
             f"pools: [{{name: a, inferencePool: a}}, {{name: b, models: [b], inferencePool: b, appProtocol: {H2C}}}]",
             "pools a, b differ",

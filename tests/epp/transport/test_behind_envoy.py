@@ -89,4 +89,4 @@ def test_envoys_own_answer_to_a_stalled_upload_reaches_the_client_whole(transpor
     with behind_envoy(transport) as (front, _), closing(HTTPConnection("127.0.0.1", front.port, timeout=20)) as client:
         client.request("POST", "/1", b"{", {"content-length": "100"})
         response = client.getresponse()
-        assert (response.status, response.read()) == (408, b"stream timeout")
+        assert (response.status, json.load(response)["error"]["code"]) == (408, "request_timeout")

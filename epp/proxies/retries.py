@@ -1,0 +1,107 @@
+"""How Envoy resends a request along the picker's list of endpoints, and tells the picker what became of each attempt.
+
+The route alone retries only what never reached a server. The picker allows more for each request, by `PICKER_HEADERS`.
+"""
+
+from string import Template
+
+from epp.dataplane.extproc import headers as names
+from epp.proxies.messages import Json, extension, members, metadata_key
+
+PICKER_HEADERS = (names.MAX_RETRIES, names.RETRY_ON, names.RETRIABLE_STATUS_CODES)
+POLICY = {
+    "retry_on": "connect-failure,refused-stream,reset-before-request",
+    "num_retries": 0,  # The picker raises it to the number of its fallbacks, so Envoy never chooses by itself.
+    "retry_back_off": {"base_interval": "0.001s"},
+}
+# Dynamic metadata that only Envoy reads. What is under `envoy.lb` goes to the picker again with every token.
+_OWN_NAMESPACE = "epp.retries"
+NEXT_ADDRESS = metadata_key(_OWN_NAMESPACE, "next")
+_PAUSE = "_pause"  # No pool can have this name.
+
+# Envoy resends only until its router has seen a response's headers, and vLLM sends a stream's headers while the request
+# is still queued. So this keeps them from the router until the body begins. Lua has no call for that, but it stops the
+# headers during an httpCall, and they stay stopped if the script then waits for a chunk.
+_WATCH_RESPONSE = """
+local function hold_headers_until_body(handle)
+  handle:httpCall("$pause", {[":method"] = "GET", [":path"] = "/", [":authority"] = "pause"}, nil, 1000)
+  local body_is_still_to_come, next_chunk = pcall(handle.bodyChunks, handle)
+  if body_is_still_to_come then next_chunk() end
+end
+
+function envoy_on_response(handle)
+  local headers = handle:headers()
+  local status = headers:get(":status")
+  local failed = tonumber(status) >= 400
+  if not failed and headers:get("content-length") then return end
+  local metadata = handle:streamInfo():dynamicMetadata()
+  local lb = metadata:get("$lb")
+  local served = lb["$served"]
+  if failed then
+    local earlier = lb["$error_statuses"]
+    metadata:set("$lb", "$error_statuses", (earlier and earlier .. "," or "") .. served .. "=" .. status)
+  elseif lb["$destination"]:find(served .. ",", 1, true) then  -- Another endpoint is left to try.
+    hold_headers_until_body(handle)
+  end
+end
+"""
+# An ORIGINAL_DST cluster reads one address. These two move it along the list, and report it as override_host does.
+_START_OF_LIST = """
+function envoy_on_request(handle)
+  local metadata = handle:streamInfo():dynamicMetadata()
+  local lb = metadata:get("$lb")
+  if lb and lb["$destination"] then metadata:set("$own", "next", lb["$destination"]:match("[^,]*")) end
+end
+"""
+_ADVANCE_IN_LIST = """
+function envoy_on_request(handle)
+  local metadata = handle:streamInfo():dynamicMetadata()
+  local current = metadata:get("$own")["next"]
+  metadata:set("$lb", "$served", current)
+  local list = "," .. metadata:get("$lb")["$destination"]
+  local _, comma = list:find("," .. current .. ",", 1, true)
+  if comma then metadata:set("$own", "next", list:match("[^,]*", comma + 1)) end
+end
+"""
+
+
+def start_of_list() -> Json:
+    """An HTTP filter, between ext-proc and the router, for a listener with ORIGINAL_DST clusters."""
+    return _lua("start_of_list", _START_OF_LIST)
+
+
+def attempt_filters(original_dst: bool) -> list[Json]:
+    """A cluster's upstream HTTP filters, which Envoy runs anew for each attempt."""
+    script = _ADVANCE_IN_LIST + _WATCH_RESPONSE if original_dst else _WATCH_RESPONSE
+    return [_lua("attempt", script), extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec")]
+
+
+def pause_listener() -> Json:
+    """Answers the httpCall that holds a response's headers. It is inside Envoy, and has no socket."""
+    route = {"match": {"prefix": "/"}, "direct_response": {"status": 204}}
+    http = extension(
+        "http",
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix=_PAUSE,
+        generate_request_id=False,
+        route_config={"virtual_hosts": [{"name": _PAUSE, "domains": ["*"], "routes": [route]}]},
+        http_filters=[extension("router", "filters.http.router.v3.Router")],
+    )
+    return {"name": _PAUSE, "internal_listener": {}, "filter_chains": [{"filters": [http]}]}
+
+
+def pause_cluster() -> Json:
+    address = {"envoy_internal_address": {"server_listener_name": _PAUSE}}
+    return {"name": _PAUSE, "load_assignment": members(_PAUSE, [address])}
+
+
+def _lua(name: str, script: str) -> Json:
+    source = Template(script).substitute(
+        lb=names.LB_NAMESPACE,
+        destination=names.DESTINATION,
+        served=names.SERVED,
+        error_statuses=names.ERROR_STATUSES,
+        own=_OWN_NAMESPACE,
+        pause=_PAUSE,
+    )
+    return extension(name, "filters.http.lua.v3.Lua", default_source_code={"inline_string": source})
