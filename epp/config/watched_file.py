@@ -25,10 +25,10 @@ class WatchedFile(Generic[T]):
         self._content: bytes | None = read_file(path)
         self.value = parse(self._content)
 
-    async def changes(self) -> AsyncIterator[T]:
+    async def changes(self, poll_s: float = POLL_S) -> AsyncIterator[T]:
         previous = self._content
         while True:
-            await asyncio.sleep(POLL_S)
+            await asyncio.sleep(poll_s)
             content = await asyncio.to_thread(self._read)
             # Only what has stood for a whole poll counts: half a file can be valid, and mean something else.
             settled, previous = content == previous, content

@@ -4,9 +4,9 @@ import asyncio
 import logging
 from contextlib import suppress
 from itertools import chain
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-import httpx
 import msgspec
 
 from epp.config.model import PoolConfig
@@ -16,6 +16,9 @@ from epp.discovery.fleet import Fleet
 from routing.model.endpoint import Endpoint
 from routing.router import Router
 from routing.scheduling.pool import Pool
+
+if TYPE_CHECKING:  # Only a gateway polls. `epp serve` would pay for httpx in start-up time and memory.
+    import httpx
 
 POLL_S = 5.0
 ASKED_PER_POLL = 8  # In each pool, in turn. A large pool's servers are much alike.
@@ -44,8 +47,9 @@ class _Cards(msgspec.Struct):
 
 
 class Models:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, poll_s: float = POLL_S) -> None:
         self._router = router
+        self._poll_s = poll_s
         self._configs: dict[str, PoolConfig] = {}
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
         self._offered: dict[str, Card] = {}
@@ -67,7 +71,7 @@ class Models:
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), POLL_S)
+                await asyncio.wait_for(self._changed.wait(), self._poll_s)
 
     def answer(self, path: str, key: ApiKey | None) -> LocalReply | None:
         """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""
@@ -81,6 +85,8 @@ class Models:
         return LocalReply(200, "model", msgspec.json.encode(cards[name]))
 
     async def _poll(self, pool: Pool, config: PoolConfig) -> None:
+        import httpx
+
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
         h2c = config.app_protocol != "http"
@@ -125,7 +131,9 @@ def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
     return named + [card for card in listed.values() if card.parent and weights_of(card.parent) in served]
 
 
-async def _ask(client: httpx.AsyncClient, endpoint: Endpoint) -> list[Card] | None:
+async def _ask(client: "httpx.AsyncClient", endpoint: Endpoint) -> list[Card] | None:
+    import httpx
+
     url, page = f"http://{endpoint.address}/v1/models", bytearray()
     with suppress(httpx.HTTPError, OSError, ValueError, RecursionError, msgspec.DecodeError):
         async with (

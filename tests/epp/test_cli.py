@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from epp.cli.main import main
@@ -26,3 +29,11 @@ def test_a_shared_flag_refuses_the_same_values_in_every_command(command, flag, c
     with pytest.raises(SystemExit) as refusal:
         main([command, flag])
     assert complaint in f"{refusal.value} {capsys.readouterr().err}"
+
+
+def test_serve_starts_without_the_libraries_that_only_some_pickers_use():
+    script = "import sys, epp.cli.main, epp.cli.serve; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "epp.picker" in loaded
+    optional = {"cryptography", "cyclopts", "grpc", "httpx", "httpx2", "lightkube", "prometheus_client", "valkey"}
+    assert not optional.intersection(loaded)

@@ -6,7 +6,6 @@ import pytest
 import yaml
 
 from epp.common.errors import ConfigError
-from epp.config import watched_file
 from epp.config.documents import read_document
 from epp.config.endpoints_file import parse_endpoints_file
 from epp.config.loading import parse_config
@@ -129,18 +128,11 @@ def test_an_endpoints_file_may_be_in_our_shape_or_the_go_epps():
     ]
 
 
-@pytest.fixture
-def quick_polls(monkeypatch):
-    monkeypatch.setattr(watched_file, "POLL_S", 0.01)
-
-
-async def test_edits_renames_and_symlink_swaps_reload_and_a_bad_version_keeps_the_last_good(
-    tmp_path, caplog, quick_polls
-):
+async def test_edits_renames_and_symlink_swaps_reload_and_a_bad_version_keeps_the_last_good(tmp_path, caplog):
     path, other = tmp_path / "epp.yaml", tmp_path / "other"
     path.write_text(CLEAN)
     file = WatchedFile(path, parse)
-    async with aclosing(file.changes()) as changes:
+    async with aclosing(file.changes(poll_s=0.01)) as changes:
         change = asyncio.ensure_future(anext(changes))
         path.write_text("pools: [")
         while "not valid YAML" not in caplog.text:
@@ -155,9 +147,9 @@ async def test_edits_renames_and_symlink_swaps_reload_and_a_bad_version_keeps_th
         assert (await anext(changes)).pools[0].name == "linked"
 
 
-async def test_a_version_that_breaks_its_reader_is_a_bad_version_like_any_other(tmp_path, caplog, quick_polls):
+async def test_a_version_that_breaks_its_reader_is_a_bad_version_like_any_other(tmp_path, caplog):
     (path := tmp_path / "number").write_text("1")
-    async with aclosing(WatchedFile(path, int).changes()) as changes:
+    async with aclosing(WatchedFile(path, int).changes(poll_s=0.01)) as changes:
         change = asyncio.ensure_future(anext(changes))
         path.write_text("one")
         await eventually(lambda: "Keeping the last good version" in caplog.text or change.done())
@@ -165,7 +157,7 @@ async def test_a_version_that_breaks_its_reader_is_a_bad_version_like_any_other(
         assert await change == 2
 
 
-async def test_an_endpoints_file_is_followed_and_its_host_names_are_resolved(tmp_path, quick_polls):
+async def test_an_endpoints_file_is_followed_and_its_host_names_are_resolved(tmp_path):
     path = tmp_path / "endpoints.yaml"
     path.write_text("endpoints: [localhost:8001]")
     [pool] = parse(f"pools: [{{name: chat, endpointsFile: {path}}}]").pools

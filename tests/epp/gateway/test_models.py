@@ -23,9 +23,8 @@ from tests.support.stack import pool_of
 
 
 @pytest.fixture
-async def polling(monkeypatch):
+async def polling():
     """Starts the servers, and gives the context once they have been asked."""
-    monkeypatch.setattr(models, "POLL_S", 0.02)
 
     async def start(*servers, also=(), **settings):
         for server in servers:
@@ -35,7 +34,7 @@ async def polling(monkeypatch):
         router = Router(time.monotonic, random.Random(0), lambda _: None)
         specs = tuple(map(EndpointSpec, config.pools[0].endpoints))
         router.update([PoolSnapshot(config.pools[0], specs)])
-        follower = models.Models(router)
+        follower = models.Models(router, poll_s=0.02)
         running.callback(asyncio.create_task(follower.run()).cancel)
         follower.commit(Fleet(config, {pool["name"]: ListedPool(config.pools[0], specs)}))
         await follower.polled.wait()
