@@ -23,6 +23,7 @@ _COMMANDS = {
     "load": (None, "Send a workload to a gateway, with Locust."),
     "simulate": (None, "Compare policies on a virtual clock."),
     "calibrate": (None, "Measure a model server, and write an --engine file for it."),
+    "plan": (None, "Find the fewest endpoints that meet an objective."),
     "bench": (None, "Measure the picker's CPU and latency."),
 }
 

@@ -14,6 +14,7 @@ from loadtest.engine.model import Profile
 # First guesses are the default profile's costs, scaled by the server's speed at decoding or at prefill.
 _DECODE_COSTS = ("step_ms", "decode_attention_ns")
 _PREFILL_COSTS = ("memory_bound_token_us", "compute_bound_token_us", "prefill_attention_ns")
+_API_SERVER_COSTS = ("api_request_ms", "api_token_us")  # These depend on the CPU, and are not scaled.
 # Powers of two, and the quarters between them.
 _STEP_TOKENS = [2**power * quarters // 4 for power in range(8, 16) for quarters in range(4, 8)]
 # Errors past this share count in proportion and not squared, so that one late reply does not move the fit.
@@ -42,7 +43,7 @@ def _first_guess(measured: Measurements, kv_cache_tokens: int) -> Profile:
 
 def _fit_costs(start: Profile, guess: Profile, probes: Sequence[Probe]) -> Profile:
     # Each unknown is 1 plus a cost's multiple of its guess. The solver's steps are relative, and would vanish at 0.
-    units = {name: getattr(guess, name) for name in (*_DECODE_COSTS, *_PREFILL_COSTS)}
+    units = {name: getattr(guess, name) for name in (*_DECODE_COSTS, *_PREFILL_COSTS, *_API_SERVER_COSTS)}
 
     def profile_at(unknowns: Iterable[float]) -> Profile:
         costs = {name: float(unknown - 1) * units[name] for name, unknown in zip(units, unknowns, strict=True)}

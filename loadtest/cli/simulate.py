@@ -1,6 +1,7 @@
 """`epp simulate`: policies and configuration files side by side, on a virtual clock."""
 
 import re
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +22,7 @@ from epp.config.model import SOURCE_KEYS, PoolConfig, listed_endpoints
 from loadtest.arguments import ABOVE_ZERO, SEVERAL
 from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.harness.processes import worker_pool
+from loadtest.planning.agreement import replay_warnings
 from loadtest.report.capacity import next_load
 from loadtest.report.model import Run
 from loadtest.report.output import Output
@@ -109,14 +111,24 @@ def simulate(
         Search for the highest load at which 90% of requests are good.
     """
     scenario = fleet.scenario(traffic.source.endpoints)
-    names = [name for given in policy for name in ([*_NAMED, "flow-control"] if given == "all" else [given])]
-    entrants = [entrant_of(name, scenario, pool) for name in dict.fromkeys(names)]
+    entrants = entrants_of(policy, scenario, pool)
     setup = ", ".join([fleet.describe(scenario.endpoints), *traffic.describe()])
     with output.reporting(traffic.source, setup) as runs, worker_pool() as workers:
-        runs += _run_all(workers, traffic, [(entrant, load) for load in traffic.loads for entrant in entrants])
+        runs += run_all(workers, traffic, [(entrant, load) for load in traffic.loads for entrant in entrants])
+        runs[0].warnings += capture_warnings(traffic, entrants)
         for _ in range(_SEARCH_ROUNDS - 1 if find_capacity else 0):
             loads = [(entrant, _next_load(entrant.name, runs, traffic.source.unit == "users")) for entrant in entrants]
-            runs += _run_all(workers, traffic, [(entrant, load) for entrant, load in loads if load])
+            runs += run_all(workers, traffic, [(entrant, load) for entrant, load in loads if load])
+
+
+def entrants_of(policies: Sequence[str], scenario: Scenario, pool_name: str | None) -> list[Entrant]:
+    names = [name for given in policies for name in ([*_NAMED, "flow-control"] if given == "all" else [given])]
+    return [entrant_of(name, scenario, pool_name) for name in dict.fromkeys(names)]
+
+
+def capture_warnings(traffic: Traffic, entrants: list[Entrant]) -> list[str]:
+    setups = [(entrant.scenario, strategy) for entrant in entrants for strategy in entrant.variants.values()]
+    return replay_warnings(traffic, setups)
 
 
 def entrant_of(name: str, scenario: Scenario, pool_name: str | None = None) -> Entrant:
@@ -140,7 +152,7 @@ def run_once(traffic: Traffic, name: str, scenario: Scenario, strategy: Strategy
     return Run.of(name, "simulated", load, seed, workload, records, scenario.profile)
 
 
-def _run_all(workers: Executor, traffic: Traffic, trials: list[tuple[Entrant, float]]) -> list[Run]:
+def run_all(workers: Executor, traffic: Traffic, trials: list[tuple[Entrant, float]]) -> list[Run]:
     def start(entrant: Entrant, strategy: Strategy, load: float) -> list[Future[Run]]:
         once = partial(run_once, traffic, entrant.name, entrant.scenario, strategy, load)
         return [workers.submit(once, seed) for seed in traffic.seeds]

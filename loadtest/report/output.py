@@ -15,7 +15,7 @@ from cyclopts import Parameter
 from epp.common.errors import ConfigError
 from epp.common.logs import printable
 from loadtest.arguments import require_extra
-from loadtest.report.model import Report, Run
+from loadtest.report.model import Report, Row, Run
 from loadtest.report.scoring import Score
 from loadtest.report.table import print_report
 from loadtest.workloads.model import Source
@@ -41,13 +41,20 @@ class Threshold:
             )
         return cls(match[1], match[2], float(match[3]) / (100 if match[4] else 1))
 
-    def misses(self, report: Report) -> list[str]:
+    def __str__(self) -> str:
+        return f"{self.figure}{self.comparison}{self.limit:g}"
+
+    def holds(self, row: Row) -> bool:
         """A figure that is unknown misses."""
+        value = row.mean(self.figure)
+        return value is not None and _COMPARISONS[self.comparison](value, self.limit)
+
+    def misses(self, report: Report) -> list[str]:
         return [
-            f"{row.name} at {row.load:g} missed {self.figure}{self.comparison}{self.limit:g}: "
-            + ("it is unknown" if value is None else f"it is {value:.4g}")
+            f"{row.name} at {row.load:g} missed {self}: "
+            + ("it is unknown" if (value := row.mean(self.figure)) is None else f"it is {value:.4g}")
             for row in report.rows
-            if (value := row.mean(self.figure)) is None or not _COMPARISONS[self.comparison](value, self.limit)
+            if not self.holds(row)
         ]
 
 

@@ -98,6 +98,8 @@ class Score(msgspec.Struct, frozen=True):
     ttft_met_fraction: float | None = None  # Those whose first token met their objective.
     admitted_good_fraction: float | None = None  # Of those that were not refused with 429 or 503.
     retries_per_request: float | None = None  # None: the clients never retry.
+    mean_input_tokens: float | None = None  # Of those that were answered, as the server counted them.
+    mean_output_tokens: float | None = None
 
 
 def score(workload: Workload, records: Sequence[Record], cold_prefill_s: Callable[[int], float]) -> Score:
@@ -170,6 +172,8 @@ def _score(
         ttft_met_fraction=_mean([record.started_in_time(cold_prefill_s) for record in scored]),
         admitted_good_fraction=good / admitted if admitted else None,
         retries_per_request=_mean([record.retries for record in scored]) if workload.sdk else None,
+        mean_input_tokens=_mean([record.input_tokens for record in served]),
+        mean_output_tokens=_mean([record.output_tokens for record in served]),
     )
 
 

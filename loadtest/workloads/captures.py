@@ -1,38 +1,94 @@
 """A gateway's capture as traffic. It keeps the times, lengths, shared prefixes and turns, and none of the text."""
 
+from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 from epp.common.errors import ConfigError
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.request_reader import read_body
-from epp.telemetry.capture.reader import read_capture
+from epp.telemetry.capture.reader import Captured, read_capture
+from epp.telemetry.capture.records import Access
 from loadtest.workloads.model import Turn, follow_up
 from loadtest.workloads.prompts import BYTES_PER_TOKEN, Transcript
+from loadtest.workloads.recording import Recording, Served
 from routing.model.prompt import bytes_in
 from routing.model.request import Request
 
 UNKNOWN_OUTPUT_TOKENS = 200
 
 
-def captured_arrivals(path: Path) -> list[tuple[float, Turn]]:
-    prompted = []
-    for captured in read_capture(path):
-        read_body(request := Request(), Api.CHAT, captured.body)  # The prompts of all APIs are read alike.
-        if request.prompt.size_bytes:
-            prompted.append((captured.arrived_at_s, request, captured.access))
+class Replay(NamedTuple):
+    arrivals: list[tuple[float, Turn]]
+    recording: Recording
+
+
+class _Prompted(NamedTuple):
+    arrived_at_s: float
+    request: Request
+    access: Access | None
+
+
+def read_replay(path: Path) -> Replay:
+    prompted = [
+        _Prompted(captured.arrived_at_s, request, captured.access)
+        for captured in read_capture(path)
+        if (request := _request_of(captured)).prompt.size_bytes
+    ]
     if not prompted:
         raise ConfigError(f"{path}: none of the captured requests has a prompt.")
-    counted = [
-        (r.prompt.size_bytes, access.input_tokens) for _, r, access in prompted if access and access.input_tokens
-    ]
-    # One ratio for all, so that a shared prefix has the same length in every prompt.
-    history = _History(sum(size for size, _ in counted) / sum(n for _, n in counted) if counted else BYTES_PER_TOKEN)
+    history = _History(_bytes_per_token(prompted))
     arrivals = []
     for at_s, request, access in prompted:
         guessed = min(UNKNOWN_OUTPUT_TOKENS, request.max_output_tokens or UNKNOWN_OUTPUT_TOKENS)
         output_tokens = (access and access.output_tokens) or guessed
         arrivals.append((at_s, history.turn(request, output_tokens, access.session if access else None)))
-    return arrivals
+    accesses = [access for _, _, access in prompted if access]
+    served = [_served(access) for _, _, access in prompted]
+    return Replay(arrivals, Recording(served, _most_endpoints_in_use(accesses), _caveats(accesses)))
+
+
+def _request_of(captured: Captured) -> Request:
+    request = Request()
+    read_body(request, Api.CHAT, captured.body)  # The prompts of all APIs are read alike.
+    return request
+
+
+def _bytes_per_token(prompted: list[_Prompted]) -> float:
+    """One ratio for all, so that a shared prefix has the same length in every prompt."""
+    size_bytes = 0
+    tokens = 0
+    for _, request, access in prompted:
+        if access and access.input_tokens:
+            size_bytes += request.prompt.size_bytes
+            tokens += access.input_tokens
+    return size_bytes / tokens if tokens else BYTES_PER_TOKEN
+
+
+def _served(access: Access | None) -> Served:
+    if access and access.complete and access.status == 200:
+        return Served(access.first_token_seconds, access.total_seconds)
+    return Served(None, None)
+
+
+def _most_endpoints_in_use(accesses: list[Access]) -> int:
+    """Pods come and go, so an endpoint counts only from its first request to the end of its last."""
+    firsts: dict[str, float] = {}
+    lasts: dict[str, float] = {}
+    for access in accesses:
+        if access.endpoint:
+            at_s = access.time.timestamp()
+            firsts.setdefault(access.endpoint, at_s)
+            lasts[access.endpoint] = max(lasts.get(access.endpoint, at_s), at_s + (access.total_seconds or 0))
+    changes = sorted([*((at_s, 1) for at_s in firsts.values()), *((at_s, -1) for at_s in lasts.values())])
+    return max(accumulate(change for _, change in changes), default=0)
+
+
+def _caveats(accesses: list[Access]) -> list[str]:
+    caveats = []
+    if len(pools := sorted({access.pool for access in accesses if access.pool})) > 1:
+        caveats.append(f"the capture has the pools {', '.join(pools)}, and the replay sends all of it to one.")
+    return caveats
 
 
 class _History:

@@ -14,6 +14,7 @@ from typing import Literal
 from epp.common.errors import ConfigError
 from loadtest.workloads.classes import UNCLASSED, RequestClass
 from loadtest.workloads.prompts import Transcript
+from loadtest.workloads.recording import Recording
 from loadtest.workloads.sdk import Sdk
 
 LoadUnit = Literal["users", "requests/s", "times recorded speed", "times the mix"]
@@ -121,6 +122,7 @@ class Source:
     default_load: float
     endpoints: int  # The fleet that the default load is meant for.
     make: Callable[[float, Random, float | None], Workload]
+    recording: Recording | None = None  # Of a capture.
 
     def workload(
         self, load: float | None = None, seed: int = 1, seconds: float | None = None, max_pause_s: float = MAX_PAUSE_S

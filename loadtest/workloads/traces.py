@@ -13,7 +13,7 @@ import msgspec
 
 from epp.common.errors import ConfigError
 from epp.config.documents import read_text
-from loadtest.workloads.captures import captured_arrivals
+from loadtest.workloads.captures import read_replay
 from loadtest.workloads.model import ClosedLoop, Source, Turn, Workload, follow_up, open_loop
 from loadtest.workloads.prompts import Transcript
 from loadtest.workloads.synthetic import AGENT_RAMP_S, AGENT_SECONDS, BUILT_IN
@@ -37,8 +37,9 @@ def open_source(name_or_path: str) -> Source:
     if not path.exists():
         raise ConfigError(f"{path}: no such file or workload. Give a trace's path, or one of: {', '.join(BUILT_IN)}.")
     first = None if path.is_dir() else next(_read_lines(path), None)
-    if path.is_dir() or (first and "captureData" in first.fields):
-        return Source(path.resolve().name, "times recorded speed", 1, 4, partial(_replay, captured_arrivals(path)))
+    if path.is_dir() or (first and first.fields.keys() & {"captureData", "requestId"}):
+        captured, recording = read_replay(path)
+        return Source(path.resolve().name, "times recorded speed", 1, 4, partial(_replay, captured), recording)
     if first is None:
         raise ConfigError(f"{path}: the trace is empty.")
     lines = _read_lines(path)
