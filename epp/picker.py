@@ -15,6 +15,7 @@ from epp.common.errors import ConfigError
 from epp.config.loading import current
 from epp.config.model import Config, PoolConfig
 from epp.config.options import Options
+from epp.config.policies import find_policy
 from epp.config.watched_file import WatchedFile
 from epp.dataplane.auth.keys import Authenticator
 from epp.dataplane.auth.keys_file import KeyFollower
@@ -68,7 +69,7 @@ class Picker:
         self.stopping = asyncio.Event()
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
-        self.router = Router(time.monotonic, random.Random(), self._wake_at)
+        self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy)
         self.models = Models(self.router)
 
         # The way of a request.

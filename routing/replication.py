@@ -1,7 +1,7 @@
 """Lets several routers act as one, by telling each other their events. Who carries the batches is not our concern.
 
-Another replica's request is booked here too, so it counts in load, the prefix index and quotas through the
-same code as our own. Nothing waits for a peer: a lost batch or a silent replica only means a staler view.
+Another replica's attempt is booked here too, so it counts in load, the prefix index and quotas through the same code as
+our own. Nothing waits for a peer: a lost batch or a silent replica only means a staler view.
 """
 
 from array import array
@@ -11,11 +11,15 @@ from itertools import count
 
 from msgspec import Struct
 
-from routing.model.bounded_dict import BoundedDict
-from routing.model.endpoint import Endpoint
+from routing.admission.quotas import Charge
+from routing.affinity.stored_responses import StoredResponse
+from routing.bounded_dict import BoundedDict
+from routing.model.endpoint import Attempt
+from routing.model.observers import AttemptObserver
+from routing.model.outcome import Outcome
 from routing.model.prompt import Prompt
-from routing.model.request import Outcome, Request
-from routing.model.reservation import Choice, Observer, Reservation, Ticket
+from routing.model.request import Request, Ticket
+from routing.model.views import AttemptView
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -29,7 +33,7 @@ class _Event(Struct, array_like=True, tag=True, gc=False):
 
 
 class Booked(_Event):
-    reservation: int
+    attempt: int
     pool: str
     endpoint: str
     model: str
@@ -47,12 +51,12 @@ class Booked(_Event):
 
 
 class Moved(_Event):
-    reservation: int
+    attempt: int
     endpoint: str
 
 
 class FirstToken(_Event):
-    reservation: int
+    attempt: int
 
 
 class Issued(_Event):
@@ -63,12 +67,12 @@ class Issued(_Event):
 
 
 class Released(_Event):
-    reservation: int
+    attempt: int
     outcome: Outcome
 
 
 class Hello(_Event):
-    """The sender is new, or has missed something: everyone tells their open reservations again."""
+    """The sender is new, or has missed something: everyone tells their open attempts again."""
 
 
 class Balances(_Event):
@@ -85,35 +89,45 @@ class Batch(Struct, array_like=True):
 
 
 @dataclass(slots=True)
+class _Remote:
+    """A peer's attempt, as it is booked here."""
+
+    pool: Pool
+    attempt: Attempt
+    charge: Charge | None
+
+
+@dataclass(slots=True)
 class _Peer:
     sequence: int = 0
     heard_at_s: float = 0.0
-    reservations: dict[int, Reservation] = field(default_factory=dict)
+    attempts: dict[int, _Remote] = field(default_factory=dict)
 
 
-class Replication(Observer):
-    """Add it to the router's observers. Call `take_batch` soon after `on_pending`, and at least every HEARTBEAT_S."""
+class Replication(AttemptObserver):
+    """Call `take_batch` soon after `on_pending`, and at least every HEARTBEAT_S."""
 
     def __init__(self, router: Router, name: str, on_pending: Callable[[], None]) -> None:
-        self._router = router
         self.name = name
+        self.peers: dict[str, _Peer] = {}
+        self._router = router
         self._on_pending = on_pending
         self._pending: list[Event] = []
         self._sequence = count()
-        self._reservation_ids = count()
-        self._own: dict[Reservation, int] = {}
+        self._attempt_ids = count()
+        self._own: dict[AttemptView, int] = {}
         self._unlisted: BoundedDict[tuple[str, str], None] = BoundedDict(REMEMBERED_UNLISTED)  # Pools and addresses.
-        self._receiving = False
-        self.peers: dict[str, _Peer] = {}
+        router.observe_attempts(self)
 
     def take_batch(self) -> Batch:
         for name, peer in list(self.peers.items()):
             if self._router.clock() - peer.heard_at_s > LAPSE_AFTER_S:
                 self._drop(name)
-        if any(self._find(*where) for where in self._unlisted):
+        if any(self._pool_with(*where) for where in self._unlisted):
             self._unlisted.clear()
             self._tell(Hello())
-        events, self._pending = self._pending, []
+        events = self._pending
+        self._pending = []
         return Batch(self.name, next(self._sequence), events)
 
     def receive(self, batch: Batch) -> None:
@@ -125,127 +139,144 @@ class Replication(Observer):
             peer = self.peers[batch.replica] = _Peer()
             if batch.sequence:
                 self._tell(Hello())
-        peer.sequence, peer.heard_at_s = batch.sequence, self._router.clock()
-        self._receiving = True
-        try:
-            for event in batch.events:
-                self._apply(peer, event)
-        finally:
-            self._receiving = False
+        peer.sequence = batch.sequence
+        peer.heard_at_s = self._router.clock()
+        for event in batch.events:
+            self._apply(peer, event)
 
     def remember(self, batch: Batch) -> None:
-        """Takes from an old batch what outlasts a reservation: where prefixes, conversations and responses are."""
+        """Takes from an old batch what outlasts an attempt: where prefixes, conversations and responses are."""
         for event in batch.events:
             if isinstance(event, Issued):
                 self._remember_response(event)
-            elif isinstance(event, Booked) and (found := self._ticket(event)):
-                pool, endpoint, ticket = found
-                pool.remember_draws(ticket)
-                pool.index.touch(endpoint, ticket.blocks, self._router.clock())
+            elif isinstance(event, Booked) and (pool := self._pool_of(event)):
+                ticket = self._ticket(event)
+                pool.affinities.remember_draws(ticket, event.side)
+                pool.cache.touch(pool.endpoints[event.endpoint], ticket.blocks, self._router.clock())
 
-    def booked(self, reservation: Reservation) -> None:
+    def booked(self, attempt: AttemptView) -> None:
         # A bodyless request takes no GPU, and a peer would learn false speeds from it.
-        if not self._receiving and not reservation.ticket.request.bodyless:
-            self._own[reservation] = next(self._reservation_ids)
-            self._announce(reservation)
+        if not attempt.from_replica and not attempt.ticket.request.bodyless:
+            self._own[attempt] = next(self._attempt_ids)
+            self._announce(attempt)
 
-    def moved(self, reservation: Reservation, chosen: Endpoint) -> None:
-        if reservation in self._own:
-            self._tell(Moved(self._own[reservation], reservation.endpoint.address))
+    def moved(self, earlier: AttemptView, attempt: AttemptView) -> None:
+        if earlier in self._own:
+            self._own[attempt] = self._own.pop(earlier)
+            self._tell(Moved(self._own[attempt], attempt.endpoint.address))
 
-    def first_token(self, reservation: Reservation) -> None:
-        if reservation in self._own:
-            self._tell(FirstToken(self._own[reservation]))
+    def first_token(self, attempt: AttemptView) -> None:
+        if attempt in self._own:
+            self._tell(FirstToken(self._own[attempt]))
 
-    def issued(self, reservation: Reservation) -> None:
-        self._tell(
-            Issued(
-                reservation.pool.name,
-                reservation.endpoint.address,
-                reservation.ticket.model,
-                reservation.response_id or "",
-            )
-        )
+    def issued(self, attempt: AttemptView, response_id: str) -> None:
+        self._tell(Issued(str(attempt.ticket.pool), attempt.endpoint.address, attempt.ticket.model, response_id))
 
-    def released(self, reservation: Reservation, outcome: Outcome) -> None:
-        if reservation in self._own:
-            self._tell(Released(self._own.pop(reservation), outcome))
+    def released(self, attempt: AttemptView, outcome: Outcome) -> None:
+        if attempt in self._own:
+            self._tell(Released(self._own.pop(attempt), outcome))
 
     def _tell(self, event: Event) -> None:
         self._pending.append(event)
         if len(self._pending) == 1:
             self._on_pending()
 
-    def _announce(self, reservation: Reservation) -> None:
-        ticket, request, prompt = reservation.ticket, reservation.ticket.request, reservation.ticket.request.prompt
+    def _announce(self, attempt: AttemptView) -> None:
+        ticket = attempt.ticket
+        request = ticket.request
         self._tell(
             Booked(
-                self._own[reservation],
-                reservation.pool.name,
-                reservation.endpoint.address,
-                ticket.model,
-                request.tenant,
-                request.streamed,
-                array("Q", ticket.blocks).tobytes(),
-                prompt.size_bytes,
-                prompt.turn_key,
-                prompt.previous_turn_key,
-                ticket.side,
-                ticket.rewrite_name,
-                ticket.caller_key is not None,
-                reservation.is_prefill,
-                request.other_text_bytes,
+                attempt=self._own[attempt],
+                pool=str(ticket.pool),
+                endpoint=attempt.endpoint.address,
+                model=ticket.model,
+                tenant=request.tenant,
+                streamed=request.streamed,
+                blocks=array("Q", ticket.blocks).tobytes(),
+                prompt_bytes=request.prompt.size_bytes,
+                turn_key=request.prompt.turn_key,
+                previous_turn_key=request.prompt.previous_turn_key,
+                side=attempt.side,
+                rewrite_name=ticket.rewrite_name,
+                has_caller_key=ticket.caller_key is not None,
+                is_prefill=attempt.is_prefill,
+                other_text_bytes=request.other_text_bytes,
             )
         )
 
     def _apply(self, peer: _Peer, event: Event) -> None:
         match event:
-            case Booked() if event.reservation not in peer.reservations and (found := self._ticket(event)):
-                pool, endpoint, ticket = found
-                choice = Choice([endpoint], "another replica")
-                peer.reservations[event.reservation] = pool.book(
-                    ticket, choice, shadow=True, is_prefill=event.is_prefill
-                )
-            case FirstToken() if reservation := peer.reservations.get(event.reservation):
-                reservation.first_token()
-            case Moved() if reservation := peer.reservations.get(event.reservation):
-                reservation.served_by(event.endpoint)
-            case Released() if reservation := peer.reservations.pop(event.reservation, None):
-                reservation.release(event.outcome)
+            case Booked() if event.attempt not in peer.attempts and (pool := self._pool_of(event)):
+                peer.attempts[event.attempt] = self._book(pool, event)
+            case FirstToken() if (remote := peer.attempts.get(event.attempt)) and not _has_begun(remote):
+                remote.pool.bookings.first_token(remote.attempt)
+            case Moved() if (remote := peer.attempts.get(event.attempt)) and not _has_begun(remote):
+                pool = remote.pool
+                if served := pool.endpoints.get(event.endpoint):
+                    remote.attempt = pool.bookings.move(remote.attempt, served, pool.members.side_of(served))
+            case Released() if remote := peer.attempts.pop(event.attempt, None):
+                remote.pool.bookings.release(remote.attempt, event.outcome)
+                if remote.charge:
+                    remote.charge.settle(event.outcome, _has_begun(remote))
             case Issued():
                 self._remember_response(event)
             case Balances():
                 self._router.quotas.lower_to(event.tokens)
             case Hello():
-                for reservation in self._own:
-                    self._announce(reservation)
-                    if reservation.first_token_at_s is not None:
-                        self.first_token(reservation)
+                for attempt in self._own:
+                    self._announce(attempt)
+                    if attempt.first_token_at_s is not None:
+                        self.first_token(attempt)
                 self._tell(Balances(self._router.quotas.balances()))
+
+    def _book(self, pool: Pool, event: Booked) -> _Remote:
+        ticket = self._ticket(event)
+        endpoint = pool.endpoints[event.endpoint]
+        attempt = Attempt(ticket, endpoint, event.side, ticket.arrived_at_s, event.is_prefill, from_replica=True)
+        pool.bookings.book(attempt)
+        charge = None if event.is_prefill else self._router.quotas.charge(ticket.request, pool.cache.bytes_per_token)
+        return _Remote(pool, attempt, charge)
 
     def _remember_response(self, event: Issued) -> None:
         if pool := self._router.pools.get(event.pool):
-            pool.responses.remember(event.response_id, (event.endpoint, event.model))
+            pool.affinities.responses.remember(event.response_id, StoredResponse(event.endpoint, event.model))
 
-    def _ticket(self, event: Booked) -> tuple[Pool, Endpoint, Ticket] | None:
-        if not (pool := self._find(event.pool, event.endpoint)):
-            self._unlisted.remember((event.pool, event.endpoint), None)
-            return None
+    def _ticket(self, event: Booked) -> Ticket:
         blocks = array("Q", event.blocks).tolist()
-        prompt = Prompt(blocks, event.prompt_bytes, event.turn_key, event.previous_turn_key)
-        request = Request(model=event.model, prompt=prompt, streamed=event.streamed, tenant=event.tenant)
-        request.other_text_bytes = event.other_text_bytes
-        ticket = Ticket(request, self._router.clock(), None, pool, event.model, event.rewrite_name, blocks)
-        ticket.side, ticket.caller_key = event.side, "" if event.has_caller_key else None
-        return pool, pool.endpoints[event.endpoint], ticket
+        request = Request(
+            model=event.model,
+            prompt=Prompt(blocks, event.prompt_bytes, event.turn_key, event.previous_turn_key),
+            other_text_bytes=event.other_text_bytes,
+            streamed=event.streamed,
+            tenant=event.tenant,
+        )
+        return Ticket(
+            request=request,
+            arrived_at_s=self._router.clock(),
+            pool=event.pool,
+            model=event.model,
+            priority=0,
+            blocks=blocks,
+            rewrite_name=event.rewrite_name,
+            caller_key="" if event.has_caller_key else None,  # Only whether it has one matters here.
+        )
 
-    def _find(self, name: str, address: str) -> Pool | None:
+    def _pool_of(self, event: Booked) -> Pool | None:
+        if not (pool := self._pool_with(event.pool, event.endpoint)):
+            self._unlisted.remember((event.pool, event.endpoint), None)
+        return pool
+
+    def _pool_with(self, name: str, address: str) -> Pool | None:
         pool = self._router.pools.get(name)
         return pool if pool and address in pool.endpoints else None
 
     def _drop(self, name: str) -> None:
         if peer := self.peers.pop(name, None):
-            for reservation in peer.reservations.values():
-                # Refunded, since a peer that is still there will tell of it again, and of its balances.
-                self._router.quotas.cancelled(reservation.ticket)
-                reservation.release(Outcome())
+            for remote in peer.attempts.values():
+                remote.pool.bookings.release(remote.attempt, Outcome())
+                if remote.charge:  # A peer that is still there will tell of it again, and of its balances.
+                    remote.charge.refund()
+
+
+def _has_begun(remote: _Remote) -> bool:
+    return remote.attempt.first_token_at_s is not None

@@ -5,75 +5,92 @@ from functools import partial
 from random import Random
 
 from routing.admission.quotas import Quotas
+from routing.admission.submission import Submission
 from routing.config.pool import Tenant
-from routing.model.request import Reason, Refusal, Request
-from routing.model.reservation import Observer, Reservation, Ticket, tell
-from routing.policies.registry import PolicyFactory
-from routing.scheduling.pool import Pool, PoolSnapshot
+from routing.model.observers import AttemptObserver, RequestObserver
+from routing.model.outcome import Reason, Refusal
+from routing.model.request import Request, Ticket
+from routing.policies.interface import PolicyFactory
+from routing.policies.registry import BUILT_IN_POLICIES
+from routing.scheduling.pool import Pending, Pool, PoolSnapshot
+from routing.scheduling.reservation import Reservation
 
 
 class Router:
-    """`wake_at` asks the caller to run `tick` at that time or sooner. Only the earliest wish needs keeping."""
+    """`wake_at` asks the caller to run `tick` at that time or sooner. Only the earliest wish needs keeping.
+
+    `find_policy` gives the policy for a value of `traffic.algorithm`.
+    """
 
     def __init__(
         self,
         clock: Callable[[], float],
         rng: Random,
         wake_at: Callable[[float], None],
-        policy_factory: PolicyFactory | None = None,
+        find_policy: Callable[[str], PolicyFactory] = BUILT_IN_POLICIES.__getitem__,
     ) -> None:
         self.clock = clock
         self.pools: dict[str, Pool] = {}
         self.quotas = Quotas(clock)
-        self.observers: list[Observer] = [self.quotas]
+        self.observers: list[RequestObserver] = []
         self.body_fields: frozenset[str] = frozenset()  # Those that hold callers' keys.
         self._new_pool = partial(
-            Pool, clock=clock, rng=rng, wake_at=wake_at, observers=self.observers, policy_factory=policy_factory
+            Pool, clock=clock, rng=rng, wake_at=wake_at, find_policy=find_policy, observers=self.observers
         )
+        self._attempt_observers: list[AttemptObserver] = []
         self._pool_of_model: dict[str, Pool] = {}
         self._catch_all: Pool | None = None
         self._draining = False
 
+    def observe_attempts(self, observer: AttemptObserver) -> None:
+        self._attempt_observers.append(observer)
+        for pool in self.pools.values():
+            pool.report_attempts_to(self._attempt_observers)
+
     def update(self, snapshots: Sequence[PoolSnapshot], tenants: Sequence[Tenant] = ()) -> None:
         """Swaps in the whole configuration. A pool that keeps its name keeps what it has learned."""
-        earlier, self.pools = self.pools, {}
+        earlier = self.pools
+        self.pools = {}
         for snapshot in snapshots:
-            name = snapshot.settings.name
-            self.pools[name] = earlier.pop(name) if name in earlier else self._new_pool(snapshot.settings)
-            self.pools[name].update(snapshot)
-        for pool in earlier.values():
-            pool.update(PoolSnapshot(pool.settings, ()))
-            pool.queue.flush(Refusal(Reason.NO_ENDPOINTS, f"Pool {pool.name} was removed."))
+            if not (pool := earlier.pop(snapshot.settings.name, None)):
+                pool = self._new_pool(snapshot.settings)
+                pool.report_attempts_to(self._attempt_observers)
+            self.pools[pool.name] = pool
+            pool.update(snapshot)
         if self._draining:
             self.drain()
         self.quotas.configure(tenants)
-        pools = list(self.pools.values())
-        self._catch_all = next((pool for pool in pools if not pool.settings.models), None)
-        self._pool_of_model = {model: pool for pool in reversed(pools) for model in pool.rewrites.rules if model}
-        self._pool_of_model |= {model: pool for pool in reversed(pools) for model in pool.settings.models}
-        traffic = [pool.settings.traffic for pool in pools]
-        keys = [key for rules in traffic for key in (rules.consistent_hash, rules.split and rules.split.key) if key]
-        self.body_fields = frozenset(key.body_field for key in keys if key.body_field)
+        self._index_pools()
+        for pool in earlier.values():
+            self._hand_over_from(pool)
 
-    def submit(self, request: Request, on_decided: Callable[[Reservation | Refusal], None]) -> Ticket:
-        """`on_decided` is called once, perhaps before this returns, unless the ticket is cancelled first."""
-        pool = self.pool_for(request)
-        ticket = Ticket(request, self.clock(), on_decided, pool, request.model, priority=request.priority or 0)
-        if pool is None:
-            refusal = self._unroutable(request)
-            tell(self.observers, lambda observer: observer.refused(ticket, refusal))
-            ticket.decide(refusal)
-        elif over_quota := self.quotas.admit(ticket):
-            pool.refuse(ticket, over_quota)
-        else:
-            pool.submit(ticket)
-        return ticket
+    def submit(self, request: Request, on_decided: Callable[[Reservation | Refusal], None]) -> Pending:
+        """`on_decided` is called once, perhaps before this returns, unless the submission is cancelled first."""
+        now_s = self.clock()
+        if not (pool := self.pool_for(request)):
+            return self._refused(Ticket.unread(request, now_s), self._unroutable(request), on_decided)
+        charge = self.quotas.admit(request, pool.cache.bytes_per_token)
+        if isinstance(charge, Refusal):
+            return self._refused(Ticket.unread(request, now_s, pool.name), charge, on_decided)
+        submission: Pending = Submission(pool.ticket_for(request, now_s), charge, on_decided)
+        pool.queue.admit(submission)
+        return submission
+
+    def turn_away(self, request: Request, refusal: Refusal) -> None:
+        """Records a request that was refused before it could be submitted."""
+        self._refused(Ticket.unread(request, self.clock()), refusal, None)
+
+    def cancel(self, submission: Pending) -> None:
+        """The client left. Harmless once the request is decided."""
+        if submission.on_decided:
+            self.pools[str(submission.ticket.pool)].queue.discard(submission)
+            submission.end_unserved(None, self.clock(), self.observers)
 
     def pool_for(self, request: Request) -> Pool | None:
         if request.model:
             return self._pool_of_model.get(request.model) or self._adapter_pool(request.model) or self._catch_all
         for pool in self.pools.values():
-            if request.previous_response_id in pool.responses:
+            if pool.affinities.responses.find(request.previous_response_id):
                 return pool
         return self._catch_all or (next(iter(self.pools.values())) if len(self.pools) == 1 else None)
 
@@ -87,6 +104,35 @@ class Router:
         for pool in self.pools.values():
             pool.queue.drain()
 
+    def _index_pools(self) -> None:
+        pools = list(self.pools.values())
+        self._catch_all = next((pool for pool in pools if not pool.settings.models), None)
+        self._pool_of_model = {model: pool for pool in reversed(pools) for model in pool.rewrites.rules if model}
+        self._pool_of_model |= {model: pool for pool in reversed(pools) for model in pool.settings.models}
+        traffic = [pool.settings.traffic for pool in pools]
+        keys = [key for rules in traffic for key in (rules.consistent_hash, rules.split and rules.split.key) if key]
+        self.body_fields = frozenset(key.body_field for key in keys if key.body_field)
+
+    def _hand_over_from(self, removed: Pool) -> None:
+        """Requests that waited in a pool that was removed or renamed go to whichever pool now has their model."""
+        for submission in list(removed.queue):
+            removed.queue.discard(submission)
+            ticket = submission.ticket
+            if pool := self.pool_for(ticket.request):
+                submission.ticket = pool.ticket_for(ticket.request, ticket.arrived_at_s)
+                pool.queue.admit(submission)
+            else:
+                refusal = Refusal(Reason.NO_ENDPOINTS, f"Pool {removed.name} was removed.", retry_after_s=1)
+                submission.end_unserved(refusal, self.clock(), self.observers)
+        removed.update(PoolSnapshot(removed.settings, ()))
+
+    def _refused(
+        self, ticket: Ticket, refusal: Refusal, on_decided: Callable[[Reservation | Refusal], None] | None
+    ) -> Pending:
+        submission: Pending = Submission(ticket, None, on_decided)
+        submission.end_unserved(refusal, ticket.arrived_at_s, self.observers)
+        return submission
+
     def _adapter_pool(self, model: str) -> Pool | None:
         for pool in self.pools.values():
             if model in pool.adapters:
@@ -95,7 +141,7 @@ class Router:
 
     def _unroutable(self, request: Request) -> Refusal:
         if not self.pools:
-            return Refusal(Reason.NO_ENDPOINTS, "The picker has not listed its pools yet.")
+            return Refusal(Reason.NO_ENDPOINTS, "The picker has not listed its pools yet.", retry_after_s=1)
         if not request.model:
-            return Refusal(Reason.NO_MODEL, "The request names no model, so no pool can be chosen.", None)
-        return Refusal(Reason.UNKNOWN_MODEL, f"The model {request.model[:200]!r} does not exist.", None)
+            return Refusal(Reason.INVALID_BODY, "The request names no model, so no pool can be chosen.")
+        return Refusal(Reason.UNKNOWN_MODEL, f"The model {request.model[:200]!r} does not exist.")

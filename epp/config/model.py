@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from epp.config.capture import DataCapture
+from epp.config.policies import find_policy
 from epp.config.scrape import AppProtocol, Port, Scrape
 from epp.config.store import Store
 from routing.config.pool import PoolSettings, Tenant
@@ -75,6 +76,7 @@ class PoolConfig(PoolSettings, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        find_policy(self.traffic.algorithm)
         if sum(getattr(self, field) is not None for field in SOURCE_KEYS) != 1:
             *others, last = (f"`{key}`" for key in SOURCE_KEYS.values())
             raise ValueError(f"give exactly one of {', '.join(others)} and {last}")

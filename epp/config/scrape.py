@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from epp.engines.metrics import MetricNames
 from routing.config.schema import Duration, Name, Settings, matching
-from routing.model.endpoint import STALE_AFTER_S
+from routing.model.load import STALE_AFTER_S
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 AppProtocol = Literal["http", "kubernetes.io/h2c"]

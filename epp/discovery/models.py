@@ -11,9 +11,10 @@ import msgspec
 
 from epp.config.model import PoolConfig
 from epp.dataplane.auth.keys import ApiKey
-from epp.dataplane.local_replies import LocalReply, error
+from epp.dataplane.local_replies import LocalReply
 from epp.discovery.fleet import Fleet
 from routing.model.endpoint import Endpoint
+from routing.model.outcome import Reason, Refusal
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -73,7 +74,7 @@ class Models:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), self._poll_s)
 
-    def answer(self, path: str, key: ApiKey | None) -> LocalReply | None:
+    def answer(self, path: str, key: ApiKey | None) -> LocalReply | Refusal | None:
         """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""
         if not self._offered and len(self._router.pools) == 1 and key is None:
             return None  # Servers that want a key of their own list nothing to us, but will to a client that brings it.
@@ -81,7 +82,7 @@ class Models:
         if not (name := unquote(path.removeprefix("/v1/models").removeprefix("/"))):
             return LocalReply(200, "model_list", msgspec.json.encode({"object": "list", "data": [*cards.values()]}))
         if name not in cards:
-            return error(404, "model_not_found", f"The model {name[:200]!r} does not exist. See /v1/models.")
+            return Refusal(Reason.UNKNOWN_MODEL, f"The model {name[:200]!r} does not exist. See /v1/models.")
         return LocalReply(200, "model", msgspec.json.encode(cards[name]))
 
     async def _poll(self, pool: Pool, config: PoolConfig) -> None:
@@ -127,7 +128,7 @@ def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
     def weights_of(name: str) -> str:
         return (listed[name].root if name in listed else None) or name  # One model may go by several names.
 
-    served = {weights_of(name) for name in chain(models, *(targets for _, targets in rules.values()))}
+    served = {weights_of(name) for name in chain(models, *(rule.weights for rule in rules.values()))}
     return named + [card for card in listed.values() if card.parent and weights_of(card.parent) in served]
 
 

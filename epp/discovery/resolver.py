@@ -5,8 +5,8 @@ import logging
 import socket
 
 from epp.config.model import EndpointConfig, parse_endpoint
+from routing.bounded_dict import BoundedDict
 from routing.model.address import is_ip, join_address
-from routing.model.bounded_dict import BoundedDict
 from routing.model.endpoint import EndpointSpec
 
 REMEMBERED_NAMES = 10_000

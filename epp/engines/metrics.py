@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from epp.engines.series import MetricsPage, Sample, Selector
 from routing.config.schema import Name, Settings
-from routing.model.endpoint import Load
+from routing.model.load import Load
 
 
 class MetricNames(Settings, frozen=True):

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from epp.kube.api import Api, ApiError, Fields, Kind
-from routing.model.bounded_dict import BoundedDict
+from routing.bounded_dict import BoundedDict
 
 REMEMBERED_TOKENS = 1000
 REMEMBER_ALLOWED_S = 60.0

@@ -6,7 +6,7 @@ import msgspec
 
 from epp.dataplane.local_replies import error
 from epp.proxies.messages import Json, extension, set_header
-from routing.model.request import Reason
+from routing.model.outcome import Reason
 
 MAX_HEADERS = 500  # With those that Envoy and the picker add. Envoy's default is 100.
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
@@ -63,7 +63,7 @@ _ERRORS = (
     _Error(
         "response.code == 503",
         503,
-        Reason.NO_ENDPOINTS.value,
+        Reason.NO_ENDPOINTS.code,
         "No model server could be reached: %RESPONSE_CODE_DETAILS%.",
         1,
     ),

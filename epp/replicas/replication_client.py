@@ -63,7 +63,6 @@ class ReplicationClient:
         self._pending = asyncio.Event()
         self._last_read: _EntryId | None = None
         self.replication = Replication(router, uuid.uuid4().hex[:12], self._pending.set)
-        router.observers.append(self.replication)
 
     def publish(self, metrics: Metrics) -> None:
         metrics.gauge(

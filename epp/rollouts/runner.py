@@ -95,11 +95,11 @@ class Runner:
         if not (pool := self.pool):
             return
         if state := self.state:
-            routable = (endpoint.spec for endpoint in pool.placement.answering.endpoints)
+            routable = (endpoint.spec for endpoint in pool.members.answering.endpoints)
             split = rollout.split_of(state, rollout.revisions(state.label, routable))
         else:
             split = self._stopgap()
-        if split != pool.placement.split:
+        if split != pool.members.split:
             pool.steer(split)
 
     def _stopgap(self) -> Split:
@@ -193,7 +193,7 @@ class Runner:
         now_s = self._clock()
         ready = [
             endpoint.spec
-            for endpoint in (self.pool.placement.answering.endpoints if self.pool else ())
+            for endpoint in (self.pool.members.answering.endpoints if self.pool else ())
             if not endpoint.health.ejected
             and (endpoint.load or now_s >= max(endpoint.joined_at_s, self._started_at_s) + UNSCRAPED_FOR_S)
         ]
@@ -217,7 +217,7 @@ class Runner:
         overdue_s = min(self._wall_clock() - rollout.sample_due_at(run, analysis), waited_s - analysis.interval)
         if overdue_s < 0:
             return None
-        results = self.measures.results(pool, analysis)
+        results = self.measures.results(analysis, pool.members.answering.endpoints, pool.running)
         if rollout.verdict_of(results) is None and overdue_s < 2 * TICK_S:
             return None  # A replica that saw more of the traffic may know better.
         self._sampled_at_s = now_s

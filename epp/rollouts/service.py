@@ -86,8 +86,8 @@ class Rollouts:
                 await runner.use(store)
                 continue
             pool = self._router.pools.get(name)
-            serving = [endpoint.spec for endpoint in pool.placement.answering.endpoints] if pool else []
-            runner = Runner(name, settings, store, serving, pool.placement.split if pool else None)
+            serving = [endpoint.spec for endpoint in pool.members.answering.endpoints] if pool else []
+            runner = Runner(name, settings, store, serving, pool.members.split if pool else None)
             runner.expect(settings, _answering(listed), listed.config.namespace)
             problem = await runner.load()
             if problem and _must_stop_for(listed, fleet):
@@ -155,7 +155,7 @@ def _must_stop_for(listed: ListedPool, fleet: Fleet) -> bool:
 
 def _answering(listed: ListedPool) -> list[EndpointSpec]:
     """A revision with only prefillers could serve nothing."""
-    return [spec for spec in listed.endpoints if admitted(spec, listed.config.traffic.answering)]
+    return [spec for spec in listed.endpoints if admitted(spec.labels, listed.config.traffic.answering)]
 
 
 def _obey(command: Command, runner: Runner, state: State) -> State:

@@ -50,11 +50,9 @@ class Observability:
         self._check_token = check_token or _nobody_can_check
         self.scraper = Scraper(router)
         self._lag = LoopLag()
-        self._counts = RequestCounts(router, Flows(authenticator))
+        self._counts = RequestCounts(router, Flows(router, authenticator))
         self._decisions = Decisions(router)
         router.observers += [self._counts, self._decisions]
-        events.on_turned_away(self._counts.turned_away)
-        events.on_turned_away(self._decisions.turned_away)
 
         self.metrics = metrics = Metrics()
         self.metrics_port = options.metrics_port

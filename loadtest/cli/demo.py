@@ -15,13 +15,13 @@ from epp.common.logs import printable
 from epp.config.model import Config, EndpointConfig, PoolConfig
 from epp.config.options import Options
 from epp.gateway.gateway import Gateway
-from epp.telemetry.admin.decisions import Decision
+from epp.telemetry.admin.decisions import summary
 from epp.telemetry.admin.words import percent, seconds
 from loadtest.cli.demo_rollout import Canary, show_rollout
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
 from loadtest.workloads.prompts import Transcript
-from routing.model.request import Outcome
-from routing.model.reservation import Observer, Reservation
+from routing.model.observers import RequestObserver
+from routing.model.record import RequestRecord
 
 SERVERS = 4
 USERS = 8
@@ -74,13 +74,13 @@ Each request gets a line below, and `epp explain{flag} ID` says more. Ctrl-C sto
 """
 
 
-class _Narrator(Observer):
+class _Narrator(RequestObserver):
     def __init__(self) -> None:
-        self._ended: asyncio.Queue[Decision] = asyncio.Queue(LINES_PER_S)
+        self._ended: asyncio.Queue[RequestRecord] = asyncio.Queue(LINES_PER_S)
 
-    def released(self, reservation: Reservation, outcome: Outcome) -> None:
-        with suppress(asyncio.QueueFull):
-            self._ended.put_nowait(Decision.of_reservation(reservation))
+    def ended(self, record: RequestRecord) -> None:
+        if record.endpoint and not self._ended.full():
+            self._ended.put_nowait(record)
 
     async def run(self) -> None:
         while True:
@@ -89,11 +89,12 @@ class _Narrator(Observer):
             await asyncio.sleep(1 / LINES_PER_S)
 
 
-def _line(decision: Decision) -> str:
-    cached = decision.expected_cached
+def _line(record: RequestRecord) -> str:
+    brief = summary(record)
+    cached = brief["expected_cached"]
     why = f"it holds {percent(cached)} of the prompt" if cached else "a new prompt there, placed by load"
-    first_token = "" if decision.ttft_s is None else f"; first token in {seconds(decision.ttft_s)}"
-    return printable(f"{decision.id} -> {decision.endpoint and decision.endpoint.name}: {why}{first_token}")
+    first_token = "" if brief["ttft_s"] is None else f"; first token in {seconds(brief['ttft_s'])}"
+    return printable(f"{record.id} -> {brief['endpoint']}: {why}{first_token}")
 
 
 async def _send_traffic(gateway: Gateway) -> None:

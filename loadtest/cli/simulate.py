@@ -19,6 +19,7 @@ from epp.common.errors import ConfigError
 from epp.config.documents import read_document, read_file
 from epp.config.loading import Given, current, load_config
 from epp.config.model import SOURCE_KEYS, PoolConfig, listed_endpoints
+from epp.config.policies import find_policy, installed_policies
 from loadtest.arguments import ABOVE_ZERO, SEVERAL
 from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.harness.processes import worker_pool
@@ -103,8 +104,9 @@ def simulate(
     Parameters
     ----------
     policy
-        Configuration files, or any of: auto, round-robin, least-request, go-epp, llm-d, lmetric, dynamo, smg,
-        vllm-router, flow-control, all. Add -large-index to go-epp, llm-d, smg or vllm-router for a longer memory.
+        Configuration files, installed policies, or any of: auto, round-robin, least-request, go-epp, llm-d, lmetric,
+        dynamo, smg, vllm-router, flow-control, all. Add -large-index to go-epp, llm-d, smg or vllm-router for a
+        longer memory.
     pool
         The pool to take from a configuration file that has several.
     find_capacity
@@ -136,14 +138,24 @@ def entrant_of(name: str, scenario: Scenario, pool_name: str | None = None) -> E
         return Entrant(name, FLOW_CONTROL, scenario)
     if strategy := (_NAMED | FLOW_CONTROL).get(name):
         return Entrant(name, {name: strategy}, scenario)
+    if name in installed_policies():
+        return Entrant(name, {name: _strategy_for(name)}, scenario)
     if not Path(name).exists():
-        raise ConfigError(f"{name}: no such file or policy. The policies are: {', '.join(_NAMED)}, flow-control.")
+        names = ", ".join([*_NAMED, "flow-control", *installed_policies()])
+        raise ConfigError(f"{name}: no such file or policy. The policies are: {names}.")
     pool = _read_pool(Path(name), pool_name)
     labels = [endpoint.labels for endpoint in listed_endpoints(pool.endpoints or ())]
     if (split := pool.traffic.split) and not any(labels):
         labels = [{split.label: side} for side in split.weights]
     strategy = Strategy(pool, scrape_interval_s=pool.metrics.interval)
     return Entrant(name, {name: strategy}, replace(scenario, labels=tuple(labels)))
+
+
+def _strategy_for(algorithm: str) -> Strategy:
+    try:
+        return Strategy(policy=find_policy(algorithm))
+    except ValueError as cause:
+        raise ConfigError(f"--policy: {cause}.") from None
 
 
 def run_once(traffic: Traffic, name: str, scenario: Scenario, strategy: Strategy, load: float, seed: int) -> Run:

@@ -9,15 +9,15 @@ from epp.dataplane.bodies.model_name import NameRestorer, with_model
 from epp.dataplane.bodies.request_reader import read_body
 from epp.dataplane.bodies.response_watch import ResponseWatch
 from loadtest.fuzz.inputs import Members, cut, damaged, json_object, text, written
-from routing.model.request import Outcome, Request, Usage
-from routing.model.reservation import Reservation, Ticket
+from routing.model.outcome import Outcome, Usage
+from routing.model.request import Request, Ticket
+from routing.scheduling.reservation import Reservation
 
 Json = dict[str, Any]
 
 
 def _read(body: bytes, api: Api = Api.CHAT) -> Request:
-    read_body(request := Request(), api, body, ["system"])
-    return request
+    return read_body(Request(), api, body, ["system"])
 
 
 def requests(rng: Random) -> None:
@@ -63,7 +63,7 @@ def rewrite(rng: Random) -> None:
 class _Reservation:
     """Notes what a watch reports."""
 
-    ticket = Ticket(Request(), 0, None)
+    ticket = Ticket.unread(Request(), 0)
 
     def __init__(self) -> None:
         self.response_id: str | None = None

@@ -8,7 +8,7 @@ from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.history import MIN_BODY_BYTES, KnownHistories
 from epp.dataplane.bodies.request_reader import read_body
 from loadtest.fuzz.inputs import damaged, text
-from routing.model.bounded_dict import BoundedDict
+from routing.bounded_dict import BoundedDict
 from routing.model.request import Request
 
 Json = dict[str, Any]
@@ -31,8 +31,8 @@ def conversation(rng: Random) -> None:
         body = json.dumps(dict(members), **layout).encode()
         at = rng.choice([0, len(body) - 300])
         for variant in body, body[:at] + damaged(body[at : at + 300], rng) + body[at + 300 :]:
-            read_body(whole := Request(), Api.CHAT, variant, ["user"])
-            read_body(by_turns := Request(), Api.CHAT, variant, ["user"], known)
+            whole = read_body(Request(), Api.CHAT, variant, ["user"])
+            by_turns = read_body(Request(), Api.CHAT, variant, ["user"], known)
             assert by_turns == whole, variant[-2000:]
 
 

@@ -29,8 +29,8 @@ from loadtest.model_server.faults import REFUSALS, Condition, Fault, Metrics
 from loadtest.model_server.paced_engine import PacedEngine
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
 from loadtest.workloads.prompts import BYTES_PER_TOKEN, reply_text
+from routing.bounded_dict import BoundedDict
 from routing.model.address import join_address
-from routing.model.bounded_dict import BoundedDict
 
 DEFAULT_MODEL = "demo"
 DEFAULT_OUTPUT_TOKENS = 16

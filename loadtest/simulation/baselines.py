@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 from loadtest.simulation.gateway import Strategy
 from loadtest.workloads.prompts import BYTES_PER_TOKEN
 from routing.config.pool import PoolSettings, Queue, Saturation
 from routing.config.schema import Duration, Quantity
-from routing.model.endpoint import Endpoint, Load
 from routing.model.prompt import bytes_in
-from routing.model.reservation import Choice, Reservation, Ticket
-from routing.policies.interface import LeastRequest, Policy, RoundRobin, cheapest_first
-from routing.scheduling.pool import Pool
+from routing.policies.simple import LeastRequest, RoundRobin
+from routing.policy import AttemptView, Choice, EndpointView, Load, Policy, PoolView, Query, Ticket
 
 _NEVER_SCRAPED = Load(0, 0)
 _GO_EPP_SCRAPE_S = 0.05
@@ -30,49 +29,43 @@ class _Formula(Policy):
 
     shortlists = False
 
-    def __init__(self, pool: Pool, index_stretch: float = 1) -> None:
+    def __init__(self, pool: PoolView, capacity_scale: float = 1) -> None:
         super().__init__(pool)
-        self._index_stretch = index_stretch
+        self.capacity_scale = capacity_scale
 
-    def booked(self, reservation: Reservation) -> None:
-        self.pool.index.caches[reservation.endpoint].stretch = self._index_stretch
+    def choose(self, query: Query) -> Choice:
+        costs = self.costs(query.ticket, query.candidates)
+        return self.cheapest_first(query.candidates, [(cost,) for cost in costs])
 
-    def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice:
-        figures: list[tuple[float, ...]] = [(cost,) for cost in self.costs(ticket, candidates)]
-        return cheapest_first(self.pool, candidates, type(self).__name__, ("cost",), figures)
-
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> Sequence[float]:
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> Sequence[float]:
         raise NotImplementedError
 
-    def match(self, ticket: Ticket, endpoint: Endpoint) -> float:
+    def match(self, ticket: Ticket, endpoint: EndpointView) -> float:
         """The share of the prompt's blocks that the endpoint holds."""
-        held = self.pool.index.held_blocks(endpoint, ticket.blocks)
-        return held and bytes_in(held) / bytes_in(len(ticket.blocks))
+        held_bytes = self.pool.cache.held_bytes(endpoint, ticket.blocks)
+        return held_bytes and held_bytes / bytes_in(len(ticket.blocks))
 
-    def new_tokens(self, ticket: Ticket, endpoint: Endpoint) -> float:
-        held = self.pool.index.held_blocks(endpoint, ticket.blocks)
-        return max(0, ticket.request.prompt.size_bytes - bytes_in(held)) / BYTES_PER_TOKEN
+    def new_tokens(self, ticket: Ticket, endpoint: EndpointView) -> float:
+        held_bytes = self.pool.cache.held_bytes(endpoint, ticket.blocks)
+        return max(0, ticket.request.prompt.size_bytes - held_bytes) / BYTES_PER_TOKEN
 
 
-def _pending_tokens(endpoint: Endpoint) -> float:
+def _pending_tokens(endpoint: EndpointView) -> float:
     """Uncached tokens of the requests that have given no first token yet."""
-    waiting = (reservation for reservation in endpoint.reservations if reservation.first_token_at_s is None)
-    return (
-        sum(reservation.ticket.request.prompt.size_bytes - reservation.cached_bytes for reservation in waiting)
-        / BYTES_PER_TOKEN
-    )
+    return endpoint.pending_bytes / BYTES_PER_TOKEN
 
 
-def _load(endpoint: Endpoint) -> Load:
+def _load(endpoint: EndpointView) -> Load:
     return endpoint.load or _NEVER_SCRAPED
 
 
 class GoEppBlend(_Formula):
     """Prefix match 3, queue depth 2, free KV cache 2."""
 
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> list[float]:
         queues = [_load(endpoint).queued_requests for endpoint in candidates]
-        longest, spread = max(queues), max(queues) - min(queues)
+        longest = max(queues)
+        spread = longest - min(queues)
         return [
             -3 * self.match(ticket, endpoint)
             - 2 * ((longest - queue) / spread if spread else 1)
@@ -87,7 +80,7 @@ class OptimizedBaseline(_Formula):
     STICKY_MATCH = 0.8
     MAX_LEAD_TOKENS = 18 * 15_928
 
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> list[float]:
         pending = {endpoint: _pending_tokens(endpoint) for endpoint in candidates}
         kept = {endpoint for endpoint in candidates if self.match(ticket, endpoint) >= self.STICKY_MATCH}
         best_other = min((pending[e] for e in candidates if e not in kept), default=math.inf)
@@ -99,30 +92,39 @@ class OptimizedBaseline(_Formula):
 class LMetric(_Formula):
     """Tokens to prefill, times the size of the batch."""
 
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
-        return [(_pending_tokens(e) + self.new_tokens(ticket, e)) * (len(e.reservations) + 1) for e in candidates]
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> list[float]:
+        return [(_pending_tokens(e) + self.new_tokens(ticket, e)) * (len(e.attempts) + 1) for e in candidates]
+
+
+class _Active(NamedTuple):
+    """An endpoint's attempts when they were last counted, their blocks, and those blocks' bytes."""
+
+    attempts: list[AttemptView]
+    blocks: set[int]
+    size_bytes: int
 
 
 class Dynamo(_Formula):
     """Tokens to prefill, plus the prompt tokens that would be active, with shared ones counted once."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: PoolView) -> None:
         super().__init__(pool)
-        # For each endpoint: its reservations when last counted, their blocks, and those blocks' bytes.
-        self._active: dict[Endpoint, tuple[list[Reservation], set[int], int]] = {}
+        self._active: dict[EndpointView, _Active] = {}
 
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> list[float]:
         return [_pending_tokens(e) + self.new_tokens(ticket, e) + self._active_tokens(ticket, e) for e in candidates]
 
-    def _active_tokens(self, ticket: Ticket, endpoint: Endpoint) -> float:
-        reservations, blocks, size_bytes = self._active.get(endpoint) or ([], set(), 0)
-        if reservations != list(endpoint.reservations):
-            reservations, blocks, size_bytes = list(endpoint.reservations), set(), 0
-            for reservation in reservations:
-                size_bytes += _bytes_beyond(blocks, reservation.ticket)
-                blocks.update(reservation.ticket.blocks)
-            self._active[endpoint] = reservations, blocks, size_bytes
-        return (size_bytes + _bytes_beyond(blocks, ticket)) / BYTES_PER_TOKEN
+    def _active_tokens(self, ticket: Ticket, endpoint: EndpointView) -> float:
+        attempts = list(endpoint.attempts)
+        active = self._active.get(endpoint)
+        if not active or active.attempts != attempts:
+            blocks: set[int] = set()
+            size_bytes = 0
+            for attempt in attempts:
+                size_bytes += _bytes_beyond(blocks, attempt.ticket)
+                blocks.update(attempt.ticket.blocks)
+            active = self._active[endpoint] = _Active(attempts, blocks, size_bytes)
+        return (active.size_bytes + _bytes_beyond(active.blocks, ticket)) / BYTES_PER_TOKEN
 
 
 def _bytes_beyond(blocks: set[int], ticket: Ticket) -> int:
@@ -134,12 +136,13 @@ class Smg(_Formula):
 
     REQUEST_S = 1024 / 2000  # Over HTTP each request counts as 1,024 tokens, at 2,000 a second.
 
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> list[float]:
         usable = [e for e in candidates if not self._is_overloaded(_load(e))] or candidates
         matches = {endpoint: self.match(ticket, endpoint) for endpoint in usable}
-        deepest, mean = max(matches.values()), fmean(len(endpoint.reservations) for endpoint in candidates)
+        deepest = max(matches.values())
+        mean = fmean(len(endpoint.attempts) for endpoint in candidates)
         most = max(1.5 * mean, mean + min(64, max(4, 2 * math.sqrt(mean))))
-        holders = [e for e in usable if matches[e] == deepest > _MIN_MATCH and len(e.reservations) <= most]
+        holders = [e for e in usable if matches[e] == deepest > _MIN_MATCH and len(e.attempts) <= most]
         kept = set(holders or usable)
         return [self._least_load(e) if e in kept else math.inf for e in candidates]
 
@@ -147,17 +150,17 @@ class Smg(_Formula):
     def _is_overloaded(load: Load) -> bool:
         return load.queued_requests >= 8 or (load.kv_cache_used_fraction or 0) >= 0.8
 
-    def _least_load(self, endpoint: Endpoint) -> float:
+    def _least_load(self, endpoint: EndpointView) -> float:
         load = _load(endpoint)
         used = min(0.999, load.kv_cache_used_fraction or 0)
-        return (load.queued_requests + len(endpoint.unscraped_reservations)) * self.REQUEST_S + 0.15 * used / (1 - used)
+        return (load.queued_requests + len(endpoint.unscraped_attempts)) * self.REQUEST_S + 0.15 * used / (1 - used)
 
 
 class ClassicCacheAware(_Formula):
     """`cache_aware` of vllm-router and of earlier SMG: follow a match over 30%, until the counts are far apart."""
 
-    def costs(self, ticket: Ticket, candidates: list[Endpoint]) -> list[float]:
-        counts = [len(endpoint.reservations) for endpoint in candidates]
+    def costs(self, ticket: Ticket, candidates: Sequence[EndpointView]) -> list[float]:
+        counts = [len(endpoint.attempts) for endpoint in candidates]
         matches = [self.match(ticket, endpoint) for endpoint in candidates]
         deepest = max(matches)
         if deepest <= _MIN_MATCH or max(counts) > max(min(counts) + 64, 1.5 * min(counts)):
@@ -183,7 +186,7 @@ BASELINES = {
     "vllm-router": Strategy(_PLAIN, ClassicCacheAware),
 }
 BASELINES |= {
-    f"{name}-large-index": replace(BASELINES[name], policy=partial(formula, index_stretch=4))
+    f"{name}-large-index": replace(BASELINES[name], policy=partial(formula, capacity_scale=4))
     for name, formula in {
         "go-epp": GoEppBlend,
         "llm-d": OptimizedBaseline,

@@ -5,13 +5,15 @@ Routing is told only what it would be in production: prompt bytes, first tokens,
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from random import Random
 
+from msgspec.structs import replace
+
+from epp.config.policies import find_policy
 from epp.dataplane.extproc.headers import REQUEST_ID, request_from
-from epp.dataplane.local_replies import status_of
 from loadtest.engine.model import Job
 from loadtest.simulation.clients import Call, HangUp
 from loadtest.simulation.scenario import Scenario
@@ -22,12 +24,13 @@ from loadtest.workloads.sdk import Failure
 from routing.config.pool import PoolSettings
 from routing.model.endpoint import EndpointSpec
 from routing.model.health import Verdict
-from routing.model.request import Outcome, Refusal, Request, Usage
-from routing.model.reservation import Reservation
-from routing.policies.registry import PolicyFactory
+from routing.model.outcome import Outcome, Refusal, Usage
+from routing.model.request import Request
+from routing.policies.interface import PolicyFactory
 from routing.replication import HEARTBEAT_S, Replication
 from routing.router import Router
 from routing.scheduling.pool import PoolSnapshot
+from routing.scheduling.reservation import Reservation
 
 SCRAPE_DELAY_S = 0.02
 ATTEMPTS = 3  # The picker's choice, and the two fallbacks of `epp gateway`.
@@ -40,6 +43,9 @@ class Strategy:
     settings: PoolSettings = field(default_factory=lambda: PoolSettings("simulated"))
     policy: PolicyFactory | None = None
     scrape_interval_s: float = 0.5
+
+    def find_policy(self, algorithm: str) -> PolicyFactory:
+        return self.policy or find_policy(algorithm)
 
 
 @dataclass(slots=True, eq=False)
@@ -80,8 +86,9 @@ class Gateway:
 
     def submit(self, call: Call) -> HangUp:
         exchange = _Exchange(call)
-        ticket = self._rng.choice(self._routers).submit(self._request_of(call), partial(self._decided, exchange))
-        return partial(self._hang_up, exchange, ticket.cancel)
+        router = self._rng.choice(self._routers)
+        submission = router.submit(self._request_of(call), partial(self._decided, exchange))
+        return partial(self._hang_up, exchange, partial(router.cancel, submission))
 
     def _request_of(self, call: Call) -> Request:
         """The headers are read by the picker's own code."""
@@ -106,7 +113,7 @@ class Gateway:
     def _new_router(self) -> Router:
         alarm = Alarm(self._timeline, lambda: router.tick())
         router: Router = Router(
-            self._timeline.now, Random(self._rng.random()), alarm.no_later_than, self._strategy.policy
+            self._timeline.now, Random(self._rng.random()), alarm.no_later_than, self._strategy.find_policy
         )
         return router
 
@@ -120,7 +127,6 @@ class Gateway:
         alarm = Alarm(self._timeline, publish)
         replication = Replication(router, str(len(self._replications)), partial(alarm.no_later_than, 0))
         self._replications.append(replication)
-        router.observers.append(replication)
         alarm.no_later_than(0)
 
     def _scrape(self, router: Router, address: str) -> None:
@@ -137,7 +143,7 @@ class Gateway:
         if isinstance(decision, Refusal):
             # Retry-After is in whole seconds.
             retry_after_s = None if decision.retry_after_s is None else math.ceil(decision.retry_after_s)
-            self._end(exchange, Outcome(), Failure(decision.reason.value, status_of(decision), retry_after_s))
+            self._end(exchange, Outcome(), Failure(decision.reason.code, decision.status, retry_after_s))
         else:
             exchange.reservation = decision
             # As in production, nothing comes back to routing from within its own decision.
@@ -156,7 +162,7 @@ class Gateway:
         reservation.served_by(address)
         call = exchange.call
         call.record.endpoint = address
-        call.record.side = reservation.ticket.side
+        call.record.side = reservation.record.side
         server = self._servers[address]
         try:
             job = server.accept(call.turn.transcript, call.turn.output_tokens, exchange)

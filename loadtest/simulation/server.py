@@ -8,7 +8,7 @@ from loadtest.engine.api_server import ApiServer
 from loadtest.engine.model import Engine, Job, Profile
 from loadtest.simulation.timeline import Alarm, Timeline
 from loadtest.workloads.prompts import Transcript
-from routing.model.endpoint import Load
+from routing.model.load import Load
 
 ENGINE_BLOCK_TOKENS = 64
 

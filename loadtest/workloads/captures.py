@@ -49,9 +49,7 @@ def read_replay(path: Path) -> Replay:
 
 
 def _request_of(captured: Captured) -> Request:
-    request = Request()
-    read_body(request, Api.CHAT, captured.body)  # The prompts of all APIs are read alike.
-    return request
+    return read_body(Request(), Api.CHAT, captured.body)  # The prompts of all APIs are read alike.
 
 
 def _bytes_per_token(prompted: list[_Prompted]) -> float:

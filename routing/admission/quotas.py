@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from math import inf
 
 from routing.config.pool import Tenant
-from routing.model.request import Outcome, Reason, Refusal
-from routing.model.reservation import Observer, Reservation, Ticket
+from routing.model.outcome import Outcome, Reason, Refusal
+from routing.model.request import Request
 
 ANY_TENANT = "*"  # One quota that all unlisted tenants share.
 
@@ -22,7 +22,8 @@ class _Bucket:
     tokens: float = inf  # Full, at whatever size it is given.
 
     def resize(self, per_minute: float) -> None:
-        self.per_minute, self.tokens = per_minute, min(self.tokens, per_minute)
+        self.per_minute = per_minute
+        self.tokens = min(self.tokens, per_minute)
 
     def fill(self, tokens: float) -> float:
         """Returns what overflowed."""
@@ -46,7 +47,8 @@ class _Account:
     filled_at_s: float
 
     def refill(self, now_s: float) -> None:
-        minutes, self.filled_at_s = (now_s - self.filled_at_s) / 60, now_s
+        minutes = (now_s - self.filled_at_s) / 60
+        self.filled_at_s = now_s
         idle = self.own.fill(self.own.per_minute * minutes)
         self.cohort.spare.fill(min(idle, self.lending_per_minute * minutes))
         self.borrowable.fill(self.borrowable.per_minute * minutes)
@@ -64,13 +66,36 @@ class _Account:
         return ()
 
 
-class Quotas(Observer):
+class Charge:
+    """What a request was estimated to cost, until it is known."""
+
+    def __init__(self, buckets: Sequence[_Bucket], estimated_tokens: float) -> None:
+        self._buckets = buckets
+        self._estimated_tokens = estimated_tokens
+        for bucket in buckets:
+            bucket.tokens -= estimated_tokens
+
+    def settle(self, outcome: Outcome, had_first_token: bool) -> None:
+        if outcome.turned_down and not had_first_token:
+            self.refund()
+        else:
+            reported = outcome.usage.input_tokens
+            self._correct_to((self._estimated_tokens if reported is None else reported) + outcome.output_tokens)
+
+    def refund(self) -> None:
+        self._correct_to(0)
+
+    def _correct_to(self, tokens: float) -> None:
+        for bucket in self._buckets:
+            bucket.fill(self._estimated_tokens - tokens)
+
+
+class Quotas:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._tenants: Sequence[Tenant] = ()
         self._accounts: dict[str, _Account] = {}
         self._cohorts: dict[str, _Cohort] = {}
-        self._charges: dict[Ticket, tuple[tuple[_Bucket, ...], float]] = {}
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
         """Buckets outlive a reload, so it forgives no debt, and requests under way are still settled."""
@@ -79,11 +104,14 @@ class Quotas(Observer):
         now_s = self._clock()
         for account in self._accounts.values():
             account.refill(now_s)
-        earlier, self._accounts, self._tenants = self._accounts, {}, tenants
+        earlier = self._accounts
+        self._accounts = {}
+        self._tenants = tenants
         self._cohorts = {tenant.cohort: self._cohorts.get(tenant.cohort) or _Cohort() for tenant in tenants}
         for tenant in tenants:
             kept = earlier.get(tenant.name)
-            own, borrowable = (kept.own, kept.borrowable) if kept else (_Bucket(), _Bucket())
+            own = kept.own if kept else _Bucket()
+            borrowable = kept.borrowable if kept else _Bucket()
             own.resize(tenant.nominal)
             borrowable.resize(tenant.borrowing_limit)
             lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
@@ -102,46 +130,24 @@ class Quotas(Observer):
         for name, tokens in self.balances().items():
             self._accounts[name].own.tokens = min(tokens, balances.get(name, tokens))
 
-    def admit(self, ticket: Ticket) -> Refusal | None:
-        if ticket.request.bodyless or not (account := self._account(ticket)):
+    def admit(self, request: Request, bytes_per_token: float) -> Charge | Refusal | None:
+        """None for a request that no quota covers."""
+        if request.bodyless or not (account := self._account(request)):
             return None
         if buckets := account.buckets(self._clock()):
-            self._charge(ticket, buckets)
-            return None
+            return Charge(buckets, _prompt_tokens(request, bytes_per_token))
         wait_s = -account.own.tokens / account.own.per_minute * 60 if account.own.per_minute else 60
         return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
 
-    def booked(self, reservation: Reservation) -> None:
-        # Another replica admitted it; the tenant pays here too.
-        if reservation.shadow and not reservation.is_prefill and (account := self._account(reservation.ticket)):
-            self._charge(reservation.ticket, account.buckets(self._clock()) or (account.own,))
+    def charge(self, request: Request, bytes_per_token: float) -> Charge | None:
+        """For a request that another replica admitted."""
+        if not (account := self._account(request)):
+            return None
+        return Charge(account.buckets(self._clock()) or (account.own,), _prompt_tokens(request, bytes_per_token))
 
-    def released(self, reservation: Reservation, outcome: Outcome) -> None:
-        if reservation.ticket not in self._charges or reservation.is_prefill:
-            return
-        if outcome.turned_down and reservation.first_token_at_s is None:
-            self._settle(reservation.ticket, 0)
-        else:
-            reported, (_, estimate) = outcome.usage.input_tokens, self._charges[reservation.ticket]
-            self._settle(reservation.ticket, (estimate if reported is None else reported) + outcome.output_tokens)
+    def _account(self, request: Request) -> _Account | None:
+        return self._accounts.get(request.tenant) or self._accounts.get(ANY_TENANT)
 
-    def refused(self, ticket: Ticket, refusal: Refusal) -> None:
-        self._settle(ticket, 0)
 
-    def cancelled(self, ticket: Ticket) -> None:
-        self._settle(ticket, 0)
-
-    def _account(self, ticket: Ticket) -> _Account | None:
-        return self._accounts.get(ticket.request.tenant) or self._accounts.get(ANY_TENANT)
-
-    def _charge(self, ticket: Ticket, buckets: tuple[_Bucket, ...]) -> None:
-        size_bytes = ticket.request.prompt.size_bytes + ticket.request.other_text_bytes
-        estimate = size_bytes / ticket.pool.bytes_per_token if ticket.pool else 0
-        self._charges[ticket] = buckets, estimate
-        for bucket in buckets:
-            bucket.tokens -= estimate
-
-    def _settle(self, ticket: Ticket, tokens: float) -> None:
-        buckets, estimate = self._charges.pop(ticket, ((), 0))
-        for bucket in buckets:
-            bucket.fill(estimate - tokens)
+def _prompt_tokens(request: Request, bytes_per_token: float) -> float:
+    return (request.prompt.size_bytes + request.other_text_bytes) / bytes_per_token

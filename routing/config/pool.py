@@ -9,7 +9,9 @@ from routing.config.rollout import Rollout
 from routing.config.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight, matching
 from routing.config.scored import Scoring
 
-Algorithm = Literal["Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random"]
+BUILT_IN_ALGORITHMS = ("Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random")
+# Or the name of a policy that another package installs.
+Algorithm = Annotated[str, Meta(min_length=1, examples=list(BUILT_IN_ALGORITHMS))]
 PoolName = Annotated[
     str, matching("[A-Za-z0-9][A-Za-z0-9._-]*", "letters, digits, `.`, `_` and `-`, starting with a letter or a digit")
 ]

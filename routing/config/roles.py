@@ -1,11 +1,10 @@
 """Which of a pool's endpoints answer requests, and which compute prompts for them. It holds under every algorithm."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Literal
 
 from routing.config.schema import Count, Name, Settings
 from routing.config.scored import Scoring
-from routing.model.endpoint import Endpoint, EndpointSpec
 
 
 class LabelRule(Settings, frozen=True):
@@ -20,8 +19,8 @@ class LabelRule(Settings, frozen=True):
         if bool(self.values) != (self.operator in ("In", "NotIn")):
             raise ValueError(f"operator {self.operator} {'takes no' if self.values else 'needs'} `values`")
 
-    def admits(self, spec: EndpointSpec) -> bool:
-        value = spec.labels.get(self.key)
+    def admits(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
         if value is None:
             return self.or_unlabelled or self.operator in ("NotIn", "DoesNotExist")
         if self.operator == "In":
@@ -45,9 +44,5 @@ class Prefill(Settings, frozen=True):
     min_uncached_tokens: Count = 0  # On the endpoint that decodes.
 
 
-def admitted(spec: EndpointSpec, selector: tuple[LabelRule, ...]) -> bool:
-    return all(rule.admits(spec) for rule in selector)
-
-
-def selected(endpoints: Iterable[Endpoint], selector: tuple[LabelRule, ...]) -> list[Endpoint]:
-    return [endpoint for endpoint in endpoints if admitted(endpoint.spec, selector)]
+def admitted(labels: Mapping[str, str], selector: tuple[LabelRule, ...]) -> bool:
+    return all(rule.admits(labels) for rule in selector)

@@ -28,7 +28,7 @@ class PrefixCache:
         self.size = 0
         self.pinned_size = 0
         self.blocks = 0
-        self.idle: OrderedDict[Run, None] = OrderedDict()  # Next to be evicted first.
+        self.idle: OrderedDict[Run, None] = OrderedDict()  # The next to be evicted comes first.
         self.run_from: dict[int, Run] = {}  # By the hash of its first block.
         self._size_of = size_of
 
@@ -116,11 +116,13 @@ class PrefixCache:
         if size == run.size:
             return run
         head = self.run_from[run.blocks[0]] = Run(run.start, run.blocks[: at - run.start], size, run.users)
-        run.start, run.blocks, run.size = at, run.blocks[at - run.start :], run.size - size
+        run.blocks = run.blocks[at - run.start :]
+        run.start = at
+        run.size -= size
         if run.blocks:
             self.run_from[run.blocks[0]] = run
         elif len(self.idle) > 2 * self.blocks:
-            # Nothing else would bound the leftovers of one short prompt that is sent again and again.
+            # A short prompt that is sent again and again would otherwise leave one more empty run each time.
             del self.idle[run]
             self._keep(run)
         return head

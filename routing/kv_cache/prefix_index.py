@@ -3,64 +3,71 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import count
+from typing import NamedTuple
 
 from routing.kv_cache.prefix_cache import PrefixCache
-from routing.model.endpoint import Endpoint
+from routing.model.outcome import Outcome
 from routing.model.prompt import bytes_in, could_be_same_text
-from routing.model.reservation import Reservation
+from routing.model.views import AttemptView, EndpointView
 
 MAX_BLOCKS = 1_000_000  # In a pool, shared equally among its endpoints.
 DEFAULT_CAPACITY_BYTES = 2_000_000  # Until the engine reports its size: about 500,000 tokens.
 
 
-class Cache(PrefixCache):
+class _Pin(NamedTuple):
+    blocks: list[int]
+    size_bytes: int
+
+
+class EndpointCache(PrefixCache):
     """Sizes are bytes of prompt."""
 
     def __init__(self, bit: int) -> None:
         super().__init__(bytes_in)
-        self.bit = bit
+        self.bit = bit  # Stands for the endpoint in a mask of holders.
         self.capacity_bytes = DEFAULT_CAPACITY_BYTES
-        self.stretch = 1.0  # How much larger than that its hits show it to be.
-        self.pins: dict[Reservation, tuple[list[int], int]] = {}
+        self.capacity_scale = 1.0  # How many times larger than that its hits show it to be.
+        self.pins: dict[AttemptView, _Pin] = {}
 
 
 class PrefixIndex:
-    def __init__(self) -> None:
-        self.caches: dict[Endpoint, Cache] = {}
-        self._endpoint_of: dict[int, Endpoint] = {}
-        # Block hash to a mask of `Cache.bit`. Only a large pool asks who holds a prompt, so a small one keeps none.
+    def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
+        self.caches: dict[EndpointView, EndpointCache] = {}
+        self._max_blocks = max_blocks
+        self._endpoint_of: dict[int, EndpointView] = {}
+        # Block hash to a mask of holders. Only a large pool asks who holds a prompt, so a small one keeps none.
         self._holders: dict[int, int] | None = None
 
     def __len__(self) -> int:
         return sum(cache.blocks for cache in self.caches.values())
 
-    def add(self, endpoint: Endpoint) -> None:
+    def add(self, endpoint: EndpointView) -> None:
         bit = next(1 << n for n in count(max(0, len(self.caches) - 1)) if 1 << n not in self._endpoint_of)
         self._endpoint_of[bit] = endpoint
-        self.caches[endpoint] = Cache(bit)
+        self.caches[endpoint] = EndpointCache(bit)
 
-    def remove(self, endpoint: Endpoint) -> None:
+    def remove(self, endpoint: EndpointView) -> None:
         self.forget(endpoint)
         del self._endpoint_of[self.caches.pop(endpoint).bit]
 
-    def forget(self, endpoint: Endpoint) -> None:
+    def forget(self, endpoint: EndpointView) -> None:
+        """The endpoint's cache is empty."""
         cache = self.caches[endpoint]
         while cache.pins:
-            _, (blocks, size_bytes) = cache.pins.popitem()
-            cache.unpin(blocks, size_bytes, size_bytes)
+            _, pin = cache.pins.popitem()
+            cache.unpin(pin.blocks, pin.size_bytes, pin.size_bytes)
         self._drop(cache, cache.evict(0))
 
-    def held_blocks(self, endpoint: Endpoint, blocks: list[int]) -> int:
-        return self.caches[endpoint].match(blocks)[0]
-
-    def best_holders(self, blocks: list[int]) -> Iterator[Endpoint]:
+    def best_holders(self, blocks: list[int]) -> Iterator[EndpointView]:
         """The endpoints that hold any of the chain, longest match first."""
         if (holders := self._holders) is None:
             holders = self._holders = {}
             for cache in self.caches.values():
                 for run in cache.run_from.values():
                     self._hold(cache, run.blocks)
-        seen, end = 0, len(blocks)
+        seen = 0
+        end = len(blocks)
+        # A holder of a block holds all before it, so bisection finds the last block that has a holder not yet seen.
         while end := bisect_left(blocks, True, hi=end, key=lambda block: not holders.get(block, 0) & ~seen):
             fresh = holders[blocks[end - 1]] & ~seen
             seen |= fresh
@@ -69,57 +76,62 @@ class PrefixIndex:
                 fresh ^= bit
                 yield self._endpoint_of[bit]
 
-    def is_too_long(self, endpoint: Endpoint, prompt_bytes: int) -> bool:
+    def is_too_long(self, endpoint: EndpointView, prompt_bytes: int) -> bool:
         """Whether a prompt seems larger than the whole cache. The engine would refuse it, and evict nothing."""
         cache = self.caches[endpoint]
-        return prompt_bytes > cache.capacity_bytes * max(1, cache.stretch) and endpoint.reports_its_cache
+        return prompt_bytes > cache.capacity_bytes * max(1, cache.capacity_scale) and endpoint.reports_its_cache
 
-    def pin(self, reservation: Reservation) -> int:
-        """The reservation's endpoint starts on its prompt. Says how many bytes of it were cached there."""
-        cache, blocks = self.caches[reservation.endpoint], reservation.ticket.blocks
-        prompt_bytes = reservation.ticket.request.prompt.size_bytes
-        is_full = not cache.idle and cache.blocks >= MAX_BLOCKS // len(self.caches)
-        if is_full or self.is_too_long(reservation.endpoint, prompt_bytes):
-            return min(prompt_bytes, bytes_in(cache.match(blocks)[0]))
-        cache.pins[reservation] = pin = blocks, max(prompt_bytes, bytes_in(len(blocks)))
-        return min(prompt_bytes, bytes_in(self._pin(cache, *pin)))
+    def pin(self, attempt: AttemptView) -> int:
+        """The attempt's endpoint starts on its prompt. Says how many bytes of it were cached there."""
+        cache = self.caches[attempt.endpoint]
+        blocks = attempt.ticket.blocks
+        prompt_bytes = attempt.ticket.request.prompt.size_bytes
+        is_full = not cache.idle and cache.blocks >= self._max_blocks // len(self.caches)
+        if is_full or self.is_too_long(attempt.endpoint, prompt_bytes):
+            held, _ = cache.match(blocks)
+        else:
+            pin = cache.pins[attempt] = _Pin(blocks, max(prompt_bytes, bytes_in(len(blocks))))
+            held = self._pin(cache, blocks, pin.size_bytes)
+        return min(prompt_bytes, bytes_in(held))
 
-    def unpin(self, reservation: Reservation, now_s: float, reply_bytes: int = 0) -> None:
-        """The reply stays in the cache beside the prompt. An endpoint that refused or was passed over has neither."""
-        cache = self.caches.get(reservation.endpoint)
-        if cache and (pin := cache.pins.pop(reservation, None)):
-            computed = reservation.outcome is not None and not reservation.outcome.turned_down
-            self._drop(cache, cache.unpin(*pin, pin[1] + reply_bytes if computed else 0, now_s))
+    def unpin(self, attempt: AttemptView, outcome: Outcome, reply_bytes: int, now_s: float) -> None:
+        """The reply stays in the cache beside the prompt. An endpoint that turned the request down has neither."""
+        if not (cache := self.caches.get(attempt.endpoint)):
+            return
+        if pin := cache.pins.pop(attempt, None):
+            written_bytes = 0 if outcome.turned_down else pin.size_bytes + reply_bytes
+            self._drop(cache, cache.unpin(pin.blocks, pin.size_bytes, written_bytes, now_s))
             self._shrink(cache)
-        elif (
-            cache and (outcome := reservation.outcome) and outcome.fulfilled
-        ):  # It fitted after all, unless it was cut.
+        elif outcome.fulfilled:
+            # The prompt was not pinned, and fitted after all, unless its token count shows that it was truncated.
             tokens = outcome.usage.input_tokens
-            if not tokens or could_be_same_text(reservation.ticket.request.prompt.size_bytes, tokens):
-                self.touch(reservation.endpoint, reservation.ticket.blocks, now_s)
+            if not tokens or could_be_same_text(attempt.ticket.request.prompt.size_bytes, tokens):
+                self.touch(attempt.endpoint, attempt.ticket.blocks, now_s)
 
-    def touch(self, endpoint: Endpoint, blocks: list[int], now_s: float) -> None:
+    def touch(self, endpoint: EndpointView, blocks: list[int], now_s: float) -> None:
         """The endpoint has used this prompt, and is done with it."""
-        cache, size_bytes = self.caches[endpoint], bytes_in(len(blocks))
+        cache = self.caches[endpoint]
+        size_bytes = bytes_in(len(blocks))
         self._pin(cache, blocks, size_bytes)
         cache.unpin(blocks, size_bytes, size_bytes, now_s)
         self._shrink(cache)
 
-    def _pin(self, cache: Cache, blocks: list[int], size_bytes: int) -> int:
+    def _pin(self, cache: EndpointCache, blocks: list[int], size_bytes: int) -> int:
         held = cache.pin(blocks, size_bytes)
         self._hold(cache, blocks[held:])
         self._shrink(cache)
         return held
 
-    def _shrink(self, cache: Cache) -> None:
-        self._drop(cache, cache.evict(cache.capacity_bytes * cache.stretch, MAX_BLOCKS // len(self.caches)))
+    def _shrink(self, cache: EndpointCache) -> None:
+        capacity_bytes = cache.capacity_bytes * cache.capacity_scale
+        self._drop(cache, cache.evict(capacity_bytes, self._max_blocks // len(self.caches)))
 
-    def _hold(self, cache: Cache, blocks: list[int]) -> None:
+    def _hold(self, cache: EndpointCache, blocks: list[int]) -> None:
         if (holders := self._holders) is not None:
             for block in blocks:
                 holders[block] = holders[block] | cache.bit if block in holders else cache.bit
 
-    def _drop(self, cache: Cache, blocks: list[int]) -> None:
+    def _drop(self, cache: EndpointCache, blocks: list[int]) -> None:
         if (holders := self._holders) is not None:
             for block in blocks:
                 if others := holders.pop(block) ^ cache.bit:

@@ -42,11 +42,14 @@ class Health:
     def keeps_refusing(self) -> bool:
         return self._busy_spells >= BUSY_SPELLS_TO_PASS_OVER
 
+    def is_refusing(self, now_s: float) -> bool:
+        return self.keeps_refusing and self.is_busy(now_s)
+
     def is_busy(self, now_s: float) -> bool:
         return now_s < self.busy_until_s
 
     def accepts(self, now_s: float) -> bool:
-        if self.keeps_refusing and self.is_busy(now_s):
+        if self.is_refusing(now_s):
             return False
         return self.reachable and (self._failures < FAILURES_TO_EJECT or now_s >= self._next_probe_s)
 

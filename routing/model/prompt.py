@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 if TYPE_CHECKING:
@@ -40,8 +41,7 @@ def could_be_same_text(size_bytes: float, tokens: float) -> bool:
 _MAX_BLOCKS = blocks_in(MAX_HASHED_BYTES)
 
 
-@dataclass(slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True, gc=False):
     blocks: list[int]
     size_bytes: int
     # A hash of the whole prompt, and of the prompt that drew its last assistant turn (None in a first turn).
@@ -53,6 +53,9 @@ class Prompt:
         """Each model, and each LoRA adapter, has a cache of its own."""
         model_hash = xxh3_64_intdigest(model.encode())
         return [block ^ model_hash for block in self.blocks]
+
+
+NO_PROMPT = Prompt([], 0)
 
 
 @dataclass(slots=True)
@@ -76,10 +79,12 @@ class Chain:
     def extended(self, pieces: "Sequence[Buffer]") -> "Chain":
         text = memoryview(b"".join([self.rest, *pieces]))
         size_bytes = self.size_bytes - len(self.rest) + len(text)
-        had, has = blocks_in(self.size_bytes), blocks_in(size_bytes)
+        had = blocks_in(self.size_bytes)
+        has = blocks_in(size_bytes)
         sizes = [SMALL_BLOCK_BYTES] * (min(has, SMALL_BLOCKS) - had)
         sizes += [LARGE_BLOCK_BYTES] * (has - max(had, SMALL_BLOCKS))
-        last_hash, end = self.last_hash, 0
+        last_hash = self.last_hash
+        end = 0
         hashes = [last_hash := xxh3_64_intdigest(text[end : (end := end + size)], last_hash) for size in sizes]
         return Chain((self.blocks + hashes)[:_MAX_BLOCKS], last_hash, bytes(text[end:]), size_bytes)
 

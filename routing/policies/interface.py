@@ -1,64 +1,85 @@
-"""What a policy is, and the ones that need no prompt."""
+"""What a policy is: a read-only view in, a ranked choice out. `routing.policy` is the public way to these names."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from random import Random
+from typing import Protocol
 
-from routing.model.endpoint import Endpoint, requests_in_flight
-from routing.model.request import Refusal
-from routing.model.reservation import Choice, Observer, Ticket
+from msgspec import Struct
 
-if TYPE_CHECKING:
-    from routing.scheduling.pool import Pool
+from routing.config.pool import PoolSettings
+from routing.kv_cache.views import CacheView
+from routing.model.observers import AttemptObserver
+from routing.model.outcome import Refusal
+from routing.model.placement import Choice, Hold
+from routing.model.request import Ticket
+from routing.model.views import EndpointView
 
 
-class Policy(Observer):
-    """Chooses among the endpoints that its pool found eligible, and hears that pool's events."""
+class PoolView(Protocol):
+    @property
+    def settings(self) -> PoolSettings: ...
+
+    @property
+    def endpoints(self) -> Mapping[str, EndpointView]:
+        """By address. Not all are eligible for every request."""
+
+    @property
+    def cache(self) -> CacheView: ...
+
+    @property
+    def held_requests(self) -> int:
+        """How many wait by the policy's choice."""
+
+    @property
+    def clock(self) -> Callable[[], float]: ...
+
+    @property
+    def rng(self) -> Random: ...
+
+
+class Query(Struct, frozen=True, gc=False):
+    """One request, and where it may go."""
+
+    ticket: Ticket
+    candidates: Sequence[EndpointView]  # Never empty.
+    side: str | None = None  # Of a split.
+    may_hold: bool = False
+    held: Hold | None = None  # What the policy answered when it last held this request.
+
+
+class Policy(AttemptObserver):
+    """Ranks the endpoints that a request is eligible for. Each pool has its own, which hears that pool's events."""
 
     # In a large pool, a policy that weighs each candidate sees only the prompt's best holders and a random sample.
     shortlists = True
+    # The size of each cache as a multiple of what its engine reports. None: learn it from the engine's hits.
+    capacity_scale: float | None = None
 
-    def __init__(self, pool: "Pool") -> None:
+    def __init__(self, pool: PoolView) -> None:
         self.pool = pool
 
-    def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice | Refusal | None:
-        """None holds the request, and is allowed only with `may_hold`. `candidates` is shared, and never empty."""
+    def choose(self, query: Query) -> Choice | Hold | Refusal:
+        """A `Hold` is allowed only if `query.may_hold`."""
         raise NotImplementedError
 
-    def handicap_s(self, ticket: Ticket) -> float:
-        """How much later than its arrival a waiting request takes its place in line."""
-        return 0.0
+    def scraped(self, endpoint: EndpointView) -> None: ...
+
+    def response_headers(self, endpoint: EndpointView) -> Sequence[tuple[str, str]]:
+        """To add to a response from that endpoint."""
+        return ()
+
+    def cheapest_first(
+        self,
+        candidates: Sequence[EndpointView],
+        figures: Sequence[Sequence[float]],
+        columns: Sequence[str] = ("cost",),
+        by: str | None = None,
+    ) -> Choice:
+        """Ranks by the first figure of each candidate's row. `epp explain` shows them all, under `columns`."""
+        # Idle endpoints all tie. Taking the first would send every new prefix to the same one.
+        random = self.pool.rng.random
+        order = sorted(range(len(candidates)), key=lambda n: (figures[n][0], random()))
+        return Choice([candidates[n] for n in order], by or type(self).__name__, columns, [figures[n] for n in order])
 
 
-class RoundRobin(Policy):
-    shortlists = False
-
-    def __init__(self, pool: "Pool") -> None:
-        super().__init__(pool)
-        self._turns: dict[str | None, int] = {}
-
-    def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice:
-        turn = self._turns[ticket.side] = self._turns.get(ticket.side, -1) + 1
-        at = turn % len(candidates)
-        return Choice(candidates[at:] + candidates[:at], "RoundRobin")
-
-
-class RandomChoice(Policy):
-    shortlists = False
-
-    def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice:
-        return Choice(self.pool.rng.sample(candidates, min(len(candidates), 8)), "Random")
-
-
-class LeastRequest(Policy):
-    def choose(self, ticket: Ticket, candidates: list[Endpoint], may_hold: bool) -> Choice:
-        in_flight = requests_in_flight(candidates, self.pool.clock())
-        return cheapest_first(self.pool, candidates, "LeastRequest", ("requests",), [(n,) for n in in_flight])
-
-
-def cheapest_first(
-    pool: "Pool", candidates: list[Endpoint], by: str, columns: tuple[str, ...], figures: list[tuple[float, ...]]
-) -> Choice:
-    """Ranks by the first figure of each row."""
-    # Idle endpoints all tie. Taking the first would send every new prefix to the same one.
-    random = pool.rng.random
-    order = sorted(range(len(candidates)), key=lambda n: (figures[n][0], random()))
-    return Choice([candidates[n] for n in order], by, columns, [figures[n] for n in order])
+PolicyFactory = Callable[[PoolView], Policy]

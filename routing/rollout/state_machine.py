@@ -216,7 +216,9 @@ def verdict_of(results: Sequence[Result]) -> bool | None:
 
 
 def sampled(state: State, plan: Canary, results: Sequence[Result], now: float) -> State:
-    run, analysis, passed = state.run, running_analysis(state, plan), verdict_of(results)
+    run = state.run
+    analysis = running_analysis(state, plan)
+    passed = verdict_of(results)
     assert run
     assert analysis
     why = "; ".join(f"{result.name}: {result.message}" for result in results if result.passed is passed)
@@ -258,10 +260,12 @@ def roll_back(state: State, why: str, present: Collection[str] = ()) -> State:
     elif state.ended_in == "RolledBack":
         return state  # So that a repeated command, or one that the analysis beat, goes no further back.
     elif state.retired and state.retired[-1] in present:
-        dropped, state = state.stable, replace(state, stable=state.retired[-1], retired=state.retired[:-1])
+        dropped = state.stable
+        state = replace(state, stable=state.retired[-1], retired=state.retired[:-1])
     else:
         raise NotAllowed("no rollout is under way, and the revision before the stable one has no endpoints")
-    rolled_back, message = _remember(state.rolled_back, dropped), f"Rolled back {named(dropped)}: {why}."
+    rolled_back = _remember(state.rolled_back, dropped)
+    message = f"Rolled back {named(dropped)}: {why}."
     return replace(state, run=None, rolled_back=rolled_back, ended_in="RolledBack", message=message)
 
 

@@ -1,25 +1,34 @@
-"""One pool's state, and the events that change it. Choosing an endpoint and booking it are one step."""
+"""One pool: its parts put together, and each request taken from its ticket to a reservation or a refusal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
+from routing.admission.saturation import saturation
+from routing.admission.submission import Submission
 from routing.admission.wait_queue import WaitQueue
+from routing.affinity.affinities import Affinities
+from routing.affinity.rewrites import Rewrites
 from routing.config.pool import PoolSettings, Split
+from routing.health.pool_health import PoolHealth
+from routing.kv_cache.cache_model import CacheModel
 from routing.kv_cache.prefix_index import PrefixIndex
-from routing.model.bounded_dict import BoundedDict
-from routing.model.endpoint import Endpoint, EndpointSpec, Load
-from routing.model.health import Verdict
-from routing.model.request import Outcome, Refusal
-from routing.model.reservation import Choice, Observer, Reservation, Ticket, tell
-from routing.policies.registry import POLICIES, PolicyFactory
-from routing.scheduling.callers import read_key
-from routing.scheduling.not_found import NotFound
-from routing.scheduling.placement import Placement
-from routing.scheduling.prefillers import Prefillers
-from routing.scheduling.rewrites import Rewrites
+from routing.model.endpoint import Attempt, Endpoint, EndpointSpec
+from routing.model.load import Load
+from routing.model.observers import AttemptObserver, RequestObserver, tell
+from routing.model.outcome import Refusal
+from routing.model.placement import Choice, Placement
+from routing.model.record import RequestRecord
+from routing.model.request import Request, Ticket
+from routing.policies.interface import PolicyFactory
+from routing.policies.scored.policy import Scored
+from routing.scheduling.bookings import Bookings
+from routing.scheduling.eligibility import Eligibility
+from routing.scheduling.members import Members
+from routing.scheduling.placer import Placer
+from routing.scheduling.reservation import PoolParts, Reservation
 
-REMEMBERED_RESPONSES = 200_000
+Pending = Submission[Reservation]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,226 +37,162 @@ class PoolSnapshot:
     endpoints: tuple[EndpointSpec, ...]
 
 
+@dataclass(slots=True)
+class _PolicyView:
+    """See `PoolView`."""
+
+    settings: PoolSettings
+    endpoints: Mapping[str, Endpoint]
+    cache: CacheModel
+    clock: Callable[[], float]
+    rng: Random
+    _count_held: Callable[[], int]
+
+    @property
+    def held_requests(self) -> int:
+        return self._count_held()
+
+
 class Pool:
+    """Choosing an endpoint and booking it are one step, so a burst cannot herd."""
+
     def __init__(
         self,
         settings: PoolSettings,
         clock: Callable[[], float],
         rng: Random,
         wake_at: Callable[[float], None],
-        observers: Sequence[Observer],
-        policy_factory: PolicyFactory | None,
+        find_policy: Callable[[str], PolicyFactory],
+        observers: Sequence[RequestObserver],
     ) -> None:
         self.name = settings.name
         self.settings = settings
         self.clock = clock
-        self.rng = rng
-        self.wake_at = wake_at
-        self.endpoints: dict[str, Endpoint] = {}
-        self.troubled: set[Endpoint] = set()  # Those whose health needs a look; usually none.
-        self.not_found = NotFound()
-        self.last_joined_at_s = float("-inf")
-        self.reserved_requests = 0  # Those on endpoints that have left too.
-        self.bytes_per_token = 4.0
+        self.members = Members()
+        self.endpoints = self.members.by_address
+        self.cache = CacheModel(PrefixIndex())
+        self.health = PoolHealth(clock, lambda: self.members.in_service)
+        self.affinities = Affinities(rng)
+        self.rewrites = Rewrites(())
+        self.queue: WaitQueue[Reservation] = WaitQueue(settings, clock, wake_at, self)
+        self.bookings = Bookings(clock, self.cache, self.queue.poke)
+        self.running: dict[RequestRecord, None] = {}  # This replica's requests in flight.
         self.adapters: frozenset[str] = frozenset()  # LoRA adapters that its endpoints list beside its models.
-        self.index = PrefixIndex()
-        self.responses: BoundedDict[str, tuple[str, str]] = BoundedDict(
-            REMEMBERED_RESPONSES
-        )  # Id to address and model.
-        self.rewrites = Rewrites(rng)
-        self.placement = Placement(self)
-        self.prefillers = Prefillers(self)
-        self.queue = WaitQueue(self)
+        self._find_policy = find_policy
         self._observers = observers
+        self._attempt_observers: Sequence[AttemptObserver] = ()
         self._steered: Split | None = None
-        self._fixed_policy = policy_factory  # The simulator's, in place of the configured algorithm.
-        self.policy = self._policy_factory()(self)
+        self._view = _PolicyView(settings, self.endpoints, self.cache, clock, rng, lambda: self.queue.held_by_choice)
+        self._prefill_policy = Scored(self._view)
+        self._policy_factory = find_policy(settings.traffic.algorithm)
+        self._policy = self._policy_factory(self._view)
+        self._assemble()
 
     def update(self, snapshot: PoolSnapshot) -> None:
-        earlier_factory, earlier_rules, self.settings = self._policy_factory(), self.rewrites.rules, snapshot.settings
-        self.rewrites.configure(self.settings.model_rewrites)
-        if self.rewrites.rules != earlier_rules:
-            for ticket in self.queue:
-                if self.rewrites.rule_for(ticket.request.model):  # With its rule gone, an alias would name nothing.
-                    self._rewrite(ticket)
-        self._replace_endpoints({spec.address: spec for spec in snapshot.endpoints})
-        if (factory := self._policy_factory()) is not earlier_factory:
-            self.policy = factory(self)
-            for ticket in self.queue:
-                ticket.notes = None
-        self.prefillers.regroup()
+        self.settings = self._view.settings = self.queue.settings = snapshot.settings
+        rewrites = Rewrites(self.settings.model_rewrites)
+        if rewrites.rules != self.rewrites.rules:
+            self.rewrites = rewrites
+            for submission in self.queue:
+                submission.ticket = self.affinities.rewritten(submission.ticket, rewrites)
+        turnover = self.members.replace({spec.address: spec for spec in snapshot.endpoints}, self.clock())
+        for endpoint in turnover.left:
+            self.health.troubled.discard(endpoint)
+            self.cache.remove(endpoint)
+        for endpoint in turnover.joined:
+            self.cache.add(endpoint)
+        if (factory := self._find_policy(self.settings.traffic.algorithm)) is not self._policy_factory:
+            self._policy_factory = factory
+            self._policy = factory(self._view)
+        self._assemble()
         self.steer(self._steered)
 
     def steer(self, split: Split | None) -> None:
         """Puts a rollout's weights in place of the configured split."""
-        self._steered, was_empty = split, not self.placement.in_service
-        self.placement.regroup(split or self.settings.traffic.split)
+        self._steered = split
+        was_empty = not self.members.in_service
+        self.members.regroup(self.settings.traffic, split or self.settings.traffic.split)
         self.queue.pool_changed(was_empty)
 
-    def _policy_factory(self) -> PolicyFactory:
-        return self._fixed_policy or POLICIES[self.settings.traffic.algorithm]
+    def report_attempts_to(self, observers: Sequence[AttemptObserver]) -> None:
+        self._attempt_observers = observers
+        self._assemble()
 
-    def _replace_endpoints(self, specs: dict[str, EndpointSpec]) -> None:
-        for endpoint in list(self.endpoints.values()):
-            spec = specs.get(endpoint.address)
-            if spec and spec.incarnation == endpoint.spec.incarnation:
-                endpoint.spec = spec
-            else:
-                del self.endpoints[endpoint.address]
-                self.troubled.discard(endpoint)
-                self.index.remove(endpoint)
-        # With nobody to take the load meanwhile, there is no warm-up.
-        joined_at_s = self.clock() if self.endpoints else float("-inf")
-        for address, spec in specs.items():
-            if address not in self.endpoints:
-                self.endpoints[address] = Endpoint(spec, joined_at_s)
-                self.index.add(self.endpoints[address])
-                self.last_joined_at_s = joined_at_s
-
-    def submit(self, ticket: Ticket) -> None:
-        request, traffic = ticket.request, self.settings.traffic
-        if request.priority is None and request.objective:
-            ticket.priority = self.settings.objectives.get(request.objective, 0)
-        if traffic.consistent_hash:
-            ticket.hash_key = read_key(traffic.consistent_hash, ticket, self.rng)
-        split_key = traffic.split and traffic.split.key and read_key(traffic.split.key, ticket, self.rng)
-        ticket.caller_key = split_key or ticket.hash_key or request.session
-        self._rewrite(ticket)
-        self.queue.admit(ticket)
-
-    def _rewrite(self, ticket: Ticket) -> None:
-        request = ticket.request
-        issued = self.responses.get(request.previous_response_id) if request.previous_response_id else None
-        self.rewrites.apply(ticket, issued[1] if issued else None)
-        ticket.blocks = request.prompt.blocks_for(ticket.model)
-
-    def grant(self, ticket: Ticket, choice: Choice) -> None:
-        prefill = self.prefillers.choose(ticket, choice.ranked[0])
-        reservation = self.book(ticket, choice)
-        if prefill:
-            reservation.prefill = self.book(ticket, prefill, shadow=True, is_prefill=True)
-        ticket.decide(reservation)
-
-    def book(self, ticket: Ticket, choice: Choice, shadow: bool = False, is_prefill: bool = False) -> Reservation:
-        reservation = Reservation(
-            self, ticket, choice, choice.ranked[0], self.clock(), choice.ranked, shadow, is_prefill
-        )
-        self._take(reservation)
-        self.remember_draws(ticket)
-        self._tell(lambda observer: observer.booked(reservation))
-        return reservation
-
-    def remember_draws(self, ticket: Ticket) -> None:
-        if ticket.side is not None:
-            self.placement.draw.remember(ticket, ticket.side)
-        if ticket.rewrite_name is not None:
-            self.rewrites.draw.remember(ticket, ticket.model)
-
-    def move(self, reservation: Reservation, address: str) -> None:
-        """Load and cache follow the endpoint that served. A proxy takes a fallback when the first choice fails."""
-        chosen = reservation.endpoint
-        if served := self.endpoints.get(address):
-            # A proxy that goes elsewhere of its own accord says nothing against the first choice.
-            for tried in (
-                reservation.offered[: reservation.offered.index(served)] if served in reservation.offered else ()
-            ):
-                self.judge(tried, Verdict.FAILED)
-            self._give_back(reservation)
-            reservation.endpoint, reservation.ticket.side = served, self.placement.side_of(served)
-            self.remember_draws(reservation.ticket)
-            self._take(reservation)
-        self._tell(lambda observer: observer.moved(reservation, chosen))
-
-    def judge(self, endpoint: Endpoint, verdict: Verdict) -> None:
-        now_s, health = self.clock(), endpoint.health
-        health.answered(verdict, now_s)
-        if verdict is Verdict.ABORTED and health.cuts_alone(other.health for other in self.placement.in_service):
-            health.answered(Verdict.BUSY, now_s)
-        self._review(endpoint, now_s)
-
-    def first_token(self, reservation: Reservation) -> None:
-        reservation.first_token_at_s = self.clock()
-        reservation.endpoint.pending_bytes -= reservation.uncached_bytes
-        reservation.endpoint.unscraped_reservations.discard(reservation)
-        if reservation.prefill:
-            reservation.prefill.release(Outcome())
-        self._tell(lambda observer: observer.first_token(reservation))
-        self.queue.poke()
-
-    def issued(self, reservation: Reservation, response_id: str) -> None:
-        reservation.response_id = response_id
-        self.responses.remember(response_id, (reservation.endpoint.address, reservation.ticket.model))
-        self._tell(lambda observer: observer.issued(reservation))
-
-    def release(self, reservation: Reservation, outcome: Outcome) -> None:
-        reservation.outcome, reservation.released_at_s = outcome, self.clock()
-        self._give_back(reservation)
-        if reservation.prefill:
-            reservation.prefill.release(Outcome())
-        self.queue.poke()
-        self._tell(lambda observer: observer.released(reservation, outcome))
-        # The reservation may be kept for an explanation; the prompt's chain need not be.
-        if not reservation.is_prefill:
-            reservation.ticket.blocks = reservation.ticket.request.prompt.blocks = []
-
-    def refuse(self, ticket: Ticket, refusal: Refusal) -> None:
-        self._tell(lambda observer: observer.refused(ticket, refusal))
-        ticket.decide(refusal)
-
-    def cancel(self, ticket: Ticket) -> None:
-        self.queue.discard(ticket)
-        self._tell(lambda observer: observer.cancelled(ticket))
+    def ticket_for(self, request: Request, arrived_at_s: float) -> Ticket:
+        return self.affinities.ticket_for(request, arrived_at_s, self.settings, self.rewrites)
 
     def scraped(self, endpoint: Endpoint, load: Load) -> None:
-        if endpoint not in self.index.caches:
+        if endpoint not in self.members:
             return
         if endpoint.load and load.follows_restart(endpoint.load):
-            self.index.forget(endpoint)
-        if load.kv_cache_tokens:
-            self.index.caches[endpoint].capacity_bytes = int(load.kv_cache_tokens * self.bytes_per_token)
+            self.cache.forget(endpoint)
         endpoint.scraped(load, self.clock())
-        self.reached(endpoint, True)
-        self._tell(lambda observer: observer.scraped(self, endpoint))
+        self.cache.learn_from_scrape(endpoint, load)
+        self.health.reached(endpoint, True)
+        tell((self._policy,), "scraped", endpoint)
         self.queue.poke()
 
     def reached(self, endpoint: Endpoint, reachable: bool) -> None:
         """Whether the endpoint's own port takes connections. A process that has stopped has lost its cache."""
-        if endpoint in self.index.caches:
+        if endpoint in self.members:
             if not reachable:
-                self.index.forget(endpoint)
-            endpoint.health.reachable = reachable
-            self._review(endpoint, self.clock())
+                self.cache.forget(endpoint)
+            self.health.reached(endpoint, reachable)
 
-    def issuer_of(self, response_id: str) -> Endpoint | None:
-        issued = self.responses.get(response_id)
-        return self.endpoints.get(issued[0]) if issued else None
+    # What the wait queue asks of its pool. See `Gate`.
 
-    def _tell(self, event: Callable[[Observer], None]) -> None:
-        tell((self.policy, *self._observers), event)
+    @property
+    def endpoints_in_service(self) -> int:
+        return len(self.members.in_service)
 
-    def _review(self, endpoint: Endpoint, now_s: float) -> None:
-        if (endpoint.health.ejected or endpoint.health.is_busy(now_s)) and endpoint in self.index.caches:
-            self.troubled.add(endpoint)
-        else:
-            self.troubled.discard(endpoint)
+    def saturation(self) -> float:
+        queue = self.settings.queue
+        stages = self.members.in_service, self.members.prefillers_in_service()
+        return saturation(queue, *stages, self.queue.held_by_choice, self.cache.bytes_per_token, self.clock())
 
-    def _take(self, reservation: Reservation) -> None:
-        endpoint, ticket, now_s = reservation.endpoint, reservation.ticket, self.clock()
-        endpoint.reservations[reservation] = None
-        endpoint.unscraped_reservations.add(reservation)
-        if not reservation.shadow and not ticket.request.bodyless:  # Neither would tell us how a probe went.
-            endpoint.health.booked(now_s)
-        self.reserved_requests += 1
-        reservation.cached_bytes = self.index.pin(reservation)
-        if reservation.first_token_at_s is None:
-            endpoint.pending_bytes += reservation.uncached_bytes
+    def has_slot(self, pinned: bool) -> bool:
+        endpoints = self.members.answering.endpoints if pinned else self.members.in_service
+        return any(map(self._eligibility.has_slot, endpoints))
 
-    def _give_back(self, reservation: Reservation) -> None:
-        endpoint = reservation.endpoint
-        del endpoint.reservations[reservation]
-        endpoint.unscraped_reservations.discard(reservation)
-        self.reserved_requests -= 1
-        reply_tokens = reservation.outcome.output_tokens if reservation.outcome else 0
-        self.index.unpin(reservation, self.clock(), int(reply_tokens * self.bytes_per_token))
-        if reservation.first_token_at_s is None:
-            endpoint.pending_bytes -= reservation.uncached_bytes
+    def is_pinned(self, ticket: Ticket) -> bool:
+        return bool(self._placer.pinned(ticket))
+
+    def place(self, submission: Pending, may_hold: bool) -> Placement:
+        ticket = submission.ticket
+        submission.placement = self._placer.place(ticket, submission.placement, may_hold and ticket.request.may_be_held)
+        return submission.placement
+
+    def grant(self, submission: Pending, choice: Choice) -> None:
+        ticket = submission.ticket
+        side = submission.placement.side
+        now_s = self.clock()
+        endpoint = self.endpoints[choice.ranked[0].address]
+        prefiller = self._placer.prefiller(ticket, side, endpoint)
+        attempt = Attempt(ticket, endpoint, side, now_s)
+        self.bookings.book(attempt)
+        prefill = Attempt(ticket, prefiller, side, now_s, is_prefill=True) if prefiller else None
+        if prefill:
+            self.bookings.book(prefill)
+        record = submission.record(now_s)
+        reservation = Reservation(self._parts, record, choice, attempt, prefill, submission.charge)
+        self.running[record] = None
+        tell(self._observers, "started", record)
+        submission.decide(reservation)
+
+    def refuse(self, submission: Pending, refusal: Refusal) -> None:
+        submission.end_unserved(refusal, self.clock(), self._observers)
+
+    def _ended(self, record: RequestRecord) -> None:
+        del self.running[record]
+        tell(self._observers, "ended", record)
+
+    def _assemble(self) -> None:
+        """Makes the parts that hold nothing but the current settings and policy."""
+        policy = self._policy
+        self.cache.fix_scale(policy.capacity_scale)
+        self.bookings.report_to((policy, self.affinities, *self._attempt_observers))
+        self._eligibility = Eligibility(self.settings, self.members, self.health, self.clock)
+        self._placer = Placer(
+            self._view, self.members, self._eligibility, self.affinities, policy, self._prefill_policy
+        )
+        self._parts = PoolParts(self.clock, self.members, self.bookings, self.health, self._placer, policy, self._ended)

@@ -110,7 +110,8 @@ class Followed:
     def _admitted(self):
         if not self._authenticator.wants_key:
             return "anyone"
-        return "the key" if self._authenticator.identify(Request(headers={"x-api-key": self._secret})) else "nobody"
+        _, key = self._authenticator.identify(Request(headers={"x-api-key": self._secret}))
+        return "the key" if key else "nobody"
 
 
 @pytest.fixture

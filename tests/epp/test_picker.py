@@ -14,7 +14,7 @@ from epp.discovery.fleet import Listing
 from epp.picker import Picker
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
-from routing.model.request import Reason
+from routing.model.outcome import Reason
 from tests.support.observed import ANY_PORTS, Page, eventually, picker_of, started
 from tests.support.routing import Sent, chat, endpoints
 

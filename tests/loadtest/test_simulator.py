@@ -1,6 +1,7 @@
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
 from loadtest.engine.model import PROFILES, Profile
 from loadtest.report.scoring import score
@@ -74,8 +75,8 @@ def test_auto_finds_a_cache_larger_than_the_engine_reports():
 @pytest.mark.parametrize(("name", "load"), [("agents", 16), ("chat", 100), ("hot-prefix", 15), ("unique", 15)])
 def test_a_fleet_with_room_holds_nothing(name, load):
     class NeverHolds(Auto):
-        def choose(self, ticket, candidates, may_hold):
-            choice = super().choose(ticket, candidates, may_hold)
+        def choose(self, query):
+            return super().choose(structs.replace(query, may_hold=False))
             assert choice
             return choice
 

@@ -15,7 +15,7 @@ import logging, os, signal
 from epp.cli.main import main
 from epp.dataplane.extproc.exchange import Exchange
 from epp.dataplane.extproc.relay import Relay
-from routing.model.reservation import Reservation
+from routing.scheduling.reservation import Reservation
 
 forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
 

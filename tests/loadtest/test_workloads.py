@@ -45,7 +45,7 @@ def test_text_shares_exactly_the_prefixes_that_the_hashes_do(name):
 @pytest.mark.parametrize("name", ["agents", "chat"])
 def test_the_picker_reads_from_the_text_what_the_simulator_is_given(name):
     def read(transcript):
-        read_body(request := Request(), Api.CHAT, json.dumps({"messages": transcript.messages()}).encode())
+        request = read_body(Request(), Api.CHAT, json.dumps({"messages": transcript.messages()}).encode())
         return request.prompt
 
     follows = []

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from routing.model.request import Outcome, Usage
+from routing.model.outcome import Outcome, Usage
 from tests.support.routing import OK, Fleet, address, chat, text
 
 CACHE_TOKENS = 400_000
@@ -11,11 +11,11 @@ CONTEXT_BYTES = 300_000  # Five of these fill a cache.
 
 def scrape_all(fleet, **load):
     for number in range(len(fleet.pool.endpoints)):
-        fleet.scrape(number, running=len(fleet.endpoint(number).reservations), **load)
+        fleet.scrape(number, running=len(fleet.endpoint(number).attempts), **load)
 
 
-def conversation(number):
-    return chat(text(number, CONTEXT_BYTES))
+def conversation(number, **fields):
+    return chat(text(number, CONTEXT_BYTES), **fields)
 
 
 def crowded(returning, endpoints=2):
@@ -26,9 +26,8 @@ def crowded(returning, endpoints=2):
         fleet.reservation(chat(b"running", subset=frozenset([address(number)])))
     for turn in range(8):
         for user in range(5 * endpoints):
-            request = conversation(user if returning else f"{turn} {user}")
-            request.subset, request.proxy_waits = frozenset([address(user % endpoints)]), False
-            fleet.serve(request)
+            home = frozenset([address(user % endpoints)])
+            fleet.serve(conversation(user if returning else f"{turn} {user}", subset=home, proxy_waits=False))
             fleet.advance((2 if returning else 20) / endpoints)
     return fleet
 
@@ -110,11 +109,12 @@ def test_the_backlog_of_an_unstreamed_reply_drains_with_the_clock():
 
 
 @pytest.mark.parametrize(("size_bytes", "learned"), [(30_000, 2.5), (240_000, 20)], ids=["code", "escaped Cyrillic"])
-def test_it_learns_bytes_per_token_from_usage(size_bytes, learned):
-    fleet = Fleet(1)
+@pytest.mark.parametrize("algorithm", ["Auto", "Scored", "RoundRobin"])
+def test_bytes_per_token_are_learned_from_usage_under_every_algorithm(size_bytes, learned, algorithm):
+    fleet = Fleet(1, traffic={"algorithm": algorithm})
     for n in range(50):
         fleet.reservation(chat(text(n, size_bytes))).release(Outcome(200, True, Usage(input_tokens=12_000)))
-    assert fleet.pool.bytes_per_token == pytest.approx(learned, rel=0.05)
+    assert fleet.pool.cache.bytes_per_token == pytest.approx(learned, rel=0.05)
 
 
 @pytest.mark.parametrize(("foreign", "learned"), [(0, 2.5), (3, 4)])
@@ -123,7 +123,7 @@ def test_it_learns_bytes_per_token_from_counters_unless_others_add_to_them(forei
     for n in range(50):
         fleet.scrape(0, running=foreign, cache_queried_tokens_total=12_000 * n)
         fleet.serve(chat(text(n, 30_000)))
-    assert fleet.pool.bytes_per_token == pytest.approx(learned, rel=0.05)
+    assert fleet.pool.cache.bytes_per_token == pytest.approx(learned, rel=0.05)
 
 
 def test_an_engine_that_counts_prompts_as_they_finish_does_not_mislead():
@@ -135,10 +135,10 @@ def test_an_engine_that_counts_prompts_as_they_finish_does_not_mislead():
         if len(running) > 7:
             (oldest := running.pop(0)).release(OK)
             totals["cache_queried_tokens_total"] += 25_000
-            totals["cache_hit_tokens_total"] += oldest.cached_bytes / 4
+            totals["cache_hit_tokens_total"] += oldest.record.cached_bytes / 4
         scrape_all(fleet, counts_at_finish=True, **totals)
-        assert fleet.pool.bytes_per_token == pytest.approx(4, rel=0.01)
-        assert fleet.pool.index.caches[fleet.endpoint(0)].stretch == 1
+        assert fleet.pool.cache.bytes_per_token == pytest.approx(4, rel=0.01)
+        assert fleet.pool.cache.of[fleet.endpoint(0)].capacity_scale == 1
 
 
 def test_bytes_per_token_are_learned_from_prompts_that_are_counted_as_they_finish():
@@ -146,7 +146,7 @@ def test_bytes_per_token_are_learned_from_prompts_that_are_counted_as_they_finis
     for n in range(50):
         fleet.scrape(0, cache_queried_tokens_total=12_000 * n, counts_at_finish=True)
         fleet.serve(chat(text(n, 30_000)))
-    assert fleet.pool.bytes_per_token == pytest.approx(2.5, rel=0.05)
+    assert fleet.pool.cache.bytes_per_token == pytest.approx(2.5, rel=0.05)
 
 
 def test_requests_that_only_list_or_poll_teach_nothing_of_speed_or_replies():
@@ -175,7 +175,7 @@ def test_tokens_that_cannot_be_those_of_our_text_teach_nothing():
         fleet.scrape(0, cache_queried_tokens_total=2000 * n)  # Others' requests, over between two scrapes.
     for size_bytes, tokens in (3_000_000, 1000), (3000, 100_000):
         fleet.reservation(chat(text(1, size_bytes))).release(Outcome(200, True, Usage(tokens)))
-    assert fleet.pool.bytes_per_token == 4
+    assert fleet.pool.cache.bytes_per_token == 4
 
 
 def test_a_prompt_that_only_seemed_too_long_is_found_again():
@@ -191,9 +191,9 @@ def test_a_prompt_that_only_seemed_too_long_is_found_again():
 )
 def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing(outcome):
     fleet = crowded(returning=True)
-    runs = [set(cache.run_from) for cache in fleet.pool.index.caches.values()]
+    runs = [set(cache.run_from) for cache in fleet.pool.cache.of.values()]
     fleet.reservation(chat(text("huge", 6 * CONTEXT_BYTES))).release(outcome)
-    assert [set(cache.run_from) for cache in fleet.pool.index.caches.values()] == runs
+    assert [set(cache.run_from) for cache in fleet.pool.cache.of.values()] == runs
 
 
 @pytest.mark.parametrize(("status", "held"), [(400, False), (307, False), (200, True)])
@@ -211,21 +211,21 @@ def test_a_huge_reply_with_no_usage_does_not_empty_the_index():
     fleet = Fleet(1)
     fleet.serve(conversation(1))
     fleet.reservation(chat(text(2))).release(Outcome(200, True, response_bytes=10**7))
-    assert fleet.reservation(conversation(1)).cached_bytes > 0.99 * CONTEXT_BYTES
+    assert fleet.reservation(conversation(1)).record.cached_bytes > 0.99 * CONTEXT_BYTES
 
 
 def test_the_index_shrinks_when_expected_hits_miss():
     fleet = Fleet(1)
     for _ in range(6):
         fleet.reservation(conversation(1)).release(Outcome(200, True, Usage(CONTEXT_BYTES // 4, cached_tokens=0)))
-    assert fleet.pool.index.caches[fleet.endpoint(0)].stretch < 0.7
+    assert fleet.pool.cache.of[fleet.endpoint(0)].capacity_scale < 0.7
 
 
 def test_a_refused_prompt_is_not_taken_to_be_cached():
     fleet = Fleet(1)
     fleet.serve(chat(text(1)))
     fleet.reservation(chat(text(1) + text(2))).release(Outcome(503, complete=True))
-    assert fleet.reservation(chat(text(1) + text(2))).cached_bytes == len(text(1))
+    assert fleet.reservation(chat(text(1) + text(2))).record.cached_bytes == len(text(1))
 
 
 def test_a_request_waits_in_the_picker_for_whichever_cache_frees_first():

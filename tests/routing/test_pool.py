@@ -5,10 +5,10 @@ from collections import Counter, deque
 import pytest
 
 from routing.model.health import Verdict
-from routing.model.request import Outcome, Reason
-from routing.model.reservation import Reservation
+from routing.model.outcome import Outcome, Reason
 from routing.policies.interface import Policy
-from tests.support.routing import OK, Fleet, address, chat, endpoints, text
+from routing.scheduling.reservation import Reservation
+from tests.support.routing import OK, AlwaysHolds, Fleet, address, chat, endpoints, text
 
 LOAD_AWARE = ["Auto", "Scored", "LeastRequest"]
 ALGORITHMS = [*LOAD_AWARE, "RoundRobin", "Random"]
@@ -20,7 +20,7 @@ def short(seed):
 
 def fail(fleet, number, times=3):
     for _ in range(times):
-        fleet.pool.judge(fleet.endpoint(number), Verdict.FAILED)
+        fleet.pool.health.judge(fleet.endpoint(number), Verdict.FAILED)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -37,7 +37,7 @@ def test_reservations_return_to_zero_however_requests_end(algorithm, seed):
         elif step == 1:
             fleet.advance(rng.expovariate(0.2))
         elif not isinstance(one.decision, Reservation):
-            one.ticket.cancel()
+            one.cancel()
         elif step == 2:
             one.decision.served_by(address(rng.randrange(8)))
         elif step == 3:
@@ -45,12 +45,12 @@ def test_reservations_return_to_zero_however_requests_end(algorithm, seed):
         else:
             one.decision.release(rng.choice([OK, Outcome(), Outcome(500, True)]))
     for one in sent:
-        one.ticket.cancel()
+        one.cancel()
         if isinstance(one.decision, Reservation):
             one.decision.release(OK)
-            assert not one.decision.endpoint.reservations.keys() & {one.decision}
+    assert not any(one.decision.endpoint.attempts for one in sent if isinstance(one.decision, Reservation))
     pool = fleet.pool
-    assert pool.reserved_requests == 0
+    assert pool.bookings.count == 0
     assert (len(pool.queue), pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
 
 
@@ -131,7 +131,7 @@ def test_a_failing_endpoint_is_set_aside_probed_and_restored(algorithm):
     assert fleet.shares([chat()] * 30) == {address(1): 30}
     fleet.advance(1)
     assert fleet.shares([chat()] * 30)[address(0)] == 1
-    fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
+    fleet.pool.health.judge(fleet.endpoint(0), Verdict.SERVED)
     assert fleet.shares([chat()] * 60)[address(0)] > 10
 
 
@@ -139,14 +139,14 @@ def test_scattered_failures_set_nothing_aside():
     fleet = Fleet(2)
     for _ in range(5):
         fail(fleet, 0, times=2)
-        fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
+        fleet.pool.health.judge(fleet.endpoint(0), Verdict.SERVED)
     assert not fleet.endpoint(0).health.ejected
 
 
 def test_a_busy_answer_lowers_preference_briefly():
     fleet = Fleet(2, traffic={"algorithm": "RoundRobin"})
     for _ in range(10):
-        fleet.pool.judge(fleet.endpoint(0), Verdict.BUSY)
+        fleet.pool.health.judge(fleet.endpoint(0), Verdict.BUSY)
     assert fleet.shares([chat()] * 4) == {address(1): 4}
     fleet.advance(1)
     assert fleet.shares([chat()] * 4) == {address(0): 2, address(1): 2}
@@ -177,17 +177,16 @@ def test_an_endpoint_that_was_long_busy_is_back_a_second_after_it_serves():
     fleet = Fleet(2, traffic={"algorithm": "RoundRobin"})
     for _ in range(10):
         fleet.advance(30)
-        fleet.pool.judge(fleet.endpoint(0), Verdict.BUSY)
-    fleet.pool.judge(fleet.endpoint(0), Verdict.SERVED)
+        fleet.pool.health.judge(fleet.endpoint(0), Verdict.BUSY)
+    fleet.pool.health.judge(fleet.endpoint(0), Verdict.SERVED)
     fleet.advance(1)
     assert len(fleet.shares([chat()] * 4)) == 2
 
 
 def test_a_404_counts_only_against_its_own_model_and_path():
     fleet = Fleet(2, traffic={"algorithm": "RoundRobin"})
-    for request in chat(model="lora", path="/a"), chat(previous_response_id="gone"), chat(model=""):
-        request.subset = frozenset([address(0)])
-        fleet.serve(request).answered(Verdict.NOT_FOUND)
+    for fields in {"model": "lora", "path": "/a"}, {"previous_response_id": "gone"}, {"model": ""}:
+        fleet.serve(chat(subset=frozenset([address(0)]), **fields)).answered(Verdict.NOT_FOUND)
     assert fleet.shares([chat(model="lora", path="/a")] * 4) == {address(1): 4}
     for request in chat(model="lora", path="/b"), chat(path="/a"), chat(), chat(model=""):
         assert len(fleet.shares([request] * 4)) == 2
@@ -206,7 +205,7 @@ def test_clients_that_leave_set_no_endpoint_aside(share_that_leaves):
     fleet, rng = Fleet(4), random.Random(1)
     for _ in range(1000):
         fleet.serve().answered(Verdict.ABORTED if rng.random() < share_that_leaves else Verdict.SERVED)
-        assert not fleet.pool.troubled
+        assert not fleet.pool.health.troubled
 
 
 def test_listing_models_neither_clears_failures_nor_uses_up_a_probe():
@@ -220,9 +219,8 @@ def test_listing_models_neither_clears_failures_nor_uses_up_a_probe():
 
 @pytest.mark.parametrize(("offered", "blamed"), [(1, []), (2, []), (3, [0, 1])])
 def test_only_endpoints_that_the_proxy_was_told_to_try_first_are_blamed(offered, blamed):
-    fleet = Fleet(4)
-    for reservation in [fleet.reservation(chat(subset=frozenset([address(0)]))) for _ in range(3)]:
-        reservation.choice.ranked = [fleet.endpoint(number) for number in range(4)]
+    fleet = Fleet(4, policy=AlwaysHolds, queue={"maxWait": 0})
+    for reservation in [fleet.reservation() for _ in range(3)]:
         reservation.offer(offered)
         reservation.served_by(address(2))
     assert [number for number in range(4) if fleet.endpoint(number).health.ejected] == blamed
@@ -232,7 +230,7 @@ class Broken(Policy):
     def fail(self, *details):
         raise RuntimeError
 
-    choose = booked = moved = first_token = issued = released = refused = cancelled = scraped = fail
+    choose = booked = moved = first_token = issued = released = started = ended = scraped = fail
 
 
 def test_a_fault_in_an_observer_or_the_policy_strands_nothing(monkeypatch, caplog):
@@ -240,14 +238,14 @@ def test_a_fault_in_an_observer_or_the_policy_strands_nothing(monkeypatch, caplo
     fleet = Fleet(2, [{"name": "*", "nominal": 9}], Broken, limits={"maxConcurrentRequests": 1, "maxQueueSize": 1})
     fleet.router.observers.insert(0, Broken(fleet.pool))
     first, second, waits, leaves, refused = (fleet.send() for _ in range(5))
-    leaves.ticket.cancel()
+    leaves.cancel()
     first.decision.first_token()
     first.decision.release(OK)
     fleet.scrape(0)
     fleet.advance(1)
     second.decision.release(OK)
     waits.decision.release(Outcome(200, True, streamed_events=100))
-    assert (refused.decision.reason, fleet.pool.reserved_requests) == (Reason.SATURATED, 0)
+    assert (refused.decision.reason, fleet.pool.bookings.count) == (Reason.SATURATED, 0)
     assert fleet.send().decision.reason is Reason.QUOTA_EXCEEDED
     assert "Broken failed" in caplog.text
 
@@ -267,7 +265,7 @@ def test_a_new_endpoint_takes_a_rising_share():
     taken = []
     for _ in range(3):
         burst = [fleet.reservation() for _ in range(20)]
-        taken.append(len(fleet.endpoint(4).reservations))
+        taken.append(len(fleet.endpoint(4).attempts))
         for reservation in burst:
             reservation.release(OK)
         fleet.advance(15)
@@ -292,9 +290,7 @@ def test_a_new_endpoint_is_neither_flooded_nor_starved_by_a_prefix_that_the_othe
             if len(running) > 100:
                 running.popleft().release(Outcome(200, True, streamed_events=300))
             for number, endpoint in enumerate(fleet.pool.endpoints.values()):
-                fleet.scrape(
-                    number, running=len(endpoint.reservations), kv_cache_used_fraction=len(endpoint.reservations) / 50
-                )
+                fleet.scrape(number, running=len(endpoint.attempts), kv_cache_used_fraction=len(endpoint.attempts) / 50)
         return chosen[address(4)] / chosen.total()
 
     share_of_the_fifth(20)
@@ -315,8 +311,21 @@ def test_load_and_cache_are_credited_to_the_endpoint_that_served():
     reservation = fleet.reservation(chat(text(1)))
     chosen, fallback = reservation.choice.ranked
     reservation.served_by(fallback.address)
-    assert (len(chosen.reservations), len(fallback.reservations)) == (0, 1)
-    assert fleet.pool.index.held_blocks(fallback, reservation.ticket.blocks) == len(reservation.ticket.blocks)
+    assert (len(chosen.attempts), len(fallback.attempts)) == (0, 1)
+    assert fleet.pool.cache.held_bytes(fallback, reservation.ticket.blocks) == len(text(1))
+
+
+def test_a_fallback_counts_its_prefill_once():
+    def prices_after_a_burst(first_choice):
+        fleet = Fleet(2, queue={"maxWait": 0})
+        for seed in range(3):
+            fleet.reservation(chat(text(seed, 300_000), subset=frozenset([address(first_choice)]))).served_by(
+                address(1)
+            )
+        fleet.reservation(chat(b"running", subset=frozenset([address(0)])))
+        return fleet.reservation(chat(text("next", 40_000))).choice.figures
+
+    assert prices_after_a_burst(first_choice=0) == prices_after_a_burst(first_choice=1)
 
 
 def test_the_subset_is_kept_to_and_an_empty_one_is_refused():
@@ -337,7 +346,7 @@ def test_a_restart_is_seen_though_the_counter_is_absent_until_a_request_has_fini
     fleet.serve(chat(text(1)))
     for count in counts:
         fleet.scrape(0, prompt_tokens_total=count)
-    assert (len(fleet.pool.index) == 0) == restarted
+    assert (fleet.pool.cache.blocks == 0) == restarted
 
 
 @pytest.mark.parametrize("verdict", [Verdict.NOT_FOUND, Verdict.BUSY])

@@ -1,14 +1,14 @@
 import random
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from itertools import pairwise
 
 import pytest
 
-from routing.kv_cache import prefix_index
 from routing.kv_cache.prefix_index import PrefixIndex
-from routing.model.endpoint import Endpoint
+from routing.model.endpoint import Attempt, Endpoint
+from routing.model.outcome import Outcome
 from routing.model.prompt import MAX_HASHED_BYTES, Chain, blocks_in, bytes_in
-from routing.model.request import Outcome
+from routing.model.request import Ticket
 from tests.support.routing import Fleet, chat, endpoints, prompt_of, text
 
 
@@ -47,7 +47,7 @@ def test_the_index_agrees_with_a_plain_tail_first_lru(seed):
         texts.append(earlier[: rng.randint(0, len(earlier))] + rng.randbytes(rng.randint(256, 20_000)))
         blocks = prompt_of(texts[-1]).blocks
         held = {endpoint: sum(block in lru for block in blocks) for endpoint, lru in plain.items()}
-        assert {endpoint: index.held_blocks(endpoint, blocks) for endpoint in plain} == held
+        assert {endpoint: index.caches[endpoint].match(blocks)[0] for endpoint in plain} == held
         if step >= 20 * seed:  # A pool may grow large at any time.
             assert [held[e] for e in index.best_holders(blocks)] == sorted(filter(None, held.values()), reverse=True)
         endpoint = rng.choice(list(plain))
@@ -65,20 +65,22 @@ def test_a_prompt_that_was_refused_has_no_holder_even_after_its_endpoint_leaves(
     fleet = Fleet(40)
     reservation = fleet.reservation(chat(text(1)))
     blocks = reservation.ticket.blocks
-    assert list(fleet.pool.index.best_holders(blocks)) == [reservation.endpoint]
+    assert list(fleet.pool.cache.best_holders(blocks)) == [reservation.endpoint]
     reservation.release(outcome)
-    assert list(fleet.pool.index.best_holders(blocks)) == []
+    assert list(fleet.pool.cache.best_holders(blocks)) == []
     fleet.update([spec for spec in endpoints(40) if spec.address != reservation.endpoint.address])
     assert fleet.serve(chat(text(1)))
 
 
-def test_the_index_stays_within_its_budget_whatever_the_engine_reports(monkeypatch):
-    monkeypatch.setattr(prefix_index, "MAX_BLOCKS", 400)
-    fleet = Fleet(4)
-    for number in range(4):
-        fleet.scrape(number, kv_cache_tokens=10**9)
-    fleet.shares(chat(text(seed)) for seed in range(500))
-    assert 0 < len(fleet.pool.index) <= 400
+def test_the_index_stays_within_its_budget_whatever_the_engine_reports():
+    index = PrefixIndex(max_blocks=400)
+    members = [Endpoint(spec, 0) for spec in endpoints(4)]
+    for endpoint in members:
+        index.add(endpoint)
+        index.caches[endpoint].capacity_bytes = 10**9
+    for seed in range(500):
+        index.touch(members[seed % 4], prompt_of(text(seed)).blocks, seed)
+    assert 0 < len(index) <= 400
 
 
 @pytest.mark.parametrize("event", ["leaves", "restarts", "refuses connections"])
@@ -86,60 +88,61 @@ def test_an_endpoints_prefixes_are_forgotten_when_it(event):
     fleet = Fleet(1)
     fleet.scrape(0, prompt_tokens_total=900)
     fleet.serve(chat(text(1)))
-    assert len(fleet.pool.index) > 0
+    assert fleet.pool.cache.blocks > 0
     if event == "leaves":
         fleet.update([])
     elif event == "restarts":
         fleet.scrape(0, prompt_tokens_total=0)
     else:
         fleet.pool.reached(fleet.endpoint(0), False)
-    assert len(fleet.pool.index) == 0
+    assert fleet.pool.cache.blocks == 0
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed, monkeypatch):
-    monkeypatch.setattr(prefix_index, "MAX_BLOCKS", [100, 100_000][seed % 2])
-    rng, fleet, specs = random.Random(seed), Fleet(4), endpoints(6)
-    index, texts, reservations = fleet.pool.index, [b""], []
+def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed):
+    rng = random.Random(seed)
+    index = PrefixIndex(max_blocks=[100, 100_000][seed % 2])
+    for spec in endpoints(4):
+        index.add(Endpoint(spec, 0))
+    texts, attempts = [b""], []
     for step in range(400):
         earlier = rng.choice(texts[-8:])
         kept = rng.choice([len(earlier), rng.randint(0, len(earlier))])
         texts.append(earlier[:kept] + rng.randbytes(rng.choice([0, 10, 300, 3000, 12_000])))
+        request = chat(texts[-1])
         endpoint = rng.choice(list(index.caches))
-        [event] = rng.choices(["pin", "unpin", "move", "touch", "resize", "forget", "replace"], [9, 8, 3, 3, 2, 1, 1])
+        [event] = rng.choices(["pin", "unpin", "touch", "resize", "forget", "replace"], [9, 8, 3, 2, 1, 1])
         if event == "pin":
-            reservations.append(fleet.reservation(chat(texts[-1])))
-        elif event == "unpin" and reservations:
-            outcome = rng.choice([Outcome(), Outcome(400), Outcome(200, complete=True, streamed_events=step)])
-            reservations.pop(rng.randrange(len(reservations))).release(outcome)
-        elif event == "move" and reservations:
-            rng.choice(reservations).served_by(rng.choice(specs).address)
+            attempts.append(Attempt(Ticket(request, step, "chat", "", 0, request.prompt.blocks), endpoint, None, step))
+            index.pin(attempts[-1])
+        elif event == "unpin" and attempts:
+            outcome = rng.choice([Outcome(), Outcome(400), Outcome(200, complete=True)])
+            index.unpin(attempts.pop(rng.randrange(len(attempts))), outcome, rng.choice([0, step]), step)
         elif event == "touch":
-            index.touch(endpoint, prompt_of(texts[-1]).blocks_for("llama"), fleet.now)
+            index.touch(endpoint, request.prompt.blocks, step)
         elif event == "resize":
             index.caches[endpoint].capacity_bytes = rng.choice([1, 1000, 20_000, 10**6])
         elif event == "forget":
             index.forget(endpoint)
         elif event == "replace":
-            fleet.update(rng.sample(specs, rng.randint(1, len(specs))))
+            index.remove(endpoint)
+            index.add(Endpoint(endpoint.spec, step))
         if step >= 25 * seed:  # A pool may grow large at any time.
-            assert_holders_match_caches(index, prompt_of(rng.choice(texts[-8:])).blocks_for("llama"))
-    for reservation in reservations:
-        reservation.release(Outcome())
+            assert_holders_match_caches(index, prompt_of(rng.choice(texts[-8:])).blocks)
+    for attempt in attempts:
+        index.unpin(attempt, Outcome(), 0, 400)
     for endpoint, cache in index.caches.items():
         assert (cache.pins, cache.pinned_size) == ({}, 0)
         index.forget(endpoint)
         assert (cache.size, cache.blocks, cache.run_from, len(cache.idle)) == (0, 0, {}, 0)
-    assert index._holders == {}
+    # A holder that was not dropped would show only when its prompt comes again.
+    assert not any(list(index.best_holders([block])) for sent in texts for block in prompt_of(sent).blocks)
 
 
 def assert_holders_match_caches(index, blocks):
-    held = {endpoint: index.held_blocks(endpoint, blocks) for endpoint in index.caches}
+    held = {endpoint: cache.match(blocks)[0] for endpoint, cache in index.caches.items()}
     assert [held[e] for e in index.best_holders(blocks)] == sorted(filter(None, held.values()), reverse=True)
-    masks = Counter()
     for cache in index.caches.values():
         in_runs = [block for run in cache.run_from.values() for block in run.blocks]
         assert len(in_runs) == len(set(in_runs)) == cache.blocks
         assert cache.size == cache.pinned_size + sum(run.size for run in cache.idle)
-        masks.update(dict.fromkeys(in_runs, cache.bit))
-    assert index._holders == masks  # A leaked entry shows nowhere else until its prompt comes again.

@@ -1,7 +1,7 @@
 import pytest
 
-from routing.model.request import Outcome, Reason, Usage
-from routing.model.reservation import Reservation
+from routing.model.outcome import Outcome, Reason, Usage
+from routing.scheduling.reservation import Reservation
 from tests.support.routing import Fleet, chat, text
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from routing.model.endpoint import EndpointSpec
 from routing.model.health import Verdict
-from routing.model.request import Outcome
-from routing.model.reservation import Reservation
+from routing.model.outcome import Outcome
+from routing.scheduling.reservation import Reservation
 from tests.support.routing import OK, Fleet, address, chat, text
 
 HASHING = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}}
@@ -53,19 +53,19 @@ def test_every_request_is_decided_in_time_and_leaves_nothing_behind(seed):
                 fleet.scrape(number, rng.choice([0, 0, 9]), kv_cache_used_fraction=0.5, kv_cache_tokens=12_000)
         one = rng.choice(sent[-30:])
         if not isinstance(reservation := one.decision, Reservation):
-            one.ticket.cancel()
-        elif reservation.outcome is None:
+            one.cancel()
+        elif reservation.record.outcome is None:
             reservation.served_by(rng.choice([*reservation.offer(3), reservation.endpoint]).address)
             reservation.first_token()
             reservation.issued("stored")
             reservation.answered(rng.choice([*Verdict, *[Verdict.SERVED] * 9]))
             reservation.release(rng.choice([OK, OK, Outcome(), Outcome(500, True)]))
     fleet.advance(111)
-    assert not any(one.ticket.on_decided for one in sent)
+    assert not any(one.submission.on_decided for one in sent)
     reservations = [one.decision for one in sent if isinstance(one.decision, Reservation)]
     for reservation in reservations:
         reservation.release(OK)
     pool = fleet.pool
-    assert (pool.reserved_requests, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
-    assert not any(e.reservations or e.pending_bytes for e in {reservation.endpoint for reservation in reservations})
-    assert not any(cache.pins or cache.pinned_size for cache in pool.index.caches.values())
+    assert (pool.bookings.count, pool.queue.size_bytes, pool.queue.held_by_choice) == (0, 0, 0)
+    assert not any(e.attempts or e.pending_bytes for e in {reservation.endpoint for reservation in reservations})
+    assert not any(cache.pins or cache.pinned_size for cache in pool.cache.of.values())

@@ -2,7 +2,8 @@ import msgspec
 import pytest
 
 from routing.model.health import Verdict
-from routing.model.request import Outcome, Reason, Request, Usage
+from routing.model.outcome import Outcome, Reason, Usage
+from routing.model.request import Request
 from routing.replication import Batch, Replication
 from tests.support.routing import OK, Fleet, address, chat, text
 
@@ -11,7 +12,6 @@ class Replica(Fleet):
     def __init__(self, name):
         super().__init__(4, [{"name": "team", "nominal": 5000}], seed=name)
         self.replication = Replication(self.router, name, lambda: None)
-        self.router.observers.append(self.replication)
 
     def batch(self):
         return msgspec.msgpack.decode(msgspec.msgpack.encode(self.replication.take_batch()), type=Batch)
@@ -39,10 +39,10 @@ def test_replicas_share_reservations_prefixes_response_ids_and_quota(a, b):
     reservation = a.reservation(chat(text(1, 9000), tenant="team"))
     reservation.issued("resp_1")
     exchange(a, b)
-    assert len(b.pool.endpoints[reservation.endpoint.address].reservations) == 1
+    assert len(b.pool.endpoints[reservation.endpoint.address].attempts) == 1
     reservation.release(Outcome(200, True, Usage(5000, 10)))
     exchange(a, b)
-    assert b.pool.reserved_requests == 0
+    assert b.pool.bookings.count == 0
     assert b.serve(chat(text(1, 9000))).endpoint.address == reservation.endpoint.address
     assert b.serve(chat(previous_response_id="resp_1")).endpoint.address == reservation.endpoint.address
     assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
@@ -53,10 +53,10 @@ def test_a_silent_replicas_reservations_lapse(a, b):
     exchange(a, b)
     b.advance(4)
     b.batch()
-    assert b.pool.reserved_requests == 1
+    assert b.pool.bookings.count == 1
     b.advance(2)
     b.batch()
-    assert b.pool.reserved_requests == 0
+    assert b.pool.bookings.count == 0
 
 
 def test_a_lost_batch_is_made_good(a, b):
@@ -66,7 +66,7 @@ def test_a_lost_batch_is_made_good(a, b):
     open_reservations = [a.reservation(), a.reservation()]
     a.batch()
     exchange(a, b)
-    seen = [endpoint.address for endpoint in b.pool.endpoints.values() for _ in endpoint.reservations]
+    seen = [endpoint.address for endpoint in b.pool.endpoints.values() for _ in endpoint.attempts]
     assert sorted(seen) == sorted(reservation.endpoint.address for reservation in open_reservations)
 
 
@@ -78,13 +78,13 @@ def test_a_new_replica_catches_up(a, b):
     a.reservation()
     a.batch()
     exchange(a, b)
-    assert b.pool.reserved_requests == 1
+    assert b.pool.bookings.count == 1
     assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
 
 
 def test_another_replicas_requests_do_not_use_up_our_probe(a, b):
     for _ in range(3):
-        b.pool.judge(b.endpoint(0), Verdict.FAILED)
+        b.pool.health.judge(b.endpoint(0), Verdict.FAILED)
     b.advance(1)
     a.serve(chat(subset=frozenset([address(0)])))
     exchange(a, b)
@@ -96,7 +96,7 @@ def test_a_reservation_that_is_told_again_is_charged_once(a, b):
     exchange(a, b)
     a.batch()
     exchange(a, b)
-    assert b.pool.reserved_requests == 1
+    assert b.pool.bookings.count == 1
     assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
 
 
@@ -111,7 +111,7 @@ def test_a_booking_on_an_endpoint_that_is_listed_only_later_is_asked_for_again(a
     exchange(a, b)
     b.update(4)
     exchange(a, b)
-    assert len(b.endpoint(3).reservations) == 1
+    assert len(b.endpoint(3).attempts) == 1
     assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
 
 

@@ -5,7 +5,7 @@ import pytest
 from routing.config.rollout import Step
 from routing.config.schema import from_plain
 from routing.model.health import Verdict
-from routing.model.request import Outcome, Usage
+from routing.model.outcome import Outcome, Usage
 from routing.rollout.measures import KEPT_TIMINGS, Measures
 from tests.support.rollouts import ERRORS, FIRST_TOKEN, PACE, analysed
 from tests.support.routing import Fleet, address, chat, endpoints
@@ -33,7 +33,8 @@ class Watched(Fleet):
             reservation.release(Outcome(status, True, Usage(output_tokens=11)))
 
     def judge(self, *metrics):
-        results = self.measures.results(self.pool, from_plain(analysed(10, *metrics), Step).analysis)
+        analysis = from_plain(analysed(10, *metrics), Step).analysis
+        results = self.measures.results(analysis, self.pool.endpoints.values(), self.pool.running)
         return {result.name: (result.passed, result.value and round(result.value, 3)) for result in results}
 
 
@@ -133,15 +134,16 @@ def test_a_canary_whose_endpoints_all_serve_nothing_fails_with_few_requests(flee
         assert "availability" not in fleet.judge()
         for _ in range(3):
             fleet.advance(5)
-            fleet.pool.judge(fleet.endpoint(number), verdict)
+            fleet.pool.health.judge(fleet.endpoint(number), verdict)
     assert fleet.judge()["availability"][0] is False
 
 
 def test_a_failure_that_the_proxy_retried_elsewhere_counts(fleet):
     for _ in range(20):
-        reservation = fleet.open(CANARY)
-        reservation.offered = [fleet.endpoint(1), fleet.endpoint(2)]
-        reservation.served_by(address(2))
+        fleet.pool.health.judge(fleet.endpoint(1), Verdict.SERVED)
+        fleet.pool.health.judge(fleet.endpoint(2), Verdict.SERVED)
+        reservation = fleet.reservation(chat(subset=frozenset([address(1), address(2)])))
+        reservation.served_by(reservation.offer(2)[1].address)
         reservation.release(Outcome(200, True))
     assert fleet.judge() == {"errors": (False, 0.5)}
 

@@ -5,8 +5,9 @@ import msgspec
 import pytest
 
 from routing.config.scored import Picker, Scorer
-from routing.model.request import Reason
-from routing.policies.scored.policy import PICKERS, SCORERS
+from routing.model.outcome import Reason
+from routing.policies.scored.policy import PICKERS
+from routing.policies.scored.scorers import SCORERS
 from tests.support.routing import OK, Fleet, address, chat, text
 
 
@@ -111,7 +112,7 @@ def test_cold_prompts_take_turns_and_warm_ones_use_no_turn():
 def test_a_session_token_brings_the_client_back_and_names_no_address():
     fleet = scored(50, weights={"session": 1})
     first = fleet.serve()
-    header, token = first.ticket.session_header
+    [(header, token)] = first.response_headers()
     assert (header, first.endpoint.host in token) == ("x-session-token", False)
     assert fleet.shares([chat(headers={header: token})] * 10) == {first.endpoint.address: 10}
 
@@ -172,7 +173,9 @@ def test_prefix_affinity_keeps_holders_until_their_backlog_costs_too_much():
     on(fleet, 0, text(1))
     kept = fleet.serve(chat(text(1)))
     assert kept.choice.ranked == [fleet.endpoint(0)]
-    assert kept.ticket.narrowed[-1] == ("left out by the PrefixAffinity filter", [fleet.endpoint(0)])
+    assert [(step.why, step.after) for step in kept.choice.narrowed] == [
+        ("left out by the PrefixAffinity filter", [fleet.endpoint(0)])
+    ]
     on(fleet, 0, text(2))
     assert fleet.serve(chat(text(1))).endpoint is not fleet.endpoint(0)
 

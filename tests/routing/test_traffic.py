@@ -6,9 +6,10 @@ from collections import Counter
 import msgspec
 import pytest
 
+from routing.affinity.hashing import hash_key, weighted_choice
+from routing.affinity.stored_responses import StoredResponse, StoredResponses
 from routing.model.health import Verdict
-from routing.model.request import Reason
-from routing.scheduling.hashing import hash_key, weighted_choice
+from routing.model.outcome import Reason
 from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
 BY_USER = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Header", "headers": [{"name": "X-User"}]}}
@@ -60,7 +61,7 @@ def test_an_upgrade_never_reshuffles_callers():
         == "bbaaabaabaabbaaa"
     )
     fleet = Fleet(revisions(a=1, b=1), traffic=split(a=1, b=1))
-    assert "".join(fleet.serve(chat(session=name)).ticket.side for name in USERS[:16]) == "aaabaabbaabbbaaa"
+    assert "".join(fleet.serve(chat(session=name)).record.side for name in USERS[:16]) == "aaabaabbaabbbaaa"
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -95,7 +96,7 @@ def test_a_hot_key_spills_to_its_next_choices_and_comes_back():
     reservations = [fleet.reservation(user("hot")) for _ in range(80)]
     home, second = reservations[0].choice.ranked[:2]
     assert list(dict.fromkeys(reservation.endpoint for reservation in reservations))[:2] == [home, second]
-    assert len(home.reservations) <= 1.25 * 80 / 8 + 9
+    assert len(home.attempts) <= 1.25 * 80 / 8 + 9
     for reservation in reservations:
         reservation.release(OK)
     assert fleet.reservation(user("hot")).endpoint is home
@@ -126,13 +127,13 @@ def test_a_cookie_is_issued_only_when_it_has_a_ttl_and_is_missing():
     def hashing(**cookie):
         return {"algorithm": "ConsistentHash", "consistentHash": {"type": "Cookie", "cookie": {"name": "s", **cookie}}}
 
-    assert Fleet(8, traffic=hashing()).serve().ticket.new_cookies == {}
+    assert Fleet(8, traffic=hashing()).serve().ticket.new_cookies == ()
     fleet = Fleet(8, traffic=hashing(ttlSeconds=60))
     for _ in range(10):
         first = fleet.serve()
-        cookie, max_age = first.ticket.new_cookies["s"].split("; ")[:2]
+        cookie, max_age = first.ticket.new_cookies[0].split("; ")[:2]
         second = fleet.serve(chat(headers={"cookie": cookie}))
-        assert (second.endpoint, second.ticket.new_cookies, max_age) == (first.endpoint, {}, "Max-Age=60")
+        assert (second.endpoint, second.ticket.new_cookies, max_age) == (first.endpoint, (), "Max-Age=60")
 
 
 @pytest.mark.parametrize(
@@ -163,11 +164,18 @@ def test_an_override_is_off_by_default_and_names_only_a_healthy_member():
     assert goes_to(fleet, address(1)) == {address(0), address(2)}
 
 
+def test_an_override_cannot_reach_an_endpoint_that_the_selector_excludes():
+    override = {"type": "Header", "headers": [{"name": "X-To"}]}
+    traffic = {"endpointOverride": override, "selector": [{"key": "revision", "values": ["v1"]}]}
+    fleet = Fleet(revisions(v1=1, v2=1), traffic=traffic)
+    assert fleet.serve(chat(headers={"x-to": address(20)})).endpoint is fleet.endpoint(0)
+
+
 @pytest.mark.parametrize("counts", [(1, 1), (1, 9), (9, 1)])
 def test_shares_follow_weights_whatever_the_endpoints_on_each_side(counts):
     fleet = Fleet(revisions(v1=counts[0], v2=counts[1]), traffic=split(v1=90, v2=10))
     keyed = Counter(sides(fleet).values())
-    drawn = Counter(fleet.serve(chat(b"the same first turn")).ticket.side for _ in USERS)
+    drawn = Counter(fleet.serve(chat(b"the same first turn")).record.side for _ in USERS)
     assert keyed["v2"] == pytest.approx(400, rel=0.15)
     assert drawn["v2"] == pytest.approx(400, rel=0.15)
 
@@ -195,7 +203,7 @@ def test_an_empty_sides_share_goes_to_the_others_but_never_to_zero_weight():
 def test_a_side_that_fails_hands_over_its_share_and_is_probed_back():
     fleet = Fleet(revisions(a=1, b=1), traffic=split(a=1, b=1))
     for _ in range(3):
-        fleet.pool.judge(fleet.endpoint(20), Verdict.FAILED)
+        fleet.pool.health.judge(fleet.endpoint(20), Verdict.FAILED)
     assert set(sides(fleet).values()) == {"a"}
     fleet.advance(1)
     assert Counter(sides(fleet).values())["b"] == 1
@@ -211,7 +219,7 @@ def converse(fleet, number, chosen):
 
 def test_a_conversation_with_no_key_keeps_its_side_but_a_shared_system_prompt_does_not_fix_one():
     fleet = Fleet(revisions(v1=2, v2=2), traffic=split(v1=70, v2=30))
-    conversations = [converse(fleet, number, lambda reservation: reservation.ticket.side) for number in range(500)]
+    conversations = [converse(fleet, number, lambda reservation: reservation.record.side) for number in range(500)]
     assert all(len(set(turns)) == 1 for turns in conversations)
     assert sum(turns[0] == "v2" for turns in conversations) == pytest.approx(150, rel=0.2)
 
@@ -220,7 +228,7 @@ def test_a_conversation_leaves_a_side_whose_weight_fell_to_zero():
     fleet = Fleet(revisions(v1=1, v2=1), traffic=split(v1=0, v2=1))
     fleet.serve(chat(text(1)))
     fleet.update(traffic=split(v1=1, v2=0))
-    assert fleet.serve(chat(text(1) + b"next", len(text(1)))).ticket.side == "v1"
+    assert fleet.serve(chat(text(1) + b"next", len(text(1)))).record.side == "v1"
 
 
 def test_rewrites_follow_weights_and_stick_to_callers_and_conversations():
@@ -257,7 +265,7 @@ def test_a_request_that_another_side_served_counts_for_that_side():
     reservation = fleet.reservation(chat(text(1)))
     [_, spare] = reservation.offer(2)
     reservation.served_by(spare.address)
-    assert reservation.ticket.side == spare.spec.labels["revision"]
+    assert reservation.record.side == spare.spec.labels["revision"]
     assert fleet.serve(chat(text(1) + b"next", len(text(1)))).endpoint is spare
 
 
@@ -273,12 +281,11 @@ def test_a_chain_of_responses_keeps_its_rewrite_target_but_may_change_its_model(
     assert fleet.serve(chat(model="large", previous_response_id="resp_1")).ticket.model.startswith("large")
 
 
-def test_only_the_latest_response_ids_are_remembered(monkeypatch):
-    monkeypatch.setattr("routing.scheduling.pool.REMEMBERED_RESPONSES", 3)
-    fleet = Fleet()
+def test_only_the_latest_response_ids_are_remembered():
+    responses = StoredResponses(limit=3)
     for number in range(5):
-        fleet.serve().issued(str(number))
-    assert [bool(fleet.pool.issuer_of(str(number))) for number in range(5)] == [False] * 2 + [True] * 3
+        responses.remember(str(number), StoredResponse(address(0), "llama"))
+    assert [bool(responses.find(str(number))) for number in range(5)] == [False] * 2 + [True] * 3
 
 
 def test_a_hot_key_is_bounded_by_the_mean_of_the_endpoints_that_can_take_it():
@@ -299,5 +306,5 @@ def test_hashing_and_a_split_each_get_their_cookie_issued_once(split_cookie):
     fleet = Fleet(specs, traffic={"algorithm": "ConsistentHash", "consistentHash": key, "split": split})
     for _ in range(20):
         first = fleet.serve()
-        cookies = "; ".join(cookie.split(";")[0] for cookie in first.ticket.new_cookies.values())
+        cookies = "; ".join(cookie.split(";")[0] for cookie in first.ticket.new_cookies)
         assert fleet.serve(chat(headers={"cookie": cookies})).endpoint is first.endpoint

@@ -1,8 +1,7 @@
 import pytest
 
-from routing.model.request import Reason
-from routing.model.reservation import Reservation
-from routing.policies.interface import RoundRobin
+from routing.model.outcome import Reason
+from routing.scheduling.reservation import Reservation
 from tests.support.routing import OK, AlwaysHolds, Fleet, chat, endpoints, text
 
 ROUND_ROBIN = {"algorithm": "RoundRobin"}
@@ -17,7 +16,7 @@ def one_slot(queue_size=100, **settings):
 def order_served(fleet, sent):
     order = []
     for _ in sent:
-        [running] = fleet.endpoint(0).reservations
+        [running] = fleet.running()
         running.release(OK)
         fleet.advance(0.2)
         order += [name for name, one in sent.items() if isinstance(one.decision, Reservation) and name not in order]
@@ -42,7 +41,7 @@ def test_tenants_take_turns():
 def test_a_newcomer_does_not_take_the_room_that_others_waited_for():
     fleet = one_slot()
     waiting = fleet.send()
-    next(iter(fleet.endpoint(0).reservations)).release(OK)
+    fleet.running()[0].release(OK)
     assert fleet.send().decision is None
     assert isinstance(waiting.decision, Reservation)
 
@@ -89,7 +88,7 @@ def test_a_band_has_its_own_bound():
 def test_a_wait_for_room_times_out_and_a_client_that_leaves_is_dropped():
     fleet = one_slot()
     stays, leaves = fleet.send(), fleet.send()
-    leaves.ticket.cancel()
+    leaves.cancel()
     fleet.advance(59)
     assert (len(fleet.pool.queue), stays.decision) == (1, None)
     fleet.advance(2)
@@ -164,7 +163,7 @@ def test_held_requests_do_not_shut_flow_controls_gate_on_themselves():
     fleet = Fleet(1, policy=AlwaysHolds, queue={"flowControl": True})
     fleet.scrape(0)
     sent = [fleet.send() for _ in range(5)]
-    fleet.pool.policy = RoundRobin(fleet.pool)
+    fleet.update(traffic=ROUND_ROBIN)
     fleet.advance(0.2)
     assert all(isinstance(one.decision, Reservation) for one in sent)
 
@@ -230,6 +229,17 @@ def test_a_pool_that_is_added_during_shutdown_holds_nothing():
     fleet.router.drain()
     fleet.update()
     assert isinstance(fleet.send().decision, Reservation)
+
+
+def test_the_requests_that_wait_in_a_renamed_pool_keep_waiting_and_are_served():
+    fleet = Fleet(1, policy=AlwaysHolds)
+    held, leaves = fleet.send(), fleet.send()
+    fleet.advance(20)
+    fleet.update(name="renamed")
+    leaves.cancel()
+    assert (held.decision, len(fleet.pool.queue)) == (None, 1)
+    fleet.advance(30)
+    assert held.decision.record.pool == "renamed"
 
 
 def test_a_pool_that_is_removed_sends_no_waiting_request_to_its_endpoints():

@@ -10,14 +10,13 @@ from epp.dataplane.extproc.exchange import Exchange
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget
 from routing.config.schema import from_plain
-from routing.model.reservation import Observer
 from tests.support import extproc
 from tests.support.routing import Fleet
 
 CAPTURES = Path(__file__).parents[1] / "captures"
 
 
-class Desk(Observer):
+class Desk:
     """A picker with no transport. `config` holds top-level settings; the keywords are the pool's."""
 
     def __init__(self, specs=2, config=None, **settings):
@@ -29,11 +28,7 @@ class Desk(Observer):
         self.reader = BodyReader()
         self.events = Events()
         self.settings = ExchangeSettings(self.config)
-        self.reservations = []
-        self.fleet.router.observers.append(self)
-
-    def booked(self, reservation):
-        self.reservations.append(reservation)
+        self.reservations = self.fleet.router.granted
 
     def open_exchange(self, stream):
         parts = self.authenticator, self.budget, self.reader, self.events, self.settings

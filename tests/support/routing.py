@@ -6,13 +6,17 @@ from collections import Counter
 
 from routing.config.pool import PoolSettings, Tenant
 from routing.config.schema import from_plain
-from routing.model.endpoint import EndpointSpec, Load
+from routing.model.endpoint import EndpointSpec
+from routing.model.load import Load
+from routing.model.outcome import Outcome
+from routing.model.placement import Choice, Hold
 from routing.model.prompt import Chain
-from routing.model.request import Outcome, Request
-from routing.model.reservation import Choice, Reservation
+from routing.model.request import Request
 from routing.policies.interface import Policy
+from routing.policies.registry import BUILT_IN_POLICIES
 from routing.router import Router
 from routing.scheduling.pool import PoolSnapshot
+from routing.scheduling.reservation import Reservation
 
 OK = Outcome(200, complete=True)
 
@@ -50,8 +54,24 @@ def chat(prompt=b"", previous_turn_bytes=None, **fields):
 
 
 class AlwaysHolds(Policy):
-    def choose(self, ticket, candidates, may_hold):
-        return None if may_hold else Choice(candidates, "held")
+    def choose(self, query):
+        return Hold() if query.may_hold else Choice(query.candidates, "held")
+
+
+class NotingRouter(Router):
+    """Keeps every reservation that it grants."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.granted = []
+
+    def submit(self, request, on_decided):
+        def note(decision):
+            if isinstance(decision, Reservation):
+                self.granted.append(decision)
+            on_decided(decision)
+
+        return super().submit(request, note)
 
 
 class Sent:
@@ -59,16 +79,18 @@ class Sent:
 
     def __init__(self, router, request):
         self.decision = None
-        self.ticket = router.submit(request, lambda decision: setattr(self, "decision", decision))
+        self.submission = router.submit(request, lambda decision: setattr(self, "decision", decision))
+        self.cancel = lambda: router.cancel(self.submission)
 
 
 class Fleet:
-    """One pool. Settings are given as they are written in a configuration file."""
+    """One pool. Settings are given as they are written in a configuration file. `policy` stands in for Auto."""
 
     def __init__(self, specs=4, tenants=(), policy=None, seed=1, **settings):
         self.now = 1000.0
         self._wake = None
-        self.router = Router(lambda: self.now, random.Random(seed), self._wake_at, policy)
+        self._policy = policy
+        self.router = NotingRouter(lambda: self.now, random.Random(seed), self._wake_at, self._find_policy)
         self._settings, self._tenants = {"name": "chat"}, tenants
         self.update(specs, **settings)
 
@@ -80,7 +102,10 @@ class Fleet:
         self._settings |= settings
         snapshot = PoolSnapshot(from_plain(self._settings, PoolSettings), tuple(self._specs))
         self.router.update([snapshot], from_plain(self._tenants, tuple[Tenant, ...]))
-        self.pool = self.router.pools["chat"]
+        self.pool = self.router.pools[self._settings["name"]]
+
+    def running(self):
+        return [reservation for reservation in self.router.granted if not reservation.record.outcome]
 
     def endpoint(self, number):
         return self.pool.endpoints[address(number)]
@@ -110,6 +135,9 @@ class Fleet:
             self.now, self._wake = max(self.now, self._wake), None
             self.router.tick()
         self.now = end
+
+    def _find_policy(self, algorithm):
+        return self._policy if self._policy and algorithm == "Auto" else BUILT_IN_POLICIES[algorithm]
 
     def _wake_at(self, at):
         self._wake = at if self._wake is None else min(self._wake, at)

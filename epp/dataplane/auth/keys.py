@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from epp.dataplane.bodies.apis import stored_response_id
 from epp.dataplane.bodies.model_name import names_model_once
-from epp.dataplane.local_replies import LocalReply, error
 from routing.config.schema import Name, Settings, matching
+from routing.model.outcome import Reason, Refusal
 from routing.model.request import DEFAULT_TENANT, Request
 
 KEY_HEADERS = ("authorization", "x-api-key")
-INVALID_KEY = error(401, "invalid_api_key", "The API key is missing or unknown.", ("www-authenticate", "Bearer"))
+INVALID_KEY = Refusal(Reason.INVALID_KEY, "The API key is missing or unknown.")
 
 
 def hash_of(secret: str) -> str:
@@ -35,7 +36,7 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
 
-    def denial(self, request: Request, body: bytes) -> LocalReply | None:
+    def denial(self, request: Request, body: bytes) -> Refusal | None:
         if self.models is None:
             return None
         # Parsers disagree on which of two values counts, so ours might check one while the server runs the other.
@@ -43,9 +44,9 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
         is_form = request.headers.get("content-type", "").startswith("multipart/")
         is_stored = stored_response_id(request.path)  # The server ignores such a request's body.
         if not request.model or is_stored or not (is_form or names_model_once(body)):
-            return error(400, "invalid_request_body", "This API key needs a request that names its model exactly once.")
+            return Refusal(Reason.INVALID_BODY, "This API key needs a request that names its model exactly once.")
         if not self.allows(request.model):
-            return error(403, "model_not_allowed", f"This API key may not use the model {request.model[:200]!r}.")
+            return Refusal(Reason.MODEL_NOT_ALLOWED, f"This API key may not use the model {request.model[:200]!r}.")
         return None
 
 
@@ -70,13 +71,11 @@ class Authenticator:
         self._keyring = keyring
         self.wants_key = keyring is not None
 
-    def identify(self, request: Request) -> ApiKey | None:
-        """While keys are on, replaces what the client claimed by header with what its key says."""
+    def identify(self, request: Request) -> tuple[Request, ApiKey | None]:
+        """While keys are on, what the client claimed by header is replaced with what its key says."""
         if self._keyring is None:
-            return None
+            return request, None
         key = self._keyring.find(request.headers)
-        request.tenant = (key.tenant or key.name) if key else DEFAULT_TENANT
-        request.priority = key.priority if key else None
-        request.objective = None
-        request.model_override = None
-        return key
+        tenant = (key.tenant or key.name) if key else DEFAULT_TENANT
+        priority = key.priority if key else None
+        return replace(request, tenant=tenant, priority=priority, objective=None, model_override=None), key

@@ -15,7 +15,7 @@ from msgspec import DecodeError
 from xxhash import xxh3_128_intdigest
 
 from epp.dataplane.bodies.prompt_text import Item, PromptText, has_too_many_objects, read_items
-from routing.model.bounded_dict import BoundedDict
+from routing.bounded_dict import BoundedDict
 
 REMEMBERED_HISTORIES = 2000
 MIN_BODY_BYTES = 64 * 2**10  # A shorter one is parsed about as quickly.

@@ -9,7 +9,7 @@ from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.history import REMEMBERED_HISTORIES, KnownHistories
 from epp.dataplane.bodies.prompt_secret import PromptSecret
 from epp.dataplane.bodies.request_reader import read_body
-from routing.model.bounded_dict import BoundedDict
+from routing.bounded_dict import BoundedDict
 from routing.model.request import Request
 
 LARGE_BODY_BYTES = 2**20  # Reading one takes over a millisecond, which other streams should not wait for.
@@ -41,8 +41,8 @@ class BodyReader:
     def agree_on_secret(self, peers_secret: PromptSecret) -> None:
         self.secret = min(self.secret, peers_secret)
 
-    def read(self, request: Request, api: Api, body: bytes, wanted_fields: Collection[str]) -> None:
-        read_body(request, api, body, wanted_fields, self._histories, self.secret.value)
+    def read(self, request: Request, api: Api, body: bytes, wanted_fields: Collection[str]) -> Request:
+        return read_body(request, api, body, wanted_fields, self._histories, self.secret.value)
 
     def schedule(self, size_bytes: int, work: Work, when_done: WhenDone) -> None:
         """Work on a small body is done before this returns. Work on a large one is done on another thread."""

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from epp.dataplane.bodies.apis import Api, is_other_text
 from epp.dataplane.bodies.forms import form_model, is_form
@@ -60,71 +61,76 @@ def read_body(
     wanted_fields: Collection[str] = (),
     known: KnownHistories | None = None,
     secret: int = 0,
-) -> None:
-    """Fills in what the body tells. One that cannot be read is routed on load."""
-    request.body_bytes = len(body)
+) -> Request:
+    """The request with what its body tells. One that cannot be read is routed on load."""
     if is_form(request.headers):
-        request.model = form_model(request.headers["content-type"], body)
-        return
+        return replace(request, body_bytes=len(body), model=form_model(request.headers["content-type"], body))
     wants_prompt = api is not Api.OTHER
-    if wants_prompt:  # The server may read what we cannot, so that still counts as load and quota.
-        request.prompt = Prompt([], len(body))
-    elif is_other_text(request.path) and b";base64," not in body:  # The size of media says nothing of its tokens.
-        request.other_text_bytes = len(body)
+    if wants_prompt:  # The server may read what we cannot, so its size still counts as load and quota.
+        request = replace(request, body_bytes=len(body), prompt=Prompt([], len(body)))
+    else:
+        is_text = is_other_text(request.path) and b";base64," not in body  # The size of media says nothing of tokens.
+        request = replace(request, body_bytes=len(body), other_text_bytes=len(body) if is_text else 0)
     try:
-        if wants_prompt and known is not None and _read_last_turn(request, body, wanted_fields, known, secret):
-            return
-        if wants_prompt and not has_too_many_objects(body):
-            _read_whole(request, body, wanted_fields, secret)
-        else:
-            _fill_in(request, _read_fields(body), body, wanted_fields)
+        if wants_prompt and known is not None and (read := _last_turn(request, body, wanted_fields, known, secret)):
+            return read
+        fields = _fields_and_messages(body) if wants_prompt and not has_too_many_objects(body) else _read_fields(body)
+        request = _with_fields(request, fields, body, wanted_fields)
+        if isinstance(fields, _Body):
+            return replace(request, prompt=_prompt(_opening(fields, secret), fields.messages, fields.input))
     except UNREADABLE:
         if (mended := _without_surrogates(body)) != body:
-            read_body(request, api, mended, wanted_fields, known, secret)
+            return read_body(request, api, mended, wanted_fields, known, secret)
+    return request
 
 
-def _read_whole(request: Request, body: bytes, wanted_fields: Collection[str], secret: int) -> None:
+def _fields_and_messages(body: bytes) -> _Fields:
     try:
-        fields = _read_body(body)
+        return _read_body(body)
     except msgspec.ValidationError:  # Messages of a shape we do not know still come with a model.
-        _fill_in(request, _read_fields(body), body, wanted_fields)
-        return
-    _fill_in(request, fields, body, wanted_fields)
-    request.prompt = _prompt(_opening(fields, secret), fields.messages, fields.input)
+        return _read_fields(body)
 
 
-def _read_last_turn(
+def _last_turn(
     request: Request, body: bytes, wanted_fields: Collection[str], known: KnownHistories, secret: int
-) -> bool:
-    """The same result as `_read_whole`, or False for a body with no history that can be set apart.
+) -> Request | None:
+    """The same result as reading the whole body, or None for a body with no history that can be set apart.
 
     The bounds on objects and keys apply to what is parsed, so this may read a body that is too much to read whole.
     """
     if not (history := History.find(body)) or has_too_many_objects(rest := history.body_with_stand_in()):
-        return False
+        return None
     try:
         fields = _read_body(rest)
         if not fields.messages or fields.messages[0].role != STAND_IN_ROLE:  # It was cut from some other list.
-            return False
+            return None
         text = history.after(_opening(fields, secret), known)
     except UNREADABLE:
-        return False
-    _fill_in(request, fields, rest, wanted_fields)
-    request.prompt = _prompt(text, fields.messages[1:], fields.input)
-    return True
+        return None
+    request = _with_fields(request, fields, rest, wanted_fields)
+    return replace(request, prompt=_prompt(text, fields.messages[1:], fields.input))
 
 
-def _fill_in(request: Request, fields: _Fields, body: bytes, wanted_fields: Collection[str]) -> None:
-    request.model = _text(fields.model) or ""
-    request.streamed = _value(fields.stream) is True
+def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: Collection[str]) -> Request:
     limit = _value(fields.max_completion_tokens) or _value(fields.max_tokens) or _value(fields.max_output_tokens)
-    request.max_output_tokens = limit if type(limit) is int and 0 < limit < 2**31 else None
-    request.session = request.session or _text(fields.prompt_cache_key) or _text(fields.user)
-    request.previous_response_id = request.previous_response_id or _text(fields.previous_response_id)
-    if wanted_fields:
+    return replace(
+        request,
+        model=_text(fields.model) or "",
+        streamed=_value(fields.stream) is True,
+        max_output_tokens=limit if type(limit) is int and 0 < limit < 2**31 else None,
+        session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
+        previous_response_id=request.previous_response_id or _text(fields.previous_response_id),
+        body_fields=_wanted(body, wanted_fields) if wanted_fields else request.body_fields,
+    )
+
+
+def _wanted(body: bytes, names: Collection[str]) -> dict[str, str]:
+    try:
         members = read_members(body)
-        found = {name: _value(members[name]) for name in wanted_fields if name in members}
-        request.body_fields = {name: str(value) for name, value in found.items() if type(value) in (str, int)}
+    except UNREADABLE:
+        return {}
+    found = {name: _value(members[name]) for name in names if name in members}
+    return {name: str(value) for name, value in found.items() if type(value) in (str, int)}
 
 
 def _without_surrogates(body: bytes) -> bytes:

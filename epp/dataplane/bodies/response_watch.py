@@ -14,8 +14,8 @@ from epp.dataplane.bodies.usage import (
     openai_usage,
 )
 from routing.model.health import Verdict
-from routing.model.request import Outcome, Usage
-from routing.model.reservation import Reservation
+from routing.model.outcome import Outcome, Usage
+from routing.scheduling.reservation import Reservation
 
 KEPT_BYTES = 4096  # Of each end.
 MAX_JSON_BYTES = 2**20  # A reply, or a stream's last event, is kept whole up to this size.
@@ -42,6 +42,7 @@ class ResponseWatch:
     __slots__ = (
         "_api",
         "_awaited",
+        "_awaits_id",
         "_event_stream",
         "_head",
         "_lines",
@@ -57,6 +58,7 @@ class ResponseWatch:
         self._api = api
         self._status = status
         self._event_stream = event_stream
+        self._awaits_id = api is Api.RESPONSES and status < 400
         self._head = b""
         self._tail = bytearray()
         self._trim_above = 2 * KEPT_BYTES
@@ -92,8 +94,8 @@ class ResponseWatch:
             self._awaited = None
             if not _streamed_error(self._head):
                 self._reservation.first_token()
-        may_name_itself = self._api is Api.RESPONSES and self._status < 400 and self._reservation.response_id is None
-        if may_name_itself and (found := _RESPONSE_ID.search(self._head)):
+        if self._awaits_id and (found := _RESPONSE_ID.search(self._head)):
+            self._awaits_id = False
             self._reservation.issued(found[1].decode(errors="replace"))
 
     def _trim(self) -> None:

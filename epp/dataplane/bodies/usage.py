@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from epp.dataplane.bodies.request_reader import UNREADABLE
-from routing.model.request import Usage
+from routing.model.outcome import Usage
 
 Counts = dict[str, Any]
 

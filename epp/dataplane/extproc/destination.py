@@ -6,7 +6,7 @@ from epp.dataplane.auth.keys import KEY_HEADERS
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.local_replies import header_safe
-from routing.model.reservation import Reservation
+from routing.scheduling.reservation import Reservation
 
 
 class Destination(NamedTuple):
@@ -24,10 +24,10 @@ def destination_of(
     headers = {}
     if names.REQUEST_ID not in request.headers:
         headers[names.REQUEST_ID] = request.id
-    if reservation.prefill:
-        headers[names.PREFILLER] = reservation.prefill.endpoint.address
+    if prefiller := reservation.record.prefill_on:
+        headers[names.PREFILLER] = prefiller.address
     if settings.gateway:
-        headers[names.POOL] = settings.envoy_clusters[reservation.pool.name]
+        headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
         headers[names.MODEL_NAME] = header_safe(request.model)
     if len(offered) > 1:
         headers[names.MAX_RETRIES] = str(len(offered) - 1)

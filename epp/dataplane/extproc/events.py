@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from epp.dataplane.local_replies import LocalReply
-from routing.model.request import Request
-from routing.model.reservation import Reservation
+from routing.scheduling.reservation import Reservation
 
 
 class Tap(Protocol):
@@ -17,18 +15,12 @@ class Tap(Protocol):
 
 
 OpenTap = Callable[[Reservation, bytes], Tap | None]  # Given the request's body. None: this one is not captured.
-TurnedAway = Callable[[Request, LocalReply], None]
 
 
 class Events:
     def __init__(self) -> None:
         self.open_streams = 0
-        self._turned_away: list[TurnedAway] = []
         self._open_tap: OpenTap | None = None
-
-    def on_turned_away(self, listener: TurnedAway) -> None:
-        """The listener hears of each request that is refused before it reaches the router."""
-        self._turned_away.append(listener)
 
     def capture_with(self, open_tap: OpenTap | None) -> None:
         self._open_tap = open_tap
@@ -38,10 +30,6 @@ class Events:
 
     def closed(self) -> None:
         self.open_streams -= 1
-
-    def turned_away(self, request: Request, reply: LocalReply) -> None:
-        for listener in self._turned_away:
-            listener(request, reply)
 
     def open_tap(self, reservation: Reservation, request_body: bytes) -> Tap | None:
         return self._open_tap(reservation, request_body) if self._open_tap else None

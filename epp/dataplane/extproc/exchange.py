@@ -10,6 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 
 from epp.dataplane.auth.keys import INVALID_KEY, ApiKey, Authenticator
 from epp.dataplane.bodies.apis import Api, api_of
@@ -32,24 +33,26 @@ from epp.dataplane.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_
 from epp.dataplane.extproc.relay import Relay
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget, Upload
-from epp.dataplane.local_replies import LocalReply, error, refused
+from epp.dataplane.local_replies import LocalReply, refused
 from epp.dataplane.stream import ProtocolError, Stream
-from routing.model.request import Outcome, Refusal, Request
-from routing.model.reservation import Reservation, Ticket
+from routing.model.outcome import Outcome, Reason, Refusal
+from routing.model.request import Request
 from routing.router import Router
+from routing.scheduling.pool import Pending
+from routing.scheduling.reservation import Reservation
 
-_UNSUPPORTED_MODE = error(
-    500,
-    "unsupported_body_mode",
+_UNSUPPORTED_MODE = Refusal(
+    Reason.UNSUPPORTED_BODY_MODE,
     "Set the ext-proc filter's processing_mode.request_body_mode to FULL_DUPLEX_STREAMED, BUFFERED or NONE.",
 )
-_NO_WEBSOCKETS = error(
-    501, "unsupported_upgrade", "A WebSocket's body never ends. Set request_body_mode to NONE on the route for it."
+_NO_WEBSOCKETS = Refusal(
+    Reason.UNSUPPORTED_UPGRADE, "A WebSocket's body never ends. Set request_body_mode to NONE on the route for it."
 )
-_OWN_FAULT = error(500, "picker_fault", "A fault in the picker; see its log.")
+_OWN_FAULT = Refusal(Reason.PICKER_FAULT, "A fault in the picker; see its log.")
+_NO_REQUEST = Request()
 
 # Given the path and the caller's key. None leaves the answer to a model server.
-ListModels = Callable[[str, ApiKey | None], LocalReply | None]
+ListModels = Callable[[str, ApiKey | None], LocalReply | Refusal | None]
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -86,12 +89,12 @@ class Exchange:
         self._state = _State.NEW
         # An older Envoy does not say which mode it uses; this is the one that the Go EPP needs.
         self._request_mode = self._response_mode = FULL_DUPLEX_STREAMED
-        self._request = Request()
+        self._request = _NO_REQUEST
         self._api = Api.OTHER
         self._key: ApiKey | None = None
         self._upload = Upload(budget)
         self._ended_by = ""  # The kind of message that ended the request.
-        self._ticket: Ticket | None = None
+        self._submission: Pending | None = None
         self._reservation: Reservation | None = None
         self._relay: Relay | None = None
         events.opened()
@@ -136,9 +139,9 @@ class Exchange:
             self._relay.close()
         elif self._reservation:
             self._reservation.release(Outcome())
-        elif self._ticket:
-            self._ticket.cancel()
-        self._ticket = self._reservation = self._relay = None
+        elif self._submission:
+            self._router.cancel(self._submission)
+        self._submission = self._reservation = self._relay = None
 
     def _hand_back(self, message: ProcessingRequest, kind: str) -> None:
         """In full-duplex mode the proxy keeps no copy even of its own answer, so the stream must outlast that."""
@@ -156,28 +159,28 @@ class Exchange:
 
     def _on_headers(self, message: ProcessingRequest) -> None:
         self._state = _State.READING
-        headers = names.read_headers(message.request_headers)
-        request = self._request = names.request_from(headers)
-        request.bodyless = message.request_headers.end_of_stream
-        request.subset = names.subset_hint(message)
-        request.source_address = names.reported_source(message) or request.source_address
+        request, self._key = self._authenticator.identify(names.request_in(message))
+        self._request = request
         self._api = api_of(request.path)
-        self._key = self._authenticator.identify(request)
+        headers = request.headers
         declared_bytes = headers.get("content-length", "")
         if self._authenticator.wants_key and not self._key:
-            self._answer(INVALID_KEY)
+            self._turn_away(INVALID_KEY)
         elif self._list_models and _asks_for_models(request) and (models := self._list_models(request.path, self._key)):
-            self._answer(models)
+            if isinstance(models, Refusal):
+                self._turn_away(models)
+            else:
+                self._answer(models)
         elif request.bodyless or self._request_mode == NONE:
             self._route("request_headers")
         elif headers.get("upgrade", "").lower() == "websocket":
-            self._answer(_NO_WEBSOCKETS)
+            self._turn_away(_NO_WEBSOCKETS)
         elif declared_bytes.isdecimal() and (too_large := self._budget.too_large(float(declared_bytes))):
-            self._answer(too_large)
+            self._turn_away(too_large)
         elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):
             self._stream.send(replies.UNCHANGED["request_headers"])  # The body comes only after this.
         elif self._request_mode != FULL_DUPLEX_STREAMED:
-            self._answer(_UNSUPPORTED_MODE)
+            self._turn_away(_UNSUPPORTED_MODE)
 
     def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
@@ -186,14 +189,13 @@ class Exchange:
                 self._stream.send(replies.UNCHANGED[kind])
             return
         if (subset := names.subset_hint(message)) is not None:
-            self._request.subset = subset
+            self._request = replace(self._request, subset=subset)
         if refusal := self._upload.add(piece):
-            self._answer(refusal)
+            self._turn_away(refusal)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
-            self._request.bodyless = not self._upload.size_bytes  # HTTP/2 clients may end an empty body by itself.
             self._route(kind)
         else:
-            self._budget.expect_more(self._upload, self._answer)
+            self._budget.expect_more(self._upload, self._turn_away)
 
     def _route(self, ended_by: str) -> None:
         self._state = _State.WAITING
@@ -201,29 +203,37 @@ class Exchange:
         self._budget.expect_no_more(self._upload)
         self._work_on_body(self._read, self._submit)
 
-    def _read(self) -> LocalReply | None:
-        """Gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
-        if body := self._upload.body():
-            self._reader.read(self._request, self._api, body, self._router.body_fields)
-        return self._key.denial(self._request, body) if self._key else None
-
-    def _submit(self, denial: LocalReply | None) -> None:
-        if denial:
-            self._answer(denial)
-            return
+    def _read(self) -> tuple[Request, Refusal | None]:
+        """Also gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
         request = self._request
-        request.proxy_waits = self._request_mode == FULL_DUPLEX_STREAMED
-        request.may_be_held = not request.bodyless and self._budget.has_room_to_hold()
-        if self._settings.ignore_subset_hint:
-            request.subset = None
+        if body := self._upload.body():
+            request = self._reader.read(request, self._api, body, self._router.body_fields)
+        return request, self._key.denial(request, body) if self._key else None
+
+    def _submit(self, read: tuple[Request, Refusal | None]) -> None:
+        request, denial = read
+        # HTTP/2 clients may end an empty body in a message of its own.
+        bodyless = request.bodyless if self._ended_by == "request_headers" else not self._upload.size_bytes
+        self._request = replace(
+            request,
+            bodyless=bodyless,
+            subset=self._subset_for(request),
+            proxy_waits=self._request_mode == FULL_DUPLEX_STREAMED,
+            may_be_held=not bodyless and self._budget.has_room_to_hold(),
+        )
+        if denial:
+            self._turn_away(denial)
+        else:
+            self._submission = self._router.submit(self._request, self._on_decided)
+
+    def _subset_for(self, request: Request) -> frozenset[str] | None:
         if self._settings.conformance and (selection := request.headers.get(names.TEST_SELECTION)):
-            request.subset = names.addresses_in(selection)
-        self._ticket = self._router.submit(request, self._on_decided)
+            return names.addresses_in(selection)
+        return None if self._settings.ignore_subset_hint else request.subset
 
     def _on_decided(self, decision: Reservation | Refusal) -> None:
         if isinstance(decision, Refusal):
-            self._stream.send(replies.immediate(refused(decision, self._request.model)))
-            self._finish()
+            self._refuse(decision)
             return
         self._reservation = decision
         body, model = self._upload.body(), decision.ticket.model
@@ -247,8 +257,7 @@ class Exchange:
             log.exception("Could not handle a request")
             if self._reservation:
                 self._reservation.release(Outcome(_OWN_FAULT.status))
-            self._stream.send(replies.immediate(_OWN_FAULT))
-            self._finish()
+            self._refuse(_OWN_FAULT)
 
     def _forward(self, reservation: Reservation, original: bytes, body: bytes) -> None:
         self._state = _State.ROUTED
@@ -270,9 +279,15 @@ class Exchange:
         if ended_by == "request_trailers":
             send(replies.UNCHANGED[ended_by])
 
+    def _turn_away(self, refusal: Refusal) -> None:
+        """For a request that the router has not been given."""
+        self._router.turn_away(self._request, refusal)
+        self._refuse(refusal)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        self._answer(refused(refusal, self._request.model))
+
     def _answer(self, reply: LocalReply) -> None:
-        if reply.status >= 400:
-            self._events.turned_away(self._request, reply)
         self._stream.send(replies.immediate(reply))
         self._finish()
 

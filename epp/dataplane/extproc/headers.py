@@ -52,15 +52,25 @@ def path_of(headers: dict[str, str]) -> str:
     return headers.get(":path", "").partition("?")[0].rstrip("/")
 
 
-def request_from(headers: dict[str, str]) -> Request:
-    get, path = headers.get, path_of(headers)
-    # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
-    source = get("x-forwarded-for", "").rpartition(",")[2].strip()
+def request_in(message: ProcessingRequest) -> Request:
+    """All that the request's headers message tells."""
+    headers = message.request_headers
+    return request_from(read_headers(headers), headers.end_of_stream, subset_hint(message), reported_source(message))
+
+
+def request_from(
+    headers: dict[str, str], bodyless: bool = False, subset: frozenset[str] | None = None, source: str | None = None
+) -> Request:
+    get = headers.get
+    path = path_of(headers)
     return Request(
         id=get(REQUEST_ID) or str(uuid.uuid4()),
         path=path,
         headers=headers,
-        source_address=source or None,
+        bodyless=bodyless,
+        subset=subset,
+        # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
+        source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
         session=get("x-session-id") or None,
         previous_response_id=stored_response_id(path),
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,

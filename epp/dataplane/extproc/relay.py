@@ -18,8 +18,8 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.local_replies import header_safe
 from epp.dataplane.stream import Stream
-from routing.model.request import Outcome
-from routing.model.reservation import Reservation
+from routing.model.outcome import Outcome
+from routing.scheduling.reservation import Reservation
 
 _ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
 
@@ -89,15 +89,11 @@ class Relay:
             self._end(complete=True)
 
     def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
-        ticket, own = self._reservation.ticket, []
-        for cookie in ticket.new_cookies.values():
-            own.append(("set-cookie", cookie))
-        if ticket.session_header:
-            own.append(ticket.session_header)
+        own = self._reservation.response_headers()
         if self._settings.reveal_endpoint:
             own.append(("x-epp-endpoint", self._reservation.endpoint.address))
-            if ticket.side is not None:
-                own.append(("x-epp-side", header_safe(ticket.side)))
+            if (side := self._reservation.record.side) is not None:
+                own.append(("x-epp-side", header_safe(side)))
         if self._settings.conformance:
             own.append((names.TEST_SERVED, served or "fail: the proxy reported no served endpoint"))
         return own

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from epp.config.model import BodyLimits
 from epp.dataplane.extproc.chunks import Bytes
-from epp.dataplane.local_replies import LocalReply, error
+from routing.model.outcome import Reason, Refusal
 
 SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
 _TINY_PIECE_BYTES = 1024
-_OUT_OF_BUFFER = error(
-    503, "buffer_full", "The picker holds limits.maxBufferedBytes of request bodies. Try again.", ("retry-after", "1")
+_OUT_OF_BUFFER = Refusal(
+    Reason.BUFFER_FULL, "The picker holds limits.maxBufferedBytes of request bodies. Try again.", retry_after_s=1
 )
 
-Refuse = Callable[[LocalReply], None]
+Refuse = Callable[[Refusal], None]
 
 
 class _Arriving(NamedTuple):
@@ -41,14 +41,14 @@ class BodyBudget:
         """Each pool's queue has a bound of its own. Together they must not fill the buffer, and have others refused."""
         return self.buffered_bytes <= self._limits.max_buffered_bytes / 2
 
-    def too_large(self, size_bytes: float) -> LocalReply | None:
+    def too_large(self, size_bytes: float) -> Refusal | None:
         limit_bytes = self._limits.max_body_bytes
         if size_bytes <= limit_bytes:
             return None
         message = f"The request body is larger than limits.maxBodyBytes, {limit_bytes} bytes."
-        return error(413, "request_too_large", message)
+        return Refusal(Reason.TOO_LARGE, message)
 
-    def take(self, upload: "Upload", added_bytes: int) -> LocalReply | None:
+    def take(self, upload: "Upload", added_bytes: int) -> Refusal | None:
         """Counts the bytes even if it refuses them, since the upload gives back its whole size."""
         self.buffered_bytes += added_bytes
         return self.too_large(upload.size_bytes) or self._make_room(upload)
@@ -65,7 +65,7 @@ class BodyBudget:
     def expect_no_more(self, upload: "Upload") -> None:
         self._arriving.pop(upload, None)
 
-    def _make_room(self, upload: "Upload") -> LocalReply | None:
+    def _make_room(self, upload: "Upload") -> Refusal | None:
         """Refuses slow uploads, oldest first. Otherwise a few that stall would have every other request refused."""
         while self.buffered_bytes + self._unsent_bytes() > self._limits.max_buffered_bytes:
             oldest = next(iter(self._arriving), upload)
@@ -83,7 +83,7 @@ class Upload:
         self._pieces: list[Bytes] = []
         self.size_bytes = 0
 
-    def add(self, piece: Bytes) -> LocalReply | None:
+    def add(self, piece: Bytes) -> Refusal | None:
         """Gives a refusal if the body no longer fits."""
         pieces = self._pieces
         # Kept apart, tiny pieces would take many times the bytes that are counted.

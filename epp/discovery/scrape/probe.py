@@ -16,7 +16,7 @@ from epp.config.model import PoolConfig
 from epp.config.scrape import Scrape
 from epp.engines.metrics import ScrapeError, read_load
 from routing.model.address import join_address
-from routing.model.endpoint import Load
+from routing.model.load import Load
 
 CONNECT_TIMEOUT_S = 2.0
 TIMEOUT_S = 3.0

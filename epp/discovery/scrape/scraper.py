@@ -11,7 +11,8 @@ from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet
 from epp.discovery.scrape.probe import NotConnected, PortClosed, Probe
 from epp.engines.metrics import ScrapeError
-from routing.model.endpoint import STALE_AFTER_S, Endpoint
+from routing.model.endpoint import Endpoint
+from routing.model.load import STALE_AFTER_S
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -38,7 +39,7 @@ class _Target:
         waited_s, endpoint = now_s - self.started_at_s, self.endpoint
         if self.scrape or waited_s < self.config.metrics.interval:
             return False
-        if waited_s >= idle_gap_s or endpoint.reservations:
+        if waited_s >= idle_gap_s or endpoint.attempts:
             return True
         load = endpoint.load
         return bool(load and not self.problem and (load.queued_requests or load.running_requests))

@@ -1,49 +1,66 @@
-"""A decision in words, for `epp explain` and the page alike."""
+"""A request's record in words, for `epp explain` and the page alike."""
 
-from collections.abc import Iterator
-from itertools import pairwise, zip_longest
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
-from epp.telemetry.admin.decisions import Decision
+from epp.telemetry.admin.decisions import summary
 from epp.telemetry.admin.words import number, percent, seconds
+from routing.model.record import RequestRecord
+from routing.model.views import EndpointView
 
 MAX_CANDIDATES = 32
 MAX_NAMED = 8  # Of the endpoints left out for one reason.
 
+Fact = tuple[str, str]
 
-def explanation(decision: Decision, now_s: float) -> dict[str, Any]:
-    choice = decision.choice
+
+def explanation(record: RequestRecord, now_s: float) -> dict[str, Any]:
+    choice = record.choice
+    brief = summary(record)
     rows = zip_longest(choice.ranked[:MAX_CANDIDATES], choice.figures[:MAX_CANDIDATES], fillvalue=()) if choice else ()
-    return decision.summary() | {
-        "facts": list(_facts(decision, now_s)),
+    return brief | {
+        "facts": [*_request_facts(record, brief, now_s), *_placement_facts(record, brief)],
         "columns": ["Candidates, best first", *(choice.columns if choice else ())],
         "candidates": [[endpoint.name, *map(number, figures)] for endpoint, figures in rows if endpoint],
     }
 
 
-def _facts(decision: Decision, now_s: float) -> Iterator[tuple[str, str]]:
-    d = decision
-    result = f"{d.state} with {d.outcome.status}" if d.outcome and d.outcome.status else d.state
-    took = f" after {seconds(d.released_at_s - d.arrived_at_s)}" if d.released_at_s is not None else ""
-    yield "Result", f"{result}{took}{f', {d.refusal}' if d.refusal else ''}"
-    yield "Arrived", f"{seconds(now_s - d.arrived_at_s)} ago, with a prompt of {d.prompt_bytes:,} bytes"
-    yield "Model", (d.model or "none named") + (f", sent as {d.target_model}" if d.target_model != d.model else "")
-    yield "Tenant", f"{d.tenant}, priority {d.priority}"
-    if d.pool:
-        yield "Pool", d.pool
-    if d.side is not None:
-        yield "Side", d.side + (", since its own side could not serve" if d.side_was_empty else "")
-    yield "Waited", f"{seconds(d.decided_at_s - d.arrived_at_s)}, for {d.waited_for}" if d.waited_for else "no"
-    for (_, before), (why, after) in pairwise(d.narrowed):
-        remaining = set(after)
-        if names := [endpoint.name for endpoint in before if endpoint not in remaining]:
-            more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-            yield "Left out", f"{why}: {', '.join(names[:MAX_NAMED])}{more}"
-    if d.choice and d.endpoint:
-        yield "Chosen", f"{d.choice.ranked[0].name}, by {d.choice.by}"
-        if d.endpoint is not d.choice.ranked[0]:
-            yield "Served by", f"{d.endpoint.name}, which the proxy used instead"
-        if d.prefill_on:
-            yield "Prefill on", d.prefill_on.name
-        yield "First token", f"predicted {seconds(d.choice.expected_ttft_s)}, observed {seconds(d.ttft_s)}"
-        yield "Cache hit", f"predicted {percent(d.expected_cached)}, observed {percent(d.cached)}"
+def _request_facts(record: RequestRecord, brief: Mapping[str, Any], now_s: float) -> Iterator[Fact]:
+    result = f"{brief['state']} with {brief['status']}" if brief["status"] else brief["state"]
+    if record.choice and record.outcome:
+        result += f" after {seconds(record.duration_s)}"
+    yield "Result", f"{result}, {brief['refusal']}" if record.refusal else result
+    yield "Arrived", f"{seconds(now_s - record.arrived_at_s)} ago, with a prompt of {record.prompt_bytes:,} bytes"
+    rewritten = f", sent as {record.target_model}" if record.target_model != record.model else ""
+    yield "Model", (record.model or "none named") + rewritten
+    yield "Tenant", f"{record.tenant}, priority {record.priority}"
+    if record.pool:
+        yield "Pool", record.pool
+    if record.side is not None:
+        yield "Side", record.side + (", since its own side could not serve" if record.side_was_empty else "")
+    yield "Waited", f"{seconds(record.waited_s)}, for {record.waited_for}" if record.waited_for else "no"
+
+
+def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterator[Fact]:
+    choice = record.choice
+    for step in (*record.narrowed, *(choice.narrowed if choice else ())):
+        remaining = set(step.after)
+        if left_out := [endpoint for endpoint in step.before if endpoint not in remaining]:
+            yield "Left out", f"{step.why}: {_names(left_out)}"
+    if not choice or not record.endpoint:
+        return
+    yield "Chosen", f"{choice.ranked[0].name}, by {choice.by}"
+    if record.failed_on:
+        yield "Failed on", _names(record.failed_on)
+    if record.endpoint is not choice.ranked[0]:
+        yield "Served by", f"{record.endpoint.name}, which the proxy used instead"
+    if record.prefill_on:
+        yield "Prefill on", record.prefill_on.name
+    yield "First token", f"predicted {seconds(choice.expected_ttft_s)}, observed {seconds(brief['ttft_s'])}"
+    yield "Cache hit", f"predicted {percent(brief['expected_cached'])}, observed {percent(brief['cached'])}"
+
+
+def _names(endpoints: Sequence[EndpointView]) -> str:
+    more = f" and {len(endpoints) - MAX_NAMED} more" if len(endpoints) > MAX_NAMED else ""
+    return ", ".join(endpoint.name for endpoint in endpoints[:MAX_NAMED]) + more

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from epp.discovery.scrape.scraper import Scraper
-from epp.telemetry.admin.decisions import Decision, Decisions
+from epp.telemetry.admin.decisions import Decisions, summary
 from epp.telemetry.metrics.counts import RequestCounts
 from epp.telemetry.metrics.pools import split_shares
 from routing.model.endpoint import Endpoint
+from routing.model.record import RequestRecord
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -35,27 +36,27 @@ class Status:
             "ready": self.is_ready(),
             "clock_s": now_s,
             "pools": [self._pool(pool, sampled, now_s) for pool in self.router.pools.values()],
-            "decisions": [decision.summary() for decision in sampled[:SHOWN_DECISIONS]],
+            "decisions": [summary(record) for record in sampled[:SHOWN_DECISIONS]],
         }
 
-    def _pool(self, pool: Pool, sampled: list[Decision], now_s: float) -> dict[str, Any]:
+    def _pool(self, pool: Pool, sampled: list[RequestRecord], now_s: float) -> dict[str, Any]:
         recent = [d for d in sampled if d.pool == pool.name and d.choice]
-        ttfts_s = sorted(d.first_token_at_s - d.arrived_at_s for d in recent if d.first_token_at_s is not None)
+        ttfts_s = sorted(d.ttft_s for d in recent if d.ttft_s is not None)
         prompt_bytes, on_side = sum(d.prompt_bytes for d in recent), Counter(d.side for d in recent)
         counts, oldest = self.counts.pools[pool.name], next(iter(pool.queue), None)
         shown = heapq.nlargest(
-            MAX_ENDPOINTS, pool.endpoints.values(), key=lambda e: (e.health.ejected, len(e.reservations))
+            MAX_ENDPOINTS, pool.endpoints.values(), key=lambda e: (e.health.ejected, len(e.attempts))
         )
         return {
             "name": pool.name,
             "models": pool.settings.models,
             "algorithm": pool.settings.traffic.algorithm,
-            "in_flight": pool.reserved_requests,
+            "in_flight": pool.bookings.count,
             "finished": counts.finished,
             "refused": counts.refusals.total(),
             "waiting": len(pool.queue),
             "held_by_choice": pool.queue.held_by_choice,
-            "longest_wait_s": now_s - oldest.arrived_at_s if oldest else None,
+            "longest_wait_s": now_s - oldest.ticket.arrived_at_s if oldest else None,
             "expected_cached": sum(d.cached_bytes for d in recent) / prompt_bytes if prompt_bytes else None,
             "median_ttft_s": ttfts_s[len(ttfts_s) // 2] if ttfts_s else None,
             "split": [
@@ -68,7 +69,7 @@ class Status:
         }
 
     def _endpoint(self, pool: Pool, endpoint: Endpoint, now_s: float) -> dict[str, Any]:
-        load, split = endpoint.fresh_load(now_s), pool.placement.split
+        load, split = endpoint.fresh_load(now_s), pool.members.split
         queried, hit = (load.cache_queried_tokens_total, load.cache_hit_tokens_total) if load else (None, None)
         return {
             "name": endpoint.name,
@@ -77,7 +78,7 @@ class Status:
             "health": _health(pool, endpoint, self.scraper.scrapes(endpoint), now_s),
             "scrape_problem": self.scraper.problem_of(endpoint),
             "picks": sum(self.counts.pools[pool.name].picks.get(endpoint, {}).values()),
-            "in_flight": len(endpoint.reservations),
+            "in_flight": len(endpoint.attempts),
             "running": load and load.running_requests,
             "queued": load and load.queued_requests,
             "kv_cache_used": load and load.kv_cache_used_fraction,

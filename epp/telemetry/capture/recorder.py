@@ -1,38 +1,37 @@
 """Turns requests into records as they end. What does not fit is dropped and counted; no request ever waits."""
 
 import asyncio
-import hashlib
 import random
 import time
 import uuid
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from epp.common.errors import ConfigError
 from epp.config.capture import Buffer, DataCapture, Payloads
 from epp.dataplane.extproc.events import Events
-from epp.dataplane.local_replies import LocalReply, status_of
 from epp.discovery.fleet import Fleet
 from epp.telemetry.capture.payloads import payload, secrets_in
 from epp.telemetry.capture.records import FORMAT_VERSION, Access, CaptureData, Event, EventMetadata
 from epp.telemetry.capture.writer import Destination, Writer, make_private
 from epp.telemetry.metrics.page import Metrics
-from routing.model.request import Outcome, Refusal, Request
-from routing.model.reservation import Observer, Reservation, Ticket
+from routing.model.observers import RequestObserver
+from routing.model.record import MAX_TEXT, RequestRecord
 from routing.router import Router
+from routing.scheduling.reservation import Reservation
 
 ACCESS_LOG, PAYLOADS = "alb", "pod"  # HyperPod's folders.
 MAX_HELD_BYTES = 64 * 2**20  # Of the payloads of requests that have not ended.
 FLUSH_TIMEOUT_S = 5.0
-MAX_TEXT = 256
 _ACCESS_LOG_BUFFER = Buffer(batch_size=1000, flush_interval_seconds=1)
 _RECORD_BYTES = 1024
 # Kept past the size limit, so that a credential which straddles it is still recognised.
 _OVERHANG_BYTES = 8192
 
 
-class Recorder(Observer):
+class Recorder(RequestObserver):
     def __init__(self, router: Router, events: Events) -> None:
         self._router = router
         self._events = events
@@ -40,7 +39,6 @@ class Recorder(Observer):
         self._payloads = Payloads(enabled=False)
         self.writers: dict[str, Writer] = {}
         self.held_bytes = 0
-        events.on_turned_away(self._turned_away)
 
     def publish(self, metrics: Metrics) -> None:
         metrics.counter(
@@ -91,26 +89,8 @@ class Recorder(Observer):
             self._router.observers.remove(self)
         self._logs_access = logs_access
 
-    def released(self, reservation: Reservation, outcome: Outcome) -> None:
-        if not reservation.shadow:
-            self._log(_served(reservation, outcome))
-
-    def refused(self, ticket: Ticket, refusal: Refusal) -> None:
-        record = _submitted(ticket)
-        record.status, record.refusal = status_of(refusal), refusal.reason.value
-        self._log(record)
-
-    def cancelled(self, ticket: Ticket) -> None:
-        self._log(_submitted(ticket))
-
-    def _turned_away(self, request: Request, reply: LocalReply) -> None:
-        if self._logs_access:
-            record = _submitted(Ticket.turned_away(request, time.monotonic()))
-            record.status, record.refusal = reply.status, reply.code
-            self._log(record)
-
-    def _log(self, record: Access) -> None:
-        self.writers[ACCESS_LOG].put(lambda: record, _RECORD_BYTES)
+    def ended(self, record: RequestRecord) -> None:
+        self.writers[ACCESS_LOG].put(partial(_access, record, time.time()), _RECORD_BYTES)
 
     def _open_tap(self, reservation: Reservation, body: bytes) -> "_Tap | None":
         if random.random() * 100 >= self._payloads.initial_sampling_percentage:
@@ -156,7 +136,7 @@ class _Tap:
         if self.dropped:
             writer.dropped["buffer_full"] += 1
             return
-        access, settings = _served(self.reservation, self.reservation.outcome or Outcome()), self.settings
+        access, settings = _access(self.reservation.record, time.time()), self.settings
         sent, answer = self.input, self.output if self.wants_output else None
 
         def event() -> Event:
@@ -185,36 +165,34 @@ def _destinations(settings: DataCapture | None) -> dict[str, Destination]:
     }
 
 
-def _submitted(ticket: Ticket) -> Access:
-    """No header is copied whole, and no query string: either may hold a credential."""
-    request, seconds_ago = ticket.request, time.monotonic() - ticket.arrived_at_s
-    record = Access(
+def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:
+    duration_s = record.duration_s or 0.0
+    access = Access(
         version=FORMAT_VERSION,
-        time=datetime.fromtimestamp(time.time() - seconds_ago, UTC),
-        request_id=request.id[:MAX_TEXT],
-        method=request.headers.get(":method", "")[:MAX_TEXT],
-        path=request.headers.get(":path", "").partition("?")[0][:MAX_TEXT],
-        model=request.model[:MAX_TEXT],
-        tenant=request.tenant[:MAX_TEXT],
-        request_bytes=request.body_bytes,
-        client_address=request.source_address and request.source_address[:MAX_TEXT],
-        streamed=request.streamed,
-        total_seconds=round(seconds_ago, 6),
-        pool=ticket.pool.name if ticket.pool else None,
-        priority=ticket.priority,
+        time=datetime.fromtimestamp(ended_at_unix_s - duration_s, UTC),
+        request_id=record.id,
+        method=record.method,
+        path=record.path,
+        model=record.model,
+        tenant=record.tenant,
+        request_bytes=record.body_bytes,
+        client_address=record.source_address,
+        session=record.session_hash,
+        priority=record.priority,
+        streamed=record.streamed,
+        status=record.outcome.status if record.outcome else None,
+        refusal=record.refusal.reason.code if record.refusal else None,
+        pool=record.pool,
+        total_seconds=round(duration_s, 6),
     )
-    if session := request.session or ticket.caller_key:
-        record.session = hashlib.sha256(session[:4096].encode(errors="replace")).hexdigest()[:16]
-    return record
-
-
-def _served(reservation: Reservation, outcome: Outcome) -> Access:
-    record, arrived_at_s = _submitted(reservation.ticket), reservation.ticket.arrived_at_s
-    record.endpoint, record.side = reservation.endpoint.address, reservation.ticket.side
-    record.status, record.complete, record.response_bytes = outcome.status, outcome.complete, outcome.response_bytes
-    record.wait_seconds = round(reservation.booked_at_s - arrived_at_s, 6)
-    if reservation.first_token_at_s is not None:
-        record.first_token_seconds = round(reservation.first_token_at_s - arrived_at_s, 6)
-    record.input_tokens, record.cached_tokens = outcome.usage.input_tokens, outcome.usage.cached_tokens
-    record.output_tokens = outcome.output_tokens if outcome.succeeded else None
-    return record
+    if record.endpoint and (outcome := record.outcome):
+        access.endpoint = record.endpoint.address
+        access.side = record.side
+        access.complete = outcome.complete
+        access.wait_seconds = round(record.waited_s, 6)
+        access.first_token_seconds = None if record.ttft_s is None else round(record.ttft_s, 6)
+        access.response_bytes = outcome.response_bytes
+        access.input_tokens = outcome.usage.input_tokens
+        access.cached_tokens = outcome.usage.cached_tokens
+        access.output_tokens = outcome.output_tokens if outcome.succeeded else None
+    return access

@@ -5,13 +5,13 @@ This runs for every request, so it only adds to plain numbers. What follows from
 
 from collections import Counter, defaultdict
 
-from epp.dataplane.local_replies import LocalReply, status_of
 from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.flows import DURATION_S, TTFT_S, Flow, Flows
 from epp.telemetry.metrics.page import Histogram
-from routing.model.endpoint import Endpoint
-from routing.model.request import Outcome, Reason, Refusal, Request
-from routing.model.reservation import Observer, Reservation, Ticket
+from routing.model.observers import RequestObserver
+from routing.model.outcome import Outcome, Reason, Refusal
+from routing.model.record import RequestRecord
+from routing.model.views import EndpointView
 from routing.router import Router
 
 # The Go EPP's bounds and words.
@@ -53,15 +53,15 @@ class PoolCounts:
 
     def __init__(self) -> None:
         self.finished = 0
-        self.refusals = Counter({reason.value: 0 for reason in _POOL_REASONS})
+        self.refusals = Counter({reason.code: 0 for reason in _POOL_REASONS})
         self.without_key = {"prefix": 0, "hash": 0}
         self.served_elsewhere = {"fallback": 0, "not_offered": 0}
         self.empty_side = 0
         self.sides: defaultdict[str, SideCounts] = defaultdict(SideCounts)
-        self.picks: dict[Endpoint, defaultdict[str, int]] = {}  # Then by target model.
+        self.picks: dict[EndpointView, defaultdict[str, int]] = {}  # Then by target model.
 
 
-class RequestCounts(Observer):
+class RequestCounts(RequestObserver):
     def __init__(self, router: Router, flows: Flows) -> None:
         self._router = router
         self.flows = flows
@@ -79,53 +79,58 @@ class RequestCounts(Observer):
         self.pools = defaultdict(PoolCounts, {name: self.pools[name] for name in self._router.pools})
         for pool in self._router.pools.values():
             counts = self.pools[pool.name]
-            sides = [side or "" for side in pool.placement.sides] or [""]
+            sides = [side or "" for side in pool.members.sides] or [""]
             counts.sides = defaultdict(SideCounts, {side: counts.sides[side] for side in sides})
             counts.picks = {e: counts.picks.get(e) or defaultdict(int) for e in pool.endpoints.values()}
 
-    def booked(self, reservation: Reservation) -> None:
-        if reservation.shadow:
-            return
-        ticket, request = reservation.ticket, reservation.ticket.request
-        flow, pool = self.flows.of(ticket), self.pools[reservation.pool.name]
-        flow.request_bytes.observe(request.body_bytes)
-        if (picks := pool.picks.get(reservation.endpoint)) is not None:
+    def started(self, record: RequestRecord) -> None:
+        flow = self.flows.of(record)
+        pool_name = record.pool or ""
+        pool = self.pools[pool_name]
+        flow.request_bytes.observe(record.body_bytes)
+        if record.endpoint and (picks := pool.picks.get(record.endpoint)) is not None:
             picks[flow.target_model] += 1
-        if ticket.waited_for:
-            self._count_wait(flow, ticket, "Dispatched")
+        if record.waited_for:
+            flow.waits_s[pool_name, "Dispatched"].observe(record.waited_s)
         else:
-            self.pick_s.observe(reservation.booked_at_s - ticket.arrived_at_s)
-        if request.prompt.blocks:
-            self.hit_bytes.observe(reservation.cached_bytes)
-            self.hit_ratio.observe(reservation.cached_bytes / request.prompt.size_bytes)
+            self.pick_s.observe(record.waited_s)
+        if record.has_prefix:
+            self.hit_bytes.observe(record.cached_bytes)
+            self.hit_ratio.observe(record.cached_bytes / record.prompt_bytes)
         else:
             pool.without_key["prefix"] += 1
-        if ticket.hash_key is None and reservation.pool.settings.traffic.consistent_hash:
+        if not record.has_hash_key and self._router.pools[pool_name].settings.traffic.consistent_hash:
             pool.without_key["hash"] += 1
-        if ticket.side_was_empty:
+        if record.side_was_empty:
             pool.empty_side += 1
-        if ticket.rewrite_name is not None:
-            self.rewrites[ticket.rewrite_name, flow.model, flow.target_model] += 1
+        if record.rewrite_name is not None:
+            self.rewrites[record.rewrite_name, flow.model, flow.target_model] += 1
 
-    def moved(self, reservation: Reservation, chosen: Endpoint) -> None:
-        if not reservation.shadow:
-            offered = reservation.endpoint is not chosen and reservation.endpoint in reservation.offered
-            self.pools[reservation.pool.name].served_elsewhere["fallback" if offered else "not_offered"] += 1
-
-    def released(self, reservation: Reservation, outcome: Outcome) -> None:
-        if reservation.shadow or reservation.released_at_s is None:
+    def ended(self, record: RequestRecord) -> None:
+        flow = self.flows.of(record)
+        if record.choice and record.outcome:
+            self._count_served(flow, record, record.outcome)
             return
-        ticket, status = reservation.ticket, outcome.status or 0
-        flow, pool = self.flows.of(ticket), self.pools[reservation.pool.name]
-        side = pool.sides[ticket.side or ""]
+        flow.unbooked_requests += 1
+        wait_outcome = "EvictedContextCancelled"
+        if refusal := record.refusal:
+            self._count_refusal(flow, record, refusal)
+            wait_outcome = _WAIT_OUTCOMES.get(refusal.reason, "EvictedOther")
+        if record.waited_for:
+            flow.waits_s[record.pool or "", wait_outcome].observe(record.waited_s)
+
+    def _count_served(self, flow: Flow, record: RequestRecord, outcome: Outcome) -> None:
+        pool = self.pools[record.pool or ""]
+        side = pool.sides[record.side or ""]
+        status = outcome.status or 0
         pool.finished += 1
-        ttft_s = None
-        if reservation.first_token_at_s is not None:
-            ttft_s = reservation.first_token_at_s - ticket.arrived_at_s
+        if record.failed_on or record.left_the_offer:
+            pool.served_elsewhere["fallback" if record.failed_on else "not_offered"] += 1
+        if (ttft_s := record.ttft_s) is not None:
             flow.ttft_s.observe(ttft_s)
             side.ttft_s.observe(ttft_s)
         if outcome.succeeded:
-            duration_s = reservation.released_at_s - ticket.arrived_at_s
+            duration_s = record.duration_s or 0.0
             side.duration_s.observe(duration_s)
             flow.count_success(outcome, duration_s, ttft_s)
         elif status >= 400:
@@ -134,28 +139,9 @@ class RequestCounts(Observer):
         else:
             side.failures["abandoned"] += 1
 
-    def refused(self, ticket: Ticket, refusal: Refusal) -> None:
-        flow = self._count_refusal(ticket, refusal.reason.value, status_of(refusal))
-        self.failed_picks[flow.target_model] += 1
-        if ticket.waited_for:
-            self._count_wait(flow, ticket, _WAIT_OUTCOMES.get(refusal.reason, "EvictedOther"))
-
-    def cancelled(self, ticket: Ticket) -> None:
-        flow = self.flows.of(ticket)
-        flow.unbooked_requests += 1
-        self._count_wait(flow, ticket, "EvictedContextCancelled")
-
-    def turned_away(self, request: Request, reply: LocalReply) -> None:
-        self._count_refusal(Ticket.turned_away(request, 0), reply.code, reply.status)
-
-    def _count_refusal(self, ticket: Ticket, reason: str, status: int) -> Flow:
-        flow = self.flows.of(ticket)
-        flow.unbooked_requests += 1
-        flow.errors[_ERROR_CODES.get(status, "BadRequest" if status < 500 else "Unknown")] += 1
-        refusals = self.pools[ticket.pool.name].refusals if ticket.pool else self.refusals_before_a_pool
-        refusals[reason] += 1
-        return flow
-
-    def _count_wait(self, flow: Flow, ticket: Ticket, outcome: str) -> None:
-        pool_name = ticket.pool.name if ticket.pool else ""
-        flow.waits_s[pool_name, outcome].observe(self._router.clock() - ticket.arrived_at_s)
+    def _count_refusal(self, flow: Flow, record: RequestRecord, refusal: Refusal) -> None:
+        flow.errors[_ERROR_CODES.get(refusal.status, "BadRequest" if refusal.status < 500 else "Unknown")] += 1
+        refusals = self.pools[record.pool].refusals if record.pool else self.refusals_before_a_pool
+        refusals[refusal.reason.code] += 1
+        if record.pool or refusal.reason in (Reason.UNKNOWN_MODEL, Reason.NO_ENDPOINTS):
+            self.failed_picks[flow.target_model] += 1

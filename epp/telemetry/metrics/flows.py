@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from epp.dataplane.auth.keys import Authenticator
 from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.page import Histogram
-from routing.model.request import DEFAULT_TENANT, Outcome
-from routing.model.reservation import Ticket
+from routing.model.outcome import Outcome
+from routing.model.record import RequestRecord
+from routing.model.request import DEFAULT_TENANT
+from routing.router import Router
 
 MAX_FLOWS = 200  # Each is about 50 KB of the page.
 MAX_LABEL_CHARACTERS = 200
@@ -66,7 +68,8 @@ class Flow:
 
 
 class Flows:
-    def __init__(self, authenticator: Authenticator) -> None:
+    def __init__(self, router: Router, authenticator: Authenticator) -> None:
+        self._router = router
         self._authenticator = authenticator
         self._flows: dict[tuple[str, str, str, int], Flow] = {}
         self._models: set[str] = set()
@@ -84,21 +87,23 @@ class Flows:
                 self._models.update(match.model.value for match in rule.matches)
                 self._models.update(target.model_rewrite for target in rule.targets)
 
-    def of(self, ticket: Ticket) -> Flow:
-        request = ticket.request
-        return self._flows.get((request.model, ticket.model, request.tenant, ticket.priority)) or self._open(ticket)
+    def of(self, record: RequestRecord) -> Flow:
+        return self._flows.get((record.model, record.target_model, record.tenant, record.priority)) or self._open(
+            record
+        )
 
-    def _open(self, ticket: Ticket) -> Flow:
+    def _open(self, record: RequestRecord) -> Flow:
         # A request that no pool takes must not use up the room of those that one does.
-        has_room = len(self._flows) < MAX_FLOWS and ticket.pool is not None
-        adapters = ticket.pool.adapters if ticket.pool else ()
+        has_room = len(self._flows) < MAX_FLOWS and record.pool is not None
+        pool = self._router.pools.get(record.pool or "")
+        adapters = pool.adapters if pool else ()
 
         def label(name: str, configured: bool) -> str:
             return name if configured or (has_room and len(name) <= MAX_LABEL_CHARACTERS) else OTHER
 
-        model, target = (label(m, m in self._models or m in adapters) for m in (ticket.request.model, ticket.model))
-        tenant = label(ticket.request.tenant, self._authenticator.wants_key or ticket.request.tenant in self._tenants)
-        key = model, target, tenant, ticket.priority
+        model, target = (label(m, m in self._models or m in adapters) for m in (record.model, record.target_model))
+        tenant = label(record.tenant, self._authenticator.wants_key or record.tenant in self._tenants)
+        key = model, target, tenant, record.priority
         if key not in self._flows:
             self._flows[key] = Flow(*key)
         return self._flows[key]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from statistics import fmean
 
 from epp.telemetry.metrics.page import Metrics, Samples
-from routing.admission.saturation import saturation
-from routing.model.endpoint import Endpoint, Load
+from routing.model.endpoint import Endpoint
+from routing.model.load import Load
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -16,7 +16,7 @@ def _fresh_loads(pool: Pool) -> list[Load]:
 
 
 def split_shares(pool: Pool) -> dict[str, float]:
-    weights = pool.placement.split.weights if pool.placement.split else {}
+    weights = pool.members.split.weights if pool.members.split else {}
     return {side: weight / sum(weights.values()) for side, weight in weights.items()}
 
 
@@ -44,13 +44,13 @@ def publish_pools(metrics: Metrics, router: Router) -> None:
     metrics.gauge(
         "llm_d_epp_flow_control_pool_saturation",
         "How full the pool is. 1 is full.",
-        lambda: {(pool.name, "effective"): saturation(pool) for pool in router.pools.values()},
+        lambda: {(pool.name, "effective"): pool.saturation() for pool in router.pools.values()},
         ("inference_pool", "stage"),
     )
     metrics.gauge(
         "llm_d_epp_prefix_indexer_size",
         "Blocks in the prefix index.",
-        lambda: sum(len(pool.index) for pool in router.pools.values()),
+        lambda: sum(pool.cache.blocks for pool in router.pools.values()),
     )
     metrics.gauge(
         "epp_split_share",
@@ -82,7 +82,7 @@ def publish_endpoints(metrics: Metrics, router: Router) -> None:
         ("name", "model_server_endpoint"),
     )
     for name, help, read in (
-        ("in_flight_requests", "Requests booked on it, by any replica.", each(lambda e: len(e.reservations))),
+        ("in_flight_requests", "Requests booked on it, by any replica.", each(lambda e: len(e.attempts))),
         ("set_aside", "1 while it is failing, and gets only probes.", each(lambda e: e.health.ejected)),
         ("scrape_age_seconds", "Age of its last good scrape.", each(age_s)),
         ("kv_cache_utilization", "Its KV-cache use, from 0 to 1.", scraped(lambda load: load.kv_cache_used_fraction)),
@@ -93,8 +93,7 @@ def publish_endpoints(metrics: Metrics, router: Router) -> None:
 
 def _demand(pool: Pool) -> int:
     """Leaves out other replicas' reservations, so that the sum over replicas counts each request once."""
-    shadows = sum(reservation.shadow for endpoint in pool.endpoints.values() for reservation in endpoint.reservations)
-    return len(pool.queue) + pool.reserved_requests - shadows
+    return len(pool.queue) + len(pool.running)
 
 
 def _by_name(pool: Pool) -> dict[str, Endpoint]:

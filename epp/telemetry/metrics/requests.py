@@ -7,7 +7,7 @@ from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.counts import PoolCounts, RequestCounts, SideCounts
 from epp.telemetry.metrics.flows import FLOW_LABELS, Flows
 from epp.telemetry.metrics.page import Histogram, Labels, Metrics, Samples
-from routing.model.reservation import Ticket
+from routing.model.record import RequestRecord
 from routing.router import Router
 
 _TTFT_HELP = "Time to a stream's first token, any wait included."
@@ -58,29 +58,25 @@ def _publish_flows(metrics: Metrics, flows: Flows) -> None:
 
 
 def _publish_in_progress(metrics: Metrics, router: Router, flows: Flows) -> None:
-    def waiting(size: Callable[[Ticket], int]) -> Samples:
+    def waiting(size: Callable[[RequestRecord], int]) -> Samples:
         for pool in list(router.pools.values()):
             # Autoscalers need a zero to read before any request has come.
             yield ("", "", "", "0", pool.name), 0
-            for ticket in list(pool.queue):
-                yield (*flows.of(ticket).labels, pool.name), size(ticket)
+            for submission in list(pool.queue):
+                record = submission.record(router.clock())
+                yield (*flows.of(record).labels, pool.name), size(record)
 
     def running() -> Samples:
         yield from ((flow.labels, 0) for flow in flows)
         for pool in list(router.pools.values()):
-            for endpoint in list(pool.endpoints.values()):
-                yield from (
-                    (flows.of(reservation.ticket).labels, 1)
-                    for reservation in list(endpoint.reservations)
-                    if not reservation.shadow
-                )
+            yield from ((flows.of(record).labels, 1) for record in list(pool.running))
 
     labels = (*FLOW_LABELS, "inference_pool")
     metrics.gauge("llm_d_epp_flow_control_queue_size", "Requests in the queue.", lambda: waiting(lambda _: 1), labels)
     metrics.gauge(
         "llm_d_epp_flow_control_queue_bytes",
         "Bytes of the requests in the queue.",
-        lambda: waiting(lambda ticket: ticket.request.body_bytes),
+        lambda: waiting(lambda record: record.body_bytes),
         labels,
     )
     metrics.gauge("llm_d_epp_request_running", "Requests that this replica has in flight.", running, FLOW_LABELS)

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from math import exp
 from typing import NamedTuple
 
-from routing.model.reservation import Reservation
-from routing.policies.auto.calibration import Tally
+from routing.model.views import AttemptView
 
 # Work is counted in the time of one token at the start of a prompt. These follow from a transformer's shape more than
 # from its size: attention doubles a token's cost some 32,000 tokens in, and a step of any size takes as long as a few
@@ -48,7 +47,8 @@ class PrefillShare:
         return self._share * exp((self._at_s - now_s) / (self._window_work * work_s)) + work / self._window_work
 
     def add(self, work: float, now_s: float, work_s: float) -> None:
-        self._share, self._at_s = self.with_work(work, now_s, work_s), now_s
+        self._share = self.with_work(work, now_s, work_s)
+        self._at_s = now_s
 
     def withdraw(self, work: float, added_at_s: float, now_s: float, work_s: float) -> None:
         """For prefill that was booked and never done."""
@@ -60,7 +60,7 @@ class Backlog:
     """Engines prefill in order of arrival. A reply that is not streamed shows no first token, so the clock ends it."""
 
     def __init__(self) -> None:
-        self._work_of: dict[Reservation, float] = {}
+        self._work_of: dict[AttemptView, float] = {}
         self._work = 0.0
         self._head_began_s = 0.0
         self._sample_began_s = 0.0
@@ -69,43 +69,46 @@ class Backlog:
     def seconds(self, now_s: float, work_s: float) -> float:
         while self._work_of:
             head, work = next(iter(self._work_of.items()))
-            done_s, takes_s = now_s - self._head_began_s, work * work_s
+            done_s = now_s - self._head_began_s
+            takes_s = work * work_s
             if done_s < takes_s or head.ticket.request.streamed:
                 return max(0, self._work * work_s - min(done_s, takes_s))
             self.remove(head, self._head_began_s + takes_s)
         return 0.0
 
-    def add(self, reservation: Reservation, work: float, now_s: float) -> None:
+    def add(self, attempt: AttemptView, work: float, now_s: float) -> None:
         if not self._work_of:
             self._head_began_s = self._sample_began_s = now_s
             self._work = self._sample_work = 0.0
-        self._work_of[reservation] = work
+        self._work_of[attempt] = work
         self._work += work
 
-    def first_token(self, reservation: Reservation, now_s: float) -> tuple[float, float] | None:
+    def first_token(self, attempt: AttemptView, now_s: float) -> tuple[float, float] | None:
         """Prompts share steps, so speed is sampled over a stretch of prefill. Gives its work and seconds as it ends."""
-        if reservation not in self._work_of:
+        if attempt not in self._work_of:
             return None
-        self._sample_work += self._pop(reservation, now_s)
+        self._sample_work += self._pop(attempt, now_s)
         if self._work_of and self._sample_work < SAMPLE_WORK:
             return None
-        work, seconds = self._sample_work, now_s - self._sample_began_s
-        self._sample_work, self._sample_began_s = 0.0, now_s
+        work = self._sample_work
+        seconds = now_s - self._sample_began_s
+        self._sample_work = 0.0
+        self._sample_began_s = now_s
         return (work, seconds) if seconds >= 0 else None
 
-    def remove(self, reservation: Reservation, now_s: float) -> None:
-        if reservation in self._work_of:
-            self._pop(reservation, now_s)
+    def remove(self, attempt: AttemptView, now_s: float) -> None:
+        if attempt in self._work_of:
+            self._pop(attempt, now_s)
             self.spoil_sample()
 
     def spoil_sample(self) -> None:
-        """Time is passing that is not spent on the prefill we know of."""
+        """Drops the sample under way, since the engine is also spending time on something else."""
         self._sample_began_s = float("inf")
 
-    def _pop(self, reservation: Reservation, now_s: float) -> float:
-        if reservation is next(iter(self._work_of)):
+    def _pop(self, attempt: AttemptView, now_s: float) -> float:
+        if attempt is next(iter(self._work_of)):
             self._head_began_s = now_s
-        work = self._work_of.pop(reservation)
+        work = self._work_of.pop(attempt)
         self._work -= work
         return work
 
@@ -119,12 +122,11 @@ class Others(NamedTuple):
 
 
 @dataclass(slots=True)
-class Outlook:
+class EndpointEstimate:
     prefill_share: PrefillShare
     speed: Speed = field(default_factory=Speed)
     slowness: float = 1.0  # Against the pool.
     backlog: Backlog = field(default_factory=Backlog)
-    tally: Tally = field(default_factory=Tally)
     others: Others = field(default_factory=Others)
     overflow_began_s: float = 0.0
     overflow_until_s: float = float("-inf")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from routing.kv_cache.prefix_cache import PrefixCache
+from routing.kv_cache.views import EndpointCacheView
 from routing.model.prompt import blocks_in
 
 AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)
@@ -31,7 +31,7 @@ class _Watch:
     returned_after_s: float | None = None
 
 
-class Returns:
+class ReuseEstimator:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         self._watches: deque[_Watch] = deque()
@@ -39,7 +39,7 @@ class Returns:
         self._next_watch_s = self._next_fit_s = float("-inf")
         self._chances = [0.0] * len(AGES_S)
 
-    def victims(self, cache: PrefixCache, wanted: float, capacity: float, now_s: float) -> tuple[float, float]:
+    def victims(self, cache: EndpointCacheView, wanted: float, capacity: float, now_s: float) -> tuple[float, float]:
         """Of `wanted` room in the cache: the share that would be missed soon, and the share that is working set."""
         short = cache.size + wanted - capacity
         if short <= 0:

@@ -11,7 +11,7 @@ from epp.common.errors import ConfigError
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS
 from loadtest.harness.ports import free_port
 from routing.model.health import Verdict
-from routing.model.request import Outcome, Usage
+from routing.model.outcome import Outcome, Usage
 from tests.support import extproc
 from tests.support.observed import Observed
 from tests.support.processes import EPP
@@ -33,11 +33,10 @@ async def test_an_explanation_has_the_side_the_excluded_the_figures_and_what_cam
     traffic = {"algorithm": "LeastRequest", "split": {"label": "revision", "weights": {"v1": 1, "v2": 0}}}
     desk = Observed(specs, traffic=traffic)
     for _ in range(3):
-        desk.fleet.pool.judge(desk.fleet.endpoint(2), Verdict.FAILED)
+        desk.fleet.pool.health.judge(desk.fleet.endpoint(2), Verdict.FAILED)
     desk.fleet.serve(chat(text(1), subset=frozenset([address(0)])))
     desk.fleet.reservation(chat(subset=frozenset([address(1)])))
     reservation = desk.fleet.reservation(chat(text(1, 8192), id="r"))
-    reservation.choice.expected_ttft_s = 0.2
     desk.fleet.advance(0.25)
     reservation.first_token()
     async with desk.admin() as admin:
@@ -50,17 +49,28 @@ async def test_an_explanation_has_the_side_the_excluded_the_figures_and_what_cam
         f"Left out: on another side of the split: {address(3)}",
         f"Left out: set aside for failing: {address(2)}",
         f"Chosen: {address(0)}, by LeastRequest",
-        "First token: predicted 200 ms, observed 250 ms",
+        "First token: predicted -, observed 250 ms",
         "Cache hit: predicted 50%, observed 45%",
     ):
         assert fact in facts
     assert (why["columns"][1:], why["candidates"]) == (["requests"], [[address(0), "0"], [address(1), "1"]])
 
 
+async def test_an_explanation_has_autos_prediction_and_the_endpoint_that_failed():
+    desk = Observed()
+    reservation = desk.fleet.reservation(chat(text(1, 40_000), id="r"))
+    chosen, fallback = reservation.offer(2)
+    reservation.served_by(fallback.address)
+    async with desk.admin() as admin:
+        _, facts = await explain(admin, "r")
+    assert "First token: predicted 295 ms, observed -" in facts
+    assert f"Failed on: {chosen.address}" in facts
+
+
 async def test_waits_refusals_and_departures_are_explained():
     desk = Observed(0, config={"limits": {"maxBodyBytes": 10}}, queue={"emptyPoolTimeout": 5})
     desk.fleet.send(chat(id="patient"))
-    desk.fleet.send(chat(id="gone")).ticket.cancel()
+    desk.fleet.send(chat(id="gone")).cancel()
     desk.post(headers={"x-request-id": "large"})
     desk.fleet.advance(2)
     async with desk.admin() as admin:

@@ -9,7 +9,7 @@ from epp.dataplane.bodies import history, prompt_text
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.request_reader import read_body
 from loadtest.fuzz.targets import run_case
-from routing.model.bounded_dict import BoundedDict
+from routing.bounded_dict import BoundedDict
 from routing.model.request import Request
 
 
@@ -21,8 +21,7 @@ def turn(number, **fields):
 
 
 def read(body, known=None):
-    read_body(request := Request(), Api.CHAT, body, known=known)
-    return request
+    return read_body(Request(), Api.CHAT, body, known=known)
 
 
 @pytest.fixture

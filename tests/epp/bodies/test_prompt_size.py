@@ -5,7 +5,7 @@ import json
 import pytest
 
 from epp.dataplane.bodies import prompt_text
-from routing.model.bounded_dict import BoundedDict
+from routing.bounded_dict import BoundedDict
 from tests.epp.bodies.test_history import read, turn
 
 

@@ -13,8 +13,7 @@ IMAGE = "data:image/png;base64," + "A" * 3_000_000
 
 def read(body, path="/v1/chat/completions", wanted=()):
     request = Request()
-    read_body(request, api_of(path), body if isinstance(body, bytes) else json.dumps(body).encode(), wanted)
-    return request
+    return read_body(request, api_of(path), body if isinstance(body, bytes) else json.dumps(body).encode(), wanted)
 
 
 def blocks(body, path="/v1/chat/completions"):

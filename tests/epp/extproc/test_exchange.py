@@ -65,7 +65,7 @@ def test_chunk_boundaries_never_matter(seed):
     assert body_of(call.replies, "request_body") == request
     assert body_of(call.replies, "response_body") == response
     assert [reply.kind for reply in call.replies if reply.end] == ["request_body", "response_body"]
-    assert desk.reservations[1].outcome.response_bytes == len(response)
+    assert desk.reservations[1].record.outcome.response_bytes == len(response)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -91,7 +91,7 @@ def test_any_order_of_messages_ends_in_replies_or_a_protocol_error_and_leaks_not
     for call in calls:
         call.exchange.close()
     assert desk.reservations
-    assert (desk.fleet.pool.reserved_requests, len(desk.fleet.pool.queue)) == (0, 0)
+    assert (desk.fleet.pool.bookings.count, len(desk.fleet.pool.queue)) == (0, 0)
     assert (desk.budget.buffered_bytes, desk.events.open_streams) == (0, 0)
 
 
@@ -123,7 +123,7 @@ def test_trailers_end_a_body_and_get_their_own_reply():
     sides = [f"{side}_{part}" for side in ("request", "response") for part in ("headers", "body", "trailers")]
     assert kinds(call.replies) == sides
     assert not any(reply.end for reply in call.replies)
-    assert desk.reservations[0].outcome.succeeded
+    assert desk.reservations[0].record.outcome.succeeded
 
 
 def test_pieces_after_the_end_are_ignored():
@@ -270,7 +270,7 @@ def test_an_open_exchange_keeps_neither_its_request_nor_its_reply():
     call.say(*messages)
     kept_bytes = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert desk.reservations[0].first_token_at_s
+    assert desk.reservations[0].record.first_token_at_s
     assert kept_bytes < 300_000
 
 
@@ -336,7 +336,10 @@ def test_a_stored_response_that_is_fetched_again_is_not_counted_again():
     desk = Desk()
     call = desk.open(request_headers("/v1/responses/resp_1", end=True))
     call.say(response_headers(200, "application/json"), response_body(b'{"usage":{"output_tokens":9}}', True))
-    assert (desk.reservations[0].outcome.succeeded, desk.reservations[0].outcome.output_tokens) == (True, 0)
+    assert (desk.reservations[0].record.outcome.succeeded, desk.reservations[0].record.outcome.output_tokens) == (
+        True,
+        0,
+    )
 
 
 def test_a_fault_in_forwarding_a_request_that_waited_fails_only_that_one():
@@ -347,7 +350,7 @@ def test_a_fault_in_forwarding_a_request_that_waited_fails_only_that_one():
     desk.fleet.advance(0.2)
     assert (unlucky.replies[0].status, unlucky.finished) == (500, True)
     assert behind.replies[0].destination
-    assert desk.fleet.pool.reserved_requests == 1
+    assert desk.fleet.pool.bookings.count == 1
 
 
 def test_the_conformance_headers_are_off_by_default():
@@ -448,7 +451,7 @@ def test_a_large_body_is_read_away_from_the_event_loop(client_leaves):
         call.exchange.close()
     run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body)
-    assert (desk.fleet.pool.reserved_requests, desk.budget.buffered_bytes) == (1 if client_leaves else 2, 0)
+    assert (desk.fleet.pool.bookings.count, desk.budget.buffered_bytes) == (1 if client_leaves else 2, 0)
 
 
 @pytest.mark.parametrize("client_leaves", [False, True])
@@ -456,12 +459,12 @@ def test_a_large_body_is_rewritten_away_from_the_event_loop(client_leaves):
     run_next = with_a_thread(desk := Desk(1, modelRewrites=[{"targets": [{"modelRewrite": "new"}]}]))
     call = desk.post(body := b'{"model":"old","prompt":"%s"}' % (b"x" * 2_000_000))
     run_next()
-    assert (call.replies, desk.fleet.pool.reserved_requests, desk.budget.buffered_bytes) == ([], 1, len(body))
+    assert (call.replies, desk.fleet.pool.bookings.count, desk.budget.buffered_bytes) == ([], 1, len(body))
     if client_leaves:
         call.exchange.close()
     run_next()
     assert body_of(call.replies, "request_body") == (b"" if client_leaves else body.replace(b"old", b"new"))
-    assert (desk.fleet.pool.reserved_requests, desk.budget.buffered_bytes) == (0 if client_leaves else 1, 0)
+    assert (desk.fleet.pool.bookings.count, desk.budget.buffered_bytes) == (0 if client_leaves else 1, 0)
 
 
 @pytest.mark.parametrize("prompt_bytes", [10, 2_000_000])

@@ -11,7 +11,7 @@ from routing.config.pool import Band, Queue, Saturation
 from routing.config.roles import DECODE_ROLE, PREFILL_ROLE, LabelRule
 from routing.config.schema import to_plain
 from routing.config.scored import Below, PrefixAffinity, Scoring, Session
-from routing.model.request import Reason
+from routing.model.outcome import Reason
 from tests.support import go_configs
 from tests.support.go_configs import BLEND, GIE, VERSIONS, go_config, plugin
 from tests.support.routing import Fleet, chat

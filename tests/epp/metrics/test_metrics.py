@@ -18,8 +18,8 @@ from epp.telemetry.metrics.flows import MAX_FLOWS
 from epp.telemetry.metrics.page import SAMPLES_PER_TURN, Histogram, Metrics
 from routing.config.schema import from_plain
 from routing.model.endpoint import EndpointSpec
-from routing.model.request import Outcome, Usage
-from routing.model.reservation import Choice, Ticket
+from routing.model.outcome import Outcome, Usage
+from routing.replication import Replication
 from tests.support.certificates import write_pair
 from tests.support.extproc import chat_body
 from tests.support.observed import Observed, Page
@@ -113,7 +113,7 @@ async def test_the_queue_and_demand_show_with_no_endpoints_and_return_to_zero():
     page = await desk.page()
     assert page("llm_d_epp_flow_control_queue_size", inference_pool="chat") == page("epp_demand_requests") == 12
     assert page("inference_extension_flow_control_queue_bytes") == 1200
-    sent.pop().ticket.cancel()
+    sent.pop().cancel()
     desk.update(1)
     desk.fleet.advance(2)
     page = await desk.page()
@@ -125,11 +125,15 @@ async def test_the_queue_and_demand_show_with_no_endpoints_and_return_to_zero():
 
 async def test_another_replicas_reservation_is_load_but_no_request_or_demand():
     desk = Observed()
-    reservation = desk.fleet.pool.book(Ticket(chat(), 0, None), Choice([desk.fleet.endpoint(0)], ""), shadow=True)
+    peer = Observed().fleet
+    theirs, ours = (Replication(fleet.router, str(n), lambda: None) for n, fleet in enumerate([peer, desk.fleet]))
+    reservation = peer.reservation()
+    ours.receive(theirs.take_batch())
     page = await desk.page()
     assert (page("epp_endpoint_in_flight_requests"), page("epp_demand_requests")) == (1, 0)
     reservation.first_token()
     reservation.release(Outcome(200, True))
+    ours.receive(theirs.take_batch())
     page = await desk.page()
     assert (page("llm_d_epp_request_total"), page("epp_side_requests_total")) == (None, 0)
 
@@ -152,15 +156,15 @@ async def test_each_side_has_its_own_outcomes_and_an_empty_one_is_counted():
     sides = Counter()
     for _ in range(40):
         reservation = desk.fleet.reservation()
-        sides[reservation.ticket.side] += 1
-        reservation.release(Outcome(500 if reservation.ticket.side == "v2" else 200, True))
+        sides[reservation.record.side] += 1
+        reservation.release(Outcome(500 if reservation.record.side == "v2" else 200, True))
     page = await desk.page()
     assert page("epp_side_requests_total", side="v1", outcome="ok") == sides["v1"] > 0
     assert page("epp_side_requests_total", side="v2", outcome="server_error") == sides["v2"] > 0
     assert page("epp_side_duration_seconds_count") == sides["v1"]
     assert (page("epp_split_share", side="v2"), page("epp_empty_side_total")) == (0.25, 0)
     desk.update(endpoints(1, revision="v1"))
-    moved = sum(desk.fleet.serve().ticket.side_was_empty for _ in range(40))
+    moved = sum(desk.fleet.serve().record.side_was_empty for _ in range(40))
     assert (await desk.page())("epp_empty_side_total") == moved > 0
 
 
@@ -170,6 +174,8 @@ async def test_missing_keys_and_a_proxy_that_goes_elsewhere_are_counted():
     keyed = desk.fleet.reservation(chat(text(1), headers={"x-user": "u"}))
     keyed.served_by(keyed.choice.ranked[1].address)
     desk.fleet.reservation(chat()).served_by(address(9))
+    for reservation in desk.fleet.running():
+        reservation.release(Outcome(200, True))
     page = await desk.page()
     assert [page("epp_requests_without_key_total", key=key) for key in ("hash", "prefix")] == [1, 1]
     assert [page("epp_served_elsewhere_total", by=by) for by in ("fallback", "not_offered")] == [1, 1]

@@ -82,7 +82,7 @@ async def test_a_picker_whose_pool_is_slow_to_be_listed_still_catches_up(store):
         elder.fleet.reservation().issued("resp_1")
         async with started(Picker(Options(**ANY_PORTS), config, source=slow)) as newcomer:
             pool = newcomer.router.pools["chat"]
-            await eventually(lambda: pool.issuer_of("resp_1") and pool.reserved_requests == 1, timeout_s=15)
+            await eventually(lambda: pool.issuer_of("resp_1") and pool.bookings.count == 1, timeout_s=15)
 
 
 async def test_what_happened_just_before_a_stop_still_reaches_the_others(store):

@@ -6,7 +6,7 @@ import pytest
 from epp.rollouts import runner
 from epp.rollouts.file_store import FileStore
 from epp.rollouts.store import StoreError
-from routing.model.request import Outcome
+from routing.model.outcome import Outcome
 from routing.rollout import state_machine as rollout
 from tests.support.rollouts import ALL, analysed, canary
 from tests.support.routing import Fleet, endpoints
@@ -43,12 +43,12 @@ class Replica(Fleet):
 
     @property
     def share(self):
-        return self.pool.placement.split.weights.get("v2", 0)
+        return self.pool.members.split.weights.get("v2", 0)
 
     def traffic(self, canary_status, count=100):
         for _ in range(count):
             reservation = self.reservation()
-            reservation.release(Outcome(canary_status if reservation.ticket.side == "v2" else 200, True))
+            reservation.release(Outcome(canary_status if reservation.record.side == "v2" else 200, True))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from epp.config.scrape import Scrape
 from epp.engines.metrics import MetricNames, ScrapeError, read_load
 from routing.config.schema import from_plain
-from routing.model.endpoint import Load
+from routing.model.load import Load
 from tests.support.exchange import CAPTURES
 
 VLLM = (CAPTURES / "vllm/metrics-busy.txt").read_bytes()

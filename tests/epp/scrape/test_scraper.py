@@ -13,7 +13,7 @@ from epp.engines.metrics import ScrapeError
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
 from routing.config.schema import from_plain
-from routing.model.endpoint import STALE_AFTER_S, Load
+from routing.model.load import STALE_AFTER_S, Load
 from tests.support.certificates import write_pair
 from tests.support.observed import Observed, eventually, picker_of
 

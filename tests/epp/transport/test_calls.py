@@ -38,12 +38,12 @@ async def test_a_reservation_is_released_however_its_stream_ends(rig, ending):
     await rig.start()
     call = await generating(channel := rig.channel())
     assert await echoes(call)
-    assert rig.fleet.pool.reserved_requests == 1
+    assert rig.fleet.pool.bookings.count == 1
     if ending == "cancel":
         call.cancel()
     else:
         await (call.done_writing() if ending == "half-close" else channel.close())
-    await eventually(lambda: rig.fleet.pool.reserved_requests == rig.events.open_streams == 0)
+    await eventually(lambda: rig.fleet.pool.bookings.count == rig.events.open_streams == 0)
 
 
 @pytest.mark.parametrize("same_connection", [True, False])
@@ -151,4 +151,4 @@ async def test_draining_cuts_what_is_open_at_its_deadline(rig):
     call = await generating(rig.channel())
     await server.drain(0.05)
     assert await call.code() != grpc.StatusCode.OK
-    await eventually(lambda: rig.fleet.pool.reserved_requests == 0)
+    await eventually(lambda: rig.fleet.pool.bookings.count == 0)

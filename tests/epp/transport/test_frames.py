@@ -135,12 +135,12 @@ async def test_thousands_of_requests_share_a_connection_and_are_reset_at_once(ri
     for stream in streams:
         await client.send(stream, request)
     await client.until(lambda: client.streams[streams[-1]].messages)
-    await eventually(lambda: rig.fleet.pool.reserved_requests == len(streams))
+    await eventually(lambda: rig.fleet.pool.bookings.count == len(streams))
     assert Reply(client.streams[streams[-1]].messages[0]).destination
     for stream in streams:
         client.reset(stream)
     await client.settle()
-    await eventually(lambda: rig.fleet.pool.reserved_requests == 0 and rig.server.usage == PortUsage())
+    await eventually(lambda: rig.fleet.pool.bookings.count == 0 and rig.server.usage == PortUsage())
     assert not client.go_aways
 
 

@@ -1,30 +1,30 @@
-"""What scorers and filters read: for one request, a figure for each candidate, worked out when first asked for.
+"""For one request, a figure for each candidate, worked out when first asked for.
 
 A scraped figure counts what was booked since the scrape. Where there is no fresh scrape it is the worst of the fresh
-ones, plus our own reservations, so a silent endpoint never wins on that account and an outage still spreads load.
+ones, plus our own attempts, so a silent endpoint never wins on that account and an outage still spreads load.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from routing.model.endpoint import Endpoint, Load
+from routing.model.load import Load
 from routing.model.prompt import bytes_in
-from routing.model.reservation import Ticket
-
-if TYPE_CHECKING:
-    from routing.scheduling.pool import Pool
+from routing.model.request import Ticket
+from routing.model.views import EndpointView
+from routing.policies.interface import PoolView
 
 
 class Signals:
-    def __init__(self, pool: "Pool", ticket: Ticket, endpoints: list[Endpoint]) -> None:
-        self.pool = pool
+    def __init__(self, pool: PoolView, ticket: Ticket, endpoints: Sequence[EndpointView]) -> None:
         self.ticket = ticket
         self.endpoints = endpoints
+        self._cache = pool.cache
+        self._bytes_per_token = pool.cache.bytes_per_token
+        self._now_s = pool.clock()
 
     @cached_property
     def loads(self) -> list[Load | None]:
-        now_s = self.pool.clock()
-        return [endpoint.fresh_load(now_s) for endpoint in self.endpoints]
+        return [endpoint.fresh_load(self._now_s) for endpoint in self.endpoints]
 
     @cached_property
     def queued_requests(self) -> list[float]:
@@ -36,7 +36,7 @@ class Signals:
 
     @cached_property
     def active_requests(self) -> list[int]:
-        return [len(endpoint.reservations) for endpoint in self.endpoints]
+        return [len(endpoint.attempts) for endpoint in self.endpoints]
 
     @cached_property
     def kv_cache_use(self) -> list[float]:
@@ -47,36 +47,37 @@ class Signals:
     @cached_property
     def pending_tokens(self) -> list[float]:
         """Uncached prompt tokens of the requests that have no first token yet."""
-        return [endpoint.pending_bytes / self.pool.bytes_per_token for endpoint in self.endpoints]
+        return [endpoint.pending_bytes / self._bytes_per_token for endpoint in self.endpoints]
 
     @cached_property
     def matched_share(self) -> list[float]:
+        """How much of the prompt each holds, from 0 to 1."""
         hashed_bytes = bytes_in(len(self.ticket.blocks)) or 1
         return [held / hashed_bytes for held in self._held_bytes]
 
     @cached_property
     def uncached_tokens(self) -> list[float]:
         size_bytes = self.ticket.request.prompt.size_bytes
-        return [max(0, size_bytes - held) / self.pool.bytes_per_token for held in self._held_bytes]
+        return [max(0, size_bytes - held) / self._bytes_per_token for held in self._held_bytes]
 
     @property
     def prompt_tokens(self) -> float:
-        return self.ticket.request.prompt.size_bytes / self.pool.bytes_per_token
+        return self.ticket.request.prompt.size_bytes / self._bytes_per_token
 
     @cached_property
     def _held_bytes(self) -> list[int]:
-        return [bytes_in(self.pool.index.held_blocks(endpoint, self.ticket.blocks)) for endpoint in self.endpoints]
+        return [self._cache.held_bytes(endpoint, self.ticket.blocks) for endpoint in self.endpoints]
 
     def _counts(self, scraped: list[int | None]) -> list[float]:
         known = [
-            n if n is None else n + len(e.unscraped_reservations) for e, n in zip(self.endpoints, scraped, strict=True)
+            n if n is None else n + len(e.unscraped_attempts) for e, n in zip(self.endpoints, scraped, strict=True)
         ]
         worst = max(filter(None, known), default=0)
-        return [worst + len(e.reservations) if n is None else n for e, n in zip(self.endpoints, known, strict=True)]
+        return [worst + len(e.attempts) if n is None else n for e, n in zip(self.endpoints, known, strict=True)]
 
-    def _kv_cache_use(self, endpoint: Endpoint, load: Load | None) -> float | None:
+    def _kv_cache_use(self, endpoint: EndpointView, load: Load | None) -> float | None:
         if load is None or load.kv_cache_used_fraction is None:
             return None
-        booked_bytes = sum(reservation.uncached_bytes for reservation in endpoint.unscraped_reservations)
-        booked = booked_bytes / self.pool.bytes_per_token / load.kv_cache_tokens if load.kv_cache_tokens else 0
+        booked_bytes = sum(attempt.uncached_bytes for attempt in endpoint.unscraped_attempts)
+        booked = booked_bytes / self._bytes_per_token / load.kv_cache_tokens if load.kv_cache_tokens else 0
         return min(1.0, load.kv_cache_used_fraction + booked)

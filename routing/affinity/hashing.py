@@ -19,11 +19,13 @@ def hash_key(key: str) -> int:
 
 def weighted_choice(weights: Mapping[str, float], draw: int) -> str | None:
     """Weighted rendezvous hashing: a change to one weight moves callers only to or from that name."""
-    best, best_score = None, 0.0
+    best = None
+    best_score = 0.0
     for name, weight in weights.items():
         uniform = ((xxh3_64_intdigest(name.encode(), draw) >> 12) + 0.5) / 2**52
         if (score := weight / -math.log(uniform)) > best_score:
-            best, best_score = name, score
+            best = name
+            best_score = score
     return best
 
 

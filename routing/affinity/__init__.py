@@ -1,0 +1,1 @@
+"""What ties a caller, a conversation or a stored response to one endpoint, side or model."""

@@ -1,0 +1,1 @@
+"""Which of a pool's endpoints work, learned from their answers."""

@@ -1,0 +1,61 @@
+"""Corrects the picker's picture of the caches from the token counts that engines report."""
+
+from typing import NamedTuple
+
+from routing.model.prompt import LARGE_BLOCK_BYTES, could_be_same_text
+
+FIRST_GUESS_BYTES_PER_TOKEN = 4.0
+FIRST_GUESS_TOKENS = 20_000  # How much evidence that guess counts for.
+FIRST_GUESS_REPLY_TOKENS = 300.0
+MEMORY_TOKENS = 500_000  # Evidence fades over about this many tokens.
+MEMORY_REPLIES = 100
+MIN_PROMPT_BYTES = 2048  # In shorter prompts the chat template outweighs the text.
+TOLERANCE = 0.15  # Of a prompt. Text varies this much in bytes per token.
+MIN_CAPACITY_SCALE = 0.25
+MAX_CAPACITY_SCALE = 16.0
+
+
+class Counted(NamedTuple):
+    """Some prompts, as the picker saw them and as the engine counted them."""
+
+    prompts: int
+    size_bytes: int
+    expected_hit_bytes: int
+    tokens: float
+    hit_tokens: float | None
+
+
+class Calibration:
+    def __init__(self) -> None:
+        self.bytes_per_token = FIRST_GUESS_BYTES_PER_TOKEN
+        self.reply_tokens = FIRST_GUESS_REPLY_TOKENS
+        self._tokens = float(FIRST_GUESS_TOKENS)
+        self._bytes = self._tokens * self.bytes_per_token
+
+    def replied(self, output_tokens: int) -> None:
+        plausible_tokens = min(output_tokens, 10 * self.reply_tokens + 100)  # One outlier must not set the mean.
+        self.reply_tokens += (plausible_tokens - self.reply_tokens) / MEMORY_REPLIES
+
+    def compare(self, counted: Counted) -> float:
+        """Learns bytes per token. Gives the bytes that hit beyond what was expected, or 0 if noise could explain it."""
+        size_bytes = counted.size_bytes
+        if size_bytes < MIN_PROMPT_BYTES * counted.prompts or not could_be_same_text(size_bytes, counted.tokens):
+            return 0
+        tolerance_bytes = TOLERANCE * size_bytes
+        sizes_agree = abs(counted.tokens * self.bytes_per_token - size_bytes) < tolerance_bytes
+        kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / self.bytes_per_token)
+        self._tokens = self._tokens * kept + counted.tokens
+        self._bytes = self._bytes * kept + size_bytes
+        self.bytes_per_token = self._bytes / self._tokens
+        if counted.hit_tokens is None or not sizes_agree:
+            return 0
+        surprise_bytes = min(1, counted.hit_tokens / counted.tokens) * size_bytes - counted.expected_hit_bytes
+        # Engines also hit on their own earlier reply, and on blocks smaller than ours.
+        unseen_bytes = counted.prompts * (LARGE_BLOCK_BYTES + 2 * self.reply_tokens * self.bytes_per_token)
+        return 0 if -tolerance_bytes < surprise_bytes < tolerance_bytes + unseen_bytes else surprise_bytes
+
+
+def corrected_scale(capacity_scale: float, capacity_bytes: int, surprise_bytes: float) -> float:
+    """Moves a cache's size by half of the bytes that hit or missed unexpectedly."""
+    scale = capacity_scale + surprise_bytes / max(1, capacity_bytes) / 2
+    return min(MAX_CAPACITY_SCALE, max(MIN_CAPACITY_SCALE, scale))

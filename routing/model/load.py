@@ -1,0 +1,30 @@
+"""What a model server reports of itself."""
+
+from dataclasses import dataclass
+
+STALE_AFTER_S = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """One scrape."""
+
+    queued_requests: int
+    running_requests: int
+    kv_cache_used_fraction: float | None = None
+    kv_cache_tokens: int | None = None
+    # Counters since the engine started.
+    prompt_tokens_total: float | None = None
+    cache_queried_tokens_total: float | None = None
+    cache_hit_tokens_total: float | None = None
+    process_started_at: float | None = None
+    running_adapters: frozenset[str] = frozenset()
+    waiting_adapters: frozenset[str] = frozenset()
+    max_adapters: int = 0
+    counts_at_finish: bool = False  # The cache's counters rise when a request ends, not when it leaves the queue.
+
+    def follows_restart(self, earlier: "Load") -> bool:
+        if earlier.prompt_tokens_total is None:
+            return self.process_started_at != earlier.process_started_at
+        # SGLang and TensorRT-LLM leave the counter out until a request has finished.
+        return (self.prompt_tokens_total or 0) < earlier.prompt_tokens_total

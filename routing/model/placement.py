@@ -1,0 +1,56 @@
+"""The answer to where a request can go right now."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from routing.model.outcome import Refusal
+from routing.model.views import EndpointView
+
+
+class Narrowing(NamedTuple):
+    """One step that left some endpoints out."""
+
+    why: str
+    before: Sequence[EndpointView]
+    after: Sequence[EndpointView]
+
+
+class Choice(Struct, frozen=True, gc=False):
+    """A ranking of endpoints. The figures are whatever the policy worked out anyway, kept to explain the pick."""
+
+    ranked: Sequence[EndpointView]  # Best first; the rest are fallbacks.
+    by: str
+    columns: Sequence[str] = ()
+    figures: Sequence[Sequence[float]] = ()  # A row for each of `ranked`.
+    expected_ttft_s: float | None = None
+    narrowed: Sequence[Narrowing] = ()  # By the policy's own filters.
+
+
+class Hold(Struct, frozen=True, gc=False):
+    """A policy's wish to keep a request waiting. A subclass can carry notes for the next time that it is asked."""
+
+    handicap_s: float = 0.0  # The request takes its place in line this much later than it arrived.
+
+
+class Wait(Enum):
+    """What a request waits for."""
+
+    CHOICE = "a better placement"
+    SLOT = "an endpoint below maxConcurrentRequests"
+    SATURATED = "the pool to be less saturated"
+    EMPTY_POOL = "an endpoint to exist"
+    SETTLING = "the proxy to learn of the pool's first endpoint"
+
+
+class Placement(Struct, frozen=True, gc=False):
+    result: Choice | Wait | Refusal
+    side: str | None = None
+    side_was_empty: bool = False  # The request's own side could not serve, so it was given another.
+    narrowed: Sequence[Narrowing] = ()
+    hold: Hold | None = None  # The policy's latest, even if the request now waits for something else.
+
+
+UNPLACED = Placement(Wait.CHOICE)

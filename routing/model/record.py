@@ -1,0 +1,109 @@
+"""The one record of a request, which metrics, explanations, capture and rollouts all read.
+
+It holds no header, key or prompt, so keeping it keeps no credential alive.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from routing.model.outcome import Outcome, Refusal
+from routing.model.placement import Choice, Narrowing, Placement
+from routing.model.request import Ticket
+from routing.model.views import EndpointView
+
+MAX_TEXT = 256  # Characters of anything that a client wrote.
+_MAX_HASHED_TEXT = 4096
+
+
+class RequestRecord(Struct, eq=False, gc=False):
+    """Made when the request is decided. Only its reservation fills in the rest."""
+
+    id: str
+    method: str
+    path: str
+    source_address: str | None
+    session_hash: str | None  # Of the caller's key.
+    model: str
+    target_model: str
+    rewrite_name: str | None
+    tenant: str
+    priority: int
+    streamed: bool
+    bodyless: bool
+    body_bytes: int
+    prompt_bytes: int
+    has_prefix: bool
+    has_hash_key: bool
+    pool: str | None
+    side: str | None
+    side_was_empty: bool
+    narrowed: Sequence[Narrowing]
+    arrived_at_s: float
+    waited_for: str | None
+    decided_at_s: float
+    refusal: Refusal | None = None
+    choice: Choice | None = None
+    endpoint: EndpointView | None = None  # The one that serves, which the proxy may have taken in place of the choice.
+    failed_on: Sequence[EndpointView] = ()  # Those that the proxy tried before it.
+    left_the_offer: bool = False  # The proxy used an endpoint that it was not offered.
+    prefill_on: EndpointView | None = None
+    cached_bytes: int = 0
+    first_token_at_s: float | None = None
+    ended_at_s: float | None = None
+    outcome: Outcome | None = None  # None while it waits or runs.
+
+    @classmethod
+    def of(cls, ticket: Ticket, placement: Placement, waited_for: str | None, now_s: float) -> "RequestRecord":
+        request = ticket.request
+        session = request.session or ticket.caller_key
+        return cls(
+            id=request.id[:MAX_TEXT],
+            method=request.headers.get(":method", "")[:MAX_TEXT],
+            path=request.headers.get(":path", "").partition("?")[0][:MAX_TEXT],  # A query may hold a credential.
+            source_address=request.source_address and request.source_address[:MAX_TEXT],
+            session_hash=_short_hash(session) if session else None,
+            model=request.model[:MAX_TEXT],
+            target_model=ticket.model[:MAX_TEXT],
+            rewrite_name=ticket.rewrite_name,
+            tenant=request.tenant[:MAX_TEXT],
+            priority=ticket.priority,
+            streamed=request.streamed,
+            bodyless=request.bodyless,
+            body_bytes=request.body_bytes,
+            prompt_bytes=request.prompt.size_bytes,
+            has_prefix=bool(request.prompt.blocks),
+            has_hash_key=ticket.hash_key is not None,
+            pool=ticket.pool,
+            side=placement.side,
+            side_was_empty=placement.side_was_empty,
+            narrowed=placement.narrowed,
+            arrived_at_s=ticket.arrived_at_s,
+            waited_for=waited_for,
+            decided_at_s=now_s,
+        )
+
+    def end_unserved(self, refusal: Refusal | None) -> "RequestRecord":
+        """With no refusal, the client left while the request waited."""
+        self.refusal = refusal
+        self.outcome = Outcome(refusal.status if refusal else None)
+        self.ended_at_s = self.decided_at_s
+        return self
+
+    @property
+    def waited_s(self) -> float:
+        return self.decided_at_s - self.arrived_at_s
+
+    @property
+    def ttft_s(self) -> float | None:
+        """As the client saw it, with any wait."""
+        return None if self.first_token_at_s is None else self.first_token_at_s - self.arrived_at_s
+
+    @property
+    def duration_s(self) -> float | None:
+        return None if self.ended_at_s is None else self.ended_at_s - self.arrived_at_s
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text[:_MAX_HASHED_TEXT].encode(errors="replace")).hexdigest()[:16]

@@ -1,0 +1,33 @@
+"""Each filter says which candidates to keep."""
+
+from collections.abc import Sequence
+from itertools import compress
+from random import Random
+
+from routing.config.scored import Below, PrefixAffinity
+from routing.policies.signals import Signals
+
+
+def kept_by(rule: Below | PrefixAffinity, signals: Signals, rng: Random) -> list[bool]:
+    return _below(signals, rule) if isinstance(rule, Below) else _prefix_affinity(signals, rule, rng)
+
+
+def _below(signals: Signals, limits: Below) -> list[bool]:
+    figures: list[tuple[float | None, Sequence[float]]] = [
+        (limits.queued_requests, signals.queued_requests),
+        (limits.running_requests, signals.running_requests),
+        (limits.active_requests, signals.active_requests),
+        (limits.pending_tokens, signals.pending_tokens),
+        (limits.kv_cache_use, signals.kv_cache_use),
+    ]
+    keep = [all(limit is None or of[n] < limit for limit, of in figures) for n in range(len(signals.endpoints))]
+    return keep if any(keep) or limits.if_none == "Refuse" else [True] * len(keep)
+
+
+def _prefix_affinity(signals: Signals, affinity: PrefixAffinity, rng: Random) -> list[bool]:
+    sticky = [share >= affinity.threshold for share in signals.matched_share]
+    if any(sticky) and rng.random() >= affinity.exploration:
+        extra_tokens = min(compress(signals.pending_tokens, sticky)) - min(signals.pending_tokens)
+        if not affinity.max_penalty or extra_tokens / affinity.prefill_tokens_per_second <= affinity.max_penalty:
+            return sticky
+    return [True] * len(sticky)

@@ -1,0 +1,127 @@
+"""One of this replica's requests, from its pick until its stream ends. Its holder reports how the response goes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from routing.admission.quotas import Charge
+from routing.health.pool_health import PoolHealth
+from routing.model.endpoint import Attempt, Endpoint
+from routing.model.health import Verdict
+from routing.model.outcome import Outcome
+from routing.model.placement import Choice
+from routing.model.record import RequestRecord
+from routing.model.request import Ticket
+from routing.model.views import EndpointView
+from routing.policies.interface import Policy
+from routing.scheduling.bookings import Bookings
+from routing.scheduling.members import Members
+from routing.scheduling.placer import Placer
+
+
+@dataclass(frozen=True, slots=True)
+class PoolParts:
+    """What a pool's reservations share."""
+
+    clock: Callable[[], float]
+    members: Members
+    bookings: Bookings
+    health: PoolHealth
+    placer: Placer
+    policy: Policy
+    on_ended: Callable[[RequestRecord], None]
+
+
+class Reservation:
+    __slots__ = ("_attempt", "_charge", "_offered", "_parts", "_prefill", "choice", "record", "ticket")
+
+    def __init__(
+        self,
+        parts: PoolParts,
+        record: RequestRecord,
+        choice: Choice,
+        attempt: Attempt,
+        prefill: Attempt | None,
+        charge: Charge | None,
+    ) -> None:
+        """The attempts are already booked."""
+        self.record = record
+        self.choice = choice
+        self.ticket: Ticket = attempt.ticket
+        self._parts = parts
+        self._attempt = attempt
+        self._prefill = prefill
+        self._charge = charge
+        self._offered = choice.ranked  # What the proxy may try, in order.
+        record.choice = choice
+        record.endpoint = attempt.endpoint
+        record.cached_bytes = attempt.cached_bytes
+        record.prefill_on = prefill.endpoint if prefill else None
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._attempt.endpoint
+
+    def offer(self, count: int) -> Sequence[EndpointView]:
+        """The chosen endpoint and its fallbacks, at most `count` in all."""
+        ranked = self._offered = self.choice.ranked[:count]
+        if missing := count - len(ranked):
+            spares = self._parts.placer.spares(self.ticket, self.record.side, self.record.prefill_on)
+            self._offered = [*ranked, *islice((spare for spare in spares if spare not in ranked), missing)]
+        return self._offered
+
+    def response_headers(self) -> list[tuple[str, str]]:
+        cookies = [("set-cookie", cookie) for cookie in self.ticket.new_cookies]
+        return [*cookies, *self._parts.policy.response_headers(self._attempt.endpoint)]
+
+    def served_by(self, address: str) -> None:
+        """The proxy says which endpoint the response comes from. It takes a fallback when those before it fail."""
+        record = self.record
+        if address == self._attempt.endpoint.address or record.outcome or record.first_token_at_s is not None:
+            return
+        parts = self._parts
+        served = parts.members.by_address.get(address)
+        if served and served in self._offered:
+            record.failed_on = self._offered[: self._offered.index(served)]
+            for tried in record.failed_on:
+                if endpoint := parts.members.by_address.get(tried.address):
+                    parts.health.judge(endpoint, Verdict.FAILED)
+        else:  # A proxy that goes elsewhere of its own accord says nothing against the first choice.
+            record.left_the_offer = True
+        if served:
+            self._attempt = parts.bookings.move(self._attempt, served, parts.members.side_of(served))
+            record.endpoint = served
+            record.side = self._attempt.side
+            record.cached_bytes = self._attempt.cached_bytes
+
+    def answered(self, verdict: Verdict) -> None:
+        if self._attempt.endpoint in self._parts.members:
+            self._parts.health.answered(self._attempt.endpoint, self.ticket, verdict)
+
+    def first_token(self) -> None:
+        if self.record.first_token_at_s is None and not self.record.outcome:
+            self._release_prefill()
+            self._parts.bookings.first_token(self._attempt)
+            self.record.first_token_at_s = self._attempt.first_token_at_s
+
+    def issued(self, response_id: str) -> None:
+        """The endpoint stored a response that later requests may name."""
+        self._parts.bookings.issued(self._attempt, response_id)
+
+    def release(self, outcome: Outcome) -> None:
+        """Only the first call counts."""
+        record = self.record
+        if record.outcome:
+            return
+        record.outcome = outcome
+        record.ended_at_s = self._parts.clock()
+        self._release_prefill()
+        self._parts.bookings.release(self._attempt, outcome)
+        if self._charge:
+            self._charge.settle(outcome, had_first_token=record.first_token_at_s is not None)
+        self._parts.on_ended(record)
+
+    def _release_prefill(self) -> None:
+        if prefill := self._prefill:
+            self._prefill = None
+            self._parts.bookings.release(prefill, Outcome())
