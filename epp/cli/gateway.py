@@ -29,9 +29,10 @@ from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK, Options, Transport
 from epp.config.watched_file import WatchedFile
-from epp.gateway.certificate import SECRET_FILE, Certificate
-from epp.gateway.envoy_process import envoy_process
+from epp.gateway.certificate import Certificate
+from epp.gateway.envoy_process import EnvoyProcess
 from epp.gateway.gateway import Gateway
+from epp.gateway.xds import CONFIG_SOURCE
 from epp.picker import Picker
 from epp.proxies.envoy_config import Listener
 
@@ -95,27 +96,27 @@ async def run_gateway(
     if bool(flags.tls_cert) != bool(flags.tls_key):
         raise ConfigError("give both --tls-cert and --tls-key.")
     certificate = Certificate(flags.tls_cert, flags.tls_key) if flags.tls_cert and flags.tls_key else None
-    async with envoy_process(flags.envoy or get_envoy_path()) as envoy:
-        # Bound while the admin and metrics ports are chosen, so that neither gets it.
-        with listen(host, flags.port, "--port") as public:
-            port = public.getsockname()[1]
-            options = _options(flags, needs_keys)
-        secret = envoy.folder / SECRET_FILE if certificate else None
-        listener = Listener(
-            host, port, certificate=secret, trusted_proxies=flags.trusted_proxies, all_paths=flags.all_paths
-        )
-        picker = Picker(options, config)
-        running = Gateway(picker, envoy, listener, certificate)
+    envoy = EnvoyProcess(flags.envoy or get_envoy_path())
+    # Bound while the admin and metrics ports are chosen, so that neither gets it.
+    with listen(host, flags.port, "--port") as public:
+        port = public.getsockname()[1]
+        options = _options(flags, needs_keys)
+    secret_source = CONFIG_SOURCE if certificate else None
+    listener = Listener(
+        host, port, secret_source=secret_source, trusted_proxies=flags.trusted_proxies, all_paths=flags.all_paths
+    )
+    picker = Picker(options, config)
+    running = Gateway(picker, envoy, listener, certificate)
 
-        async def announce() -> None:
-            await running.ready.wait()
-            metrics = f"http://{LOOPBACK}:{options.metrics_port}/metrics"
-            print(f"Listening on {running.url}\nLive page    {picker.admin.url}\nMetrics      {metrics}", flush=True)
-            if when_ready:
-                await when_ready(running)
+    async def announce() -> None:
+        await running.ready.wait()
+        metrics = f"http://{LOOPBACK}:{options.metrics_port}/metrics"
+        print(f"Listening on {running.url}\nLive page    {picker.admin.url}\nMetrics      {metrics}", flush=True)
+        if when_ready:
+            await when_ready(running)
 
-        picker.add_service(announce)
-        await picker.run_as_process()
+    picker.add_service(announce)
+    await picker.run_as_process()
 
 
 def _options(flags: Flags, needs_keys: bool) -> Options:

@@ -1,5 +1,6 @@
 """An ASGI application on one port of the picker's own event loop."""
 
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,6 +19,13 @@ async def serving(
     app: ASGIApp, host: str, port: int, flag: str, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[int]:
     """Gives the port. An empty host is every interface. `flag` is what would move the port, were it taken."""
+    listener = listen(host, port, flag)
+    async with serving_on(app, listener, tls):
+        yield listener.getsockname()[1]
+
+
+@asynccontextmanager
+async def serving_on(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None = None) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -34,9 +42,8 @@ async def serving(
     # Not `serve`, which would take over the process's signals and wake ten times a second.
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)
-    listener = listen(host, port, flag)
     await server.startup([listener])
     try:
-        yield listener.getsockname()[1]
+        yield
     finally:
         await server.shutdown()

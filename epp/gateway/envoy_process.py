@@ -1,20 +1,26 @@
-"""Envoy as a child process, which cannot outlive the picker. Its files and its admin socket are in a private folder."""
+"""Envoy as a child process, which cannot outlive the picker.
+
+Its admin socket and the xDS socket are made in a temporary folder that only this user can enter. From then on each is
+reached through an open descriptor, so it does not matter if the folder fills up, or is removed or replaced.
+"""
 
 import asyncio
 import logging
 import os
 import shutil
+import socket
+import subprocess
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import httpx
 import msgspec
 
 from epp.common.errors import ConfigError
-from epp.common.files import replace_file
+from epp.common.http_port import serving_on
+from epp.gateway.xds import XdsServer, xds_cluster
 from epp.proxies.messages import Json
 
 POLL_S = 0.02
@@ -29,65 +35,102 @@ log = logging.getLogger("envoy")
 
 
 class EnvoyProcess:
-    def __init__(self, program: Path, folder: Path) -> None:
-        self.folder = folder
-        self._program = program
-        self._socket = str(folder / "admin")
-        transport = httpx.AsyncHTTPTransport(uds=self._socket, verify=False)
-        self._admin = httpx.AsyncClient(transport=transport, base_url="http://envoy", trust_env=False)
+    def __init__(self, program: Path) -> None:
+        if not (found := shutil.which(program)):
+            raise ConfigError(f"--envoy: {program} is not a program that can be run.")
+        self.xds = XdsServer()
+        self.pid: int | None = None
+        self._program = found
+        self._held = AsyncExitStack()
+        self._folder: Path | None = None
+        self._admin: httpx.AsyncClient | None = None
         self._last_lines: deque[str] = deque(maxlen=5)
-
-    async def write(self, name: str, content: Json) -> Path:
-        """Envoy reads a file again when another is renamed to it."""
-        await asyncio.to_thread(replace_file, self.folder / name, msgspec.json.encode(content))
-        return self.folder / name
-
-    async def ask(self, path: str, method: str = "GET") -> str:
-        """Empty while Envoy is not there to answer."""
-        with suppress(httpx.TransportError):
-            return (await self._admin.request(method, path)).text
-        return ""
 
     async def run(self, bootstrap: Json) -> None:
         """Runs until it is cancelled, and raises ConfigError if Envoy ends first."""
-        own = {"node": {"id": "epp", "cluster": "epp"}, "admin": {"address": {"pipe": {"path": self._socket}}}}
-        config = await self.write("bootstrap.json", bootstrap | own)
+        async with self._held:
+            try:
+                temporary = tempfile.TemporaryDirectory(prefix="epp-", ignore_cleanup_errors=True)
+                folder = self._folder = Path(self._held.enter_context(temporary))
+                listener = self._held.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(str(folder / "xds"))
+                xds_fd = self._pin(folder / "xds")
+                whole = _with_own_sockets(bootstrap, admin=str(folder / "admin"), xds=_path_of(xds_fd))
+                await asyncio.to_thread((folder / "bootstrap.json").write_bytes, msgspec.json.encode(whole))
+            except OSError as cause:
+                raise ConfigError(f"cannot make Envoy's temporary folder: {cause}. Set TMPDIR to another.") from None
+            async with serving_on(self.xds, listener):
+                await self._run_process(folder, xds_fd)
+
+    async def started(self) -> None:
+        while not (self._folder and (self._folder / "admin").exists()):
+            await asyncio.sleep(POLL_S)
+        transport = httpx.AsyncHTTPTransport(uds=_path_of(self._pin(self._folder / "admin")), verify=False)
+        self._admin = httpx.AsyncClient(transport=transport, base_url="http://envoy", trust_env=False)
+        self._held.push_async_callback(self._admin.aclose)
+        while not (await self._ask("/ready")).startswith("LIVE"):
+            await asyncio.sleep(POLL_S)
+
+    async def close_port(self) -> None:
+        """Open streams go on."""
+        await self._ask("/drain_listeners?graceful", "POST")
+
+    def _pin(self, socket_path: Path) -> int:
+        descriptor = os.open(socket_path, os.O_PATH)
+        self._held.callback(os.close, descriptor)
+        return descriptor
+
+    async def _ask(self, path: str, method: str = "GET") -> str:
+        """Empty while Envoy is not there to answer."""
+        if self._admin:
+            with suppress(httpx.TransportError):
+                return (await self._admin.request(method, path)).text
+        return ""
+
+    async def _run_process(self, folder: Path, xds_fd: int) -> None:
         workers = min(MAX_WORKERS, os.cpu_count() or 1)
-        command = [str(self._program), "--config-path", str(config), "--concurrency", str(workers), *_FLAGS.split()]
-        # In a session of its own, so that Ctrl-C reaches only the picker, which lets open streams finish.
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            "/bin/sh", "-c", _LEASH, self.folder, *command, stdin=pipe, stderr=pipe, start_new_session=True
+        command = [self._program, "--config-path", str(folder / "bootstrap.json"), "--concurrency", str(workers)]
+        # Not the loop's own subprocesses: with `pass_fds`, uvloop leaks a copy of stderr, which then never ends.
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", _LEASH, folder, *command, *_FLAGS.split()],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=[xds_fd],
+            start_new_session=True,  # So that Ctrl-C reaches only the picker, which lets open streams finish.
         )
+        self.pid = process.pid
         assert process.stdin
-        assert process.stderr
         try:
-            async for line in process.stderr:
+            lines = asyncio.StreamReader()
+            protocol = asyncio.StreamReaderProtocol(lines)
+            await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, process.stderr)
+            async for line in lines:
                 self._last_lines.append(line.decode(errors="replace").strip())
                 log.warning("%s", self._last_lines[-1])
-            raise ConfigError(f"Envoy ended with status {await process.wait()}. {' '.join(self._last_lines)}".strip())
+            status = await asyncio.to_thread(process.wait)
+            raise ConfigError(f"Envoy ended with status {status}. {' '.join(self._last_lines)}".strip())
         finally:
             await self._flush()
             process.stdin.close()
-            await process.wait()
-            await self._admin.aclose()
-
-    async def started(self) -> None:
-        while not (await self.ask("/ready")).startswith("LIVE"):
-            await asyncio.sleep(POLL_S)
+            await asyncio.to_thread(process.wait)
 
     async def _flush(self) -> None:
         """The end of a reply that has left the picker may not have reached its client yet."""
         with suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_TIMEOUT_S):
                 unsent = r"/stats?filter=^http\.public\.downstream_(rq_active|cx_tx_bytes_buffered)$"
-                while any(not line.endswith(" 0") for line in (await self.ask(unsent)).splitlines()):
+                while any(not line.endswith(" 0") for line in (await self._ask(unsent)).splitlines()):
                     await asyncio.sleep(POLL_S)
 
 
-@asynccontextmanager
-async def envoy_process(program: Path) -> AsyncIterator[EnvoyProcess]:
-    if not (found := shutil.which(program)):
-        raise ConfigError(f"--envoy: {program} is not a program that can be run.")
-    with tempfile.TemporaryDirectory(prefix="epp-", ignore_cleanup_errors=True) as folder:
-        yield EnvoyProcess(Path(found), Path(folder))
+def _path_of(descriptor: int) -> str:
+    return f"/proc/self/fd/{descriptor}"
+
+
+def _with_own_sockets(bootstrap: Json, admin: str, xds: str) -> Json:
+    static = bootstrap["static_resources"]
+    return bootstrap | {
+        "node": {"id": "epp", "cluster": "epp"},
+        "admin": {"address": {"pipe": {"path": admin}}},
+        "static_resources": static | {"clusters": [*static["clusters"], xds_cluster(xds)]},
+    }

@@ -1,16 +1,19 @@
 """Joins a picker to an Envoy of its own: each starts, learns of changes and stops in step with the other."""
 
 import asyncio
+import time
 
 from epp.config.options import LOOPBACK
 from epp.dataplane.extproc.headers import POOL
+from epp.discovery.fleet import Fleet
 from epp.gateway.certificate import Certificate
-from epp.gateway.clusters import CLUSTERS_FILE, Clusters
+from epp.gateway.clusters import Clusters
 from epp.gateway.envoy_process import EnvoyProcess
+from epp.gateway.xds import CONFIG_SOURCE
 from epp.picker import Picker
 from epp.proxies import envoy_config
 from epp.proxies.envoy_config import Listener
-from epp.proxies.messages import Json
+from epp.proxies.messages import Json, typed
 from routing.model.address import join_address
 
 
@@ -23,7 +26,8 @@ class Gateway:
         self._envoy = envoy
         self._listener = listener
         self._certificate = certificate
-        picker.reconciler.on_prepare(Clusters(envoy).update)
+        picker.reconciler.on_prepare(self._publish_routes)
+        picker.reconciler.on_prepare(Clusters(envoy.xds, time.monotonic).update)
         picker.add_service(self._run_envoy)
 
     @property
@@ -36,20 +40,24 @@ class Gateway:
         await self.picker.models.polled.wait()
         async with asyncio.TaskGroup() as tasks:
             if self._certificate:
-                await self._certificate.hand_to(self._envoy)
-                tasks.create_task(self._certificate.follow(self._envoy))
+                self._certificate.publish(self._envoy.xds)
+                tasks.create_task(self._certificate.follow(self._envoy.xds))
             tasks.create_task(self._envoy.run(self._bootstrap()))
             await self._envoy.started()
             if self._certificate:
-                await self._certificate.check_taken_by(self._envoy)
+                await self._certificate.check_accepted(self._envoy.xds)
             self.ready.set()
             await self.picker.stopping.wait()
-            await self._envoy.ask("/drain_listeners?graceful", "POST")
+            await self._envoy.close_port()
+
+    async def _publish_routes(self, fleet: Fleet) -> None:
+        """They change with the body limit, up to which Envoy keeps a request for a retry."""
+        to_pool = envoy_config.forward(int(fleet.config.limits.max_body_bytes), cluster_header=POOL)
+        routes = typed("config.route.v3.RouteConfiguration", **self._listener.route_config([to_pool]))
+        self._envoy.xds.publish("routes", [routes])
 
     def _bootstrap(self) -> Json:
-        limit = int(self.picker.config.limits.max_body_bytes)
-        routes = self._listener.route_config([envoy_config.forward(limit, cluster_header=POOL)])
-        listener = self._listener.serving({"route_config": routes}, limit)
+        routes = {"rds": {"route_config_name": "public", "config_source": CONFIG_SOURCE}}
+        listener = self._listener.serving(routes)
         to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
-        pools = {"cds_config": envoy_config.from_file(self._envoy.folder / CLUSTERS_FILE)}
-        return envoy_config.bootstrap(listener, [to_picker]) | {"dynamic_resources": pools}
+        return envoy_config.bootstrap(listener, [to_picker]) | {"dynamic_resources": {"cds_config": CONFIG_SOURCE}}

@@ -1,8 +1,7 @@
 """Envoy's configuration, as plain data: the parts that the gateway and `epp render envoy` share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from epp.config.scrape import AppProtocol
@@ -38,23 +37,17 @@ MAX_CLIENT_CONNECTIONS = 50_000
 _REWRITE_BYTES = 8 * 2**10
 
 
-def from_file(path: Path) -> Json:
-    return {"path_config_source": {"path": str(path)}}
-
-
 def load_assignment(name: str, addresses: Iterable[str]) -> Json:
     return members(name, [socket_address(*split_address(address)) for address in addresses])
 
 
-def cluster(name: str, protocol: AppProtocol, http_filters: Sequence[Json] = (), **fields: object) -> Json:
+def cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _NO_BREAKER)
     options: Json = {"explicit_http_config": {"http2_protocol_options": {}}, "common_http_protocol_options": {}}
     if protocol == "http":
         options["explicit_http_config"] = {"http_protocol_options": {}}
         # vLLM closes a connection that has idled for 5 s, and a request sent at that moment would fail.
         options["common_http_protocol_options"] = {"idle_timeout": "4s"}
-    if http_filters:
-        options["http_filters"] = list(http_filters)
     kind = "extensions.upstreams.http.v3.HttpProtocolOptions"
     return {
         "name": name,
@@ -65,7 +58,7 @@ def cluster(name: str, protocol: AppProtocol, http_filters: Sequence[Json] = (),
     }
 
 
-def pool_cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
+def pool_cluster(name: str, protocol: AppProtocol, addresses: Iterable[str]) -> Json:
     """Tries the picker's list in order, reports which endpoint served, and never leaves its own members."""
     fallback = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
     policy = extension(
@@ -75,9 +68,8 @@ def pool_cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
         selected_host_key=metadata_key(names.LB_NAMESPACE, names.SERVED),
         fallback_policy={"policies": [{"typed_extension_config": fallback}]},
     )
-    filters = retries.attempt_filters(original_dst=False)
     policies = {"policies": [{"typed_extension_config": policy}]}
-    return cluster(name, protocol, filters, load_balancing_policy=policies, **fields)
+    return cluster(name, protocol, load_balancing_policy=policies, load_assignment=load_assignment(name, addresses))
 
 
 def original_dst_cluster(name: str, protocol: AppProtocol) -> Json:
@@ -85,7 +77,6 @@ def original_dst_cluster(name: str, protocol: AppProtocol) -> Json:
     return cluster(
         name,
         protocol,
-        retries.attempt_filters(original_dst=True),
         type="ORIGINAL_DST",
         lb_policy="CLUSTER_PROVIDED",
         original_dst_lb_config={"metadata_key": retries.NEXT_ADDRESS},
@@ -188,7 +179,7 @@ class Listener:
     host: str
     port: int
     body_mode: BodyMode = "FULL_DUPLEX_STREAMED"
-    certificate: Path | None = None  # A file that holds Envoy's secret named `public`.
+    secret_source: Json | None = None  # For TLS: where Envoy gets the secret named `public`.
     trusted_proxies: int = 0
     all_paths: bool = False
 
@@ -203,11 +194,11 @@ class Listener:
         }
         return {"name": "public", "virtual_hosts": [host]}
 
-    def serving(self, routes: Json, max_body_bytes: int, after_picker: Sequence[Json] = ()) -> Json:
-        """`routes` is the connection manager's `route_config` or `rds`. `after_picker` are further HTTP filters."""
-        chain: Json = {"filters": [self._connection_manager(routes, after_picker)]}
-        if self.certificate:
-            secret = {"name": "public", "sds_config": from_file(self.certificate)}
+    def serving(self, routes: Json, original_dst: bool = False) -> Json:
+        """`routes` is the connection manager's `route_config` or `rds`. `original_dst` is their clusters' kind."""
+        chain: Json = {"filters": [self._connection_manager(routes, original_dst)]}
+        if self.secret_source:
+            secret = {"name": "public", "sds_config": self.secret_source}
             context = {"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]}
             kind = "transport_sockets.tls.v3.DownstreamTlsContext"
             chain["transport_socket"] = extension("tls", kind, common_tls_context=context)
@@ -217,11 +208,15 @@ class Listener:
         # With reuse_port a second gateway would share the port in silence, and take half of the requests.
         listener = {"name": "public", "address": address, "enable_reuse_port": False, "filter_chains": [chain]}
         listener["connection_balance_config"] = {"exact_balance": {}}  # Without it, one worker may accept them all.
-        if self.body_mode == "BUFFERED":
-            listener["per_connection_buffer_limit_bytes"] = max_body_bytes
         return listener
 
-    def _connection_manager(self, routes: Json, after_picker: Sequence[Json]) -> Json:
+    def _connection_manager(self, routes: Json, original_dst: bool) -> Json:
+        router = extension(
+            "router",
+            "filters.http.router.v3.Router",
+            suppress_envoy_headers=True,
+            upstream_http_filters=retries.attempt_filters(original_dst),
+        )
         return extension(
             "http",
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -247,8 +242,8 @@ class Listener:
             **routes,
             http_filters=[
                 _skipped_on_bad_http(self._ext_proc()),
-                *after_picker,
-                extension("router", "filters.http.router.v3.Router", suppress_envoy_headers=True),
+                *([retries.start_of_list()] if original_dst else []),
+                router,
             ],
         )
 

@@ -71,7 +71,7 @@ def start_of_list() -> Json:
 
 
 def attempt_filters(original_dst: bool) -> list[Json]:
-    """A cluster's upstream HTTP filters, which Envoy runs anew for each attempt."""
+    """The router's upstream HTTP filters, which Envoy runs anew for each attempt."""
     script = _ADVANCE_IN_LIST + _WATCH_RESPONSE if original_dst else _WATCH_RESPONSE
     return [_lua("attempt", script), extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec")]
 

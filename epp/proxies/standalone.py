@@ -12,7 +12,6 @@ from epp.config.model import BodyLimits, Config, PoolConfig, listed_endpoints, p
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE
 from epp.proxies import envoy_config as envoy
-from epp.proxies import retries
 from epp.proxies.envoy_config import Listener
 from epp.proxies.messages import Json
 from routing.model.address import is_ip, join_address
@@ -32,7 +31,9 @@ def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protoc
     ]
     routes.append(envoy.forward(limit, cluster=_CLUSTERS[usual]))
     clusters = [envoy.original_dst_cluster(_CLUSTERS[spoken], spoken) for spoken in sorted({usual, *listed.values()})]
-    public = listener.serving({"route_config": listener.route_config(routes)}, limit, [retries.start_of_list()])
+    public = listener.serving({"route_config": listener.route_config(routes)}, original_dst=True)
+    if listener.body_mode == "BUFFERED":
+        public["per_connection_buffer_limit_bytes"] = limit
     return envoy.bootstrap(public, [to_picker, *clusters])
 
 

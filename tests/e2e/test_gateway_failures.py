@@ -126,12 +126,14 @@ def test_a_client_that_leaves_frees_the_server(front_for):
         assert explained(front, response)["state"] == "cut short"
 
 
-def test_a_body_limit_that_is_raised_counts_at_once():
-    with model_servers() as [server], gateway(pool_of([server]), limits={"maxBodyBytes": "1k"}) as front:
-        assert front.chat(padding="x" * 2000).status_code == 413
-        front.configure(pool_of([server]))
-        until(lambda: front.chat(padding="x" * 2000).status_code == 200)
-        assert front.chat(padding="x" * 9_000_000).status_code == 200
+def test_a_body_limit_that_is_raised_counts_at_once_and_for_retries_too():
+    with model_servers() as [server]:
+        pool = {"name": "main", "endpoints": [nobody(), server.address], **UNSCRAPED}
+        with gateway(pool, limits={"maxBodyBytes": "1k"}) as front:
+            assert front.chat(padding="x" * 2000).status_code == 413
+            front.configure(pool)
+            until(lambda: front.chat(padding="x" * 2000).status_code == 200)
+            assert [front.chat(padding="x" * 9_000_000).status_code for _ in range(2)] == [200, 200]
 
 
 def test_a_pool_changes_its_protocol_and_its_endpoints_under_load():
@@ -140,6 +142,16 @@ def test_a_pool_changes_its_protocol_and_its_endpoints_under_load():
             front.configure(pool_of([server], appProtocol=protocol))
             until(lambda: server.received and server.received[-1].http_version == version)  # noqa: B023
     assert {(response.status_code, response.text[-8:]) for response in responses} == {(200, "[DONE]\n\n")}
+
+
+def test_a_stream_outlives_changes_to_its_pools_endpoints():
+    with model_servers(2) as (old, new), gateway(pool_of([old])) as front:
+        old.fail("stall")
+        with front.client.stream("POST", "/v1/chat/completions", json=chat_body(stream=True)) as response:
+            front.configure(pool_of([new]))
+            until(lambda: front.chat().headers["x-served-by"] == new.address)
+            old.fail(None)
+            assert response.read().endswith(b"[DONE]\n\n")
 
 
 def split_over(weights, **addresses):

@@ -4,10 +4,12 @@ import asyncio
 import re
 import resource
 import shlex
+import shutil
 import signal
 import socket
 import ssl
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -37,6 +39,21 @@ def envoy_of(front):
     return next(process for process in family_of(front) if process.name() == "envoy")
 
 
+def folder_of(front):
+    arguments = envoy_of(front).cmdline()
+    return Path(arguments[arguments.index("--config-path") + 1]).parent
+
+
+def tls_flags(folder):
+    return ["--tls-cert", folder / "tls.crt", "--tls-key", folder / "tls.key"]
+
+
+def chat_over_tls(front, folder, http2=False):
+    """Trusts only the certificate that is in `folder` now."""
+    with httpx.Client(verify=ssl.create_default_context(cafile=folder / "tls.crt"), http2=http2) as client:
+        return client.post(f"https://localhost:{front.port}/v1/chat/completions", json=chat_body())
+
+
 def have_ended(processes):
     def has_ended(process):
         with suppress(psutil.NoSuchProcess):
@@ -49,9 +66,7 @@ def have_ended(processes):
 @pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=repr)
 def test_nothing_is_left_behind(server, stop_signal):
     with gateway(pool_of([server])) as front:
-        family, arguments = family_of(front), envoy_of(front).cmdline()
-        folder = Path(arguments[arguments.index("--config-path") + 1]).parent
-        assert folder.stat().st_mode & 0o777 == 0o700
+        family, folder = family_of(front), folder_of(front)
         front.picker.send_signal(stop_signal)
         front.picker.wait(30)
         until(lambda: have_ended(family) and not folder.exists())
@@ -106,25 +121,59 @@ def test_it_refuses_to_start_and_says_why(server, flags, complaint):
         assert "Traceback" not in process.output
 
 
-def test_it_serves_tls_and_takes_up_a_renewed_certificate(server, tmp_path):
-    def asked():
-        trust = ssl.create_default_context(cafile=tmp_path / "tls.crt")
-        with httpx.Client(verify=trust, http2=True) as client:
-            return client.post(f"https://localhost:{front.port}/v1/chat/completions", json=chat_body())
-
-    write_pair(tmp_path)
-    with gateway(
-        pool_of([server]), flags=["--tls-cert", tmp_path / "tls.crt", "--tls-key", tmp_path / "tls.key"]
-    ) as front:
-        response = asked()
+def test_it_serves_tls_and_takes_up_a_renewed_certificate_unless_envoy_rejects_it(server, tmp_path):
+    first = write_pair(tmp_path / "first")
+    served = shutil.copytree(first, tmp_path / "served")
+    with gateway(pool_of([server]), flags=tls_flags(served)) as front:
+        response = chat_over_tls(front, first, http2=True)
         assert (response.status_code, response.http_version) == (200, "HTTP/2")
+        write_pair(served, named=False)
+        until(lambda: "neither subject CN nor SAN" in front.picker.output)
+        assert chat_over_tls(front, first).status_code == 200
+        write_pair(served)
+        assert until(lambda: chat_over_tls(front, served)).status_code == 200
+        assert front.picker.output.count("neither subject CN nor SAN") < 5
+
+
+def test_changes_and_a_clean_stop_need_no_temporary_folder(tmp_path):
+    write_pair(tmp_path)
+    with model_servers(2) as (old, new), gateway(pool_of([old]), flags=tls_flags(tmp_path)) as front:
+        shutil.rmtree(folder_of(front).parent)
         write_pair(tmp_path)
-        assert until(asked).status_code == 200
+        front.configure(pool_of([new], "renamed"))
+        front.picker.until(lambda: chat_over_tls(front, tmp_path).headers.get("x-served-by") == new.address)
+
+        new.fail("hang")
+        with ThreadPoolExecutor() as threads:
+            pending = threads.submit(chat_over_tls, front, tmp_path)
+            until(lambda: new.open_requests)
+            front.picker.terminate()
+            until(lambda: not front.is_listening())
+            new.fail(None)
+            assert pending.result().status_code == 200
+        assert (front.picker.wait(30), "Traceback" in front.picker.output) == (0, False)
+
+
+def test_envoy_watches_no_file_however_many_pools_there_are(server, tmp_path):
+    write_pair(tmp_path)
+    unused = [{"name": f"p{n}", "models": [f"m{n}"], "endpoints": [server.address]} for n in range(200)]
+    pools = [pool | {"metrics": {"enabled": False}} for pool in unused]
+    with gateway(*pools, pool_of([server]), flags=tls_flags(tmp_path)) as front:
+        assert chat_over_tls(front, tmp_path).status_code == 200
+        assert not [fd for fd in Path(f"/proc/{envoy_of(front).pid}/fd").iterdir() if "inotify" in str(fd.resolve())]
+
+
+def test_every_unix_socket_is_in_a_folder_that_only_its_user_can_enter(server):
+    with gateway(pool_of([server])) as front:
+        processes = psutil.Process(front.picker.pid), envoy_of(front)
+        paths = {Path(c.laddr) for process in processes for c in process.net_connections("unix") if c.laddr}
+        assert paths == {folder_of(front) / "admin", folder_of(front) / "xds"}
+        assert folder_of(front).stat().st_mode & 0o777 == 0o700
 
 
 def test_a_certificate_that_only_envoy_rejects_stops_the_start(server, tmp_path):
     write_pair(tmp_path, named=False)
-    flags = ["--tls-cert", tmp_path / "tls.crt", "--tls-key", tmp_path / "tls.key", "--port", free_port()]
+    flags = [*tls_flags(tmp_path), "--port", free_port()]
     flags += ["--admin-port", free_port(), "--metrics-port", free_port()]
     with running([*EPP, "gateway", "--endpoint", server.address, *flags]) as process:
         assert process.wait(30) == 1

@@ -21,7 +21,7 @@ forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, [
 
 def forward_badly(self, reservation, original, body):
     leaked.append((b"x" * 2**22, open(os.devnull)))
-    self._context.buffered_bytes += 1
+    self._budget.buffered_bytes += 1
     forward(self, reservation, original, body.replace(b"1e-07", b"1E-07"))
 
 def route_badly(self, ended_by):

@@ -66,9 +66,9 @@ class ScriptedPicker:
 
 def with_members(listener, to_picker, addresses, protocol):
     """As the gateway has it."""
-    pool = envoy_config.pool_cluster("pool", protocol, load_assignment=envoy_config.load_assignment("pool", addresses))
+    pool = envoy_config.pool_cluster("pool", protocol, addresses)
     routes = listener.route_config([envoy_config.forward(MAX_BODY_BYTES, cluster="pool")])
-    return envoy_config.bootstrap(listener.serving({"route_config": routes}, MAX_BODY_BYTES), [to_picker, pool])
+    return envoy_config.bootstrap(listener.serving({"route_config": routes}), [to_picker, pool])
 
 
 def as_rendered(listener, to_picker, _, protocol):
