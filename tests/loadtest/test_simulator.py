@@ -1,7 +1,6 @@
 from collections import Counter
 
 import pytest
-from msgspec import structs
 
 from loadtest.engine.model import PROFILES, Profile
 from loadtest.report.scoring import score
@@ -11,6 +10,7 @@ from loadtest.simulation.scenario import Change, Scenario
 from loadtest.simulation.simulator import simulate
 from loadtest.workloads.synthetic import BUILT_IN
 from routing.policies.auto.policy import Auto
+from routing.policy import Choice
 
 AUTO = Strategy()
 
@@ -76,8 +76,8 @@ def test_auto_finds_a_cache_larger_than_the_engine_reports():
 def test_a_fleet_with_room_holds_nothing(name, load):
     class NeverHolds(Auto):
         def choose(self, query):
-            return super().choose(structs.replace(query, may_hold=False))
-            assert choice
+            choice = super().choose(query)
+            assert isinstance(choice, Choice)
             return choice
 
     assert records(name, load, Strategy(policy=NeverHolds), until_s=400 if name == "agents" else 40)
