@@ -96,7 +96,7 @@ def compare(
 
 @contextmanager
 def _vllm_servers(scenario: Scenario, model: str, runs: list[Run]) -> Iterator[list[str]]:
-    """Their addresses. If they could not keep pace, the run that the block adds last is given a warning."""
+    """Yields their addresses. If they fall behind the profile, the last of `runs` gets a warning."""
     with timed_vllm(Installation.in_user_cache(), [0] * scenario.endpoints, scenario.profile, model) as fleet:
         yield fleet.addresses
         if (lost_s := fleet.lost_s()) > _MAX_LOST_FRACTION * runs[-1].score.until_s:

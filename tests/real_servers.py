@@ -25,8 +25,9 @@ BACKGROUND = "Keep your answer short, use plain words, and say so when you are n
 
 class Conversation:
     def __init__(self, client, model, topic):
-        self._client, self._model = client, model
-        # A start of its own, so that no cached token comes from another conversation or an earlier run.
+        self._client = client
+        self._model = model
+        # A unique opening, so that no cached token comes from another conversation or an earlier run.
         self._messages = [{"role": "system", "content": f"{uuid.uuid4().hex[:8]}. You know {topic}. {BACKGROUND}"}]
         self.topic = topic
 
@@ -40,7 +41,8 @@ class Conversation:
             stream=True,
             stream_options={"include_usage": True},
         )
-        chunks, endpoint = list(stream), stream.response.headers["x-epp-endpoint"]
+        chunks = list(stream)
+        endpoint = stream.response.headers["x-epp-endpoint"]
         text = "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
         self._messages.append({"role": "assistant", "content": text})
         usage = chunks[-1].usage

@@ -50,7 +50,7 @@ class Running:
 
 @contextmanager
 def model_servers(count: int, *flags: str) -> Iterator[list[str]]:
-    """Their addresses. They share one process."""
+    """Yields the addresses of simulated servers, which share one process."""
     command = [sys.executable, "-m", "loadtest.model_server", *[0] * count, *flags]
     with child(command, stdout=subprocess.PIPE) as process:
         assert process.stdout
@@ -106,13 +106,14 @@ def check_go_epp_is_confined() -> None:
 def go_epp_command(
     program: str, endpoints: Sequence[str], folder: Path, grpc_port: int, metrics_port: int, tls: bool
 ) -> list[object]:
-    """Its built-in blend, with endpoints from a file that is written in `folder`."""
+    """The Go EPP with its built-in blend, and with its endpoints in a file that is written in `folder`."""
     check_go_epp_is_confined()
     listed = [
         {"name": f"server-{number}", "address": host, "port": str(port)}
         for number, (host, port) in enumerate(map(split_address, endpoints))
     ]
-    (endpoints_file := folder / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
+    endpoints_file = folder / "endpoints.json"
+    endpoints_file.write_text(json.dumps({"endpoints": listed}))
     weights = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
     discovery = {"type": "file-discovery", "parameters": {"path": str(endpoints_file)}}
     config = {

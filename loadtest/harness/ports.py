@@ -1,6 +1,6 @@
 """Loopback ports that stay free while a server starts, or while it is down on purpose.
 
-The kernel's own choice would not do: it gives a port that was let go to whoever asks next.
+Binding to port 0 would not do: once such a port is closed, the kernel may give it to any other process.
 """
 
 import socket
@@ -11,16 +11,25 @@ from contextlib import ExitStack
 from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 
-# Above those that browsers refuse, and below those that the kernel gives out. Holding a block's first port claims it.
+# Above the ports that browsers block, and below the kernel's ephemeral range. A process claims a block of 100 by
+# keeping its first port bound.
 _BLOCKS = range(10_100, 29_000, 100)
 
 
 def free_port() -> int:
-    """Never the same one twice, nor one that another live process got here."""
+    """Never the same port twice, nor one that this function gave to another running process."""
     with _taking:
         if port := next(_ports, None):
             return port
     raise ConfigError(f"no port from {_BLOCKS.start} to {_BLOCKS.stop} is free on {LOOPBACK}.")
+
+
+def check_free(flag: str, host: str, port: int) -> None:
+    """For a port that the user chose with `flag`, where the server would be slow to say that it is taken, or silent."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as cause:
+        raise ConfigError(f"{flag}: {cause.strerror}.") from None
 
 
 def _unused_ports() -> Iterator[int]:
@@ -43,4 +52,5 @@ def _binds(unbound: socket.socket, port: int) -> bool:
     return True
 
 
-_ports, _taking = _unused_ports(), threading.Lock()
+_ports = _unused_ports()
+_taking = threading.Lock()

@@ -14,13 +14,13 @@ STOP_TIMEOUT_S = 15
 
 
 def exit_on_sigterm() -> None:
-    """As on Ctrl-C, so that children are stopped on the way out."""
+    """Makes SIGTERM raise KeyboardInterrupt, so that children are stopped on the way out."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @contextmanager
 def child(command: Sequence[object], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a session of its own, so that Ctrl-C reaches only us, and children stop in order."""
+    """Starts it in a session of its own, so that Ctrl-C reaches only this process, which stops children in order."""
     arguments = [str(part) for part in command]
     with subprocess.Popen(arguments, stdin=subprocess.DEVNULL, start_new_session=True, **options) as process:
         try:

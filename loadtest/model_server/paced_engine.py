@@ -51,7 +51,8 @@ class PacedEngine(Engine):
     async def run(self) -> None:
         while await self._has_work.wait():
             # Against a deadline, so that late wake-ups do not add up.
-            deadline_s = flushed_at_s = time.monotonic()
+            deadline_s = time.monotonic()
+            flushed_at_s = deadline_s
             while (step_s := self.begin(max_steps=1)) is not None:
                 deadline_s += step_s / self._speed
                 await asyncio.sleep(deadline_s - time.monotonic())

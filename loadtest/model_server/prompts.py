@@ -21,7 +21,9 @@ def token_ids(text: bytes) -> list[int]:
 
 
 def block_hashes(text: bytes, salt: str) -> list[int]:
-    size, digest = BLOCK_TOKENS * BYTES_PER_TOKEN, xxh3_64_intdigest(salt.encode())
+    """Each block's hash is seeded with the one before, so equal hashes mean an equal prefix."""
+    size = BLOCK_TOKENS * BYTES_PER_TOKEN
+    digest = xxh3_64_intdigest(salt.encode())
     return [digest := xxh3_64_intdigest(text[at : at + size], digest) for at in range(0, len(text) - size + 1, size)]
 
 

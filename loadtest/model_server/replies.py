@@ -57,7 +57,8 @@ class Reply(ABC):
 
 class Completion(Reply):
     id_prefix = "cmpl-"
-    streamed_object = whole_object = "text_completion"
+    streamed_object = "text_completion"
+    whole_object = "text_completion"
 
     def token(self, position: int) -> bytes:
         word = REPLY_WORDS[position % len(REPLY_WORDS)]
@@ -95,7 +96,8 @@ class Completion(Reply):
 
 class Chat(Completion):
     id_prefix = "chatcmpl-"
-    streamed_object, whole_object = "chat.completion.chunk", "chat.completion"
+    streamed_object = "chat.completion.chunk"
+    whole_object = "chat.completion"
 
     def opening(self) -> bytes:
         choice = self._choice({"delta": {"role": "assistant", "content": ""}}, last=False)
@@ -175,7 +177,8 @@ class Response(Reply):
         return self._about_text("response.output_text.delta", self._OPENING_EVENTS + position, delta=word, logprobs=[])
 
     def closing(self) -> bytes:
-        number, whole = self._OPENING_EVENTS + self.output_tokens, self.whole()
+        number = self._OPENING_EVENTS + self.output_tokens
+        whole = self.whole()
         return (
             self._about_text("response.output_text.done", number, text=self.text, logprobs=[])
             + self._about_text("response.content_part.done", number + 1, part=self._part(self.text))

@@ -56,7 +56,7 @@ class Received:
 
 
 class _RefusedError(Exception):
-    """Holds a status and a message."""
+    """Its arguments are the HTTP status and the message to answer with."""
 
 
 class ModelServer:
@@ -76,8 +76,10 @@ class ModelServer:
 
         With `flush_s`, tokens between the first and the last are written that often, which costs less CPU.
         """
-        self.models, self.adapters = list(models), list(adapters)
-        self.host, self.port = host, port or free_port()
+        self.models = list(models)
+        self.adapters = list(adapters)
+        self.host = host
+        self.port = port or free_port()
         self.crashed = False
         self.received: deque[Received] = deque(maxlen=record)  # All but health checks, scrapes and model lists.
         self.open_requests = 0
@@ -142,8 +144,9 @@ class ModelServer:
             connection.transport.abort()
 
     def _connected(self, worker: WorkerContext, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        # One connection of hypercorn's, since its whole server can only stop politely.
-        app, loop = ASGIWrapper(cast(Any, partial(self._asgi, writer))), asyncio.get_running_loop()
+        # Uses hypercorn's connection class directly: its server can only shut down gracefully, and we need crashes.
+        app = ASGIWrapper(cast(Any, partial(self._asgi, writer)))
+        loop = asyncio.get_running_loop()
         task = loop.create_task(TCPServer(app, loop, _HTTP, worker, {}, reader, writer).run())
         self._connections[task] = writer
         task.add_done_callback(self._connections.pop)
@@ -262,7 +265,7 @@ class ModelServer:
         text = (self._recall(str(earlier))[0] if earlier else b"") + prompt_text(body)
         limit = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
         try:
-            # No router reads `min_tokens`, so it can say what only the model should know: where the reply ends.
+            # `min_tokens` sets the reply's length. No router reads it, so the length stays hidden from them.
             wanted = 1 if shape is replies.Embedding else int(body.get("min_tokens") or limit or DEFAULT_OUTPUT_TOKENS)
             output_tokens = min(wanted, int(limit or wanted))
             # The reply is cached too. One that is longer than the cache is about to be refused.
@@ -300,7 +303,8 @@ class ModelServer:
         return self._stored[response_id]
 
     async def _read(self, request: Request) -> bytes:
-        body, scope = await request.body(), request.scope
+        body = await request.body()
+        scope = request.scope
         if self.received.maxlen:
             path = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode()
             headers = {name: ",".join(request.headers.getlist(name)) for name in request.headers}
@@ -309,7 +313,7 @@ class ModelServer:
 
 
 class _Stream(StreamingResponse):
-    """Calls `ended` however it ends."""
+    """A streamed reply that calls `ended` when it finishes, fails or is cancelled."""
 
     def __init__(
         self,

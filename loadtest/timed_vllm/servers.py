@@ -16,7 +16,7 @@ import msgspec
 from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 from loadtest.engine.model import Profile
-from loadtest.harness.ports import free_port
+from loadtest.harness.ports import check_free, free_port
 from loadtest.harness.processes import child
 from loadtest.model_server.server import DEFAULT_OUTPUT_TOKENS
 from loadtest.timed_vllm.forward_pass import ExecutorConfig
@@ -63,18 +63,23 @@ def timed_vllm(installation: Installation, ports: Sequence[int], profile: Profil
     if profile.offload_tokens:
         raise ConfigError("timed vLLM has no offload cache. Leave `offloadTokens` out of the engine file.")
     installation.check()
+    ports = [port or free_port() for port in ports]
+    for port in ports:
+        check_free(f"port {port}", LOOPBACK, port)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # vLLM must import our executor, but none of the libraries that may be installed beside it.
         for package in "loadtest", "routing":
             (folder / package).symlink_to(str(files(package)))
-        environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": str(folder)}
+        # A user's own VLLM_ variables could override the profile, or ask for an API key.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
+        environment = inherited | _ENVIRONMENT | {"PYTHONPATH": str(folder)}
         lost_time_file = folder / "lost_time"
         lost_time_file.touch()
         log_file = folder / "log"
         log = stack.enter_context(log_file.open("ab"))
         servers = {}
-        for port in [port or free_port() for port in ports]:
+        for port in ports:
             command = _command(installation, port, profile, model, lost_time_file)
             server = child(command, stdout=log, stderr=log, env=environment, cwd=folder)
             servers[f"{LOOPBACK}:{port}"] = stack.enter_context(server)
