@@ -9,7 +9,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
 
@@ -98,6 +98,21 @@ class Progress:
     finished: list[Job] = field(default_factory=list)
 
 
+class Stats(NamedTuple):
+    """What `/metrics` shows. vLLM updates it as a step ends, and takes in new requests only between steps.
+
+    So a request that arrives during a prefill is in no gauge or counter until the step after that has ended.
+    """
+
+    waiting_requests: int = 0
+    running_requests: int = 0
+    kv_cache_used_fraction: float = 0.0
+    cache_queried_tokens_total: int = 0
+    cache_hit_tokens_total: int = 0  # On the GPU.
+    offload_hit_tokens_total: int = 0
+    preemptions_total: int = 0
+
+
 class Engine:
     def __init__(self, profile: Profile, block_tokens: int) -> None:
         self.profile = profile
@@ -107,10 +122,11 @@ class Engine:
         self.decoding: dict[Job, int] = {}  # To the step that gives its last token. In order of admission.
         self.prompt_tokens_total = 0
         self.generation_tokens_total = 0
-        self.cache_queried_tokens_total = 0
-        self.cache_hit_tokens_total = 0  # On the GPU.
-        self.offload_hit_tokens_total = 0
-        self.preemptions_total = 0
+        self.stats = Stats()
+        self._queried_tokens = 0
+        self._gpu_hit_tokens = 0
+        self._offload_hit_tokens = 0
+        self._preemptions = 0
         self._cache = KvCache(profile.kv_cache_tokens, profile.offload_tokens, block_tokens)
         self._step = 0
         self._context_tokens = 0  # Of all decoding jobs.
@@ -118,6 +134,7 @@ class Engine:
         self._serials = count()
         # The run of steps under way.
         self._chunks: dict[Job, int] = {}  # The tokens to prefill for each job.
+        self._left_waiting = 0  # Jobs that were in the queue when it began.
         self._steps = 0
         self._first_step_s = 0.0
         self._growth_s = 0.0  # Each step is this much longer than the last, as contexts grow.
@@ -125,19 +142,6 @@ class Engine:
     @property
     def running_requests(self) -> int:
         return len(self.prefilling) + len(self.decoding)
-
-    @property
-    def offload_queried_tokens_total(self) -> int:
-        """The offload cache is asked only for what the GPU lacks."""
-        return self.cache_queried_tokens_total - self.cache_hit_tokens_total if self.profile.offload_tokens else 0
-
-    @property
-    def kv_cache_used_fraction(self) -> float:
-        """As in vLLM, which counts merely cached blocks as free, and allocates a prompt's blocks chunk by chunk."""
-        unallocated = sum(
-            job.prefill_tokens - job.prefilled_tokens - self._chunks.get(job, 0) for job in self.prefilling
-        )
-        return max(0, self._cache.used_tokens - unallocated) / self.profile.kv_cache_tokens
 
     def generated_tokens(self, job: Job) -> int:
         if job in self.decoding:
@@ -168,6 +172,9 @@ class Engine:
             self._preempt_newest()
         decoding = len(self.decoding)
         self._chunks = self._schedule(self.profile.step_tokens - decoding)
+        self._left_waiting = len(self.waiting)
+        if not self._chunks:  # A decode step is short, so the stats need not wait for the end of a whole run of them.
+            self._update_stats()
         tokens = decoding
         attention = 0
         for job, size in self._chunks.items():
@@ -217,7 +224,23 @@ class Engine:
             if self.decoding.get(job) == last_step:
                 self._stop_running(job)
                 progress.finished.append(job)
+        self._update_stats()
         return progress
+
+    def _update_stats(self) -> None:
+        # vLLM allocates a prompt's blocks chunk by chunk, and counts blocks that are merely cached as free.
+        used_tokens = self._cache.used_tokens
+        for job in self.prefilling:
+            used_tokens -= job.prefill_tokens - job.prefilled_tokens
+        self.stats = Stats(
+            waiting_requests=self._left_waiting,
+            running_requests=self.running_requests,
+            kv_cache_used_fraction=used_tokens / self.profile.kv_cache_tokens,
+            cache_queried_tokens_total=self._queried_tokens,
+            cache_hit_tokens_total=self._gpu_hit_tokens,
+            offload_hit_tokens_total=self._offload_hit_tokens,
+            preemptions_total=self._preemptions,
+        )
 
     def _seconds_for(self, steps: int) -> float:
         return steps * self._first_step_s + self._growth_s * steps * (steps - 1) / 2
@@ -245,9 +268,9 @@ class Engine:
         job.prefilled_tokens = hits.gpu_tokens + hits.offload_tokens
         if not job.preemptions:  # vLLM leaves later admissions out of its counters and of the usage.
             job.cached_tokens = job.prefilled_tokens
-            self.cache_queried_tokens_total += job.prompt_tokens
-            self.cache_hit_tokens_total += hits.gpu_tokens
-            self.offload_hit_tokens_total += hits.offload_tokens
+            self._queried_tokens += job.prompt_tokens
+            self._gpu_hit_tokens += hits.gpu_tokens
+            self._offload_hit_tokens += hits.offload_tokens
         self.prefilling.append(self.waiting.popleft())
         return True
 
@@ -263,7 +286,7 @@ class Engine:
         job = self.prefilling[-1] if self.prefilling else next(reversed(self.decoding))
         self._stop_running(job)
         job.preemptions += 1
-        self.preemptions_total += 1
+        self._preemptions += 1
         self.waiting.appendleft(job)
 
     def _stop_running(self, job: Job) -> None:

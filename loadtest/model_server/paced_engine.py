@@ -67,17 +67,20 @@ class PacedEngine(Engine):
 
     def metrics_page(self, model: str, asleep: bool = False, kv_cache_used: float | None = None) -> str:
         """`kv_cache_used` is reported in place of the true fraction."""
+        stats = self.stats
+        # The offload cache is asked only for what the GPU lacks.
+        gpu_misses = stats.cache_queried_tokens_total - stats.cache_hit_tokens_total
         series = {
-            "num_requests_running": self.running_requests,
-            "num_requests_waiting": len(self.waiting),
-            "kv_cache_usage_perc": self.kv_cache_used_fraction if kv_cache_used is None else kv_cache_used,
-            "prefix_cache_queries_total": self.cache_queried_tokens_total,
-            "prefix_cache_hits_total": self.cache_hit_tokens_total,
+            "num_requests_running": stats.running_requests,
+            "num_requests_waiting": stats.waiting_requests,
+            "kv_cache_usage_perc": stats.kv_cache_used_fraction if kv_cache_used is None else kv_cache_used,
+            "prefix_cache_queries_total": stats.cache_queried_tokens_total,
+            "prefix_cache_hits_total": stats.cache_hit_tokens_total,
             "prompt_tokens_total": self.prompt_tokens_total,
             "generation_tokens_total": self.generation_tokens_total,
-            "num_preemptions_total": self.preemptions_total,
-            "external_prefix_cache_queries_total": self.offload_queried_tokens_total,
-            "external_prefix_cache_hits_total": self.offload_hit_tokens_total,
+            "num_preemptions_total": stats.preemptions_total,
+            "external_prefix_cache_queries_total": gpu_misses if self.profile.offload_tokens else 0,
+            "external_prefix_cache_hits_total": stats.offload_hit_tokens_total,
         }
         escaped = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         blocks = self.profile.kv_cache_tokens // BLOCK_TOKENS

@@ -65,15 +65,16 @@ class Server:
     def load(self) -> Load:
         """What a scrape would read now."""
         engine = self._engine
+        stats = engine.stats
         cache = self._reports_cache
         return Load(
-            len(engine.waiting),
-            engine.running_requests,
-            kv_cache_used_fraction=engine.kv_cache_used_fraction if cache else None,
+            stats.waiting_requests,
+            stats.running_requests,
+            kv_cache_used_fraction=stats.kv_cache_used_fraction if cache else None,
             kv_cache_tokens=engine.profile.kv_cache_tokens if cache else None,
             prompt_tokens_total=engine.prompt_tokens_total,
-            cache_queried_tokens_total=engine.cache_queried_tokens_total if cache else None,
-            cache_hit_tokens_total=engine.cache_hit_tokens_total if cache else None,
+            cache_queried_tokens_total=stats.cache_queried_tokens_total if cache else None,
+            cache_hit_tokens_total=stats.cache_hit_tokens_total if cache else None,
         )
 
     def _enqueue(self, job: Job) -> None:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadtest.engine.api_server import ApiServer
-from loadtest.engine.model import Engine, Job, Profile
+from loadtest.engine.model import Engine, Job, Profile, Stats
 from loadtest.engine.profile_files import read_profile
 
 BLOCK = 16
@@ -60,16 +60,14 @@ def test_request_waits_until_its_blocks_fit():
         engine.add(job(3, 1000))
 
 
-@pytest.mark.parametrize(("offload_tokens", "offload_queries", "offload_hits"), [(0, 0, 0), (1000, 1416, 208)])
-def test_eviction_takes_the_tail_of_the_oldest_prompt_and_offload_hits_are_counted_apart(
-    offload_tokens, offload_queries, offload_hits
-):
+@pytest.mark.parametrize(("offload_tokens", "offload_hits"), [(0, 0), (1000, 208)])
+def test_eviction_takes_the_tail_of_the_oldest_prompt_and_offload_hits_are_counted_apart(offload_tokens, offload_hits):
     engine = Engine(Profile(kv_cache_tokens=1000, offload_tokens=offload_tokens), BLOCK)
     again = job(1, 600)
     for each in job(1, 600), job(2, 600), again:
         run(engine, each)
-    assert engine.cache_hit_tokens_total == 384
-    assert (engine.offload_queried_tokens_total, engine.offload_hit_tokens_total) == (offload_queries, offload_hits)
+    assert engine.stats.cache_hit_tokens_total == 384
+    assert engine.stats.offload_hit_tokens_total == offload_hits
     assert again.cached_tokens == 384 + offload_hits
 
 
@@ -95,8 +93,12 @@ def test_replies_that_outgrow_the_cache_preempt_the_newest_request(max_steps):
     assert older_started == newer_started
     # Each had 100 tokens when the cache was full. The newer one's other 200 came after the older one's end.
     assert newer_done - older_done == pytest.approx(200 * 0.006, rel=0.02)
-    assert (older.preemptions, newer.preemptions, engine.preemptions_total) == (0, 1, 1)
-    assert (engine.cache_queried_tokens_total, engine.cache_hit_tokens_total, newer.cached_tokens) == (800, 0, 0)
+    assert (older.preemptions, newer.preemptions, engine.stats.preemptions_total) == (0, 1, 1)
+    assert (engine.stats.cache_queried_tokens_total, engine.stats.cache_hit_tokens_total, newer.cached_tokens) == (
+        800,
+        0,
+        0,
+    )
     assert (engine.prompt_tokens_total, engine.generation_tokens_total) == (800, 600)
 
 
@@ -104,7 +106,22 @@ def test_cache_use_rises_chunk_by_chunk():
     engine = Engine(Profile(kv_cache_tokens=81_920), BLOCK)
     engine.add(job(1, 40_000))
     engine.begin()
-    assert engine.kv_cache_used_fraction == pytest.approx(0.1)
+    engine.finish()
+    assert engine.stats.kv_cache_used_fraction == pytest.approx(0.1)
+
+
+def test_a_request_that_arrives_during_a_prefill_shows_once_the_next_step_has_ended():
+    engine = Engine(Profile(), BLOCK)
+    engine.add(job(1, 40_000))
+    engine.begin()
+    engine.add(job(2, 100))
+    assert engine.stats == Stats()
+    engine.finish()
+    assert (engine.stats.running_requests, engine.stats.cache_queried_tokens_total) == (1, 40_000)
+    engine.begin()
+    assert engine.stats.waiting_requests == 0
+    engine.finish()
+    assert engine.stats.waiting_requests == 1
 
 
 @given(
@@ -123,11 +140,11 @@ def test_any_jobs_end_within_the_cache_and_leave_it_free(requests, offload_token
             if abort_at[each] == turn:
                 engine.abort(each)
         finished += engine.finish().finished
-        assert 0 <= engine.kv_cache_used_fraction <= 1
+        assert 0 <= engine.stats.kv_cache_used_fraction <= 1
         turn += 1
     assert all(finished.count(each) == 1 for each in abort_at if abort_at[each] is None)
     assert all(engine.generated_tokens(each) == each.output_tokens for each in finished)
-    assert (len(engine.waiting), engine.running_requests, engine.kv_cache_used_fraction) == (0, 0, 0)
+    assert (len(engine.waiting), engine.running_requests, engine.stats.kv_cache_used_fraction) == (0, 0, 0)
 
 
 def test_the_api_server_tokenizes_one_prompt_at_a_time():
@@ -154,6 +171,6 @@ def test_abort_frees_everything_and_caches_only_what_was_computed():
     for each in jobs:
         engine.abort(each)
     assert not engine.finish().finished
-    assert (engine.running_requests, engine.kv_cache_used_fraction, engine.begin()) == (0, 0, None)
+    assert (engine.running_requests, engine.stats.kv_cache_used_fraction, engine.begin()) == (0, 0, None)
     run(engine, again := job(2, 20_000))
     assert again.cached_tokens == 8080

@@ -86,6 +86,7 @@ def test_offload_hits_are_in_the_usage_and_in_a_counter_of_their_own():
     assert usage["prompt_tokens_details"]["cached_tokens"] == 592
     assert samples['vllm:prefix_cache_hits_total{engine="0",model_name="demo"}'] == "384.0"
     assert samples['vllm:external_prefix_cache_hits_total{engine="0",model_name="demo"}'] == "208.0"
+    assert samples['vllm:external_prefix_cache_queries_total{engine="0",model_name="demo"}'] == "1416.0"
 
 
 @pytest.mark.parametrize(("told", "tokens", "reason"), [(7, 7, "stop"), (70, 50, "length"), (None, 50, "length")])

@@ -219,7 +219,7 @@ def test_vllm_preempts_and_evicts_as_the_model_does(vllm):
         assert send(vllm, newer)[0] == first.result()[0] == reply_text(900)
     engine = Engine(SMALL_CACHE, BLOCK_TOKENS)
     modelled(engine, older, newer)
-    assert engine.preemptions_total == 1
+    assert engine.stats.preemptions_total == 1
     assert 'vllm:num_preemptions_total{engine="0",model_name="m"} 1.0' in vllm.get("/metrics").text
     again = Turn(follow_up(older.transcript, "again", 900, 21_000), 1)
     [job] = modelled(engine, again)
