@@ -64,7 +64,7 @@ def test_auto_does_not_thrash_where_a_baseline_does(thrashing, scenario):
     assert result.error_fraction == 0
 
 
-@pytest.mark.xfail(reason="Both thrash, and Auto a little more.")
+@pytest.mark.xfail(reason="Both thrash, and on most seeds Auto a little more.")
 def test_auto_is_no_worse_than_a_baseline_when_engines_tell_nothing_of_their_cache(thrashing):
     assert agents(64, reports_cache=False).goodput > thrashing.goodput
 
