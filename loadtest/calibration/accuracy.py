@@ -4,8 +4,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from loadtest.calibration.prober import Probe
-from loadtest.calibration.replay import Latency, predict
-from loadtest.engine.model import Profile
+from loadtest.calibration.replay import Fitted, Latency, predict
 from loadtest.report.scoring import quantile
 
 GOOD_FIT = 0.1
@@ -31,9 +30,9 @@ class Accuracy(NamedTuple):
         )
 
 
-def accuracy(profile: Profile, probe: Probe) -> list[Accuracy]:
+def accuracy(fitted: Fitted, probe: Probe) -> list[Accuracy]:
     measured = [Latency.of(record) for _, record in probe]
-    predicted = predict(profile, probe)
+    predicted = predict(fitted, probe)
     return [
         _compare("Time to first token", [one.ttft_s for one in measured], [one.ttft_s for one in predicted]),
         _compare("Time per token", [one.token_s for one in measured], [one.token_s for one in predicted]),

@@ -80,7 +80,7 @@ class Experiment:
         self.measured.token_s = min(short.decode_s, longer.decode_s) / (SHORT_REPLY_TOKENS - 1)
         self._reply_tokens = min(
             4 * SHORT_REPLY_TOKENS,
-            self._tokens_lasting(self._limits.probe_s / 8),
+            self._tokens_lasting(self._limits.probe_s / 4),
             prober.budget_tokens // _BUDGET_IN_REPLIES,
         )
 

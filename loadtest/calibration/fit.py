@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 
 from loadtest.calibration.experiment import Measurements
 from loadtest.calibration.prober import Probe
-from loadtest.calibration.replay import Latency, predict
+from loadtest.calibration.replay import Fitted, Latency, predict
 from loadtest.engine.model import Profile
 
 # First guesses are the default profile's costs, scaled by the server's speed at decoding or at prefill.
@@ -17,19 +17,20 @@ _PREFILL_COSTS = ("memory_bound_token_us", "compute_bound_token_us", "prefill_at
 _API_SERVER_COSTS = ("api_request_ms", "api_token_us")  # These depend on the CPU, and are not scaled.
 # Powers of two, and the quarters between them.
 _STEP_TOKENS = [2**power * quarters // 4 for power in range(8, 16) for quarters in range(4, 8)]
-# Errors past this share count in proportion and not squared, so that one late reply does not move the fit.
-_USUAL_ERROR = 0.03
+_ROUND_TRIP_GUESS_S = 0.003
+# A request's usual errors, as shares. Time per token is a mean over many steps, so it is the more precise.
+_USUAL_ERRORS = Latency(ttft_s=0.05, token_s=0.01)
 _LEAST_S = 1e-6
 
 
-def fit(measured: Measurements, kv_cache_tokens: int) -> Profile:
-    """The costs and the step's size depend on each other, so each is fitted twice, in turn."""
+def fit(measured: Measurements, kv_cache_tokens: int) -> Fitted:
+    """The costs and the step's size depend on each other, so they are fitted in turn."""
     guess = _first_guess(measured, kv_cache_tokens)
-    profile = guess
-    for _ in range(2):
-        profile = _fit_costs(profile, guess, measured.fitted)
-        profile = _fit_step_tokens(profile, measured.fitted)
-    return _fit_costs(profile, guess, measured.fitted)
+    fitted = Fitted(guess, _ROUND_TRIP_GUESS_S)
+    for _ in range(3):
+        fitted = _fit_step_tokens(fitted, measured.fitted)
+        fitted = _fit_costs(fitted, guess, measured.fitted)
+    return fitted
 
 
 def _first_guess(measured: Measurements, kv_cache_tokens: int) -> Profile:
@@ -41,38 +42,44 @@ def _first_guess(measured: Measurements, kv_cache_tokens: int) -> Profile:
     return structs.replace(usual, **costs, kv_cache_tokens=kv_cache_tokens, max_running=measured.max_running)
 
 
-def _fit_costs(start: Profile, guess: Profile, probes: Sequence[Probe]) -> Profile:
-    # Each unknown is 1 plus a cost's multiple of its guess. The solver's steps are relative, and would vanish at 0.
-    units = {name: getattr(guess, name) for name in (*_DECODE_COSTS, *_PREFILL_COSTS, *_API_SERVER_COSTS)}
+def _fit_costs(start: Fitted, guess: Profile, probes: Sequence[Probe]) -> Fitted:
+    names = [*_DECODE_COSTS, *_PREFILL_COSTS, *_API_SERVER_COSTS]
+    units = [*(getattr(guess, name) for name in names), _ROUND_TRIP_GUESS_S]
+    starts = [*(getattr(start.profile, name) for name in names), start.round_trip_s]
 
-    def profile_at(unknowns: Iterable[float]) -> Profile:
-        costs = {name: float(unknown - 1) * units[name] for name, unknown in zip(units, unknowns, strict=True)}
-        return structs.replace(start, **costs)
+    # Each unknown is 1 plus a cost's multiple of its guess. The solver's steps are relative, and would vanish at 0.
+    def fitted_at(unknowns: Iterable[float]) -> Fitted:
+        *costs, round_trip_s = (float(unknown - 1) * unit for unknown, unit in zip(unknowns, units, strict=True))
+        return Fitted(structs.replace(start.profile, **dict(zip(names, costs, strict=True))), round_trip_s)
 
     solved = least_squares(
-        lambda unknowns: _errors(profile_at(unknowns), probes),
-        [1 + getattr(start, name) / unit for name, unit in units.items()],
+        lambda unknowns: _errors(fitted_at(unknowns), probes),
+        [1 + value / unit for value, unit in zip(starts, units, strict=True)],
         bounds=(1, math.inf),
         diff_step=0.01,
         ftol=1e-4,
         xtol=1e-4,
         max_nfev=30,
     )
-    return profile_at(solved.x)
+    return fitted_at(solved.x)
 
 
-def _fit_step_tokens(profile: Profile, probes: Sequence[Probe]) -> Profile:
+def _fit_step_tokens(start: Fitted, probes: Sequence[Probe]) -> Fitted:
     """Of sizes that fit equally well, as all do that no probe filled, the smallest."""
-    candidates = [structs.replace(profile, step_tokens=size) for size in _STEP_TOKENS if size >= profile.max_running]
+    sizes = [size for size in _STEP_TOKENS if size >= start.profile.max_running]
+    candidates = [start._replace(profile=structs.replace(start.profile, step_tokens=size)) for size in sizes]
     return min(candidates, key=lambda candidate: round(math.hypot(*_errors(candidate, probes)), 6))
 
 
-def _errors(profile: Profile, probes: Sequence[Probe]) -> list[float]:
-    """Log ratios, softened. Each probe has the same weight, however many requests it has."""
+def _errors(fitted: Fitted, probes: Sequence[Probe]) -> list[float]:
+    """Log ratios, in usual errors. Each probe has the same weight, however many requests it has.
+
+    An unusual error counts in proportion and not squared, so that one late reply does not move the fit.
+    """
     errors = []
     for probe in probes:
-        for (_, record), predicted in zip(probe, predict(profile, probe), strict=True):
-            for predicted_s, measured_s in zip(predicted, Latency.of(record), strict=True):
-                error = math.log(max(predicted_s, _LEAST_S) / max(measured_s, _LEAST_S))
-                errors.append(error / math.sqrt((_USUAL_ERROR + abs(error)) * len(probe)))
+        for (_, record), predicted in zip(probe, predict(fitted, probe), strict=True):
+            for predicted_s, measured_s, usual in zip(predicted, Latency.of(record), _USUAL_ERRORS, strict=True):
+                error = math.log(max(predicted_s, _LEAST_S) / max(measured_s, _LEAST_S)) / usual
+                errors.append(error / math.sqrt((1 + abs(error)) * len(probe)))
     return errors

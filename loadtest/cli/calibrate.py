@@ -19,7 +19,7 @@ from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits, Measurements
 from loadtest.calibration.prober import Prober, in_real_time
 from loadtest.cli.load import check_target
-from loadtest.engine.model import Profile
+from loadtest.calibration.replay import Fitted
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.report.output import check_writable, write_file
 from routing.config.schema import to_plain
@@ -93,26 +93,28 @@ def calibrate(
                 stage()
                 bar.advance(task)
             bar.update(task, description="Fitting")
-            profile = fit(experiment.measured, cache_tokens)
+            fitted = fit(experiment.measured, cache_tokens)
             bar.update(task, description="Done", advance=1)
     except ConfigError as error:
         raise ConfigError(printable(_without_key(str(error), api_key))) from None
-    findings = _findings(profile, experiment.measured, "as given" if kv_cache_tokens else server.origin)
+    findings = _findings(fitted, experiment.measured, "as given" if kv_cache_tokens else server.origin)
     lines = [f"# {line}" for line in ["Written by `epp calibrate`.", *findings]]
-    for key, value in to_plain(profile).items():
+    for key, value in to_plain(fitted.profile).items():
         lines.append(f"{key}: {value:.4g}" if type(value) is float else f"{key}: {value}")
     write_file(output, "\n".join([*lines, ""]).encode())
     print(f"Sent {prober.requests:,} requests, of {prober.spent_tokens:,} tokens.", *findings, sep="\n")
     print(f"Wrote {output}. Give it to `epp plan` or `epp simulate` as --engine.")
 
 
-def _findings(profile: Profile, measured: Measurements, cache_origin: str) -> list[str]:
-    figures = accuracy(profile, measured.held_out)
+def _findings(fitted: Fitted, measured: Measurements, cache_origin: str) -> list[str]:
+    profile = fitted.profile
+    figures = accuracy(fitted, measured.held_out)
     bound = "" if measured.found_max_running else "at least "
     lines = [
         f"KV cache: {profile.kv_cache_tokens:,} tokens, {cache_origin}.",
         f"Runs {bound}{profile.max_running:,} requests at once, and about {profile.step_tokens:,} tokens a step.",
         f"The longest prompt had {measured.longest_prompt_tokens:,} tokens. Longer ones are extrapolated.",
+        f"The network and this client add {fitted.round_trip_s * 1e3:.1f} ms, which the engine file leaves out.",
         f"On {len(measured.held_out)} requests that were not fitted to:",
         *(f"  {figure}" for figure in figures),
     ]

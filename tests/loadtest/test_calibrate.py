@@ -14,7 +14,7 @@ from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits
 from loadtest.calibration.fit import fit
 from loadtest.calibration.prober import Arrival, Prober, Timed, in_real_time
-from loadtest.calibration.replay import predict
+from loadtest.calibration.replay import Fitted, predict
 from loadtest.cli.calibrate import calibrate
 from loadtest.engine.model import PROFILES, Profile
 from loadtest.engine.profile_files import read_profile
@@ -26,6 +26,7 @@ from tests.support.stack import model_servers
 
 CAPTURES = Path(__file__).parents[1] / "captures"
 KEY = "sk-4711-confidential"
+ROUND_TRIP_S = 0.02
 SMALL_GPU = Profile(step_ms=17, compute_bound_token_us=90, kv_cache_tokens=65_536, step_tokens=1536, max_running=24)
 
 
@@ -40,7 +41,7 @@ def noisy_server(profile, context_tokens=10**6):
         for at_s, turn in arrivals:
             tokens = 30 + round(1.2 * turn.transcript.tokens)
             probe.append(Timed(turn, Record(0, 1000 + at_s, tokens, output_tokens=turn.output_tokens)))
-        for (_, record), latency in zip(probe, predict(profile, cached + probe)[len(cached) :], strict=True):
+        for (_, record), latency in zip(probe, predict(Fitted(profile, ROUND_TRIP_S), cached + probe)[len(cached) :], strict=True):
             record.sent_s -= 1000
             record.first_token_s = record.sent_s + latency.ttft_s * rng.gauss(1, 0.02)
             record.ended_s = record.first_token_s + latency.token_s * (record.output_tokens - 1) * rng.gauss(1, 0.02)
@@ -64,11 +65,12 @@ def measured_on(profile, budget_tokens=2_000_000, **server):
 def test_the_fit_recovers_an_engine_that_it_was_not_told(truth):
     measured, _ = measured_on(truth)
     fitted = fit(measured, truth.kv_cache_tokens)
-    assert (fitted.step_tokens, fitted.max_running) == (truth.step_tokens, truth.max_running)
-    assert fitted.cold_prefill_s(20_000) == pytest.approx(truth.cold_prefill_s(20_000), rel=0.1)
-    assert fitted.dense_s(16) == pytest.approx(truth.dense_s(16), rel=0.05)
+    assert (fitted.profile.step_tokens, fitted.profile.max_running) == (truth.step_tokens, truth.max_running)
+    assert fitted.profile.cold_prefill_s(20_000) == pytest.approx(truth.cold_prefill_s(20_000), rel=0.1)
+    assert fitted.round_trip_s == pytest.approx(ROUND_TRIP_S, rel=0.25)
+    assert fitted.profile.dense_s(16) == pytest.approx(truth.dense_s(16), rel=0.05)
     assert all(figure.is_good for figure in accuracy(fitted, measured.held_out))
-    assert not any(figure.is_good for figure in accuracy(Profile(), measured.held_out))
+    assert not any(figure.is_good for figure in accuracy(Fitted(Profile()), measured.held_out))
     assert not any(timed in probe for timed in measured.held_out for probe in measured.fitted)
 
 
