@@ -1,6 +1,6 @@
 """Plays one trace through `epp gateway` with NVIDIA's AIPerf and with `epp load`, and checks that they agree.
 
-python -m tests.outside_client --aiperf PROGRAM --tokenizer FOLDER --url http://127.0.0.1:8001
+python -m tests.outside_client --aiperf PROGRAM --tokenizer NAME --url http://127.0.0.1:8001
 """
 
 import json
@@ -67,13 +67,13 @@ def run_epp_load(url, trace):
     return json.loads(report.read_text())["runs"][0]["score"]
 
 
-def main(*, aiperf: Path, tokenizer: Path, url: tuple[str, ...], rate: float = 2, seconds: float = 60):
-    """Give AIPerf's program, a folder with the model's tokenizer, and the URL of each model server."""
+def main(*, aiperf: Path, tokenizer: str, url: tuple[str, ...], rate: float = 2, seconds: float = 60):
+    """Give AIPerf's program, the name of a tokenizer in Hugging Face's cache, and the URL of each model server."""
     with tempfile.TemporaryDirectory() as folder, gateway({"name": "real", "endpoints": url}) as front:
         trace = Path(folder, "trace.jsonl")
         write_trace(trace, rate, seconds)
         ours = run_epp_load(front.url, trace)
-        theirs = run_aiperf(aiperf.absolute(), tokenizer.absolute(), front.url, trace)
+        theirs = run_aiperf(aiperf.absolute(), tokenizer, front.url, trace)
     print(f"\n{'':20}{'epp load':>12}{'AIPerf':>12}{'Apart':>9}")
     apart = []
     for figure, metric, statistic, units in FIGURES:

@@ -24,11 +24,12 @@ _LEAST_S = 1e-6
 
 
 def fit(measured: Measurements, kv_cache_tokens: int) -> Fitted:
-    """The costs and the step's size depend on each other, so they are fitted in turn."""
+    """A wrong size of step can hide behind wrong costs, so the costs are first fitted for each of several sizes."""
     guess = _first_guess(measured, kv_cache_tokens)
-    fitted = Fitted(guess, _ROUND_TRIP_GUESS_S)
-    for _ in range(3):
-        fitted = _fit_step_tokens(fitted, measured.fitted)
+    starts = _with_step_tokens(Fitted(guess, _ROUND_TRIP_GUESS_S), _STEP_TOKENS[::4])
+    fitted = _best([_fit_costs(start, guess, measured.fitted) for start in starts], measured.fitted)
+    for _ in range(2):
+        fitted = _best(_with_step_tokens(fitted, _STEP_TOKENS), measured.fitted)
         fitted = _fit_costs(fitted, guess, measured.fitted)
     return fitted
 
@@ -64,10 +65,13 @@ def _fit_costs(start: Fitted, guess: Profile, probes: Sequence[Probe]) -> Fitted
     return fitted_at(solved.x)
 
 
-def _fit_step_tokens(start: Fitted, probes: Sequence[Probe]) -> Fitted:
-    """Of sizes that fit equally well, as all do that no probe filled, the smallest."""
-    sizes = [size for size in _STEP_TOKENS if size >= start.profile.max_running]
-    candidates = [start._replace(profile=structs.replace(start.profile, step_tokens=size)) for size in sizes]
+def _with_step_tokens(start: Fitted, sizes: Sequence[int]) -> list[Fitted]:
+    possible = [size for size in sizes if size >= start.profile.max_running]
+    return [start._replace(profile=structs.replace(start.profile, step_tokens=size)) for size in possible]
+
+
+def _best(candidates: Sequence[Fitted], probes: Sequence[Probe]) -> Fitted:
+    """The first of those that fit equally well, as all steps do that no probe filled."""
     return min(candidates, key=lambda candidate: round(math.hypot(*_errors(candidate, probes)), 6))
 
 

@@ -18,8 +18,8 @@ from loadtest.calibration.accuracy import GOOD_FIT, accuracy
 from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits, Measurements
 from loadtest.calibration.prober import Prober, in_real_time
-from loadtest.cli.load import check_target
 from loadtest.calibration.replay import Fitted
+from loadtest.cli.load import check_target
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.report.output import check_writable, write_file
 from routing.config.schema import to_plain
@@ -90,6 +90,8 @@ def calibrate(
             task = bar.add_task("", total=len(experiment.stages) + 1)
             for name, stage in experiment.stages.items():
                 bar.update(task, description=name)
+                if not console.is_terminal:  # There the bar is drawn only at the end.
+                    console.print(name)
                 stage()
                 bar.advance(task)
             bar.update(task, description="Fitting")

@@ -41,7 +41,9 @@ def noisy_server(profile, context_tokens=10**6):
         for at_s, turn in arrivals:
             tokens = 30 + round(1.2 * turn.transcript.tokens)
             probe.append(Timed(turn, Record(0, 1000 + at_s, tokens, output_tokens=turn.output_tokens)))
-        for (_, record), latency in zip(probe, predict(Fitted(profile, ROUND_TRIP_S), cached + probe)[len(cached) :], strict=True):
+        for (_, record), latency in zip(
+            probe, predict(Fitted(profile, ROUND_TRIP_S), cached + probe)[len(cached) :], strict=True
+        ):
             record.sent_s -= 1000
             record.first_token_s = record.sent_s + latency.ttft_s * rng.gauss(1, 0.02)
             record.ended_s = record.first_token_s + latency.token_s * (record.output_tokens - 1) * rng.gauss(1, 0.02)
