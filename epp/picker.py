@@ -106,7 +106,7 @@ class Picker:
         self.metrics = self.observability.metrics
         rollouts = Rollouts(self.router, open_rollout_store or self._rollout_store)
         rollouts.publish(self.admin, self.metrics)
-        recorder = Recorder(self.router, self._events)
+        recorder = Recorder(self.router, self._events, lambda: body_reader.secret.value)
         recorder.publish(self.metrics)
 
         # The way of a reload.

@@ -11,6 +11,7 @@ MAX_PAYLOAD_KB = 10_240
 
 class AccessLog(Settings, frozen=True):
     enabled: bool
+    prompt_hashes: bool = False  # Our addition: what a replay needs.
 
 
 class CaptureOption(Settings, frozen=True):

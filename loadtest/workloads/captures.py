@@ -7,6 +7,7 @@ from typing import NamedTuple
 from epp.common.errors import ConfigError
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.request_reader import read_body
+from epp.telemetry.capture.prompt_hashes import as_prompt
 from epp.telemetry.capture.reader import Captured, read_capture
 from epp.telemetry.capture.records import Access
 from loadtest.workloads.model import Turn, follow_up
@@ -16,6 +17,8 @@ from routing.model.prompt import bytes_in
 from routing.model.request import Request
 
 UNKNOWN_OUTPUT_TOKENS = 200
+# A request that was refused for what it is would get no endpoint's time on any fleet. One refused for load would.
+_INVALID = set(range(400, 429)) - {408}
 
 
 class Replay(NamedTuple):
@@ -49,7 +52,12 @@ def read_replay(path: Path) -> Replay:
 
 
 def _request_of(captured: Captured) -> Request:
-    return read_body(Request(), Api.CHAT, captured.body)  # The prompts of all APIs are read alike.
+    access = captured.access
+    if captured.body is not None:
+        return read_body(Request(), Api.CHAT, captured.body)  # The prompts of all APIs are read alike.
+    if access and access.prompt and access.status not in _INVALID:
+        return Request(model=access.model, prompt=as_prompt(access.prompt))
+    return Request()
 
 
 def _bytes_per_token(prompted: list[_Prompted]) -> float:
@@ -84,6 +92,11 @@ def _most_endpoints_in_use(accesses: list[Access]) -> int:
 
 def _caveats(accesses: list[Access]) -> list[str]:
     caveats = []
+    if len(keys := {access.prompt.key_id if access.prompt else None for access in accesses}) > 1:
+        caveats.append(
+            f"the capture's prompts were hashed with {len(keys)} keys, as after a restart or by replicas with no "
+            "`store`. Prompts under different keys share nothing in the replay, which lowers its cache hits."
+        )
     if len(pools := sorted({access.pool for access in accesses if access.pool})) > 1:
         caveats.append(f"the capture has the pools {', '.join(pools)}, and the replay sends all of it to one.")
     return caveats

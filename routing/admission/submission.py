@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from routing.admission.quotas import Charge
-from routing.model.observers import RequestObserver, tell
+from routing.model.observers import RequestObserver, tell_ended
 from routing.model.outcome import Refusal
 from routing.model.placement import UNPLACED, Placement
 from routing.model.record import RequestRecord
@@ -34,7 +34,7 @@ class Submission(Generic[Grant]):
         """With no refusal, the client has left."""
         if self.charge:
             self.charge.refund()
-        tell(observers, "ended", self.record(now_s).end_unserved(refusal))
+        tell_ended(observers, self.record(now_s).end_unserved(refusal))
         if refusal:
             self.decide(refusal)
         self.on_decided = None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from routing.model.outcome import Outcome
+from routing.model.prompt import NO_PROMPT
 from routing.model.record import RequestRecord
 from routing.model.views import AttemptView
 
@@ -46,3 +47,8 @@ def tell(observers: Iterable[object], event: str, *details: object) -> None:
             getattr(observer, event)(*details)
         except Exception:
             log.exception("%s failed on a routing event", type(observer).__name__)
+
+
+def tell_ended(observers: Iterable[RequestObserver], record: RequestRecord) -> None:
+    tell(observers, "ended", record)
+    record.prompt = NO_PROMPT

@@ -1,6 +1,6 @@
 """The one record of a request, which metrics, explanations, capture and rollouts all read.
 
-It holds no header, key or prompt, so keeping it keeps no credential alive.
+It holds no header, key or text of a prompt, so keeping it keeps no credential alive.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from routing.model.outcome import Outcome, Refusal
 from routing.model.placement import Choice, Narrowing, Placement
+from routing.model.prompt import Prompt
 from routing.model.request import Ticket
 from routing.model.views import EndpointView
 
@@ -33,6 +34,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     streamed: bool
     bodyless: bool
     body_bytes: int
+    prompt: Prompt  # Emptied once observers have heard of the request's end, since records are kept and it is large.
     prompt_bytes: int
     has_prefix: bool
     has_hash_key: bool
@@ -72,6 +74,7 @@ class RequestRecord(Struct, eq=False, gc=False):
             streamed=request.streamed,
             bodyless=request.bodyless,
             body_bytes=request.body_bytes,
+            prompt=request.prompt,
             prompt_bytes=request.prompt.size_bytes,
             has_prefix=bool(request.prompt.blocks),
             has_hash_key=ticket.hash_key is not None,

@@ -15,7 +15,7 @@ from routing.kv_cache.cache_model import CacheModel
 from routing.kv_cache.prefix_index import PrefixIndex
 from routing.model.endpoint import Attempt, Endpoint, EndpointSpec
 from routing.model.load import Load
-from routing.model.observers import AttemptObserver, RequestObserver, tell
+from routing.model.observers import AttemptObserver, RequestObserver, tell, tell_ended
 from routing.model.outcome import Refusal
 from routing.model.placement import Choice, Placement
 from routing.model.record import RequestRecord
@@ -184,7 +184,7 @@ class Pool:
 
     def _ended(self, record: RequestRecord) -> None:
         del self.running[record]
-        tell(self._observers, "ended", record)
+        tell_ended(self._observers, record)
 
     def _assemble(self) -> None:
         """Makes the parts that hold nothing but the current settings and policy."""

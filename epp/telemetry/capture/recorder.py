@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
@@ -14,28 +15,40 @@ from epp.config.capture import Buffer, DataCapture, Payloads
 from epp.dataplane.extproc.events import Events
 from epp.discovery.fleet import Fleet
 from epp.telemetry.capture.payloads import payload, secrets_in
-from epp.telemetry.capture.records import FORMAT_VERSION, Access, CaptureData, Event, EventMetadata
+from epp.telemetry.capture.prompt_hashes import conceal
+from epp.telemetry.capture.records import (
+    ACCESS_LOG,
+    FORMAT_VERSION,
+    PAYLOADS,
+    Access,
+    CaptureData,
+    Event,
+    EventMetadata,
+)
 from epp.telemetry.capture.writer import Destination, Writer, make_private
 from epp.telemetry.metrics.page import Metrics
 from routing.model.observers import RequestObserver
+from routing.model.prompt import Prompt
 from routing.model.record import MAX_TEXT, RequestRecord
 from routing.router import Router
 from routing.scheduling.reservation import Reservation
 
-ACCESS_LOG, PAYLOADS = "alb", "pod"  # HyperPod's folders.
 MAX_HELD_BYTES = 64 * 2**20  # Of the payloads of requests that have not ended.
 FLUSH_TIMEOUT_S = 5.0
 _ACCESS_LOG_BUFFER = Buffer(batch_size=1000, flush_interval_seconds=1)
 _RECORD_BYTES = 1024
+_BLOCK_HASH_BYTES = 44  # In memory, as an int in a list.
 # Kept past the size limit, so that a credential which straddles it is still recognised.
 _OVERHANG_BYTES = 8192
 
 
 class Recorder(RequestObserver):
-    def __init__(self, router: Router, events: Events) -> None:
+    def __init__(self, router: Router, events: Events, prompt_secret: Callable[[], int]) -> None:
         self._router = router
         self._events = events
+        self._prompt_secret = prompt_secret
         self._logs_access = False
+        self._logs_hashes = False
         self._payloads = Payloads(enabled=False)
         self.writers: dict[str, Writer] = {}
         self.held_bytes = 0
@@ -88,9 +101,15 @@ class Recorder(RequestObserver):
         elif self._logs_access and not logs_access:
             self._router.observers.remove(self)
         self._logs_access = logs_access
+        self._logs_hashes = bool(settings and settings.load_balancer.prompt_hashes)
 
     def ended(self, record: RequestRecord) -> None:
-        self.writers[ACCESS_LOG].put(partial(_access, record, time.time()), _RECORD_BYTES)
+        line = partial(_access, record, time.time())
+        size_bytes = _RECORD_BYTES
+        if self._logs_hashes and record.prompt.size_bytes:
+            line = partial(_with_hashes, line, record.prompt, self._prompt_secret())
+            size_bytes += _BLOCK_HASH_BYTES * len(record.prompt.blocks)
+        self.writers[ACCESS_LOG].put(line, size_bytes)
 
     def _open_tap(self, reservation: Reservation, body: bytes) -> "_Tap | None":
         if random.random() * 100 >= self._payloads.initial_sampling_percentage:
@@ -163,6 +182,12 @@ def _destinations(settings: DataCapture | None) -> dict[str, Destination]:
     return {
         tier: Destination(Path(settings.directory, tier), buffer, settings.rotation) for tier, buffer in buffers.items()
     }
+
+
+def _with_hashes(line: Callable[[], Access], prompt: Prompt, secret: int) -> Access:
+    access = line()
+    access.prompt = conceal(prompt, access.tenant, secret)
+    return access
 
 
 def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:

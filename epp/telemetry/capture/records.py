@@ -6,11 +6,29 @@ from typing import Literal
 
 import msgspec
 
+from routing.model.prompt import blocks_in
+
 FORMAT_VERSION = 1
+HASH_BYTES = 8
+ACCESS_LOG, PAYLOADS = "alb", "pod"  # HyperPod's folders.
 
 
 class _Record(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
     pass
+
+
+class PromptHashes(_Record):
+    """Which prompts begin alike, and which follow one another."""
+
+    key_id: str  # Hashes made with different keys cannot be compared.
+    size_bytes: int
+    blocks: bytes  # A hash of the prompt up to the end of each block.
+    turn: bytes  # Of the whole prompt.
+    previous_turn: bytes | None = None  # Of the prompt that drew its last assistant message.
+
+    def __post_init__(self) -> None:
+        if len(self.blocks) % HASH_BYTES or len(self.blocks) // HASH_BYTES > max(1, blocks_in(self.size_bytes)):
+            raise ValueError("`blocks` does not match `sizeBytes`")
 
 
 class Access(_Record):
@@ -41,6 +59,7 @@ class Access(_Record):
     input_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None  # Estimated where the server reported none.
+    prompt: PromptHashes | None = None
 
 
 class Payload(_Record):

@@ -22,7 +22,7 @@ class Capturing(Desk):
     def __init__(self, folder, **settings):
         super().__init__(**settings)
         self.folder = folder
-        self.recorder = recorder.Recorder(self.fleet.router, self.events)
+        self.recorder = recorder.Recorder(self.fleet.router, self.events, lambda: self.reader.secret.value)
 
     async def apply(self, config):
         fleet = Fleet(config, is_first=not self.recorder.writers)
