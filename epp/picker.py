@@ -70,9 +70,9 @@ class Picker:
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
         self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy)
-        self.models = Models(self.router)
+        self.models = Models(self.router, asks_every_pool=options.gateway)
 
-        # The way of a request.
+        # What a request passes through.
         self.authenticator = Authenticator()
         self._keys = KeyFollower(self.authenticator, config.api_keys_file, options.keys_required)
         self._budget = BodyBudget(config.limits, time.monotonic, self._unsent_bytes)
@@ -91,7 +91,7 @@ class Picker:
         )
         self.server = ExtProcServer(options, self.open_exchange, self.is_ready)
 
-        # What watches and steers it.
+        # Telemetry and rollouts.
         self.observability = Observability(
             options,
             config,
@@ -106,20 +106,18 @@ class Picker:
         self.metrics = self.observability.metrics
         rollouts = Rollouts(self.router, open_rollout_store or self._rollout_store)
         rollouts.publish(self.admin, self.metrics)
-        recorder = Recorder(self.router, self._events, lambda: body_reader.secret.value)
+        recorder = Recorder(self.router, self._events, lambda: body_reader.secret.value, random.Random())
         recorder.publish(self.metrics)
 
-        # The way of a reload.
+        # Reloads. The router commits first, since the others read its pools.
         sources = Sources(lambda pool: self.cluster.watch_pool(pool), Resolver())
         self.reconciler = Reconciler(config, source or sources.watch)
         self.reconciler.on_prepare(rollouts.prepare)
         self.reconciler.on_prepare(recorder.prepare)
-        for commit in self._commit, rollouts.commit, recorder.commit, self.observability.commit:
+        for commit in self._commit, rollouts.commit, recorder.commit, self.models.commit, self.observability.commit:
             self.reconciler.on_commit(commit)
         self._services += [self.reconciler.run, self._keys.run, self.observability.run, rollouts.run, recorder.run]
-        if options.gateway:
-            self.reconciler.on_commit(self.models.commit)
-            self.add_service(self.models.run)
+        self.add_service(self.models.run)
 
         # Other replicas.
         self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None

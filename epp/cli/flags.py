@@ -143,7 +143,14 @@ def _listeners(parser: GoFlags) -> None:
         help="gRPC health (default: %(default)s)",
     )
     _add_shared(add, replace(shared_flags.METRICS_PORT, parse=_port_or_off))
-    _add_shared(add, replace(shared_flags.ADMIN_PORT, parse=_port_or_off))
+    admin = shared_flags.ADMIN_PORT
+    add(
+        admin.name,
+        type=_port_or_off,
+        default=argparse.SUPPRESS,  # So that a port that was asked for can be told from the default.
+        metavar=admin.metavar,
+        help=f"{admin.help} (default: {admin.default}, or a free port if that is taken)",
+    )
     add(
         "--admin-host",
         type=_host,

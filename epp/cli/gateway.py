@@ -21,6 +21,7 @@ from epp.cli.shared_flags import (
     TRANSPORT,
     LogLevel,
     SharedFlag,
+    admin_token_from_environment,
 )
 from epp.common.errors import ConfigError
 from epp.common.logs import set_up_logging
@@ -125,6 +126,8 @@ def _options(flags: Flags, needs_keys: bool) -> Options:
         health_port=None,
         metrics_port=_side_port(flags.metrics_port, METRICS_PORT),
         admin_port=_side_port(flags.admin_port, ADMIN_PORT),
+        admin_port_was_asked_for=flags.admin_port is not None,
+        admin_token=admin_token_from_environment(),
         gateway=True,
         keys_required=needs_keys,
         transport=flags.transport,

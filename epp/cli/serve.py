@@ -1,7 +1,6 @@
 """`epp serve`: the picker alone."""
 
 import logging
-import os
 from argparse import Namespace
 
 import uvloop
@@ -14,13 +13,13 @@ from epp.cli.flags import (
     TLS_VERSIONS,
     parse_flags,
 )
-from epp.cli.shared_flags import ADMIN_TOKEN_VARIABLE
+from epp.cli.shared_flags import ADMIN_PORT, admin_token_from_environment
 from epp.common.errors import ConfigError
 from epp.common.logs import set_up_logging
 from epp.config.documents import read_text
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
-from epp.config.options import Options, Tls
+from epp.config.options import LOOPBACK, Options, Tls
 from epp.engines.metrics import ENGINES
 from epp.picker import Picker
 from routing.config.schema import to_plain
@@ -74,7 +73,8 @@ def options_from(flags: Namespace, config: Config) -> Options:
         health_port=flags.grpc_health_port,
         metrics_port=flags.metrics_port,
         admin_host=flags.admin_host,
-        admin_port=flags.admin_port,
+        admin_port=getattr(flags, "admin_port", ADMIN_PORT.default),
+        admin_port_was_asked_for="admin_port" in flags or flags.admin_host != LOOPBACK,
         admin_token=_admin_token(flags),
         transport=flags.transport,
         tls=tls if flags.secure_serving else None,
@@ -107,7 +107,7 @@ def _value(flags: Namespace, name: str) -> object:
 
 def _admin_token(flags: Namespace) -> str | None:
     if not flags.admin_token_file:
-        return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip() or None
+        return admin_token_from_environment()
     token = read_text(flags.admin_token_file).strip()
     if not (token and token.isascii() and token.isprintable()):
         raise ConfigError(f"{flags.admin_token_file}: expected the admin token, as one line of ASCII.")

@@ -3,6 +3,7 @@
 `epp serve` reads Go's syntax with argparse, and the others use cyclopts, so a declaration depends on neither.
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,10 @@ class SharedFlag(Generic[T]):
     parse: Callable[[str], object] = str  # Raises ValueError, with a message for the user.
     metavar: str | None = None
     choices: tuple[str, ...] | None = None
+
+
+def admin_token_from_environment() -> str | None:
+    return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip() or None
 
 
 def parse_port(written: str) -> int:

@@ -25,6 +25,7 @@ class Options:
     metrics_port: int | None = 9090
     admin_host: str = LOOPBACK
     admin_port: int | None = 9004
+    admin_port_was_asked_for: bool = False  # Otherwise the picker takes a free port if it cannot have this one.
     admin_token: str | None = None
     transport: Transport = "h2"
     tls: Tls | None = None

@@ -4,22 +4,21 @@ import asyncio
 import logging
 from contextlib import suppress
 from itertools import chain
-from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+import httpcore
 import msgspec
 
+from epp.common.problems import ProblemLatch
 from epp.config.model import PoolConfig
 from epp.dataplane.auth.keys import ApiKey
 from epp.dataplane.local_replies import LocalReply
 from epp.discovery.fleet import Fleet
+from epp.discovery.scrape.probe import NETWORK_ERRORS
 from routing.model.endpoint import Endpoint
 from routing.model.outcome import Reason, Refusal
 from routing.router import Router
 from routing.scheduling.pool import Pool
-
-if TYPE_CHECKING:  # Only a gateway polls. `epp serve` would pay for httpx in start-up time and memory.
-    import httpx
 
 POLL_S = 5.0
 ASKED_PER_POLL = 8  # In each pool, in turn. A large pool's servers are much alike.
@@ -48,13 +47,15 @@ class _Cards(msgspec.Struct):
 
 
 class Models:
-    def __init__(self, router: Router, poll_s: float = POLL_S) -> None:
+    def __init__(self, router: Router, asks_every_pool: bool, poll_s: float = POLL_S) -> None:
+        """Without `asks_every_pool`, servers that are not scraped are not asked either: we may have no way to them."""
+        self._asks_every_pool = asks_every_pool
         self._router = router
         self._poll_s = poll_s
         self._configs: dict[str, PoolConfig] = {}
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
         self._offered: dict[str, Card] = {}
-        self._mixed_pools: set[str] = set()
+        self._mixed_pools = ProblemLatch()
         self._changed = asyncio.Event()
         self.polled = asyncio.Event()
 
@@ -72,7 +73,9 @@ class Models:
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), self._poll_s)
+                # Not `wait_for`, which on Python 3.11 loses a cancellation that comes together with a change.
+                async with asyncio.timeout(self._poll_s):
+                    await self._changed.wait()
 
     def answer(self, path: str, key: ApiKey | None) -> LocalReply | Refusal | None:
         """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""
@@ -86,13 +89,14 @@ class Models:
         return LocalReply(200, "model", msgspec.json.encode(cards[name]))
 
     async def _poll(self, pool: Pool, config: PoolConfig) -> None:
-        import httpx
 
+        if not (config.metrics.enabled or self._asks_every_pool):
+            for endpoint in pool.endpoints.values():
+                self._listed.pop(endpoint, None)
+            return
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
-        h2c = config.app_protocol != "http"
-        async with httpx.AsyncClient(http1=not h2c, http2=h2c, verify=False, trust_env=False) as client:
-            answers = await asyncio.gather(*(_ask(client, endpoint) for endpoint in due))
+        answers = await asyncio.gather(*(_ask(endpoint, h2c=config.app_protocol != "http") for endpoint in due))
         for endpoint, cards in zip(due, answers, strict=True):
             earlier = self._listed.pop(endpoint, [])
             self._listed[endpoint] = earlier if cards is None else cards
@@ -102,25 +106,26 @@ class Models:
         members = {endpoint for pool in pools for endpoint in pool.endpoints.values()}
         self._listed = {e: cards for e, cards in self._listed.items() if e in members}
         self._offered = {}
+        mixed = []
         for pool in pools:
             lists = [self._listed[e] for e in pool.endpoints.values() if self._listed.get(e)]
             offered = _offered_by(pool, {card.id: card for card in chain(*lists)})
             pool.adapters = frozenset(card.id for card in offered if card.parent)
             self._offered |= {card.id: card for card in offered}
-            self._warn_if_mixed(pool, lists)
+            if not pool.settings.models and _have_none_in_common(lists):
+                mixed.append(pool.name)
+        for name in self._mixed_pools.update(*mixed):
+            log.warning("Pool %s's servers have no model in common. Give each model a pool with `models`", name)
 
-    def _warn_if_mixed(self, pool: Pool, lists: list[list[Card]]) -> None:
-        names = [{card.id for card in cards} for cards in lists]
-        if pool.settings.models or not names or set.intersection(*names):
-            self._mixed_pools.discard(pool.name)
-        elif pool.name not in self._mixed_pools:
-            self._mixed_pools.add(pool.name)
-            log.warning("Pool %s's servers have no model in common. Give each model a pool with `models`", pool.name)
+
+def _have_none_in_common(lists: list[list[Card]]) -> bool:
+    return bool(lists) and not set.intersection(*({card.id for card in cards} for cards in lists))
 
 
 def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
     """A pool that names its models offers those and their adapters, whatever else its servers have."""
-    models, rules = pool.settings.models, pool.rewrites.rules
+    models = pool.settings.models
+    rules = pool.rewrites.rules
     named = [listed.get(name) or Card(name) for name in (*models, *filter(None, rules))]
     if not models:
         return [*listed.values(), *named]
@@ -132,16 +137,18 @@ def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
     return named + [card for card in listed.values() if card.parent and weights_of(card.parent) in served]
 
 
-async def _ask(client: "httpx.AsyncClient", endpoint: Endpoint) -> list[Card] | None:
-    import httpx
-
-    url, page = f"http://{endpoint.address}/v1/models", bytearray()
-    with suppress(httpx.HTTPError, OSError, ValueError, RecursionError, msgspec.DecodeError):
+async def _ask(endpoint: Endpoint, h2c: bool) -> list[Card] | None:
+    """With httpcore, for the reasons that scrapes use it."""
+    page = bytearray()
+    with suppress(*NETWORK_ERRORS, ValueError, RecursionError, msgspec.DecodeError):
         async with (
             asyncio.timeout(TIMEOUT_S),
-            client.stream("GET", url, headers={"accept-encoding": "identity"}) as answer,
+            httpcore.AsyncConnectionPool(http1=not h2c, http2=h2c) as connection,
+            connection.stream(
+                "GET", f"http://{endpoint.address}/v1/models", headers={"host": endpoint.address}
+            ) as answer,
         ):
-            async for piece in answer.aiter_raw():
+            async for piece in answer.aiter_stream():
                 page += piece
                 if len(page) > MAX_LIST_BYTES:
                     return None

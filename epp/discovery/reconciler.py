@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from epp.common.errors import ConfigError
+from epp.common.problems import ProblemLatch
 from epp.config.model import Config, PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool, Listing, Source
 
@@ -95,9 +96,11 @@ class Reconciler:
         return started
 
     async def _follow(self, pool: PoolConfig, follower: _Follower) -> None:
+        problem = ProblemLatch()
         while True:
             try:
                 async for listing in self._source(pool):
+                    problem.clear()
                     if listing != follower.listing:
                         follower.listing = listing
                         follower.listed.set()
@@ -106,7 +109,8 @@ class Reconciler:
             except ConfigError as cause:
                 if not self.synced.is_set():
                     raise
-                log.error("Pool %s keeps the endpoints that it has. %s", pool.name, cause)
+                if problem.update(str(cause)):
+                    log.error("Pool %s keeps the endpoints that it has. %s", pool.name, cause)
             await asyncio.sleep(RETRY_S)
 
     def _merge(self, config: Config) -> Fleet:

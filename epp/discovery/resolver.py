@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from epp.config.model import EndpointConfig, parse_endpoint
 from routing.bounded_dict import BoundedDict
@@ -15,9 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class Resolver:
-    """Outlives a reload, so that one during a failure of DNS empties no pool."""
+    """Remembers each name's last addresses across reloads, so that a failure of DNS empties no pool."""
 
-    def __init__(self) -> None:
+    def __init__(self, getaddrinfo: Callable[..., Sequence[Any]] = socket.getaddrinfo) -> None:
+        self._getaddrinfo = getaddrinfo
         self._last_found: BoundedDict[str, list[str]] = BoundedDict(REMEMBERED_NAMES)
 
     async def specs(self, endpoints: list[EndpointConfig]) -> tuple[EndpointSpec, ...]:
@@ -33,7 +36,7 @@ class Resolver:
 
     async def _look_up(self, host: str) -> list[str]:
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            found = await asyncio.to_thread(self._getaddrinfo, host, None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as cause:
             log.warning("Cannot resolve %s, so keeping its last addresses: %s", host, cause)
             return self._last_found.get(host, [])

@@ -46,6 +46,7 @@ class Sources:
                 endpoints = file.value
                 yield Listing(await self._resolver.specs(endpoints))
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), RESOLVE_EVERY_S if host_names(endpoints) else None)
+                    async with asyncio.timeout(RESOLVE_EVERY_S if host_names(endpoints) else None):
+                        await changed.wait()
         finally:
             follower.cancel()

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
+from epp.common.problems import ProblemLatch
 from epp.kube.api import Api, ApiError, Fields, Kind
 from routing.bounded_dict import BoundedDict
 
@@ -57,7 +58,7 @@ class MetricsGuard:
         self._api = api
         self._answers: BoundedDict[bytes, _Answer] = BoundedDict(REMEMBERED_TOKENS)
         self._reviewing = asyncio.Semaphore(CONCURRENT_REVIEWS)
-        self._problem = ""
+        self._problem = ProblemLatch()
 
     async def status_for(self, token: str) -> int:
         """200, 401 or 403; or 503 if there is no telling."""
@@ -84,10 +85,9 @@ class MetricsGuard:
             what = {"nonResourceAttributes": {"path": "/metrics", "verb": "get"}}
             allowed = await is_allowed(self._api, {"user": verdict.user.get("username"), **who, **what})
         except ApiError as error:
-            if str(error) != self._problem:
-                self._problem = str(error)
+            if self._problem.update(str(error)):
                 fix = f" {TOKEN_CHECK_FIX}" if error.status == HTTPStatus.FORBIDDEN else ""
                 log.error("Metrics are closed, since tokens cannot be checked: %s.%s", error, fix)
             return HTTPStatus.SERVICE_UNAVAILABLE
-        self._problem = ""
+        self._problem.clear()
         return HTTPStatus.OK if allowed else HTTPStatus.FORBIDDEN

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, get_args
 from msgspec import structs
 
 from epp.common.errors import ConfigError
+from epp.common.problems import ProblemLatch
 from epp.config.documents import Document, read_document
 from epp.config.loading import map_paths
 from epp.config.model import PoolConfig
@@ -25,7 +26,7 @@ class Annotation:
 
     def __init__(self) -> None:
         self._last_good: str | None = None
-        self._problem = ""
+        self._problem = ProblemLatch()
         self._last_asked: tuple[PoolConfig, str | None] | None = None
         self._last_result: PoolConfig
 
@@ -39,14 +40,13 @@ class Annotation:
         try:
             result = annotated(pool, text)
         except ConfigError as cause:
-            if str(cause) != self._problem:
+            if self._problem.update(str(cause)):
                 log.warning("Keeping the last good settings. %s", cause)
-            self._problem = str(cause)
             with suppress(ConfigError):  # After a reload, even the last good one may not fit.
                 return annotated(pool, self._last_good)
             return pool
         self._last_good = text
-        self._problem = ""
+        self._problem.clear()
         return result
 
 
@@ -79,7 +79,7 @@ def _kept(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_files(document: Document, blocks: dict[str, Any]) -> None:
-    """Who may edit a pool must not thereby get to read the picker's token."""
+    """Otherwise whoever can edit a pool could name the picker's own token as a `tokenFile`, and have it sent out."""
 
     def refuse(key: str, _: str) -> NoReturn:
         raise document.error(f"`{key}` names a file, which only the picker's own configuration may do")

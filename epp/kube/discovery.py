@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from epp.common.problems import ProblemLatch
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Listing
 from epp.kube.annotation import Annotation
@@ -40,7 +41,8 @@ class Discovery:
         self._annotation_text: str | None = None  # Still applies after the InferencePool is deleted.
         self._changed = asyncio.Event()
         self._mirrors: dict[Kind[Any], Mirror[Any]] = {}
-        self._warnings: set[str] = set()  # Of the last listing. Each is logged when it first appears.
+        self._warnings: set[str] = set()  # Of the last listing.
+        self._problems = ProblemLatch()
         self._has_served = False
 
     def seconds_since_sync(self) -> float:
@@ -51,11 +53,11 @@ class Discovery:
         try:
             while True:
                 self._changed.clear()
-                warned, self._warnings = self._warnings, set()
+                self._warnings.clear()
                 if listing := self._listing():
                     self._has_served = True
                     yield listing
-                for warning in sorted(self._warnings - warned):
+                for warning in self._problems.update(*sorted(self._warnings)):
                     log.warning("%s", warning)
                 await asyncio.sleep(GATHER_CHANGES_S)
                 await self._changed.wait()
@@ -80,7 +82,7 @@ class Discovery:
         pool = pools[0]
         labels = pool.spec.selector.match_labels
         pods = self._follow(PODS, labelSelector=label_selector(labels))
-        # Optional kinds are awaited for just one try, so they are asked for only once the server answers.
+        # A listing waits for only one attempt at each optional kind, so that attempt is made once the API server is up.
         objectives = self._rules(OBJECTIVES, name)
         rewrites = self._rules(REWRITES, name)
         ome_services = self._ome_services(labels)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from epp.common.problems import ProblemLatch
 from epp.kube.api import Api, ApiError, Kind
 from epp.kube.objects import Object
 
@@ -47,7 +48,7 @@ class Mirror(Generic[T]):
         self._on_change = on_change
         self._optional = optional
         self._intervals = intervals
-        self._problem: str | None = None
+        self._problem = ProblemLatch()
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda _: on_change())
 
@@ -82,7 +83,7 @@ class Mirror(Generic[T]):
             elif changed != self.objects.get(name):
                 self.objects[name] = changed
                 self._on_change()
-        self._problem = None
+        self._problem.clear()
 
     def _failed(self, error: ApiError) -> None:
         # For an optional kind, 404 means that its CRD is gone. Pods and pools are kept: their deletion would show in a
@@ -91,9 +92,8 @@ class Mirror(Generic[T]):
             self.objects = {}
         self.loaded |= self._optional
         self._on_change()
-        if error.status == 410 or str(error) == self._problem:
+        if error.status == 410 or not self._problem.update(str(error)):
             return
-        self._problem = str(error)
         advice = {
             400: "Check the selector.",
             403: f"To use them, let the picker's service account list and watch {self._kind}.",

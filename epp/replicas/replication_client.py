@@ -22,8 +22,8 @@ GATHER_S = 0.004  # Events this close together share one write.
 KEPT_BATCHES = 100_000
 KEPT_WHEN_FULL = 1000
 CATCH_UP_S = 900
-BATCHES_A_READ = 50  # Bounds how long catching up keeps the event loop.
-MAX_EMPTY_READS = 5  # In a row, each as long as our own heartbeat.
+BATCHES_A_READ = 50  # Bounds how long catching up blocks the event loop.
+MAX_EMPTY_READS = 5  # In a row. Each waits a heartbeat, in which our own batch should have come back.
 
 log = logging.getLogger(__name__)
 _decode = msgspec.msgpack.Decoder(tuple[PromptSecret, Batch]).decode
@@ -72,7 +72,7 @@ class ReplicationClient:
 
     async def run(self, synced: asyncio.Event) -> None:
         try:
-            await synced.wait()  # What is heard of a pool that has not been listed yet would be dropped.
+            await synced.wait()  # Events for a pool that is not listed yet would be dropped.
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._write())
                 while True:
@@ -94,7 +94,7 @@ class ReplicationClient:
         while True:
             try:
                 await self._send_batch()
-                if time.monotonic() >= renew_at_s:  # The stream outlives the last picker only while it is of use.
+                if time.monotonic() >= renew_at_s:  # The stream expires soon after the last picker stops.
                     await self.client.expire(self._stream, self._catch_up_s)
                     renew_at_s = time.monotonic() + self._heartbeat_s
             except ValkeyError as cause:
@@ -121,7 +121,7 @@ class ReplicationClient:
             raise
 
     async def _read(self) -> None:
-        # A new entry's id is the stream's own time. That never goes back, as the store's clock may in a failover.
+        # The id of a new entry tells the time. The store's clock may go back in a failover, but ids never do.
         now = await self._append(self._reader, {"joined": self.replication.name})
         if self._last_read is None:
             self._last_read = _EntryId(now.time_ms - self._catch_up_s * 1000, 0)
@@ -150,7 +150,7 @@ class ReplicationClient:
             self.replication.remember(batch)
             return
         self.replication.receive(batch)
-        # Hearing ourselves proves both directions, which a read-only store would not.
+        # Reading our own batch proves that writes work too. A read-only store would still give us the peers'.
         if not self.connected and batch.replica == self.replication.name:
             self.connected = True
             log.info("Sharing state with other replicas through %s", self.store.url)

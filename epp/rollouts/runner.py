@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from epp.common.problems import ProblemLatch
 from epp.rollouts.saved_state import SavedState
 from epp.rollouts.store import StateStore, StoreError
 from routing.config.pool import Split
@@ -42,17 +43,19 @@ class Runner:
     ) -> None:
         """The earlier endpoints and split are what the pool routed by before it had a `rollout`."""
         self._clock = clock
-        self._wall_clock = wall_clock
+        self.wall_clock = wall_clock
         self.name = name
         self.settings = settings
         self.state: State | None = None
-        self.problem: str | None = None
+        self._problem = ProblemLatch()
         self.measures = Measures(name, clock)
         self.pool: Pool | None = None  # The router makes it after the state is first loaded.
         self._saved = SavedState(store)
-        self._saved_at = {store.location: self._saved}  # What was left in a store is no news when we come back to it.
+        # By location. On a return to an earlier store, the state that we left there must not pass for a newer one.
+        self._saved_at = {store.location: self._saved}
         self._listed_canary: str | None = None
-        self._earlier_endpoints = self._endpoints = earlier_endpoints
+        self._earlier_endpoints = earlier_endpoints
+        self._endpoints = earlier_endpoints
         self._earlier_split = earlier_split
         self._namespace: str | None = None
         self._changing = asyncio.Lock()
@@ -61,11 +64,15 @@ class Runner:
         self._window: object = None  # Whenever this changes, the measures start again.
 
     @property
+    def problem(self) -> str | None:
+        return self._problem.current
+
+    @property
     def plan(self) -> Canary:
         return self.settings.plan
 
     def expect(self, settings: Rollout, endpoints: Sequence[EndpointSpec], namespace: str | None = None) -> None:
-        """Hears of a change before the router does."""
+        """Takes new settings and endpoints before the router does, so that no new revision is picked unweighted."""
         self.settings = settings
         self._endpoints = endpoints
         self._namespace = namespace
@@ -77,7 +84,7 @@ class Runner:
         """Reads the stored state, or saves the first. Gives the problem, if any, which the first tick will log."""
         await self.attempt(lambda state: state)
         problem = self.problem
-        self.problem = None
+        self._problem.clear()
         return problem
 
     def attach(self, pool: Pool | None) -> None:
@@ -85,7 +92,7 @@ class Runner:
         self.steer()
 
     async def use(self, store: StateStore) -> None:
-        """A pool's new source may bring another store, where the next start will look."""
+        """Moves the state if the pool's new source comes with another store, since the next start will look there."""
         if (saved := self._saved_at.setdefault(store.location, SavedState(store))) is not self._saved:
             async with self._changing:
                 self._saved = saved
@@ -103,6 +110,7 @@ class Runner:
             pool.steer(split)
 
     def _stopgap(self) -> Split:
+        """The split to route by until a state is loaded."""
         return rollout.stopgap(self.settings, self._earlier_endpoints, self._earlier_split)
 
     def present(self, state: State) -> Counter[str]:
@@ -124,11 +132,10 @@ class Runner:
             await self.change(decide)
         except (StoreError, NotAllowed) as cause:
             problem = f"{str(cause).rstrip('.')}."
-            if problem != self.problem and self.pool:
+            if self._problem.update(problem) and self.pool:
                 log.error("The `rollout` of pool %s cannot go on: %s", self.name, problem)
-            self.problem = problem
         else:
-            self.problem = None
+            self._problem.clear()
 
     async def change(self, decide: Callable[[State], State]) -> None:
         """Raises StoreError, or NotAllowed if no first state can be made or `decide` refuses."""
@@ -164,7 +171,8 @@ class Runner:
         return rollout.begin(self.settings, endpoints) if endpoints else None
 
     def _adopt(self, state: State) -> None:
-        earlier, self.state = self.state, state
+        earlier = self.state
+        self.state = state
         self.steer()
         if (line := rollout.describe(state, self.plan)) != (earlier and rollout.describe(earlier, self.plan)):
             alarming = rollout.phase_of(state, self.plan) in ("Failed", "RolledBack")
@@ -172,20 +180,21 @@ class Runner:
         self._move_window(state)
 
     def _move_window(self, state: State) -> None:
-        run, analysis = state.run, rollout.running_analysis(state, self.plan)
-        warm = run and analysis and self._wall_clock() >= run.since + analysis.initial_delay
-        window = state.label, state.stable, run and (run.revision, run.since, run.concluded_at), warm
+        run = state.run
+        analysis = rollout.running_analysis(state, self.plan)
+        is_past_delay = run and analysis and self.wall_clock() >= run.since + analysis.initial_delay
+        window = state.label, state.stable, run and (run.revision, run.since, run.concluded_at), is_past_delay
         if window != self._window:
             self._window = window
             self.measures.open_window(state.label, state.stable, run.revision if run else None)
 
     def _lags(self, state: State) -> bool:
-        """Whether the canary is one that another replica has listed, and this one may yet."""
+        """Whether another replica began this canary, and its endpoints may still be on their way to this one."""
         if not (run := state.run):
             return False
         if run.revision in self.present(state):
             self._listed_canary = run.revision
-        return run.revision != self._listed_canary and self._wall_clock() < run.since + LISTING_LAG_S
+        return run.revision != self._listed_canary and self.wall_clock() < run.since + LISTING_LAG_S
 
     def advance(self, state: State) -> State:
         if self._lags(state):
@@ -201,12 +210,15 @@ class Runner:
         if not ready and now_s < self._started_at_s + UNSCRAPED_FOR_S:
             return state
         return rollout.advance(
-            state, self.plan, self.present(state), rollout.revisions(state.label, ready), self._wall_clock()
+            state, self.plan, self.present(state), rollout.revisions(state.label, ready), self.wall_clock()
         )
 
     async def _sample(self) -> Callable[[State], State] | None:
         """If a sample is due, takes it, and gives the change that it calls for."""
-        state, pool, plan, now_s = self.state, self.pool, self.plan, self._clock()
+        state = self.state
+        pool = self.pool
+        plan = self.plan
+        now_s = self._clock()
         if not (state and pool and (run := state.run) and (analysis := rollout.running_analysis(state, plan))):
             return None
         if self._lags(state):
@@ -214,7 +226,7 @@ class Runner:
         waited_s = now_s - self._sampled_at_s
         if any(metric.measure for metric in analysis.metrics):
             waited_s = min(waited_s, now_s - self.measures.opened_at_s)
-        overdue_s = min(self._wall_clock() - rollout.sample_due_at(run, analysis), waited_s - analysis.interval)
+        overdue_s = min(self.wall_clock() - rollout.sample_due_at(run, analysis), waited_s - analysis.interval)
         if overdue_s < 0:
             return None
         results = self.measures.results(analysis, pool.members.answering.endpoints, pool.running)
@@ -228,13 +240,14 @@ class Runner:
 
         def judge(latest: State) -> State:
             still_ours = latest.run == run and rollout.running_analysis(latest, self.plan) == analysis
-            return rollout.sampled(latest, self.plan, results, self._wall_clock()) if still_ours else latest
+            return rollout.sampled(latest, self.plan, results, self.wall_clock()) if still_ours else latest
 
         return judge
 
     def _placeholders(self, state: State, run: Run) -> dict[str, str | None]:
         labels = self._endpoints[0].labels if self._endpoints else {}
-        service, component = labels.get("ome.io/inferenceservice", self.name), labels.get("component", "engine")
+        service = labels.get("ome.io/inferenceservice", self.name)
+        component = labels.get("component", "engine")
         return {
             "CanaryRevision": run.revision,
             "StableRevision": state.stable,

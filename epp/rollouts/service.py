@@ -1,7 +1,6 @@
 """Keeps a runner for each pool that has a `rollout`, and answers for them on the admin port."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -141,7 +140,7 @@ class Rollouts:
 
 
 def _must_stop_for(listed: ListedPool, fleet: Fleet) -> bool:
-    """Only the file's own mistake, at start-up, stops the picker: never a reload or a pool's annotation."""
+    """A `rollout` that cannot run stops only start-up, and only if it is in the file and not in an annotation."""
     is_in_file = any(pool.rollout for pool in fleet.config.pools if pool.name == listed.config.name)
     if not (fleet.is_first and is_in_file):
         return False
@@ -161,20 +160,21 @@ def _answering(listed: ListedPool) -> list[EndpointSpec]:
 def _obey(command: Command, runner: Runner, state: State) -> State:
     match command.action:
         case "pause":
-            return rollout.pause(state, time.time())
+            return rollout.pause(state, runner.wall_clock())
         case "resume":
-            return rollout.resume(state, time.time())
+            return rollout.resume(state, runner.wall_clock())
         case "rollback":
             return rollout.roll_back(state, "an operator asked", runner.present(state))
         case "promote" if command.force is None:
-            return runner.advance(rollout.promote(state, runner.plan, time.time()))
+            return runner.advance(rollout.promote(state, runner.plan, runner.wall_clock()))
     if command.force not in runner.present(state):
         raise NotAllowed(f"no endpoint has the revision {command.force!r}")
     return rollout.make_stable(state, command.force)
 
 
 def _status(runner: Runner) -> Status:
-    state, problem = runner.state, runner.problem and f"It cannot go on: {runner.problem}"
+    state = runner.state
+    problem = runner.problem and f"It cannot go on: {runner.problem}"
     if not state:
         return Status(runner.name, "Failed" if problem else "Pending", problem or "Pending: the pool has no endpoints.")
     present = runner.present(state)

@@ -1,6 +1,7 @@
 """All that watches the picker, put together: the scraper, the metrics port and the admin port."""
 
 import asyncio
+import random
 import ssl
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -48,7 +49,7 @@ class Observability:
         self._router = router
         self._fleet = Fleet(config)
         self._check_token = check_token or _nobody_can_check
-        self.scraper = Scraper(router)
+        self.scraper = Scraper(router, random.Random())
         self._lag = LoopLag()
         self._counts = RequestCounts(router, Flows(router, authenticator))
         self._decisions = Decisions(router)

@@ -11,6 +11,8 @@ from epp.config.loading import load_config
 from epp.config.model import Config
 from epp.config.options import Options
 from epp.discovery.fleet import Listing
+from epp.discovery.resolver import Resolver
+from epp.discovery.sources import Sources
 from epp.picker import Picker
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
@@ -99,6 +101,14 @@ async def test_a_pool_whose_new_source_is_down_keeps_the_protocol_of_its_old_ser
         await eventually(lambda: committed == ["http", "kubernetes.io/h2c"])
 
 
+@pytest.mark.parametrize("other", ["grpc_port", "health_port", "metrics_port"])
+async def test_a_default_admin_port_gives_way_to_a_port_that_was_asked_for(other):
+    port = free_port()
+    options = Options(**ANY_PORTS | {other: port, "admin_port": port})
+    async with started(Picker(options, config_with("chat"))) as picker:
+        assert picker.admin.port not in (port, 0, None)
+
+
 async def test_a_stall_of_the_event_loop_shows_in_the_metrics():
     async with picker_of({"name": "chat", "endpoints": []}) as picker:
         await asyncio.sleep(0.1)
@@ -108,12 +118,18 @@ async def test_a_stall_of_the_event_loop_shows_in_the_metrics():
         assert page("epp_loop_lag_seconds") >= 0.25
 
 
-async def test_a_reload_while_names_cannot_be_resolved_keeps_their_last_addresses(monkeypatch):
-    def no_answer(*_):
-        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+async def test_a_reload_while_names_cannot_be_resolved_keeps_their_last_addresses():
+    dns_is_up = True
 
-    async with picker_of({"name": "chat", "endpoints": ["localhost:8001"], "metrics": {"enabled": False}}) as picker:
-        monkeypatch.setattr(socket, "getaddrinfo", no_answer)
+    def getaddrinfo(*arguments, **options):
+        if not dns_is_up:
+            raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+        return socket.getaddrinfo(*arguments, **options)
+
+    pool = {"name": "chat", "endpoints": ["localhost:8001"], "metrics": {"enabled": False}}
+    source = Sources(None, Resolver(getaddrinfo)).watch
+    async with started(Picker(Options(**ANY_PORTS), from_plain({"pools": [pool]}, Config), source=source)) as picker:
+        dns_is_up = False
         changed = replace(picker.config.pools[0], endpoints=("localhost:8001", "localhost:8002"))
         picker.reload(replace(picker.config, pools=(changed,)))
         await eventually(lambda: picker.router.pools["chat"].settings == changed)

@@ -1,13 +1,12 @@
 """How a command reaches a running picker."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
 from cyclopts import Parameter
 
-from epp.cli.shared_flags import ADMIN_PORT, ADMIN_TOKEN_VARIABLE
+from epp.cli.shared_flags import ADMIN_PORT, admin_token_from_environment
 from epp.common.errors import ConfigError
 from epp.common.logs import printable
 from epp.config.options import LOOPBACK
@@ -25,7 +24,7 @@ class Admin:
     """The picker's admin port."""
 
     def call(self, method: str, path: str, body: object = None) -> Any:
-        token = os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
+        token = admin_token_from_environment()
         headers = {b"authorization": f"Bearer {token}".encode()} if token else {}
         try:
             url = f"http://{join_address(self.admin_host.strip('[]'), self.admin_port)}{path}"

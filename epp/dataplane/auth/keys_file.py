@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from epp.common.errors import ConfigError
+from epp.common.problems import ProblemLatch
 from epp.config.documents import read_document
 from epp.config.watched_file import WatchedFile
 from epp.dataplane.auth.keys import ApiKey, Authenticator, Keyring
@@ -71,11 +72,13 @@ class KeyFollower:
     async def _follow(self) -> None:
         if not self._path:
             return
+        problem = ProblemLatch()
         while not self._file:
             try:
                 self._file = await asyncio.to_thread(_watch, self._path)
             except ConfigError as cause:
-                log.error("Refusing every key. %s", cause)
+                if problem.update(str(cause)):
+                    log.error("Refusing every key. %s", cause)
                 await asyncio.sleep(1)
         self._authenticator.use(Keyring(self._file.value))
         async for keys in self._file.changes():
@@ -84,4 +87,10 @@ class KeyFollower:
 
 def _watch(path: str) -> WatchedFile[tuple[ApiKey, ...]]:
     # The edit that broke the file may have been meant to revoke a key.
-    return WatchedFile(Path(path), partial(parse_keys, path), if_bad=())
+    return WatchedFile(Path(path), partial(parse_keys, path), if_bad=(), while_growing=_still_listed)
+
+
+def _still_listed(in_force: tuple[ApiKey, ...], so_far: tuple[ApiKey, ...]) -> tuple[ApiKey, ...]:
+    """A file that may be unfinished can revoke a key. It cannot grant one, whose `models` may be yet to come."""
+    listed = set(so_far)
+    return tuple(key for key in in_force if key in listed)

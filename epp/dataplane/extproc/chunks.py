@@ -9,31 +9,46 @@ Bytes = bytes | memoryview
 # Under the 64 KB that Envoy recommends and some proxies enforce.
 MAX_CHUNK_BYTES = 62_000
 # Tags of length-delimited fields: the field number, shifted, and wire type 2.
-REQUEST_BODY_REPLY, RESPONSE_BODY_REPLY = 0x1A, 0x22
-_REQUEST_BODY, _RESPONSE_BODY, _METADATA_CONTEXT, _FIELD_1, _FIELD_3 = 0x22, 0x2A, 0x42, 0x0A, 0x1A
+REQUEST_BODY_REPLY = 0x1A
+RESPONSE_BODY_REPLY = 0x22
+_REQUEST_BODY = 0x22
+_RESPONSE_BODY = 0x2A
+_METADATA_CONTEXT = 0x42
+_FIELD_1 = 0x0A
+_FIELD_3 = 0x1A
 _END_OF_STREAM = b"\x10\x01"
 _LONG = rb"([\x80-\xff]{2,3}[\x01-\x7f])"  # A varint of 16 KiB or more.
 _LARGE_REQUEST_BODY = re.compile(b"%c%b%c%b" % (_REQUEST_BODY, _LONG, _FIELD_1, _LONG))
 
 
 def plain_response_chunk(message: bytes) -> bytes | None:
-    """The bytes of a `response_body` that is not the last and is under 16 KB. For all else, None: use the decoder."""
+    """The bytes of a `response_body` that is not the last and is under 16 KB. For all else, None: use the decoder.
+
+    The layout is `tag, outer length, (tag, size, bytes)`, and perhaps `tag, length, metadata` after it. Each length is
+    a varint of one or two bytes, read in line because a call for each would be paid on every token.
+    """
     try:
         if message[0] != _RESPONSE_BODY:
             return None
-        outer, at = message[1], 2
+        outer = message[1]
+        at = 2
         if outer > 127:
-            outer, at = outer - 128 + (message[2] << 7), 3
+            outer += (message[2] << 7) - 128
+            at = 3
         end = at + outer
-        size, start = message[at + 1], at + 2
+        size = message[at + 1]
+        start = at + 2
         if size > 127:
-            size, start = size - 128 + (message[start] << 7), start + 1
+            size += (message[start] << 7) - 128
+            start += 1
         if outer >= 2**14 or message[at] != _FIELD_1 or start + size != end:
             return None
         if end != len(message):
-            rest, after = message[end + 1], end + 2
+            rest = message[end + 1]
+            after = end + 2
             if rest > 127:
-                rest, after = rest - 128 + (message[after] << 7), after + 1
+                rest += (message[after] << 7) - 128
+                after += 1
             if message[end] != _METADATA_CONTEXT or rest >= 2**14 or after + rest != len(message):
                 return None
     except IndexError:
@@ -42,10 +57,11 @@ def plain_response_chunk(message: bytes) -> bytes | None:
 
 
 def cut_out_request_body(message: bytes) -> tuple[bytes, Bytes]:
-    """A `request_body` without its bytes, and those in place: the decoder would copy them twice. Only if large."""
+    """Splits a large `request_body` into the rest and a view of its bytes, which the decoder would copy twice."""
     if len(message) > 2**14 and (lengths := _LARGE_REQUEST_BODY.match(message)):
         start = lengths.end()
-        end, outer_end = start + _number(lengths[2]), lengths.end(1) + _number(lengths[1])
+        end = start + _number(lengths[2])
+        outer_end = lengths.end(1) + _number(lengths[1])
         # The view keeps the whole message in memory, so little else may be in it.
         if end <= outer_end <= len(message) < end + 1024:
             return bytes([_REQUEST_BODY]) + _varint(outer_end - end) + message[end:], memoryview(message)[start:end]

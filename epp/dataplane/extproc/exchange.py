@@ -144,7 +144,7 @@ class Exchange:
         self._submission = self._reservation = self._relay = None
 
     def _hand_back(self, message: ProcessingRequest, kind: str) -> None:
-        """In full-duplex mode the proxy keeps no copy even of its own answer, so the stream must outlast that."""
+        """Echoes the proxy's own answer. In full-duplex mode it keeps no copy, so the stream stays open to the end."""
         self._state = _State.OVERTAKEN
         self._let_go()
         if kind == "response_body":
@@ -236,7 +236,8 @@ class Exchange:
             self._refuse(decision)
             return
         self._reservation = decision
-        body, model = self._upload.body(), decision.ticket.model
+        body = self._upload.body()
+        model = decision.ticket.model
         forward = partial(self._forward, decision, body)
         if model == self._request.model:
             self._go_on(forward, lambda: body)

@@ -43,7 +43,8 @@ def read_headers(message: HttpHeaders) -> dict[str, str]:
     """Envoy fills `raw_value`; agentgateway puts pseudo-headers in `value`."""
     headers: dict[str, str] = {}
     for header in message.headers.headers[:]:  # A slice is made in one call, and is quicker to walk.
-        name, value = header.key.lower(), (header.raw_value or header.value).decode("utf-8", "replace")
+        name = header.key.lower()
+        value = (header.raw_value or header.value).decode("utf-8", "replace")
         headers[name] = f"{headers[name]}{'; ' if name == 'cookie' else ','}{value}" if name in headers else value
     return headers
 

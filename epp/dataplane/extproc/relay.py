@@ -39,7 +39,7 @@ class Relay:
         self._content_type = ""
         self._declares_length = False
         self._ended = False
-        # Whether a chunk needs only `echo`. Streams that are edited or captured pay for it; the others do not.
+        # Whether chunks can take the fast path, `echo`. Those of a stream that is edited or captured cannot.
         self.echoes = False
 
     def echo(self, chunk: bytes) -> None:
@@ -65,8 +65,10 @@ class Relay:
         self._end(complete=self._mode == NONE)
 
     def _on_headers(self, message: ProcessingRequest) -> None:
-        reservation, ticket = self._reservation, self._reservation.ticket
-        headers, served = names.read_headers(message.response_headers), names.served_endpoint(message)
+        reservation = self._reservation
+        ticket = reservation.ticket
+        headers = names.read_headers(message.response_headers)
+        served = names.served_endpoint(message)
         if served:
             reservation.served_by(served)
         status = headers.get(":status", "")
@@ -79,7 +81,7 @@ class Relay:
         self._feed = self._watch.feed
         readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
         if ticket.model != ticket.request.model and readable:
-            # In STREAMED mode a reply that ends in trailers has no last chunk, so what is held for one would be lost.
+            # In STREAMED mode a reply that ends in trailers has no last chunk, so bytes held back for it would be lost.
             end_is_sure = self._mode != STREAMED
             self._restorer = NameRestorer(ticket.model, ticket.request.model, event_stream, end_is_sure)
         self.echoes = self._mode == FULL_DUPLEX_STREAMED and not self._restorer and not self._tap
@@ -119,7 +121,8 @@ class Relay:
     def _end(self, complete: bool) -> None:
         if self._ended:
             return
-        self._ended, self.echoes = True, False
+        self._ended = True
+        self.echoes = False
         if self._watch:
             self._watch.finish(complete)
         else:

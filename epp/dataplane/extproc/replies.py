@@ -50,7 +50,8 @@ def _with(reply: ProcessingResponse, phase: str, headers: Headers, remove: Seque
 def _mutate(mutation: HeaderMutation, headers: Headers, remove: Sequence[str]) -> None:
     for name, value in headers:
         option = mutation.set_headers.add()
-        option.header.key, option.header.raw_value = name, value.encode()
+        option.header.key = name
+        option.header.raw_value = value.encode()
         if name == "set-cookie":  # The model server's cookies stay. Every other header is overwritten.
             option.append.value = True
     if remove:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from epp.common.errors import ConfigError
+from epp.common.problems import ProblemLatch
 from epp.config.documents import read_file
 from epp.config.options import Tls
 
@@ -53,7 +54,7 @@ class Certificate:
         self._alpn = alpn
         self._client_ca = client_ca
         self._ciphers = _ciphers(tls.cipher_suites)
-        self._complaint = ""
+        self._problem = ProblemLatch()
         self.pair = _read_pair(tls.cert_dir) if tls.cert_dir else _self_signed(rsa_only="ECDSA" not in self._ciphers)
         self.context = self._load(self.pair)
 
@@ -62,11 +63,10 @@ class Certificate:
             if self._tls.cert_dir and (pair := _read_pair(self._tls.cert_dir)) != self.pair:
                 self.context = self._load(pair)
                 self.pair = pair
-                self._complaint = ""
+                self._problem.clear()
                 log.info("Reloaded the certificate in %s", self._tls.cert_dir)
         except ConfigError as cause:
-            if str(cause) != self._complaint:
-                self._complaint = str(cause)
+            if self._problem.update(str(cause)):
                 log.error("Keeping the last good certificate. %s", cause)
 
     def _load(self, pair: Pair) -> ssl.SSLContext:

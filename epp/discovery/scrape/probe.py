@@ -23,7 +23,7 @@ TIMEOUT_S = 3.0
 MAX_PAGE_BYTES = 4 * 2**20
 # vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
 KEEP_ALIVE_S = 4.7
-_NETWORK_ERRORS = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException, H2Error, OSError)
+NETWORK_ERRORS = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException, H2Error, OSError)
 
 
 class NotConnected(ScrapeError):
@@ -51,7 +51,7 @@ class Probe:
         try:
             async with asyncio.timeout(self._timeout_s):
                 return read_load(await self._fetch(), self._settings.names)
-        except (*_NETWORK_ERRORS, ConfigError) as cause:
+        except (*NETWORK_ERRORS, ConfigError) as cause:
             await self.close()
             raise self._explained(cause) from None
 

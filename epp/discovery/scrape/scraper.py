@@ -1,12 +1,14 @@
-"""Keeps every endpoint's load fresh, within a budget: reservations are the fast signal, so scrapes need not be."""
+"""Keeps every endpoint's load fresh, within a budget. Reservations show new load at once, so scrapes can lag."""
 
 import asyncio
 import logging
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
+from epp.common.problems import ProblemLatch
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet
 from epp.discovery.scrape.probe import NotConnected, PortClosed, Probe
@@ -17,7 +19,7 @@ from routing.router import Router
 from routing.scheduling.pool import Pool
 
 TICK_S = 0.1
-# Over the whole fleet. Both give way where an endpoint would otherwise wait longer than LONGEST_GAP_S.
+# For the whole fleet. Both are exceeded if an endpoint would otherwise go unscraped for longer than LONGEST_GAP_S.
 SCRAPES_PER_S = 100
 IDLE_SCRAPES_PER_S = 25
 LONGEST_GAP_S = 0.7 * STALE_AFTER_S
@@ -33,21 +35,30 @@ class _Target:
     probe: Probe | None = None
     started_at_s: float = -math.inf
     scrape: asyncio.Task[None] | None = None
-    problem: str | None = None
+    problem: ProblemLatch = field(default_factory=ProblemLatch)
 
     def is_due(self, now_s: float, idle_gap_s: float) -> bool:
-        waited_s, endpoint = now_s - self.started_at_s, self.endpoint
+        waited_s = now_s - self.started_at_s
         if self.scrape or waited_s < self.config.metrics.interval:
             return False
-        if waited_s >= idle_gap_s or endpoint.attempts:
+        if waited_s >= idle_gap_s or self.endpoint.attempts:
             return True
-        load = endpoint.load
-        return bool(load and not self.problem and (load.queued_requests or load.running_requests))
+        load = self.endpoint.load
+        return bool(load and not self.problem.current and (load.queued_requests or load.running_requests))
 
 
 class Scraper:
-    def __init__(self, router: Router) -> None:
+    def __init__(
+        self,
+        router: Router,
+        rng: random.Random,
+        open_probe: Callable[[PoolConfig, str, int], Probe] = Probe,
+        sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+    ) -> None:
         self._router = router
+        self._rng = rng
+        self._open_probe = open_probe
+        self._sleep = sleep
         self._targets: dict[Endpoint, _Target] = {}
         self._departed: list[_Target] = []
         self.failures: Counter[tuple[str]] = Counter()  # By pool.
@@ -56,7 +67,8 @@ class Scraper:
         failures = {(name,): self.failures[name,] for name in self._router.pools}
         self.failures.clear()  # In place, since the metrics page holds it.
         self.failures.update(failures)
-        earlier, self._targets = self._targets, {}
+        earlier = self._targets
+        self._targets = {}
         for pool in self._router.pools.values():
             config = fleet.pools[pool.name].config
             for endpoint in pool.endpoints.values():
@@ -77,7 +89,7 @@ class Scraper:
 
     def problem_of(self, endpoint: Endpoint) -> str | None:
         target = self._targets.get(endpoint)
-        return target.problem if target else None
+        return target.problem.current if target else None
 
     async def run(self) -> None:
         try:
@@ -85,20 +97,21 @@ class Scraper:
                 while True:
                     await self._close_departed()
                     for target in self._due():
-                        # Some go a tick early and as many a tick late, so those that joined together drift apart.
-                        target.started_at_s = self._router.clock() - random.uniform(-0.5, 1.5) * TICK_S
+                        # Jitter of a tick either way, so that endpoints that joined together drift apart.
+                        target.started_at_s = self._router.clock() - self._rng.uniform(-0.5, 1.5) * TICK_S
                         target.scrape = scrapes.create_task(self._scrape(target))
-                    await asyncio.sleep(TICK_S)
+                    await self._sleep(TICK_S)
         finally:
             self._departed += self._targets.values()
             await self._close_departed()
 
     def _due(self) -> list[_Target]:
-        now_s, fleet = self._router.clock(), len(self._targets)
-        idle_gap_s = min(LONGEST_GAP_S, fleet / IDLE_SCRAPES_PER_S)
+        now_s = self._router.clock()
+        endpoints = len(self._targets)
+        idle_gap_s = min(LONGEST_GAP_S, endpoints / IDLE_SCRAPES_PER_S)
         due = [target for target in self._targets.values() if target.is_due(now_s, idle_gap_s)]
         due.sort(key=lambda target: target.started_at_s)
-        return due[: math.ceil(TICK_S * max(SCRAPES_PER_S, fleet / LONGEST_GAP_S))]
+        return due[: math.ceil(TICK_S * max(SCRAPES_PER_S, endpoints / LONGEST_GAP_S))]
 
     async def _close_departed(self) -> None:
         while self._departed:
@@ -106,8 +119,9 @@ class Scraper:
                 await probe.close()
 
     async def _scrape(self, target: _Target) -> None:
-        pool, endpoint = target.pool, target.endpoint
-        probe = target.probe = target.probe or Probe(target.config, endpoint.host, endpoint.port)
+        pool = target.pool
+        endpoint = target.endpoint
+        probe = target.probe = target.probe or self._open_probe(target.config, endpoint.host, endpoint.port)
         try:
             pool.scraped(endpoint, await probe.read())
         except ScrapeError as error:
@@ -116,15 +130,13 @@ class Scraper:
                 pool.reached(endpoint, False)
             elif not isinstance(error, NotConnected):
                 pool.reached(endpoint, True)
-            if str(error) != target.problem:
+            if target.problem.update(str(error)):
                 effect = "judged by its requests in flight" if endpoint.health.reachable else "set aside"
                 log.warning("Cannot scrape %s, so the endpoint is %s: %s", probe.url, effect, error)
-            target.problem = str(error)
         except Exception:
             log.exception("Scraping %s failed", probe.url)  # Whatever an endpoint sends, routing goes on.
         else:
-            if target.problem:
+            if target.problem.clear():
                 log.info("Scraping %s again", probe.url)
-            target.problem = None
         finally:
             target.scrape = None

@@ -1,7 +1,8 @@
 """The admin port: the live page, and JSON routes that other parts of the picker add."""
 
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from importlib.resources import files
 
 import msgspec
@@ -31,6 +32,8 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
 }
 
+log = logging.getLogger(__name__)
+
 
 class AdminServer:
     def __init__(self, options: Options) -> None:
@@ -58,13 +61,32 @@ class AdminServer:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self._options.admin_port is not None:
+                self.port = await self._open(stack, self._options.admin_port)
+            yield
+
+    async def _open(self, stack: AsyncExitStack, port: int) -> int | None:
+        """Only an admin port that was asked for can stop the picker."""
         options = self._options
-        if options.admin_port is None:
-            yield
-            return
         app = Guard(self._app, options.admin_token)
-        async with serving(app, options.admin_host, options.admin_port, "--admin-port") as self.port:
-            yield
+
+        async def listen_on(port: int) -> int:
+            return await stack.enter_async_context(serving(app, options.admin_host, port, "--admin-port"))
+
+        if options.admin_port_was_asked_for:
+            return await listen_on(port)
+        # The picker's other ports open later, and must not find theirs taken.
+        if not port or port not in (options.grpc_port, options.health_port, options.metrics_port):
+            with suppress(ConfigError):
+                return await listen_on(port)
+        try:
+            free_port = await listen_on(0)
+        except ConfigError as cause:
+            log.warning("There is no admin port. %s", cause)
+            return None
+        log.warning("Port %d is taken. To reach this picker, give commands --admin-port %d", port, free_port)
+        return free_port
 
 
 def _page_file(name: str, media_type: str) -> Response:

@@ -25,7 +25,7 @@ from epp.telemetry.capture.records import (
     Event,
     EventMetadata,
 )
-from epp.telemetry.capture.writer import Destination, Writer, make_private
+from epp.telemetry.capture.writer import MAX_QUEUED_BYTES, Destination, Writer, make_private
 from epp.telemetry.metrics.page import Metrics
 from routing.model.observers import RequestObserver
 from routing.model.prompt import Prompt
@@ -42,8 +42,35 @@ _BLOCK_HASH_BYTES = 44  # In memory, as an int in a list.
 _OVERHANG_BYTES = 8192
 
 
+class _HeldPayloads:
+    """The bytes that all open taps hold."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.size_bytes = 0
+        self._max_bytes = max_bytes
+
+    def take(self, size_bytes: int) -> bool:
+        if self.size_bytes + size_bytes > self._max_bytes:
+            return False
+        self.size_bytes += size_bytes
+        return True
+
+    def give_back(self, size_bytes: int) -> None:
+        self.size_bytes -= size_bytes
+
+
 class Recorder(RequestObserver):
-    def __init__(self, router: Router, events: Events, prompt_secret: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        router: Router,
+        events: Events,
+        prompt_secret: Callable[[], int],
+        rng: random.Random,
+        max_held_bytes: int = MAX_HELD_BYTES,
+        max_queued_bytes: int = MAX_QUEUED_BYTES,
+    ) -> None:
+        self._rng = rng
+        self._max_queued_bytes = max_queued_bytes
         self._router = router
         self._events = events
         self._prompt_secret = prompt_secret
@@ -51,7 +78,7 @@ class Recorder(RequestObserver):
         self._logs_hashes = False
         self._payloads = Payloads(enabled=False)
         self.writers: dict[str, Writer] = {}
-        self.held_bytes = 0
+        self.held = _HeldPayloads(max_held_bytes)
 
     def publish(self, metrics: Metrics) -> None:
         metrics.counter(
@@ -92,7 +119,7 @@ class Recorder(RequestObserver):
             if tier in self.writers:
                 self.writers[tier].redirect(destination)
             else:
-                self.writers[tier] = Writer(destination)
+                self.writers[tier] = Writer(destination, max_queued_bytes=self._max_queued_bytes)
         self._payloads = settings.model_pod if settings else Payloads(enabled=False)
         self._events.capture_with(self._open_tap if self._payloads.enabled else None)
         logs_access = ACCESS_LOG in destinations
@@ -112,9 +139,9 @@ class Recorder(RequestObserver):
         self.writers[ACCESS_LOG].put(line, size_bytes)
 
     def _open_tap(self, reservation: Reservation, body: bytes) -> "_Tap | None":
-        if random.random() * 100 >= self._payloads.initial_sampling_percentage:
+        if self._rng.random() * 100 >= self._payloads.initial_sampling_percentage:
             return None
-        tap = _Tap(self, reservation, self._payloads)
+        tap = _Tap(self.held, self.writers[PAYLOADS], reservation, self._payloads)
         if self._payloads.captures("Input") and tap.hold(len(kept := body[: tap.limit])):
             tap.input = kept
         return tap
@@ -122,7 +149,8 @@ class Recorder(RequestObserver):
 
 @dataclass(slots=True)
 class _Tap:
-    recorder: Recorder
+    all_held: _HeldPayloads
+    writer: Writer
     reservation: Reservation
     settings: Payloads
     input: bytes | None = None
@@ -137,29 +165,36 @@ class _Tap:
         self.wants_output = self.settings.captures("Output")
 
     def hold(self, size_bytes: int) -> bool:
-        self.held_bytes += size_bytes
-        self.recorder.held_bytes += size_bytes
-        if self.recorder.held_bytes > MAX_HELD_BYTES:
-            self.recorder.held_bytes -= self.held_bytes
-            self.input, self.output, self.held_bytes = None, bytearray(), 0
-            self.dropped, self.wants_output = True, False
-        return not self.dropped
+        """If there is no room, the whole record is dropped."""
+        if self.all_held.take(size_bytes):
+            self.held_bytes += size_bytes
+            return True
+        self.all_held.give_back(self.held_bytes)
+        self.held_bytes = 0
+        self.input = None
+        self.output = bytearray()
+        self.wants_output = False
+        self.dropped = True
+        return False
 
     def feed(self, chunk: bytes) -> None:
         if self.wants_output and self.hold(len(kept := chunk[: self.limit - len(self.output)])):
             self.output += kept
 
     def close(self, content_type: str) -> None:
-        self.recorder.held_bytes -= self.held_bytes
-        writer, headers = self.recorder.writers[PAYLOADS], self.reservation.ticket.request.headers
+        self.all_held.give_back(self.held_bytes)
         if self.dropped:
-            writer.dropped["buffer_full"] += 1
+            self.writer.count_dropped()
             return
-        access, settings = _access(self.reservation.record, time.time()), self.settings
-        sent, answer = self.input, self.output if self.wants_output else None
+        headers = self.reservation.ticket.request.headers
+        access = _access(self.reservation.record, time.time())
+        settings = self.settings
+        sent = self.input
+        answer = self.output if self.wants_output else None
 
         def event() -> Event:
-            data, secrets = CaptureData(), secrets_in(headers)
+            data = CaptureData()
+            secrets = secrets_in(headers)
             if sent is not None:
                 sent_type = headers.get("content-type", "")[:MAX_TEXT]
                 data.endpoint_input = payload("INPUT", sent, sent_type, secrets, settings)
@@ -167,7 +202,7 @@ class _Tap:
                 data.endpoint_output = payload("OUTPUT", bytes(answer), content_type[:MAX_TEXT], secrets, settings)
             return Event(data, EventMetadata(str(uuid.uuid4()), access.time, access.request_id), "0", access)
 
-        writer.put(event, self.held_bytes + sum(map(len, headers.values())) + 2 * _RECORD_BYTES)
+        self.writer.put(event, self.held_bytes + sum(map(len, headers.values())) + 2 * _RECORD_BYTES)
 
 
 def _destinations(settings: DataCapture | None) -> dict[str, Destination]:

@@ -46,7 +46,13 @@ def _create_private(path: Path) -> FileIO:
 
 
 class Writer:
-    def __init__(self, destination: Destination, create_file: Callable[[Path], FileIO] = _create_private) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        create_file: Callable[[Path], FileIO] = _create_private,
+        max_queued_bytes: int = MAX_QUEUED_BYTES,
+    ) -> None:
+        self._max_queued_bytes = max_queued_bytes
         self.destination = destination
         self._create_file = create_file
         self.written = 0
@@ -66,13 +72,17 @@ class Writer:
     def put(self, record: Callable[[], object], size_bytes: int) -> None:
         """`record` is called, and its result encoded, in the writer's thread."""
         queued_bytes = self._bytes_put - self._bytes_taken + size_bytes
-        if queued_bytes > MAX_QUEUED_BYTES:
-            self.dropped["buffer_full"] += 1
+        if queued_bytes > self._max_queued_bytes:
+            self.count_dropped()
             return
         self._bytes_put += size_bytes
         self._queue.append((record, size_bytes))
-        if len(self._queue) >= self.destination.buffer.batch_size or queued_bytes > MAX_QUEUED_BYTES / 8:
+        if len(self._queue) >= self.destination.buffer.batch_size or queued_bytes > self._max_queued_bytes / 8:
             self._wake.set()
+
+    def count_dropped(self) -> None:
+        """For a record that a full buffer had no room for."""
+        self.dropped["buffer_full"] += 1
 
     def redirect(self, destination: Destination) -> None:
         if destination != self.destination:

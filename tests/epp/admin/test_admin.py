@@ -182,7 +182,7 @@ def test_beyond_loopback_it_will_not_start_without_a_token(host):
 async def test_a_port_that_is_taken_names_the_flag_that_moves_it():
     async with Observed().admin() as first:
         with pytest.raises(ConfigError, match=r"is in use.*--admin-port"):
-            async with Observed(options={"admin_port": first.base_url.port}).admin():
+            async with Observed(options={"admin_port_was_asked_for": True, "admin_port": first.base_url.port}).admin():
                 pass
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 import stat
 from contextlib import asynccontextmanager
 
@@ -7,7 +8,7 @@ import pytest
 from epp.common.errors import ConfigError
 from epp.config.model import Config
 from epp.discovery.fleet import Fleet
-from epp.telemetry.capture import recorder, writer
+from epp.telemetry.capture import recorder
 from epp.telemetry.capture.reader import read_capture
 from routing.config.schema import from_plain
 from tests.support import extproc
@@ -19,10 +20,16 @@ STREAM = [b'data: {"text": "a private answer"}\n\n', b'data: {"usage": {"complet
 
 
 class Capturing(Desk):
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, limits_of_recorder=None, **settings):
         super().__init__(**settings)
         self.folder = folder
-        self.recorder = recorder.Recorder(self.fleet.router, self.events, lambda: self.reader.secret.value)
+        self.recorder = recorder.Recorder(
+            self.fleet.router,
+            self.events,
+            lambda: self.reader.secret.value,
+            random.Random(1),
+            **limits_of_recorder or {},
+        )
 
     async def apply(self, config):
         fleet = Fleet(config, is_first=not self.recorder.writers)
@@ -56,7 +63,7 @@ async def capturing(folder, pool=None, **settings):
     yield desk
     for each in desk.recorder.writers.values():
         each.close(30)
-    assert desk.recorder.held_bytes == 0
+    assert desk.recorder.held.size_bytes == 0
 
 
 async def test_capture_is_off_by_default(tmp_path):
@@ -139,7 +146,6 @@ async def test_one_direction_can_be_captured_alone(tmp_path, mode):
 
 
 async def test_payloads_are_sampled_and_the_access_log_is_not(tmp_path):
-    recorder.random.seed(1)
     async with capturing(tmp_path, initialSamplingPercentage=25) as desk:
         for _ in range(200):
             desk.exchange()
@@ -147,12 +153,9 @@ async def test_payloads_are_sampled_and_the_access_log_is_not(tmp_path):
     assert 30 < len(desk.records("pod")) < 70
 
 
-@pytest.mark.parametrize(("module", "bound"), [(recorder, "MAX_HELD_BYTES"), (writer, "MAX_QUEUED_BYTES")])
-async def test_what_exceeds_a_buffer_is_dropped_and_counted_and_the_request_is_whole(
-    tmp_path, monkeypatch, module, bound
-):
-    monkeypatch.setattr(module, bound, 10_000)
-    async with capturing(tmp_path) as desk:
+@pytest.mark.parametrize("bound", ["max_held_bytes", "max_queued_bytes"])
+async def test_what_exceeds_a_buffer_is_dropped_and_counted_and_the_request_is_whole(tmp_path, bound):
+    async with capturing(tmp_path, {"limits_of_recorder": {bound: 10_000}}) as desk:
         assert len(extproc.body_of(desk.exchange(chunks=[b"y" * 6000] * 3).replies, "response_body")) == 18_000
         desk.exchange()
     assert (len(desk.records("pod")), desk.recorder.writers["pod"].dropped["buffer_full"]) == (1, 1)

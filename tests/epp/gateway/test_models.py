@@ -24,9 +24,9 @@ from tests.support.stack import pool_of
 
 @pytest.fixture
 async def polling():
-    """Starts the servers, and gives the context once they have been asked."""
+    """Starts the servers, and gives the router and its list once they have been asked."""
 
-    async def start(*servers, also=(), **settings):
+    async def start(*servers, also=(), asks_every_pool=True, **settings):
         for server in servers:
             await running.enter_async_context(server.running())
         pool = pool_of(servers, **settings)
@@ -34,7 +34,7 @@ async def polling():
         router = Router(time.monotonic, random.Random(0), lambda _: None)
         specs = tuple(map(EndpointSpec, config.pools[0].endpoints))
         router.update([PoolSnapshot(config.pools[0], specs)])
-        follower = models.Models(router, poll_s=0.02)
+        follower = models.Models(router, asks_every_pool, poll_s=0.02)
         running.callback(asyncio.create_task(follower.run()).cancel)
         follower.commit(Fleet(config, {pool["name"]: ListedPool(config.pools[0], specs)}))
         await follower.polled.wait()
@@ -81,6 +81,27 @@ async def test_every_server_gets_its_turn_though_the_first_are_dead(polling):
 
 async def test_a_lone_pool_that_tells_nothing_answers_the_client_itself(polling):
     assert (await polling(also=[f"127.0.0.1:{free_port()}"])).list_models("/v1/models", None) is None
+
+
+@pytest.mark.parametrize(("is_gateway", "names"), [(True, ["base", "sql"]), (False, ["base"])])
+async def test_only_the_gateway_asks_servers_that_are_not_scraped(polling, is_gateway, names):
+    server = ModelServer(["base"], adapters=["sql"])
+    context = await polling(server, asks_every_pool=is_gateway, models=["base"], metrics={"enabled": False})
+    assert listed(context) == names
+
+
+async def test_polling_can_be_stopped_at_the_moment_of_a_change():
+    follower = models.Models(Router(time.monotonic, random.Random(0), lambda _: None), asks_every_pool=True)
+    fleet = Fleet(from_plain({"pools": [{"name": "chat", "endpoints": []}]}, Config))
+    follower.commit(fleet)
+    task = asyncio.create_task(follower.run())
+    await follower.polled.wait()
+    await asyncio.sleep(0.01)
+    follower.commit(fleet)
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task], timeout=10)
+    assert task.cancelled()
 
 
 async def test_different_models_in_one_pool_get_a_warning(polling, caplog):

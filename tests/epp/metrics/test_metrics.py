@@ -12,7 +12,6 @@ from epp.config.model import PoolConfig
 from epp.config.options import Tls
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
 from epp.discovery.fleet import Fleet, ListedPool
-from epp.telemetry.metrics import flows
 from epp.telemetry.metrics.aliases import ALIASES
 from epp.telemetry.metrics.flows import MAX_FLOWS
 from epp.telemetry.metrics.page import SAMPLES_PER_TURN, Histogram, Metrics
@@ -209,9 +208,10 @@ async def test_clients_cannot_grow_the_page_and_configured_names_keep_their_own(
     assert page("llm_d_epp_request_total", model_name="chat", fairness_id="paying") == 1
 
 
-async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none(monkeypatch):
-    monkeypatch.setattr(flows, "MAX_FLOWS", 0)
+async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none():
     desk = Observed()
+    for number in range(MAX_FLOWS):
+        desk.fleet.serve(chat(model=f"m{number}"))
     desk.authenticator.use(Keyring([]))
     desk.post(headers={"x-llm-d-inference-fairness-id": "claimed"})
     desk.fleet.serve(chat(tenant="from-a-key"))

@@ -1,21 +1,24 @@
 import asyncio
+import random
 import ssl
 from contextlib import asynccontextmanager, suppress
 from itertools import pairwise
 
 import pytest
 
-from epp.config.model import PoolConfig
+from epp.config.model import Config, PoolConfig
+from epp.discovery.fleet import Fleet, ListedPool
 from epp.discovery.scrape import probe as probe_module
-from epp.discovery.scrape import scraper as scraper_module
 from epp.discovery.scrape.probe import Probe
+from epp.discovery.scrape.scraper import Scraper
 from epp.engines.metrics import ScrapeError
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
 from routing.config.schema import from_plain
 from routing.model.load import STALE_AFTER_S, Load
 from tests.support.certificates import write_pair
-from tests.support.observed import Observed, eventually, picker_of
+from tests.support.exchange import Desk
+from tests.support.observed import eventually, picker_of
 
 PAGE = b"vllm:num_requests_waiting 3\nvllm:num_requests_running 4\n"
 H2C = "kubernetes.io/h2c"
@@ -35,14 +38,22 @@ class Engine:
         self.reply, self.requests, self.connections, self.open = reply, [], 0, 0
 
     async def serve(self, reader, writer):
+        with suppress(asyncio.IncompleteReadError, OSError):
+            request = await reader.readuntil(b"\r\n\r\n")
+            if not request.startswith(b"GET /v1/models "):  # Only scrapes are counted.
+                await self._serve_scrapes(request, reader, writer)
+        writer.close()
+
+    async def _serve_scrapes(self, request, reader, writer):
         self.connections += 1
         self.open += 1
-        with suppress(asyncio.IncompleteReadError, OSError):
+        try:
             while True:
-                self.requests.append(await reader.readuntil(b"\r\n\r\n"))
+                self.requests.append(request)
                 writer.write(self.reply or b"")
-        self.open -= 1
-        writer.close()
+                request = await reader.readuntil(b"\r\n\r\n")
+        finally:
+            self.open -= 1
 
 
 @asynccontextmanager
@@ -183,10 +194,11 @@ async def test_https_checks_the_server_unless_told_not_to_and_can_show_a_certifi
             await read(server.port, scheme="https", caFile=str(tmp_path / "absent.pem"))
 
 
-async def paced(monkeypatch, endpoints, busy, seconds=30):
+async def paced(endpoints, busy, seconds=30):
     """Runs the scraper on the fleet's clock. Gives each endpoint's scrape times, in its order."""
-    desk, times, sleep = Observed(endpoints), {}, asyncio.sleep
-    fleet, ended = desk.fleet, asyncio.Event()
+    fleet = Desk(endpoints).fleet
+    times = {}
+    ended = asyncio.Event()
     hosts = [endpoint.host for endpoint in fleet.pool.endpoints.values()]
 
     class Instant:
@@ -200,15 +212,16 @@ async def paced(monkeypatch, endpoints, busy, seconds=30):
         async def close(self): ...
 
     async def advance(delay_s):
-        await sleep(0)
+        await asyncio.sleep(0)
         fleet.advance(delay_s)
         if fleet.now > end_s:
             ended.set()
 
     end_s = fleet.now + seconds
-    monkeypatch.setattr(scraper_module, "Probe", Instant)
-    monkeypatch.setattr(asyncio, "sleep", advance)
-    scraping = asyncio.create_task(desk.observability.scraper.run())
+    config = from_plain({"pools": [{"name": "chat", "endpoints": []}]}, Config)
+    scraper = Scraper(fleet.router, random.Random(1), Instant, advance)
+    scraper.commit(Fleet(config, {"chat": ListedPool(config.pools[0], ())}))
+    scraping = asyncio.create_task(scraper.run())
     await ended.wait()
     scraping.cancel()
     return [times[host] for host in hosts]
@@ -217,22 +230,21 @@ async def paced(monkeypatch, endpoints, busy, seconds=30):
 @pytest.mark.parametrize(
     ("endpoints", "busy", "most_per_s"), [(4, 0, 9), (100, 0, 28), (100, 100, 102), (1000, 0, 152), (1000, 1000, 152)]
 )
-async def test_scrapes_keep_within_their_budget_and_no_sample_goes_stale(monkeypatch, endpoints, busy, most_per_s):
-    times = await paced(monkeypatch, endpoints, busy)
+async def test_scrapes_keep_within_their_budget_and_no_sample_goes_stale(endpoints, busy, most_per_s):
+    times = await paced(endpoints, busy)
     assert sum(map(len, times)) / 30 <= most_per_s
     gaps = [later - earlier for each in times for earlier, later in pairwise(each)]
     assert max(gaps) < 0.8 * STALE_AFTER_S
 
 
-async def test_a_busy_endpoint_among_idle_ones_is_scraped_at_the_full_rate(monkeypatch):
-    busy, idle, *_ = await paced(monkeypatch, 100, busy=1)
+async def test_a_busy_endpoint_among_idle_ones_is_scraped_at_the_full_rate():
+    busy, idle, *_ = await paced(100, busy=1)
     assert len(busy) > 50
     assert len(idle) < 10
 
 
-async def test_endpoints_that_joined_together_are_not_scraped_together_for_good(monkeypatch):
-    scraper_module.random.seed(1)
-    times = await paced(monkeypatch, 10, busy=10)
+async def test_endpoints_that_joined_together_are_not_scraped_together_for_good():
+    times = await paced(10, busy=10)
     assert len({each[0] for each in times}) == 1
     assert len({each[-1] for each in times}) > 2
     assert sum(map(len, times)) == pytest.approx(10 * 30 / 0.5, rel=0.05)
