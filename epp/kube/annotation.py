@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn
 
 from msgspec import structs
 
@@ -13,10 +13,11 @@ from epp.config.documents import Document, read_document
 from epp.config.loading import map_paths
 from epp.config.model import PoolConfig
 from epp.kube.objects import SETTINGS_ANNOTATION
-from routing.config.pool import Algorithm, PoolSettings
+from routing.config.pool import PoolSettings
 from routing.config.schema import to_plain
 
 BLOCKS = ("traffic", "rollout", "limits", "queue")
+_ALGORITHM_BLOCKS = {"ConsistentHash": "consistentHash", "Scored": "scored"}
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +75,8 @@ def annotated(pool: PoolConfig, annotation: str | None) -> PoolConfig:
 
 def _kept(configured: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Choosing an algorithm drops the blocks of the others."""
-    others = [name.lower() for name in get_args(Algorithm) if given.get("algorithm", name) != name]
-    return {key: value for key, value in configured.items() if key.lower() not in others}
+    others = [block for name, block in _ALGORITHM_BLOCKS.items() if given.get("algorithm", name) != name]
+    return {key: value for key, value in configured.items() if key not in others}
 
 
 def _refuse_files(document: Document, blocks: dict[str, Any]) -> None:

@@ -266,7 +266,7 @@ async def test_a_bad_annotation_keeps_the_last_good_one_and_none_restores_the_co
         assert (await pool.has()).config.traffic.algorithm == "Auto"
         namespace.pool(settings="traffic: {algorithm: Best}")
         namespace.pod("a", "127.0.0.1")
-        await eventually(lambda: "traffic.algorithm: 'Best' is not allowed" in caplog.text)
+        await eventually(lambda: "the algorithm 'Best' is not installed" in caplog.text)
         assert (await pool.has("127.0.0.1:8000")).config.traffic.algorithm == "Auto"
         namespace.pool()
         await pool.shows(lambda snapshot: snapshot.config.traffic.algorithm == "Random")
