@@ -14,7 +14,8 @@ from epp.proxies.messages import Json, typed
 class Certificate:
     def __init__(self, chain: Path, key: Path) -> None:
         """Raises ConfigError unless the two make a pair."""
-        self._chain, self._key = chain.absolute(), key.absolute()
+        self._chain = chain.absolute()
+        self._key = key.absolute()
         self._files = [WatchedFile(path, self._read_secret) for path in (chain, key)]
 
     def publish(self, xds: XdsServer) -> None:

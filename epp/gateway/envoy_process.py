@@ -25,7 +25,7 @@ from epp.proxies.messages import Json
 
 POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0
-MAX_WORKERS = 4  # More than one picker can keep busy.
+MAX_WORKERS = 4  # Enough for all the traffic that one picker can route.
 _FLAGS = "--disable-hot-restart --drain-strategy immediate --drain-time-s 0 --log-level warn --log-format %v"
 # The pipe on standard input closes however the picker ends, kill -9 included. Then a shell in the background
 # removes the folder and kills its own process group, which holds only itself and Envoy.

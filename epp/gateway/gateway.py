@@ -35,7 +35,7 @@ class Gateway:
         return f"{'https' if self._certificate else 'http'}://{join_address(self._listener.host, self._listener.port)}"
 
     async def _run_envoy(self) -> None:
-        # The public port opens last, so that whoever finds it open gets a true answer.
+        # Envoy starts last, so that no request meets a picker that does not know its pools and models yet.
         await self.picker.reconciler.synced.wait()
         await self.picker.models.polled.wait()
         async with asyncio.TaskGroup() as tasks:

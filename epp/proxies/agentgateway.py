@@ -8,7 +8,7 @@ from epp.dataplane.extproc import headers as names
 from epp.proxies.envoy_config import INFERENCE_PATHS
 from epp.proxies.messages import Json
 
-_SERVICE_PORT = 8000  # Only a key: the picker names each request's address and port.
+_SERVICE_PORT = 8000  # Never connected to: the picker names each request's address and port.
 _PROTOCOLS: dict[AppProtocol, str] = {"http": "Http11", "kubernetes.io/h2c": "Http2"}
 
 

@@ -143,7 +143,7 @@ def _refuse_websocket() -> Json:
 
 
 def _refuse_other_paths() -> list[Json]:
-    # A model's name can hold anything, `..%2F` too, so the picker may answer this but no server ever sees it.
+    # The picker answers for one model. If it does not, no server may be asked: a name can hold `..%2F`.
     one_model = {"prefix": "/v1/models/", "headers": [_IS_GET]}
     # Several patterns, since Envoy limits the size of each.
     patterns = [{"safe_regex": {"regex": rf"({path})(\?.*)?"}} for path in INFERENCE_PATHS]
@@ -182,6 +182,7 @@ class Listener:
     secret_source: Json | None = None  # For TLS: where Envoy gets the secret named `public`.
     trusted_proxies: int = 0
     all_paths: bool = False
+    idle_timeout_s: int = 3600  # A long reply that is not streamed is silent until it is whole.
 
     def route_config(self, to_models: list[Json]) -> Json:
         refusals = [] if self.all_paths else _refuse_other_paths()
@@ -207,7 +208,7 @@ class Listener:
             address["socket_address"]["ipv4_compat"] = True
         # With reuse_port a second gateway would share the port in silence, and take half of the requests.
         listener = {"name": "public", "address": address, "enable_reuse_port": False, "filter_chains": [chain]}
-        listener["connection_balance_config"] = {"exact_balance": {}}  # Without it, one worker may accept them all.
+        listener["connection_balance_config"] = {"exact_balance": {}}  # Or one worker may get every connection.
         return listener
 
     def _connection_manager(self, routes: Json, original_dst: bool) -> Json:
@@ -237,7 +238,7 @@ class Listener:
             preserve_external_request_id=True,
             always_set_request_id_in_response=True,
             request_headers_timeout="60s",
-            stream_idle_timeout="3600s",  # A long reply that is not streamed is silent until it is whole.
+            stream_idle_timeout=f"{self.idle_timeout_s}s",
             early_header_mutation_extensions=[_strip_steering_headers()],
             **routes,
             http_filters=[

@@ -134,6 +134,8 @@ class ModelServer:
             await worker.terminated.set()
             if self._connections:
                 await asyncio.wait(self._connections, timeout=1)
+            for stuck in self._connections:
+                stuck.cancel()
             self.engine = self._new_engine()
             self._stored.clear()
 

@@ -45,7 +45,7 @@ def both_clients_get(port, status, code, model="demo", prefix="", **options):
     with anthropic.Anthropic(base_url=url, **unretried) as client, pytest.raises(anthropic.APIStatusError) as other:
         client.messages.create(model=model, **QUESTION, **options)
     body, headers = other.value.body, other.value.response.headers
-    kind = {404: "not_found_error", 413: "request_too_large", 431: "invalid_request_error"}.get(status, "api_error")
+    kind = {404: "not_found_error", 504: "timeout_error", 431: "invalid_request_error"}.get(status, "api_error")
     assert (other.value.status_code, body["type"], body["error"]["type"]) == (status, "error", kind)
     assert body["error"]["message"] == one.value.body["message"]
     assert other.value.request_id == body["request_id"] == headers.get("x-request-id")
@@ -69,6 +69,13 @@ def test_when_the_picker_is_down():
     with envoy(free_port(), port := free_port()):
         for headers in both_clients_get(port, 503, "picker_unavailable"):
             assert headers["retry-after"] == "1"
+
+
+def test_when_no_answer_comes_in_time():
+    with model_servers(2) as servers, stack(pool_of(servers), listener={"idle_timeout_s": 1}) as front:
+        for server in servers:
+            server.fail("hang")
+        both_clients_get(front.port, 504, "timeout")
 
 
 def test_a_path_that_is_not_forwarded(front):

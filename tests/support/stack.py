@@ -145,13 +145,13 @@ def _front(pools, settings):
 
 
 @contextmanager
-def envoy(picker_port, port, config=None, body_mode="FULL_DUPLEX_STREAMED", protocol=None, tls=False):
+def envoy(picker_port, port, config=None, body_mode="FULL_DUPLEX_STREAMED", protocol=None, tls=False, **listener):
     """Envoy as `epp render envoy` sets it up, with 64 KiB windows towards any picker. It goes where it is told."""
     to_picker = picker_cluster(f"127.0.0.1:{picker_port}", tls)
     [options] = to_picker["typed_extension_protocol_options"].values()
     options["explicit_http_config"]["http2_protocol_options"]["initial_stream_window_size"] = 65536
     bootstrap = standalone.bootstrap(
-        Listener("127.0.0.1", port, body_mode, all_paths=True), to_picker, config, protocol
+        Listener("127.0.0.1", port, body_mode, all_paths=True, **listener), to_picker, config, protocol
     )
     with envoy_running(bootstrap, port) as process:
         yield process
@@ -166,14 +166,17 @@ def envoy_running(bootstrap, port):
 
 
 @contextmanager
-def stack(*pools, flags=(), env=None, body_mode="FULL_DUPLEX_STREAMED", **settings):
-    """`epp serve` with `flags`, behind `envoy`. `settings` are the configuration's top-level keys."""
+def stack(*pools, flags=(), env=None, body_mode="FULL_DUPLEX_STREAMED", listener=None, **settings):
+    """`epp serve` with `flags`, behind `envoy`. `listener` sets its Listener, and `settings` top-level keys."""
     grpc_port = free_port()
     with _front(pools, settings) as (front, shared):
         own = ["--host=127.0.0.1", "--secure-serving=false", "--grpc-health-port=off", "--metrics-endpoint-auth=false"]
         command = [*EPP, "serve", *shared, *own, "--shutdown-delay=0", f"--grpc-port={grpc_port}", *flags]
         config = current(load_config(front.config_file, Given()))
-        with running(command, env=env) as front.picker, envoy(grpc_port, front.port, config, body_mode) as front.envoy:
+        with (
+            running(command, env=env) as front.picker,
+            envoy(grpc_port, front.port, config, body_mode, **listener or {}) as front.envoy,
+        ):
             front.picker.until(lambda: listens(grpc_port))
             front.picker.until(lambda: front.admin("status")["ready"])
             yield front
