@@ -10,11 +10,13 @@ from epp.common.errors import ConfigError
 from epp.config.documents import read_file
 from loadtest.arguments import run_module
 from loadtest.report.model import Report
-from loadtest.report.page import with_gaps
+from loadtest.report.plots import with_gaps
 
 _PLOTS = {"goodput": "Goodput, requests/s", "p99_ttft_s": "p99 time to first token, s"}
 # Text stays text in the SVG, and a `$` in a policy's name starts no formula.
 _STYLE = {"svg.fonttype": "none", "text.parse_math": False}
+_COLORS = 10  # In the style's cycle. Each round of them has another look.
+_LOOKS = ("o-", "s--", "^:")
 
 
 def main(report_file: Path, out: Path) -> None:
@@ -41,9 +43,11 @@ def main(report_file: Path, out: Path) -> None:
 def draw(report: Report) -> Figure:
     figure = Figure((9.5, 3.2), layout="constrained")
     for axes, (field, title) in zip(figure.subplots(1, 2), _PLOTS.items(), strict=True):
-        for name in report.names:
+        for number, name in enumerate(report.names):
             rows = report.rows_of(name)
-            axes.plot([row.load for row in rows], with_gaps([row.mean(field) for row in rows]), "o-", markersize=4)
+            values = with_gaps([row.mean(field) for row in rows])
+            look = _LOOKS[number // _COLORS % len(_LOOKS)]
+            axes.plot([row.load for row in rows], values, look, markersize=4)
         axes.set(title=f"{title} ({report.origin})", xlabel=f"Load, {report.load_unit}", ylim=(0, None))
     figure.legend(figure.axes[0].lines, report.names, loc="outside right center")
     return figure

@@ -76,7 +76,7 @@ def compare(
     hide_lengths = servers == "simulated" or context_window(profile) >= MAX_CONTEXT_TOKENS + STATED_MAX_TOKENS
     exit_on_sigterm()
     with output.reporting(traffic.source, setup) as runs:
-        for load, seed, rival in product(traffic.loads, traffic.seed, rivals):
+        for load, seed, rival in product(traffic.loads, traffic.seeds, rivals):
             plan = Plan(model=rival.model, hide_lengths=hide_lengths, session_ids=rival.name == "vllm-router-programs")
             if servers == "vllm":
                 fleet = _vllm_servers(scenario, rival.model, runs)

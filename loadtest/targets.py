@@ -4,33 +4,33 @@ Every baseline runs on the first seed, and the two best on each measure run on t
 """
 
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import Literal
-
-import msgspec
+from typing import Annotated, Literal
 
 from epp.common.errors import ConfigError
-from epp.common.files import replace_file
-from loadtest.arguments import run_module
-from loadtest.engine.model import PROFILES
+from loadtest.arguments import SEVERAL, run_module
+from loadtest.engine.profile_files import DEFAULT_ENGINE
+from loadtest.harness.processes import worker_pool
 from loadtest.report.capacity import CAPACITY_GOOD_FRACTION, capacity
-from loadtest.report.scoring import Score, score
-from loadtest.simulation.baselines import BASELINES, FLOW_CONTROL
-from loadtest.simulation.gateway import Strategy
-from loadtest.simulation.scenario import Change, Scenario
-from loadtest.simulation.simulator import simulate
-from loadtest.workloads.model import Source, Workload
-from loadtest.workloads.synthetic import BUILT_IN
-from loadtest.workloads.traffic import Traffic
-from routing.config.pool import PoolSettings, Queue
-from routing.config.schema import Duration
+from loadtest.report.output import MISSED_THRESHOLD
+from loadtest.report.scoring import Score
+from loadtest.simulation.scenario import Scenario
+from loadtest.studies import goals
+from loadtest.studies.cases import AGENTS, CONVERSATION, DOCUMENTS, SEEDS, STRATEGIES, TRACES, Case, Simulations
+from loadtest.studies.fleets import WORKLOADS, Fleet
+from loadtest.studies.saved import Saved
+from loadtest.studies.sweep import RIVALS, Contender, Sweep
+from loadtest.studies.verdicts import HEADING, Verdict
+from loadtest.workloads.traces import open_source
 
-SEEDS = (1, 2, 3)
-TRACES = AGENTS, CONVERSATION, DOCUMENTS = "agent_sessions.jsonl", "conversation.jsonl", "document_qa.jsonl"
+Goal = Literal["never-worse", "no-collapse", "no-collapse-with-retries", "priority", "objectives", "released-gains"]
+
 # Where the baselines' knee lies, against the 8B profile's. None stands for the other workloads.
 LOAD_SCALES: dict[str, dict[str | None, float]] = {
     "8b-h100": {None: 1.0},
@@ -38,12 +38,7 @@ LOAD_SCALES: dict[str, dict[str | None, float]] = {
 }
 CAPACITY_STEP = 1.1
 CONTENDERS = 2  # On each measure.
-STRATEGIES = {
-    "auto": Strategy(),
-    "auto-300": Strategy(PoolSettings("simulated", queue=Queue(max_wait=Duration(300)))),
-    **BASELINES,
-    **FLOW_CONTROL,
-}
+SWEPT_FLEETS = 200
 
 
 @dataclass(frozen=True)
@@ -63,35 +58,17 @@ GOODPUT = Measure("goodput", lambda s: s.goodput)
 GOOD_FRACTION = Measure("good", lambda s: s.good_fraction)
 FINISHED = Measure("finished/s", lambda s: s.finished_per_s)
 HITS = Measure("cache hits", lambda s: s.cache_hit_fraction)
-WORST_TURNS = Measure("worst tenth's turns", lambda s: s.worst_tenth_turns)
-# The scored window ends with the first user to finish, so it is shorter under a faster policy.
-WORST_RATE = Measure("worst tenth's turns/h", lambda s: 3600 * (s.worst_tenth_turns or 0) / (s.until_s - s.from_s))
+WORST_RATE = Measure("worst tenth's turns/h", lambda s: s.worst_tenth_turns_per_hour)
 MEAN_TTFT = Measure("mean TTFT", lambda s: s.mean_ttft_s, higher_is_better=False)
 P99_TTFT = Measure("p99 TTFT", lambda s: s.p99_ttft_s, higher_is_better=False)
 LATENCY = Measure("mean latency", lambda s: s.mean_latency_s, higher_is_better=False)
 
 
-@dataclass(frozen=True)
-class Case:
-    workload: str
-    load: float
-    trouble: Literal["", "mixed speeds", "one dies", "4 replicas"] = ""
-    overloaded: bool = False
-
-    def scaled(self, factor: float) -> "Case":
-        return replace(self, load=round(self.load * factor, 0 if self.workload == AGENTS else 3))
-
-    def on(self, engine: str) -> "Case":
-        scales = LOAD_SCALES[engine]
-        return self.scaled(scales.get(self.workload, scales[None]))
-
-    def __str__(self) -> str:
-        return " ".join(filter(None, [self.workload.removesuffix(".jsonl"), f"{self.load:g}", self.trouble]))
-
-
 CROWD = Case(AGENTS, 48, overloaded=True)
-REPLICATED = [Case(AGENTS, 32, overloaded=True), Case(CONVERSATION, 8, overloaded=True)]
-OVERLOADED = [REPLICATED[0], CROWD, REPLICATED[1], Case(DOCUMENTS, 10, overloaded=True)]
+BUSY_AGENTS = Case(AGENTS, 32, overloaded=True)
+BUSY_CONVERSATION = Case(CONVERSATION, 8, overloaded=True)
+REPLICATED = [BUSY_AGENTS, BUSY_CONVERSATION]
+OVERLOADED = [BUSY_AGENTS, CROWD, BUSY_CONVERSATION, Case(DOCUMENTS, 10, overloaded=True)]
 KNEES = {Case(AGENTS, 24): 1.5, Case(CONVERSATION, 7): 1.2, Case(DOCUMENTS, 8): 1.2}  # To the capacity wanted.
 WITH_ROOM = [
     *KNEES,
@@ -105,51 +82,20 @@ WITH_ROOM = [
 ]
 
 
-class Simulations:
-    """Scores a policy on a case. With a `saved` folder, a baseline's score is kept there for later runs."""
-
-    def __init__(self, traces: Path, engine: str, saved: Path | None) -> None:
-        self._sources = BUILT_IN | {name: Traffic(workload=str(traces / name)).source for name in TRACES}
-        self._engine, self._saved = engine, saved
-
-    def score(self, case: Case, policy: str, seed: int) -> Score:
-        if self._saved is None or policy.startswith("auto"):
-            return self._simulate(case, policy, seed)
-        file = self._saved / f"{self._engine} {case} {policy} {seed}.json"
-        if not file.exists():
-            replace_file(file, msgspec.json.encode(self._simulate(case, policy, seed)))
-        return msgspec.json.decode(file.read_bytes(), type=Score)
-
-    def _simulate(self, case: Case, policy: str, seed: int) -> Score:
-        source, profile = self._sources[case.workload], PROFILES[self._engine]
-        workload = _workload(source, case.load, seed)
-        changes = {
-            "mixed speeds": tuple(Change(0, "slow", number) for number in range(source.endpoints // 2)),
-            "one dies": (Change(workload.until_s / 2, "kill"),),
-        }
-        replicas = 4 if case.trouble == "4 replicas" else 1
-        scenario = Scenario(source.endpoints, profile, changes.get(case.trouble, ()), replicas=replicas)
-        return score(workload, simulate(workload, scenario, STRATEGIES[policy], seed), profile.cold_prefill_s)
-
-
-@lru_cache(len(SEEDS))
-def _workload(source: Source, load: float, seed: int) -> Workload:
-    return source.workload(load, seed)
-
-
 class Study:
     """The rows of the table. Each target is a ratio of Auto's figure to the best baseline's."""
 
-    def __init__(self, engine: str, score_of: Callable[[Case, str, int], Score]) -> None:
-        self._engine, self._score_of = engine, cache(score_of)
+    def __init__(self, engine: str, score_of: Callable[[Case, str, int], Score], seeds: Sequence[int] = SEEDS) -> None:
+        self._engine = engine
+        self._score_of = cache(score_of)
+        self._seeds = seeds
 
-    def rows(self) -> Iterator[str]:
+    def rows(self) -> Iterator[Verdict]:
         for case in OVERLOADED:
             yield self._against_best(case, GOODPUT, 2)
             yield self._against_best(case, P99_TTFT)
         for policy, target in ("auto", 1.5), ("auto-300", 2):
             yield self._against_best(CROWD, FINISHED, target, policy)
-            yield self._against_best(CROWD, WORST_TURNS, 0.8, policy)
             yield self._against_best(CROWD, WORST_RATE, 0.8, policy)
         for case in WITH_ROOM:
             yield self._against_best(case, GOODPUT, 0.95)
@@ -159,36 +105,40 @@ class Study:
         for case, target in KNEES.items():
             yield self._against_best_capacity(case, target)
 
-    def _against_best(self, case: Case, measure: Measure, target: float | None = None, policy: str = "auto") -> str:
-        case = case.on(self._engine)
+    def _against_best(self, case: Case, measure: Measure, target: float | None = None, policy: str = "auto") -> Verdict:
+        case = self._on_engine(case)
         rivals = [(self._mean(case, name, measure), name) for name in self._contenders(case, measure)]
         best, rival = max(rivals) if measure.higher_is_better else min(rivals)
         label = measure.name if policy == "auto" else f"{measure.name}, maxWait 300"
-        return _row(str(case), label, self._mean(case, policy, measure), best, rival, target, measure.higher_is_better)
+        ours = self._mean(case, policy, measure)
+        return Verdict(str(case), label, ours, best, rival, target, measure.higher_is_better)
 
-    def _against_one_replica(self, case: Case, measure: Measure, target: float) -> str:
-        alone = case.on(self._engine)
+    def _against_one_replica(self, case: Case, measure: Measure, target: float) -> Verdict:
+        alone = self._on_engine(case)
         shared = replace(alone, trouble="4 replicas")
-        ours, best = self._mean(shared, "auto", measure), self._mean(alone, "auto", measure)
-        return _row(str(shared), measure.name, ours, best, "1 replica", target)
+        ours = self._mean(shared, "auto", measure)
+        return Verdict(str(shared), measure.name, ours, self._mean(alone, "auto", measure), "1 replica", target)
 
-    def _against_best_capacity(self, knee: Case, target: float) -> str:
-        knee = knee.on(self._engine)
+    def _against_best_capacity(self, knee: Case, target: float) -> Verdict:
+        knee = self._on_engine(knee)
         best, rival = max((self._capacity(knee, name), name) for name in self._contenders(knee, GOOD_FRACTION))
-        return _row(knee.workload.removesuffix(".jsonl"), "capacity", self._capacity(knee, "auto"), best, rival, target)
+        ours = self._capacity(knee, "auto")
+        return Verdict(knee.workload.removesuffix(".jsonl"), "capacity", ours, best, rival, target)
 
-    def _mean(self, case: Case, policy: str, measure: Measure, seeds: tuple[int, ...] = SEEDS) -> float:
-        return fmean(measure.value(self._score_of(case, policy, seed)) for seed in seeds)
+    def _on_engine(self, case: Case) -> Case:
+        scales = LOAD_SCALES[self._engine]
+        return case.scaled(scales.get(case.workload, scales[None]))
+
+    def _mean(self, case: Case, policy: str, measure: Measure, seeds: Sequence[int] = ()) -> float:
+        return fmean(measure.value(self._score_of(case, policy, seed)) for seed in seeds or self._seeds)
 
     def _contenders(self, case: Case, measure: Measure) -> list[str]:
-        # With room to spare, flow control at its best cap is the blend that it stands before.
-        caps = ((3, 5, 8) if case.workload == AGENTS else (8, 12, 20)) if case.overloaded else ()
-        names = [*BASELINES, *(f"flow-control-{cap}" for cap in caps)]
-        seeds = (
-            SEEDS if case.workload == AGENTS else SEEDS[:1]
-        )  # Agents' seeds differ too much for one to speak for all.
-        names.sort(key=lambda name: self._mean(case, name, measure, seeds), reverse=measure.higher_is_better)
-        return names[:CONTENDERS]
+        # Agents' results differ too much between seeds to rank baselines by one.
+        seeds = self._seeds if case.workload == AGENTS else self._seeds[:1]
+        ranked = sorted(
+            case.baselines(), key=lambda name: self._mean(case, name, measure, seeds), reverse=measure.higher_is_better
+        )
+        return ranked[:CONTENDERS]
 
     def _capacity(self, case: Case, policy: str) -> float:
         """Steps the load up from one that passes, or down from one that fails, until that changes."""
@@ -202,24 +152,24 @@ class Study:
         return capacity(good) or 0
 
 
-def _row(
-    case: str, measure: str, ours: float, best: float, rival: str, target: float | None, at_least: bool = True
-) -> str:
-    ratio = ours / best if best else ours * math.inf  # Nothing against nothing is NaN, which meets no target.
-    verdict = ""
-    if target:
-        holds = ratio >= target if at_least else ratio <= target
-        verdict = f"{'≥' if at_least else '≤'} {target:g} {'holds' if holds else 'MISSED'}"
-    return f"| {case} | {measure} | {ours:.3g} | {best:.3g} | {rival} | {ratio:.2f} | {verdict} |"
-
-
-def main(traces: Path, *, engine: tuple[str, ...] = tuple(LOAD_SCALES), save_baselines: Path | None = None) -> None:
+def main(
+    traces: Path,
+    *,
+    goal: Annotated[tuple[Goal, ...], SEVERAL] = (),
+    seed: Annotated[tuple[int, ...], SEVERAL] = SEEDS,
+    engine: tuple[str, ...] = tuple(LOAD_SCALES),
+    save_baselines: Path | None = None,
+) -> None:
     """Print Auto's simulated figures beside its targets, as Markdown.
 
     Parameters
     ----------
     traces
         A folder with agent_sessions.jsonl, conversation.jsonl and document_qa.jsonl.
+    goal
+        Check these goals, on 8b-h100, in place of the whole table. If one is missed, the exit status is 3.
+    seed
+        Figures are the mean over these. The first also draws the random fleets.
     engine
         Only this engine profile.
     save_baselines
@@ -227,17 +177,50 @@ def main(traces: Path, *, engine: tuple[str, ...] = tuple(LOAD_SCALES), save_bas
     """
     if unknown := set(engine) - LOAD_SCALES.keys():
         raise ConfigError(f"--engine {min(unknown)}: use one of {', '.join(LOAD_SCALES)}.")
-    if save_baselines:
-        try:
-            save_baselines.mkdir(parents=True, exist_ok=True)
-        except OSError as cause:
-            raise ConfigError(f"{save_baselines}: {cause.strerror}.") from None
-    for name in engine:
-        study = Study(name, Simulations(traces, name, save_baselines).score)
-        print(f"\nSimulated on {name}, the mean of {len(SEEDS)} seeds\n")
-        print("| Case | Measure | Auto | Best other | Which | Ratio | Target |\n" + "| --- " * 7 + "|")
-        for row in study.rows():
-            print(row, flush=True)
+    if goal and DEFAULT_ENGINE not in engine:
+        raise ConfigError(f"The goals are set for {DEFAULT_ENGINE}. Leave out --engine.")
+    for name in TRACES:  # Whatever is wrong with one shows before anything runs.
+        open_source(str(traces / name))
+    saved = Saved(save_baselines)
+    if not goal:
+        for name in engine:
+            _print(f"Simulated on {name}", seed, _table(Simulations(traces, name, saved), seed))
+        return
+    simulations = Simulations(traces, DEFAULT_ENGINE, saved)
+    with worker_pool() as workers:
+        missed = [_print(f"{name}, simulated", seed, _check(name, simulations, workers, seed)) for name in goal]
+    if any(missed):
+        sys.exit(MISSED_THRESHOLD)
+
+
+def _table(simulations: Simulations, seeds: Sequence[int]) -> Iterator[Verdict]:
+    return Study(simulations.engine, lambda case, policy, seed: simulations.run(case, policy, seed).score, seeds).rows()
+
+
+def _check(goal: Goal, simulations: Simulations, workers: Executor, seeds: Sequence[int]) -> Iterator[Verdict]:
+    if goal == "never-worse":
+        workloads = [*WORKLOADS, *(str(simulations.traces / name) for name in TRACES)]
+        fleets = [Fleet.draw(seeds[0], number, workloads) for number in range(SWEPT_FLEETS)]
+        auto, *rivals = (Contender(name, Scenario(), STRATEGIES[name]) for name in ("auto", *RIVALS))
+        return goals.never_worse(list(Sweep(auto, rivals, len(seeds), simulations.saved).run(workers, fleets)))
+    checks = {
+        "no-collapse": goals.no_collapse,
+        "no-collapse-with-retries": goals.no_collapse_with_retries,
+        "priority": goals.priority,
+        "objectives": goals.objectives,
+        "released-gains": goals.released_gains,
+    }
+    return checks[goal](partial(simulations.rows, workers, seeds))
+
+
+def _print(title: str, seeds: Sequence[int], verdicts: Iterator[Verdict]) -> bool:
+    """True if a target was missed."""
+    print(f"\n{title}, the mean of {len(seeds)} seeds\n\n{HEADING}")
+    missed = False
+    for verdict in verdicts:
+        print(verdict, flush=True)
+        missed |= verdict.missed
+    return missed
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from loadtest.bench.cases import Case
 from loadtest.harness import peers
 from loadtest.harness.ports import free_port
 from loadtest.harness.processes import child
+from loadtest.model_server.server import DEFAULT_MODEL
 
 PICKERS = ("epp", "epp-grpcio", "go-epp")
 START_TIMEOUT_S = 60
@@ -42,7 +43,7 @@ def can_run(name: str, case: Case) -> bool:
 def started(name: str, program: str, case: Case, endpoints: Sequence[str]) -> Iterator[Subject]:
     """Blocks, so call it off the event loop that serves the endpoints."""
     if name not in PICKERS:
-        with peers.router(name, program, endpoints, kv_cache_tokens=0) as running:
+        with peers.router(name, program, endpoints, kv_cache_tokens=0, model=DEFAULT_MODEL) as running:
             yield Subject(running.port, psutil.Process(running.processes[0].pid))
         return
     with ExitStack() as stack:

@@ -12,8 +12,9 @@ from msgspec import structs
 from epp.common.errors import ConfigError
 from loadtest.report.scoring import Record
 from loadtest.workloads.model import Turn
+from loadtest.workloads.sdk import Failure
 
-Send = Callable[[Turn, Record, Callable[[], float]], None]
+Send = Callable[[Turn, Record, Callable[[], float]], Failure | None]
 TIMEOUT_S = 300
 
 
@@ -83,8 +84,8 @@ def in_real_time(send: Send, arrivals: Sequence[Arrival], timeout_s: float = TIM
 
     def send_one(turn: Turn, record: Record) -> None:
         record.sent_s = clock()
-        send(turn, record, clock)
-        record.ended_s = clock()
+        failure = send(turn, record, clock)
+        record.end(clock(), failure)
 
     probe = []
     threads = []

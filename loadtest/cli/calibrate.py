@@ -19,8 +19,8 @@ from loadtest.calibration.description import describe
 from loadtest.calibration.experiment import Experiment, Limits, Measurements
 from loadtest.calibration.prober import Prober, in_real_time
 from loadtest.calibration.replay import Fitted
-from loadtest.cli.load import check_target
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
+from loadtest.load.target import check_target
 from loadtest.report.output import check_writable, write_file
 from routing.config.schema import to_plain
 

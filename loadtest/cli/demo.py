@@ -26,7 +26,7 @@ from routing.model.record import RequestRecord
 SERVERS = 4
 USERS = 8
 TURNS = 6
-LINES_PER_S = 20  # Under a load test, the rest are left out.
+LINES_PER_S = 20  # Requests that end faster than this, as under a load test, get no line.
 
 
 def demo(*, traffic: Switch = False, rollout: Canary | None = None, flags: Flags = DEFAULT_FLAGS) -> None:
@@ -84,7 +84,7 @@ class _Narrator(RequestObserver):
 
     async def run(self) -> None:
         while True:
-            # On a thread, since a paused terminal would stop the gateway.
+            # Printing blocks while the terminal is paused, so it must not happen on the gateway's event loop.
             await asyncio.to_thread(print, _line(await self._ended.get()), flush=True)
             await asyncio.sleep(1 / LINES_PER_S)
 

@@ -36,7 +36,8 @@ _STEPS = [{"traffic": traffic, "pause": {"duration": "5s"}, "analysis": _ANALYSI
 async def show_rollout(canary: Canary, flags: Flags) -> None:
     async with AsyncExitStack() as running:
         servers = [await running.enter_async_context(ModelServer(flush_s=0.5).running()) for _ in range(4)]
-        old, new = servers[:2], servers[2:]
+        old = servers[:2]
+        new = servers[2:]
         for server in new:
             server.fail("error" if canary == "failing" else None, share=0.3)
             server.engine.slowdown = 3 if canary == "slow" else 1

@@ -5,15 +5,15 @@ import sys
 from contextlib import nullcontext, suppress
 from itertools import product
 from typing import Annotated
-from urllib.parse import urlsplit
 
 from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 from loadtest.arguments import ABOVE_ZERO, require_extra
 from loadtest.engine.profile_files import DEFAULT_ENGINE, read_profile
 from loadtest.harness.processes import exit_on_sigterm
-from loadtest.load.plan import API_KEY_VARIABLE, Plan
+from loadtest.load.plan import Plan
 from loadtest.load.runner import Swarm, measure, worker_command
+from loadtest.load.target import check_target
 from loadtest.report.output import Output
 from loadtest.workloads.traffic import Traffic
 
@@ -48,7 +48,7 @@ def load(
     engine
         The engine whose prefill time decides which requests are good: 8b-h100, 70b-4xa100 or a YAML file.
     request_timeout
-        Seconds after which a request fails.
+        Seconds after which a request fails, with all of its retries.
     join
         Be a worker of the `epp load` that listens at this HOST:PORT.
     """
@@ -56,35 +56,21 @@ def load(
     if join:
         os.execv(sys.executable, worker_command(join))
     check_target(url)
-    profile, loads = read_profile(engine), traffic.loads
+    profile = read_profile(engine)
+    loads = traffic.loads
     traffic.build(loads[-1], traffic.seed[0])  # Whatever is wrong with it shows before anything is sent.
-    if (swarm.web or swarm.remote_workers) and len(loads) * len(traffic.seed) > 1:
+    if (swarm.web or swarm.remote_workers) and len(loads) * len(traffic.seeds) > 1:
         raise ConfigError("--web and --remote-workers take one --load and one --seed.")
     if swarm.web:
         print(f"Locust's page: http://{LOOPBACK}:{swarm.web}", file=sys.stderr)
     asked = Plan(model=model, session_ids=session_ids, hide_lengths=hide_lengths, request_timeout=request_timeout)
+    setup = ", ".join([url, f"judged by the prefill time of {engine}", *traffic.describe()])
     exit_on_sigterm()
     with (
-        output.reporting(traffic.source, f"{url}, judged by the prefill time of {engine}") as runs,
+        output.reporting(traffic.source, setup) as runs,
         suppress(KeyboardInterrupt) if swarm.web else nullcontext(),  # With the page, Ctrl-C is the usual end.
     ):
-        for amount, seed in product(loads, traffic.seed):
+        for amount, seed in product(loads, traffic.seeds):
             runs.extend(measure(url, asked.playing(traffic, amount, seed), profile, traffic.warm_up, swarm))
     if not any(run.ttft_percentiles_s for run in runs):
         raise ConfigError("no request in the scored window was answered.")
-
-
-def check_target(url: str) -> None:
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("http", "https", "grpc") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or parts.username or parts.query:
-        raise ConfigError(
-            "write the URL like http://127.0.0.1:8080, https://llm.example.com/v1 or grpc://127.0.0.1:9002. "
-            f"A key goes in ${API_KEY_VARIABLE}."
-        )
-    key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"${API_KEY_VARIABLE} must be one line of ASCII.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Literal
 
-from cyclopts import Parameter
+from cyclopts import App, Parameter
 from msgspec import structs
 from rich.console import Console
 
@@ -90,6 +90,11 @@ class Entrant:
     scenario: Scenario
 
 
+app = App(name="simulate")
+app.command("loadtest.cli.sweep:sweep", name="sweep", help="Find the fleets on which a policy falls behind the others.")
+
+
+@app.default
 def simulate(
     *,
     policy: Annotated[tuple[str, ...], SEVERAL] = ("auto", "go-epp", "llm-d", "smg"),

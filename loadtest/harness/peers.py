@@ -20,7 +20,6 @@ from epp.proxies import standalone
 from epp.proxies.envoy_config import Listener, picker_cluster
 from loadtest.harness.ports import free_port
 from loadtest.harness.processes import child
-from loadtest.model_server.server import DEFAULT_MODEL
 from routing.model.address import split_address
 
 START_TIMEOUT_S = 90
@@ -61,9 +60,7 @@ def model_servers(count: int, *flags: str) -> Iterator[list[str]]:
 
 
 @contextmanager
-def router(
-    name: str, program: str, endpoints: Sequence[str], kv_cache_tokens: int, model: str = DEFAULT_MODEL
-) -> Iterator[Running]:
+def router(name: str, program: str, endpoints: Sequence[str], kv_cache_tokens: int, model: str) -> Iterator[Running]:
     """Entered once a request for `model` has passed through it."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -1,7 +1,11 @@
 """Sends one turn to an OpenAI-compatible server, and notes what a client would see."""
 
+import math
 import re
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import msgspec
@@ -11,8 +15,10 @@ from epp.common.errors import ConfigError
 from loadtest.load.plan import API_KEY_VARIABLE, Plan
 from loadtest.report.scoring import Record
 from loadtest.workloads.model import STATED_MAX_TOKENS, Turn
+from loadtest.workloads.sdk import Failure, Sdk
 
 _MAX_EVENT_BYTES = 2**20
+_BROKEN_OFF = ("abort", "error")  # Values of `finish_reason`.
 
 
 class _Delta(msgspec.Struct):
@@ -48,16 +54,37 @@ _read_chunk = msgspec.json.Decoder(_Chunk).decode
 
 def chat_body(turn: Turn, model: str, salt: int, hide_length: bool) -> bytes:
     length: dict[str, Any] = {"max_tokens": turn.output_tokens, "ignore_eos": True}
-    if hide_length:  # A reply that is longer still states a multiple.
+    if hide_length:
+        # max_tokens is rounded up to a multiple of a large number, so it says next to nothing of the length.
         stated = (turn.output_tokens // STATED_MAX_TOKENS + 1) * STATED_MAX_TOKENS
         length = {"max_tokens": stated, "min_tokens": turn.output_tokens}
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     return msgspec.json.encode({"model": model, "messages": turn.transcript.messages(salt), **streamed, **length})
 
 
-def turn_headers(turn: Turn, plan: Plan, salt: int) -> dict[str, str]:
-    session = {"x-session-id": f"{turn.session}-{salt:x}"} if plan.session_ids and turn.session else {}
-    return {"content-type": "application/json", **session}
+def turn_headers(turn: Turn, record: Record, plan: Plan, sdk: Sdk | None, salt: int) -> dict[str, str]:
+    headers = {"content-type": "application/json", **record.request_class.headers()}
+    if plan.session_ids and turn.session:
+        headers["x-session-id"] = f"{turn.session}-{salt:x}"
+    if sdk:
+        headers |= sdk.headers(record.retries)
+    return headers
+
+
+def refused(status: int, headers: Mapping[str, str], body: bytes) -> Failure:
+    should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
+    return Failure(refusal(status, body), status, _retry_after_s(headers), should_retry)
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float | None:
+    """As the SDKs read it: milliseconds first, then seconds, then a date."""
+    for name, per_second in ("retry-after-ms", 1000), ("retry-after", 1):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(seconds := float(headers[name]) / per_second):
+                return seconds
+    with suppress(KeyError, ValueError, OverflowError):
+        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return None
 
 
 def refusal(status: int, body: bytes) -> str:
@@ -79,28 +106,36 @@ class ChatClient:
     def __init__(self, url: str, plan: Plan, salt: int, api_key: str | None) -> None:
         self._url = re.sub(r"(/v1(/chat/completions)?)?/*$", "", url, count=1) + "/v1"
         self._plan = plan
+        self._sdk = plan.traffic().client
         self._salt = salt
         self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._pool = urllib3.PoolManager(maxsize=1024, retries=False)
         self._model = plan.model or self._first_model()
 
-    def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> None:
+    def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> Failure | None:
+        """One attempt."""
         body = chat_body(turn, self._model, self._salt, self._plan.hide_lengths)
-        headers = turn_headers(turn, self._plan, self._salt) | self._authorization
+        headers = turn_headers(turn, record, self._plan, self._sdk, self._salt) | self._authorization
+        url = f"{self._url}/chat/completions"
+        silence_s = self._sdk.timeout_s if self._sdk else None
+        status = None
         try:
             with self._pool.request(
-                "POST", f"{self._url}/chat/completions", body=body, headers=headers, preload_content=False
+                "POST", url, body=body, headers=headers, preload_content=False, timeout=silence_s
             ) as response:
+                status = response.status
                 record.endpoint = response.headers.get("x-epp-endpoint") or response.headers.get("x-served-by")
                 record.side = response.headers.get("x-epp-side")
-                if response.status == 200:
-                    record.error = read_stream(iter(lambda: response.read1(2**16), b""), record, clock)
-                else:
-                    record.error = refusal(response.status, response.read(4096))
+                if status != 200:
+                    return refused(status, response.headers, response.read(4096))
+                error = read_stream(iter(lambda: response.read1(2**16), b""), record, clock)
+                return None if error is None else Failure(error, status)
         except urllib3.exceptions.NewConnectionError:
-            record.error = "could not connect"
+            return Failure("could not connect")
         except urllib3.exceptions.HTTPError as cause:
-            record.error = f"connection broke ({type(cause).__name__})"
+            if self._sdk and isinstance(cause, urllib3.exceptions.TimeoutError):
+                return Failure(self._sdk.timeout_error, status)
+            return Failure(f"connection broke ({type(cause).__name__})", status)
 
     def close(self) -> None:
         self._pool.clear()
@@ -122,7 +157,9 @@ class ChatClient:
 
 def read_stream(pieces: Iterator[bytes], record: Record, clock: Callable[[], float]) -> str | None:
     """Fills in the record. Returns the error, if there was one."""
-    rest, finished, usage = b"", False, _Usage()
+    rest = b""
+    finished = False
+    usage = _Usage()
     for piece in pieces:
         *lines, rest = (rest + piece).split(b"\n")
         if len(rest) > _MAX_EVENT_BYTES:
@@ -138,6 +175,8 @@ def read_stream(pieces: Iterator[bytes], record: Record, clock: Callable[[], flo
                 return f"error in the stream: {_cause(data)}"
             usage = chunk.usage or usage
             for choice in chunk.choices or ():
+                if choice.finish_reason in _BROKEN_OFF:
+                    return f"the stream ended with finish_reason {choice.finish_reason}"
                 # An opening event that names only the role is not a token.
                 spoke = choice.delta is not None and any(msgspec.structs.astuple(choice.delta))
                 finished = finished or bool(choice.finish_reason)
@@ -147,4 +186,6 @@ def read_stream(pieces: Iterator[bytes], record: Record, clock: Callable[[], flo
     record.input_tokens = usage.prompt_tokens or record.input_tokens
     record.output_tokens = usage.completion_tokens or record.output_tokens
     record.cached_tokens = usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None
-    return None if finished else "the stream ended early"
+    if not finished:
+        return "the stream ended early"
+    return None if record.output_tokens else "the reply was empty"

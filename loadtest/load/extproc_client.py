@@ -4,10 +4,12 @@ import queue
 import time
 from collections.abc import Callable, Iterator
 
+import gevent
 import grpc
 from envoy_data_plane.envoy.config.core.v3 import HeaderMap, HeaderValue
 from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import ProcessingModeBodySendMode
 from envoy_data_plane.envoy.service.ext_proc.v3 import (
+    HeaderMutation,
     HttpBody,
     HttpHeaders,
     ProcessingRequest,
@@ -16,10 +18,11 @@ from envoy_data_plane.envoy.service.ext_proc.v3 import (
 )
 
 from epp.common.errors import ConfigError
-from loadtest.load.chat_client import chat_body, refusal, turn_headers
+from loadtest.load.chat_client import chat_body, refused, turn_headers
 from loadtest.load.plan import Plan
 from loadtest.report.scoring import Record
 from loadtest.workloads.model import Turn
+from loadtest.workloads.sdk import Failure
 
 TOKEN_INTERVAL_S = 0.02
 PROBE_TIMEOUT_S = 5
@@ -41,6 +44,7 @@ class ExtProcClient:
     def __init__(self, url: str, plan: Plan, salt: int) -> None:
         self._channel = grpc.insecure_channel(url.removeprefix("grpc://").rstrip("/"), [("grpc.enable_http_proxy", 0)])
         self._plan = plan
+        self._sdk = plan.traffic().client
         self._salt = salt
         self._process: grpc.StreamStreamMultiCallable[bytes, bytes] = self._channel.stream_stream(
             "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
@@ -54,27 +58,38 @@ class ExtProcClient:
                 "Give the --grpc-port of one that runs with --secure-serving=false."
             ) from None
 
-    def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> None:
+    def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> Failure | None:
+        """One attempt."""
         outbox: queue.Queue[bytes | None] = queue.Queue()
         replies = self._process(iter(outbox.get, None))
+        status = None
         try:
-            self._ask(turn, outbox.put, replies, record)
-            if record.error is None:
-                self._answer(turn, outbox.put, replies, record, clock)
+            with gevent.Timeout(self._sdk.timeout_s if self._sdk else None, TimeoutError):
+                if failure := self._ask(turn, outbox.put, replies, record):
+                    return failure
+            status = 200
+            self._answer(turn, outbox.put, replies, record, clock)
+        except TimeoutError:
+            assert self._sdk
+            return Failure(self._sdk.timeout_error)
         except grpc.RpcError as cause:
-            record.error = f"gRPC {cause.code().name}"
+            return Failure(f"gRPC {cause.code().name}", status)
         except StopIteration:
-            record.error = "the stream ended early"
+            return Failure("the stream ended early", status)
         finally:
             outbox.put(None)
             replies.cancel()
+        return None
 
     def close(self) -> None:
         self._channel.close()
 
-    def _ask(self, turn: Turn, send: Callable[[bytes], None], replies: Iterator[bytes], record: Record) -> None:
+    def _ask(
+        self, turn: Turn, send: Callable[[bytes], None], replies: Iterator[bytes], record: Record
+    ) -> Failure | None:
         body = chat_body(turn, self._plan.model or "model", self._salt, self._plan.hide_lengths)
-        headers = {":method": "POST", ":path": "/v1/chat/completions", **turn_headers(turn, self._plan, self._salt)}
+        headers = {":method": "POST", ":path": "/v1/chat/completions"}
+        headers |= turn_headers(turn, record, self._plan, self._sdk, self._salt)
         modes = ProtocolConfiguration(request_body_mode=_DUPLEX, response_body_mode=_DUPLEX)
         send(bytes(ProcessingRequest(request_headers=_headers(headers), protocol_config=modes)))
         for start in range(0, len(body), _BODY_PIECE_BYTES):
@@ -82,14 +97,13 @@ class ExtProcClient:
             send(bytes(ProcessingRequest(request_body=HttpBody(body=body[start:end], end_of_stream=end >= len(body)))))
         while True:
             reply = ProcessingResponse.parse(next(replies))
-            if refused := reply.immediate_response:
-                record.error = refusal(int(refused.status.code) if refused.status else 0, refused.body)
-                return
+            if local_reply := reply.immediate_response:
+                status = int(local_reply.status.code) if local_reply.status else 0
+                return refused(status, _headers_in(local_reply.headers), local_reply.body)
             if destinations := _headers_set(reply).get("x-gateway-destination-endpoint"):
                 record.endpoint = destinations.partition(",")[0]
             if _ends_body(reply):
-                record.error = None if record.endpoint else "the picker named no endpoint"
-                return
+                return None if record.endpoint else Failure("the picker named no endpoint")
 
     def _answer(
         self,
@@ -114,7 +128,10 @@ class ExtProcClient:
 
 def _headers_set(reply: ProcessingResponse) -> dict[str, str]:
     part = reply.request_headers or reply.response_headers
-    mutation = part.response.header_mutation if part and part.response else None
+    return _headers_in(part.response.header_mutation if part and part.response else None)
+
+
+def _headers_in(mutation: HeaderMutation | None) -> dict[str, str]:
     headers = [option.header for option in mutation.set_headers if option.header] if mutation else []
     return {header.key: header.raw_value.decode(errors="replace") or header.value for header in headers}
 

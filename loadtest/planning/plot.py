@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from epp.common.logs import printable
 from loadtest.planning.chart import title
 from loadtest.planning.search import FleetPlan
-from loadtest.report.page import with_gaps
+from loadtest.report.plots import with_gaps
 
 _MARKERS = "osD^v"
 

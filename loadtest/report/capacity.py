@@ -26,11 +26,16 @@ def capacity(good_fractions: Mapping[float, float]) -> float | None:
     return passed + (failed - passed) * margin / (good_fractions[passed] - good_fractions[failed])
 
 
-def next_load(good_fractions: Mapping[float, float], precision: float, whole: bool) -> float | None:
-    """Doubles or halves the load until one passes and one fails, then bisects. None: close enough."""
+def next_load(good_fractions: Mapping[float, float], precision: float, whole: bool, step: float = 2) -> float | None:
+    """Moves the load by a factor of `step` until one passes and one fails, then bisects. None: close enough."""
     passed, failed = _bracket(good_fractions)
-    passed = passed or 0
-    if failed is not None and failed - passed <= precision * passed:
+    if passed is None:
+        load = min(good_fractions) / step
+    elif failed is None:
+        load = passed * step
+    elif failed - passed > precision * passed:
+        load = (passed + failed) / 2
+    else:
         return None
-    load = round(2 * passed if failed is None else (passed + failed) / 2, 0 if whole else 3)
+    load = round(load, 0 if whole else 3)
     return None if load in good_fractions else load or None

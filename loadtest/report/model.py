@@ -9,12 +9,13 @@ import msgspec
 
 from loadtest.engine.model import Profile
 from loadtest.report.capacity import capacity
-from loadtest.report.scoring import Record, Score, cache_hit_fraction, quantile, score
+from loadtest.report.scoring import Record, Score, cache_hit_fraction, class_scores, quantile, score
 from loadtest.workloads.model import Source, Workload
 
 Origin = Literal["simulated", "measured"]
 TIME_SLICES = 24
 ALL_ENDPOINTS = "all"
+NO_ENDPOINT = "unanswered"
 
 
 class Timeline(msgspec.Struct):
@@ -34,6 +35,9 @@ class Run(msgspec.Struct):
     endpoints: dict[str, Timeline]
     warnings: list[str] = []
     variant: str | None = None  # Where the name stands for the best of several settings.
+    classes: dict[str, Score] = {}  # For a mix, by name.
+    stopped: bool = False  # Before its end, so that requests which were stuck had no time to count in full.
+    repeat: int = 1  # Runs started on Locust's page with one name and load are numbered, and never averaged.
 
     @classmethod
     def of(
@@ -47,15 +51,18 @@ class Run(msgspec.Struct):
         profile: Profile,
     ) -> "Run":
         scored = score(workload, records, profile.cold_prefill_s)
-        from_s, until_s = scored.from_s, scored.until_s
-        ttfts = sorted(record.ttft_s for record in records if record.succeeded and from_s <= record.sent_s <= until_s)
+        ttfts = sorted(
+            record.ttft_s for record in records if record.succeeded and scored.from_s <= record.sent_s <= scored.until_s
+        )
         percentiles = [quantile(ttfts, percent / 100) or 0 for percent in range(101)] if ttfts else []
         by_endpoint = defaultdict(list)
         for record in records:
-            if record.endpoint or record.succeeded:
-                by_endpoint[record.endpoint or ALL_ENDPOINTS].append(record)
-        timelines = {endpoint: _timeline(by_endpoint[endpoint], until_s or 1) for endpoint in sorted(by_endpoint)}
-        return cls(name, origin, load, seed, scored, percentiles, timelines)
+            by_endpoint[record.endpoint or (ALL_ENDPOINTS if record.succeeded else NO_ENDPOINT)].append(record)
+        timelines = {
+            endpoint: _timeline(by_endpoint[endpoint], scored.until_s or 1) for endpoint in sorted(by_endpoint)
+        }
+        classes = class_scores(workload, records, profile.cold_prefill_s)
+        return cls(name, origin, load, seed, scored, percentiles, timelines, classes=classes)
 
 
 class Row(msgspec.Struct):
@@ -65,9 +72,32 @@ class Row(msgspec.Struct):
     load: float
     runs: list[Run]
 
+    @property
+    def label(self) -> str:
+        repeat = self.runs[0].repeat
+        return self.name if repeat == 1 else f"{self.name}, run {repeat}"
+
+    @property
+    def stopped(self) -> bool:
+        return any(run.stopped for run in self.runs)
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted({name for run in self.runs for name in run.classes})
+
+    def of_class(self, name: str) -> "Row":
+        runs = [msgspec.structs.replace(run, score=run.classes[name]) for run in self.runs if name in run.classes]
+        return Row(self.name, self.load, runs)
+
     def mean(self, figure: str) -> float | None:
-        known = [value for run in self.runs if (value := getattr(run.score, figure)) is not None]
-        return fmean(known) if known else None
+        """Over the runs that scored a request. Unknown if it is in any of them, since that one may be the worst.
+
+        `batch.goodput` is the goodput of the class `batch`.
+        """
+        class_name, _, figure = figure.rpartition(".")
+        runs = self.of_class(class_name).runs if class_name else self.runs
+        values = [getattr(run.score, figure) for run in runs if run.score.requests]
+        return fmean(values) if values and None not in values else None
 
 
 class Capacity(msgspec.Struct):
@@ -87,7 +117,10 @@ class Report(msgspec.Struct, kw_only=True):
     def of(cls, source: Source, setup: str, runs: list[Run]) -> "Report":
         report = cls(workload=source.name, load_unit=source.unit, setup=setup, capacity={}, runs=runs)
         for name in report.names:
-            good = {row.load: row.mean("good_fraction") or 0 for row in report.rows_of(name)}
+            good: dict[float, float] = {}
+            for row in report.rows_of(name):
+                if not row.stopped and (fraction := row.mean("good_fraction")) is not None:
+                    good[row.load] = min(fraction, good.get(row.load, 1))  # Of repeated runs, the worst.
             if len(good) > 1:
                 report.capacity[name] = Capacity(load := capacity(good), reached=load != max(good))
         return report
@@ -97,10 +130,14 @@ class Report(msgspec.Struct, kw_only=True):
         return list(dict.fromkeys(run.name for run in self.runs))
 
     @property
+    def loads(self) -> list[float]:
+        return sorted({run.load for run in self.runs})
+
+    @property
     def rows(self) -> list[Row]:
-        rows: dict[tuple[float, str], Row] = {}
+        rows: dict[tuple[float, str, int], Row] = {}
         for run in sorted(self.runs, key=lambda run: run.load):
-            rows.setdefault((run.load, run.name), Row(run.name, run.load, [])).runs.append(run)
+            rows.setdefault((run.load, run.name, run.repeat), Row(run.name, run.load, [])).runs.append(run)
         return list(rows.values())
 
     def rows_of(self, name: str) -> list[Row]:
@@ -116,7 +153,8 @@ def _timeline(records: list[Record], until_s: float) -> Timeline:
     in_flight = [0.0] * TIME_SLICES
     served: list[list[Record]] = [[] for _ in range(TIME_SLICES)]
     for record in records:
-        start, end = record.sent_s / slice_s, min(TIME_SLICES, record.ended_s / slice_s)
+        start = record.sent_s / slice_s
+        end = min(TIME_SLICES, record.ended_s / slice_s)
         for at in range(int(start), min(TIME_SLICES, int(end) + 1)):
             in_flight[at] += min(end, at + 1) - max(start, at)
         if record.succeeded and start < TIME_SLICES:

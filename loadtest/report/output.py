@@ -27,16 +27,16 @@ _FIGURES = [field.name for field in msgspec.structs.fields(Score) if field.type 
 
 @dataclass(frozen=True)
 class Threshold:
-    figure: str
+    figure: str  # After a class's name and a dot, that class's.
     comparison: str
     limit: float
 
     @classmethod
     def parse(cls, written: str) -> "Threshold":
-        match = re.fullmatch(r"\s*(\w+)\s*([<>]=?)\s*(\d+\.?\d*|\.\d+)(%?)\s*", written)
-        if not match or match[1] not in _FIGURES:
+        match = re.fullmatch(r"\s*((?:[\w-]+\.)?\w+)\s*([<>]=?)\s*(\d+\.?\d*|\.\d+)(%?)\s*", written)
+        if not match or match[1].rpartition(".")[2] not in _FIGURES:
             raise ConfigError(
-                f"--require {written!r}: write it like 'goodput>=1.5' or 'error_fraction<1%', in quotes. "
+                f"--require {written!r}: write it like 'goodput>=1.5' or 'batch.error_fraction<1%', in quotes. "
                 f"The figures are: {', '.join(_FIGURES)}."
             )
         return cls(match[1], match[2], float(match[3]) / (100 if match[4] else 1))
@@ -51,7 +51,7 @@ class Threshold:
 
     def misses(self, report: Report) -> list[str]:
         return [
-            f"{row.name} at {row.load:g} missed {self}: "
+            f"{row.label} at {row.load:g} missed {self}: "
             + ("it is unknown" if (value := row.mean(self.figure)) is None else f"it is {value:.4g}")
             for row in report.rows
             if not self.holds(row)
@@ -66,7 +66,7 @@ class Output:
     html: Path | None = None
     """Write a self-contained page with plots to this file."""
     require: tuple[str, ...] = ()
-    """A threshold such as 'goodput>=1.5' or 'p99_ttft_s<2'. If a row misses one, the exit status is 3."""
+    """A threshold such as 'goodput>=1.5', or for a class 'batch.p99_ttft_s<2'. A miss makes the exit status 3."""
 
     @contextmanager
     def reporting(self, source: Source, setup: str) -> Iterator[list[Run]]:
@@ -80,7 +80,14 @@ class Output:
             report = Report.of(source, setup, runs)
             if runs:
                 self._deliver(report)
-        if misses := [miss for threshold in thresholds for miss in threshold.misses(report)]:
+        misses = [miss for threshold in thresholds for miss in threshold.misses(report)]
+        if thresholds:
+            misses += [
+                f"{row.label} at {row.load:g} was stopped, so it meets no threshold"
+                for row in report.rows
+                if row.stopped
+            ]
+        if misses:
             print(*map(printable, misses), sep="\n", file=sys.stderr)
             sys.exit(MISSED_THRESHOLD)
 

@@ -20,7 +20,7 @@ class Call:
     record: Record
     headers: dict[str, str]
     end: Callable[["Call", Failure | None], None]
-    headers_at_s: float | None = None  # When the response's headers came.
+    streaming: bool = False  # The client has had the response's headers and its first token.
     ended: bool = False
 
 
@@ -73,14 +73,10 @@ class Clients:
             self._timeline.after(sdk.timeout_s, partial(self._check_silence, sdk, call, hang_up))
 
     def _check_silence(self, sdk: Sdk, call: Call, hang_up: HangUp) -> None:
-        """Only the waits for the headers and for the first token can time out: later tokens are taken to flow."""
-        if call.ended or (call.headers_at_s is not None and call.record.first_token_s is not None):
-            return
-        if call.headers_at_s is not None and (due_s := call.headers_at_s + sdk.timeout_s) > self._timeline.now_s:
-            self._timeline.at(due_s, partial(self._check_silence, sdk, call, hang_up))
-            return
-        hang_up()
-        self._ended(call, Failure(sdk.timeout_error, None if call.headers_at_s is None else 200))
+        """Once a stream has begun, its tokens are taken to flow."""
+        if not (call.ended or call.streaming):
+            hang_up()
+            self._ended(call, Failure(sdk.timeout_error))
 
     def _ended(self, call: Call, failure: Failure | None) -> None:
         call.ended = True

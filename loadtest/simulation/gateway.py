@@ -170,21 +170,20 @@ class Gateway:
             self._end(exchange, Outcome(400, complete=True), Failure("too long for the engine", 400))
             return
         exchange.abort = partial(server.abort, job)
-        if self._scenario.streamed:  # vLLM sends a stream's headers before the request has left its queue.
-            call.headers_at_s = self._timeline.now_s
 
     def _hang_up(self, exchange: _Exchange, cancel_wait: Callable[[], None]) -> None:
         cancel_wait()
         if exchange.abort:
             exchange.abort()
         if exchange.reservation:
-            exchange.reservation.release(Outcome(None if exchange.call.headers_at_s is None else 200))
+            exchange.reservation.release(Outcome())
 
     def _first_token(self, job: Job) -> None:
         exchange = job.owner
         exchange.call.record.first_token_s = self._timeline.now_s
         exchange.reservation.answered(Verdict.SERVED)
         if self._scenario.streamed:
+            exchange.call.streaming = True  # The proxy holds a stream's headers until its first byte.
             exchange.reservation.first_token()
 
     def _finished(self, job: Job) -> None:
@@ -200,7 +199,7 @@ class Gateway:
     def _lost(self, job: Job) -> None:
         call = job.owner.call
         answered = call.record.first_token_s is not None
-        failure = Failure("endpoint died", None if call.headers_at_s is None else 200)
+        failure = Failure("endpoint died", 200 if call.streaming else None)
         self._end(job.owner, Outcome(200 if answered else None), failure)
 
     def _end(self, exchange: _Exchange, outcome: Outcome, failure: Failure | None = None) -> None:

@@ -29,7 +29,7 @@ class Traffic:
     """Seconds after which no turn is begun."""
     warm_up: Annotated[float | None, FROM_ZERO] = None
     """Seconds at the start that are not scored."""
-    max_pause: Annotated[float, FROM_ZERO] = MAX_PAUSE_S
+    max_pause: Annotated[float, ABOVE_ZERO] = MAX_PAUSE_S
     """Seconds to which a user's longer pauses are cut."""
     max_prompt_tokens: Annotated[int | None, ABOVE_ZERO] = None
     """Cut longer prompts, for servers with a small context window."""

@@ -16,15 +16,15 @@ ODD_NAME = "_$<b>^$.yaml"
 
 
 def run(name, load, *ttfts_s):
-    """Ten seconds, with a request for each time to first token."""
-    records = [Record(0, 0, 100, ttft_s, ttft_s) for ttft_s in ttfts_s]
+    """Ten seconds, with a request for each time to first token. None is a request that got no token."""
+    records = [Record(0, 0, 100, ttft_s, ttft_s or 1) for ttft_s in ttfts_s]
     return Run.of(name, "simulated", load, 1, Workload(users=[], scored_from_s=0, until_s=10), records, Profile())
 
 
 REPORT = Report.of(
     BUILT_IN["agents"],
     "",
-    [run("auto", 8, 0.5, 7), run("auto", 4, 0.5, 0.25), run(ODD_NAME, 4, 0.75), run(ODD_NAME, 8)],
+    [run("auto", 8, 0.5, 7), run("auto", 4, 0.5, 0.25), run(ODD_NAME, 4, 0.75), run(ODD_NAME, 8, None)],
 )
 
 

@@ -12,12 +12,13 @@ import psutil
 import pytest
 
 from epp.common.errors import ConfigError
-from loadtest.cli.load import load
+from loadtest.arguments import require_extra
 from loadtest.engine.model import Profile
 from loadtest.harness.ports import free_port
 from loadtest.load.chat_client import ChatClient, read_stream
-from loadtest.load.plan import Plan
+from loadtest.load.plan import Answered, Ended, Plan, Started
 from loadtest.load.runner import LOCUST, Swarm
+from loadtest.load.tally import Tally
 from loadtest.report.scoring import Record
 from loadtest.workloads.synthetic import BUILT_IN
 from tests.support.processes import EPP, listens, running, until
@@ -72,7 +73,7 @@ def test_a_master_and_two_workers_send_each_request_once(server, epp_load):
 
 
 def test_a_closed_loop_names_its_conversations_and_hides_its_lengths_when_asked(server, epp_load, tmp_path):
-    (trace := tmp_path / "agents.jsonl").write_text('{"turns": [[300, 3, 0, -1, 0], [400, 4, 0, 0, 300]]}')
+    (trace := tmp_path / "agents.jsonl").write_text('{"turns": [[300, 3, 0, -1, 0], [400, 4, 0.1, 0, 300]]}')
     flags = ["--workload", trace, "--load=1", "--duration=3", "--warm-up=0", "--session-ids", "--hide-lengths"]
     with epp_load(f"http://{server.address}", *flags) as process:
         process.finish()
@@ -206,10 +207,49 @@ def test_a_taken_web_port_is_refused_before_anything_is_sent(server):
         Swarm(web=int(server.address.rpartition(":")[2])).commands(f"http://{server.address}", Plan())
 
 
-def test_a_missing_extra_says_how_to_install_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "locust", None)
-    with pytest.raises(ConfigError, match=r"pip install '\.\[loadtest\]'"):
-        load("http://127.0.0.1:1")
+def test_a_missing_extra_says_how_to_install_it():
+    with pytest.raises(ConfigError, match=r"needs no_such_module.*pip install '\.\[loadtest\]'"):
+        require_extra("no_such_module", "`epp load`")
+
+
+def test_a_mix_sends_each_classs_headers_and_retries_count_from_the_first_attempt(server, epp_load, tmp_path):
+    classes = [
+        {"name": "urgent", "workload": "hot-prefix", "load": 5, "tenant": "shop", "ttft": "10ms"},
+        {"name": "bulk", "workload": "unique", "load": 5},
+    ]
+    (mix := tmp_path / "mix.yaml").write_text(json.dumps({"classes": classes}))
+    server.fail("busy")
+    flags = ["--workload", mix, *BRIEF[2:], "--model=demo", "--sdk-retries=1", "--require=urgent.requests>99"]
+    with epp_load(f"http://{server.address}", *flags) as process:
+        process.until(lambda: len(chats(server)) >= 2)
+        server.fail(None)
+        [run] = process.finish(status=3)
+        assert "missed urgent.requests>99: it is " + str(run["classes"]["urgent"]["requests"]) in process.output
+    told = {
+        tuple(
+            request.headers.get(f"x-llm-d-{name}")
+            for name in ("inference-objective", "inference-fairness-id", "slo-ttft-ms")
+        )
+        for request in chats(server)
+    }
+    assert told == {("urgent", "shop", "10"), ("bulk", None, None)}
+    retries = sum(request.headers["x-stainless-retry-count"] == "1" for request in chats(server))
+    score = run["score"]
+    assert retries == round(score["retries_per_request"] * score["requests"]) >= 2
+    assert (
+        score["requests"] == len(chats(server)) - retries == sum(each["requests"] for each in run["classes"].values())
+    )
+    assert score["p99_ttft_s"] > 0.375  # The shortest back-off.
+
+
+def test_replies_that_are_shorter_than_asked_for_are_warned_of():
+    def warnings(output_tokens):
+        tally = Tally(Started("http://host", Plan(workload="unique", duration=10)), Profile(), None, lambda: 0)
+        tally.add(Answered(Record(0, 5, 100, 5.1, 5.2, output_tokens), late_s=0, asked_tokens=200))
+        return tally.run(Ended(complete=True, short_of_cpu=False, problem=None)).warnings
+
+    assert warnings(200) == []
+    assert warnings(20)[0].startswith("replies had 10% of the tokens asked for")
 
 
 @pytest.mark.parametrize("fault", ["error", "busy", "garbage", "cut"])
@@ -217,9 +257,19 @@ def test_a_bad_reply_is_an_error(server, fault):
     server.fail(fault)
     record = Record(0, 0, 1)
     turn = BUILT_IN["unique"].workload(1).users[0].turns[0]
-    ChatClient(f"http://{server.address}", Plan(model="demo"), 0, None).send(turn, record, lambda: 1)
-    assert record.error
-    assert not record.is_good(Profile().cold_prefill_s)
+    assert ChatClient(f"http://{server.address}", Plan(model="demo"), 0, None).send(turn, record, lambda: 1).error
+
+
+@pytest.mark.parametrize(
+    ("choice", "error"),
+    [
+        ({"delta": {"content": "a"}, "finish_reason": "abort"}, "the stream ended with finish_reason abort"),
+        ({"delta": {}, "finish_reason": "stop"}, "the reply was empty"),
+    ],
+)
+def test_a_stream_that_ends_in_good_order_can_still_have_failed(choice, error):
+    event = f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
+    assert read_stream(iter([event]), Record(0, 0, 1), lambda: 0) == error
 
 
 @pytest.mark.parametrize("engine", ["vllm", "llama-cpp"])

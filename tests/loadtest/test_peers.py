@@ -62,7 +62,7 @@ def interfaces(monkeypatch):
 
 @pytest.mark.parametrize(("name", "capacity"), [("smg", None), ("vllm-router", None), ("vllm-router-programs", 1234)])
 def test_a_whole_router_runs_its_cache_aware_policy_on_loopback_until_the_block_ends(program, name, capacity):
-    with peers.router(name, program(WHOLE_ROUTER), ["a:1", "b:2"], kv_cache_tokens=1234) as router:
+    with peers.router(name, program(WHOLE_ROUTER), ["a:1", "b:2"], kv_cache_tokens=1234, model="demo") as router:
         arguments = httpx.post(router.url, json={}).json()
     after = dict(pairwise(arguments))
     assert (after["--policy"], after["--worker-urls"], after["http://a:1"]) == (
@@ -78,7 +78,7 @@ def test_the_go_epps_flags_and_files_lead_envoy_to_every_endpoint(program, inter
     interfaces(lo=True, eth0=False)
     with (
         model_servers(2) as servers,
-        peers.router("go-epp", program(GO_EPP), [server.address for server in servers], 0) as router,
+        peers.router("go-epp", program(GO_EPP), [server.address for server in servers], 0, "demo") as router,
         httpx.Client(base_url=router.url) as client,
     ):
         until(
@@ -91,13 +91,16 @@ def test_the_go_epps_flags_and_files_lead_envoy_to_every_endpoint(program, inter
 
 def test_the_go_epp_is_not_started_where_others_could_reach_it(program, interfaces):
     interfaces(lo=True, eth0=True)
-    with pytest.raises(ConfigError, match="unshare"), peers.router("go-epp", program("exit('It ran.')"), ["a:1"], 0):
+    with (
+        pytest.raises(ConfigError, match="unshare"),
+        peers.router("go-epp", program("exit('It ran.')"), ["a:1"], 0, "demo"),
+    ):
         pass
 
 
 def test_a_router_that_dies_is_reported_in_its_own_words(program):
     with (
         pytest.raises(ConfigError, match="smg did not start:\nNo such flag"),
-        peers.router("smg", program("exit('No such flag')"), ["a:1"], 0),
+        peers.router("smg", program("exit('No such flag')"), ["a:1"], 0, "demo"),
     ):
         pass

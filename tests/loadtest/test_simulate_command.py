@@ -1,13 +1,11 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 from contextlib import suppress
 
 import psutil
 import pytest
-from playwright.sync_api import sync_playwright
 
 from epp.common.errors import ConfigError
 from loadtest.cli.simulate import Fleet, run_once, simulate
@@ -15,6 +13,7 @@ from loadtest.report.output import Output
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Scenario
 from loadtest.workloads.traffic import Traffic
+from tests.support.browser import browser_page
 from tests.support.processes import EPP, running, until
 
 BRIEF = Traffic(workload="shared-prefix", load=(4,), duration=20)
@@ -66,17 +65,16 @@ def test_a_sweep_compares_a_policy_with_a_file_and_a_missed_threshold_fails_it(s
     assert 2 < report["capacity"]["llm-d"]["load"] < 60
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_draws_its_plots_with_no_outside_asset_and_shows_markup_as_text(swept):
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+    with browser_page() as page:
         fetched = []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(address := (swept[0] / "r.html").as_uri())
         assert page.inner_text("h1") == "Simulated: shared-prefix"
         assert MARKUP in page.inner_text("table")
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 7
-        assert [url for url in fetched if not url.startswith("data:")] == [address]
+        assert page.locator("svg[role=img]").count() == 13
+        assert page.locator("img").count() == 0
+        assert fetched == [address]
 
 
 def test_the_search_brackets_capacity_within_a_tenth(report_of):

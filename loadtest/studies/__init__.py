@@ -1,0 +1,1 @@
+"""Many simulations that together judge a policy: against its rivals on random fleets, and against its goals."""
