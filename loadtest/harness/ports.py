@@ -25,7 +25,7 @@ def free_port() -> int:
 
 
 def check_free(flag: str, host: str, port: int) -> None:
-    """For a port that the user chose with `flag`, where the server would be slow to say that it is taken, or silent."""
+    """Refuses a port that is taken. Locust would start its run all the same, and vLLM is slow to fail."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as cause:

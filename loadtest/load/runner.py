@@ -1,7 +1,6 @@
 """Starts Locust's processes, and turns what they tell into runs of a report."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -22,7 +21,7 @@ from epp.common.logs import printable
 from epp.config.options import LOOPBACK
 from loadtest.arguments import FROM_ZERO
 from loadtest.engine.model import Profile
-from loadtest.harness.ports import free_port
+from loadtest.harness.ports import check_free, free_port
 from loadtest.harness.processes import STOP_TIMEOUT_S, child
 from loadtest.load.plan import Ended, Event, Plan, Started
 from loadtest.load.tally import Tally
@@ -47,7 +46,7 @@ class Swarm:
     def commands(self, url: str, plan: Plan) -> list[list[str]]:
         """The master's first."""
         if self.web:
-            _check_free("--web", LOOPBACK, self.web)
+            check_free("--web", LOOPBACK, self.web)
         master = [*LOCUST, f"--host={url}", "--only-summary", *plan.arguments()]
         master += ["--autostart", f"--web-host={LOOPBACK}", f"--web-port={self.web}"] if self.web else ["--headless"]
         if self.remote_workers and not self.listen:
@@ -58,7 +57,7 @@ class Swarm:
             return [master]
         address = self.listen or f"{LOOPBACK}:{free_port()}"
         host, port = _split(address)
-        _check_free("--listen", host, port)
+        check_free("--listen", host, port)
         master += [
             "--master",
             f"--master-bind-host={host}",
@@ -134,14 +133,6 @@ def _locust(commands: list[list[str]]) -> Iterator[Iterator[Event]]:
         # The master is left to exit by itself: a signal now could keep it from dismissing remote workers.
         with suppress(subprocess.TimeoutExpired):
             master.wait(STOP_TIMEOUT_S)
-
-
-def _check_free(flag: str, host: str, port: int) -> None:
-    """Locust starts its run even if it cannot bind a port, so that is checked first."""
-    try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as cause:
-        raise ConfigError(f"{flag}: {cause.strerror}.") from None
 
 
 def _split(address: str) -> tuple[str, int]:
