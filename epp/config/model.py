@@ -73,6 +73,7 @@ class PoolConfig(PoolSettings, frozen=True):
     namespace: Name | None = None
     app_protocol: AppProtocol = "http"
     metrics: Scrape = Scrape()
+    cache_salt: bool = True  # With API keys. False is for servers that refuse a field they do not know.
 
     def __post_init__(self) -> None:
         super().__post_init__()

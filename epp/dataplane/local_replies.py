@@ -1,12 +1,14 @@
-"""Answers that the picker gives in place of a model server. Errors have the body that OpenAI's SDKs parse."""
+"""Answers that the picker gives in place of a model server. An error has the shape of the API that was called."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
 from routing.model.outcome import Reason, Refusal
+from routing.model.request import Request
 
 DROPPED_REASON = "x-llm-d-request-dropped-reason"
 # The words are the Go EPP's.
@@ -18,6 +20,7 @@ _DROPPED_REASONS = {
     Reason.QUOTA_EXCEEDED: "rejected-quota-exceeded",
 }
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +31,18 @@ class LocalReply:
     headers: tuple[tuple[str, str], ...] = ()
 
 
-def error(status: int, code: str, message: str, *headers: tuple[str, str]) -> LocalReply:
+def openai_error(status: int, code: str, message: str) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
-    body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
-    return LocalReply(status, code, msgspec.json.encode(body), headers)
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-def refused(refusal: Refusal, model: str) -> LocalReply:
+def anthropic_error(status: int, code: str, message: str, request_id: str) -> dict[str, Any]:
+    """It goes with a `request-id` header."""
+    kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message, "code": code}, "request_id": request_id}
+
+
+def refused(refusal: Refusal, request: Request) -> LocalReply:
     headers = []
     if dropped_reason := _DROPPED_REASONS.get(refusal.reason):
         headers.append((DROPPED_REASON, dropped_reason))
@@ -42,9 +50,17 @@ def refused(refusal: Refusal, model: str) -> LocalReply:
         headers.append(("retry-after", str(math.ceil(refusal.retry_after_s))))
     if refusal.reason is Reason.INVALID_KEY:
         headers.append(("www-authenticate", "Bearer"))
-    if refusal.reason is Reason.UNKNOWN_MODEL and model:
-        headers += [("x-kaito-error-source", "gateway"), ("x-kaito-requested-model", header_safe(model))]
-    return error(refusal.status, refusal.reason.code, refusal.message, *headers)
+    if refusal.reason is Reason.UNSUPPORTED_ENCODING:
+        headers.append(("accept-encoding", "identity"))
+    if refusal.reason is Reason.UNKNOWN_MODEL and request.model:
+        headers += [("x-kaito-error-source", "gateway"), ("x-kaito-requested-model", header_safe(request.model))]
+    code = refusal.reason.code
+    if "/v1/messages" in request.path or "anthropic-version" in request.headers:
+        body = anthropic_error(refusal.status, code, refusal.message, request.id)
+        headers.append(("request-id", request.id))
+    else:
+        body = openai_error(refusal.status, code, refusal.message)
+    return LocalReply(refusal.status, code, msgspec.json.encode(body), tuple(headers))
 
 
 def header_safe(text: str) -> str:

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import msgspec
-
-from epp.dataplane.local_replies import error
+from epp.dataplane.local_replies import anthropic_error, openai_error
 from epp.proxies.messages import Json, extension, set_header
 from routing.model.outcome import Reason
 
 MAX_HEADERS = 500  # With those that Envoy and the picker add. Envoy's default is 100.
-_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_REQUEST_ID = "%REQ(x-request-id)%"
 # Conditions are CEL. A request that did not parse has no path, and gets Anthropic's shape: both clients read it.
 _IS_OPENAI = (
     "request.url_path.startsWith('/') && !request.url_path.startsWith('/v1/messages')"
@@ -82,23 +80,15 @@ def _mapper(each: _Error, anthropic: bool) -> Json:
     conditions = [_NOT_THE_PICKERS, f"({each.condition})"]
     headers = [set_header("retry-after", str(each.retry_after_s))] if each.retry_after_s else []
     if anthropic:
-        headers.append(set_header("request-id", "%REQ(x-request-id)%"))
+        headers.append(set_header("request-id", _REQUEST_ID))
+        body = anthropic_error(each.status, each.code, each.message, _REQUEST_ID)
     else:
+        body = openai_error(each.status, each.code, each.message)
         conditions.append(_IS_OPENAI)
     condition = extension("cel", "access_loggers.filters.cel.v3.ExpressionFilter", expression=" && ".join(conditions))
     return {
         "filter": {"extension_filter": condition},
         **({} if each.keeps_status else {"status_code": each.status}),
         "headers_to_add": headers,
-        "body_format_override": {"json_format": _anthropic_body(each) if anthropic else _openai_body(each)},
+        "body_format_override": {"json_format": body},
     }
-
-
-def _openai_body(each: _Error) -> Json:
-    return msgspec.json.decode(error(each.status, each.code, each.message).body, type=Json)
-
-
-def _anthropic_body(each: _Error) -> Json:
-    kind = _ANTHROPIC_TYPES.get(each.status, "api_error" if each.status >= 500 else "invalid_request_error")
-    details = {"type": kind, "message": each.message, "code": each.code}
-    return {"type": "error", "error": details, "request_id": "%REQ(x-request-id)%"}

@@ -54,14 +54,16 @@ class Reason(Enum):
     INVALID_BODY = "invalid_request_body", 400
     INVALID_KEY = "invalid_api_key", 401
     MODEL_NOT_ALLOWED = "model_not_allowed", 403
+    FIELD_NOT_ALLOWED = "field_not_allowed", 403
     UNKNOWN_MODEL = "model_not_found", 404
     TOO_LARGE = "request_too_large", 413
+    UNSUPPORTED_ENCODING = "unsupported_content_encoding", 415
+    UNSUPPORTED_UPGRADE = "unsupported_upgrade", 426
     SATURATED = "saturated", 429
     QUEUE_TIMEOUT = "queue_timeout", 429
     QUOTA_EXCEEDED = "quota_exceeded", 429
     PICKER_FAULT = "picker_fault", 500
     UNSUPPORTED_BODY_MODE = "unsupported_body_mode", 500
-    UNSUPPORTED_UPGRADE = "unsupported_upgrade", 501
     NO_ENDPOINTS = "no_endpoints", 503
     SHUTTING_DOWN = "shutting_down", 503
     BUFFER_FULL = "buffer_full", 503

@@ -1,6 +1,7 @@
 """API keys: who a caller is, and which models it may use. Only a key's hash is ever stored."""
 
 import hashlib
+import hmac
 from collections.abc import Iterable, Mapping
 from typing import Annotated
 
@@ -28,10 +29,16 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
     tenant: Name | None = None  # Absent: the key's name.
     priority: int = 0
     models: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None  # Absent: all.
+    cache: Name | None = None  # Keys with the same one share cached prompts. Absent: the tenant's name.
+    steer: bool = False  # May set an engine's own priority, adapter, rank and the like.
 
     def __post_init__(self) -> None:
         if self.sha256 == hash_of(""):
             raise ValueError("this is the hash of no key at all, which would admit anyone. Use `epp keys create`")
+
+    @property
+    def cache_name(self) -> str:
+        return self.cache or self.tenant or self.name
 
     def allows(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -50,9 +57,17 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
         return None
 
 
+def implied_secret(keys: Iterable[ApiKey]) -> str:
+    """For a file with no `saltSecret`. Every replica finds the same, and a client would need all of the keys."""
+    return hash_of(" ".join(["salt secret", *sorted(key.sha256 for key in keys)]))
+
+
 class Keyring:
-    def __init__(self, keys: Iterable[ApiKey]) -> None:
+    def __init__(self, keys: Iterable[ApiKey], salt_secret: str | None = None) -> None:
         self._keys = {key.sha256: key for key in keys}
+        secret = (salt_secret or implied_secret(self._keys.values())).encode()
+        caches = {key.cache_name for key in self._keys.values()}
+        self.salts = {cache: hmac.digest(secret, cache.encode(), "sha256").hex() for cache in caches}
 
     def find(self, headers: Mapping[str, str]) -> ApiKey | None:
         """OpenAI's clients send a bearer token, Anthropic's an `x-api-key`."""
@@ -70,6 +85,11 @@ class Authenticator:
     def use(self, keyring: Keyring | None) -> None:
         self._keyring = keyring
         self.wants_key = keyring is not None
+
+    def salt_of(self, key: ApiKey) -> str:
+        """For a key that `identify` has just given."""
+        assert self._keyring
+        return self._keyring.salts[key.cache_name]
 
     def identify(self, request: Request) -> tuple[Request, ApiKey | None]:
         """While keys are on, what the client claimed by header is replaced with what its key says."""

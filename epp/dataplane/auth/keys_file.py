@@ -4,23 +4,24 @@ import asyncio
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from epp.common.errors import ConfigError
 from epp.common.problems import ProblemLatch
 from epp.config.documents import read_document
 from epp.config.watched_file import WatchedFile
-from epp.dataplane.auth.keys import ApiKey, Authenticator, Keyring
-from routing.config.schema import Settings
+from epp.dataplane.auth.keys import ApiKey, Authenticator, Keyring, implied_secret
+from routing.config.schema import Settings, matching
 
 _NO_KEYS = Keyring(())
 
 log = logging.getLogger(__name__)
 
 
-class KeysFile(Settings, frozen=True):
+class KeysFile(Settings, frozen=True, omit_defaults=True):
     version: Literal[1]
     keys: tuple[ApiKey, ...] = ()
+    salt_secret: Annotated[str, matching("[0-9a-f]{64}", "64 lower-case hex digits, chosen at random")] | None = None
 
     def __post_init__(self) -> None:
         for field in "name", "sha256":
@@ -28,12 +29,20 @@ class KeysFile(Settings, frozen=True):
                 raise ValueError(f"two keys have the same `{field}`; keep one")
 
 
-def parse_keys(source: str, content: bytes) -> tuple[ApiKey, ...]:
+def parse_keys_file(source: str, content: bytes) -> KeysFile:
     document = read_document(content, source)
-    keys = document.convert(KeysFile).keys
-    for index in range(len(keys)):
+    file = document.convert(KeysFile)
+    for index in range(len(file.keys)):
         document.refuse_blank(("keys", index, "models"), "List some, or remove the line to allow every model")
-    return keys
+    return file
+
+
+def parse_keys(source: str, content: bytes) -> tuple[ApiKey, ...]:
+    return parse_keys_file(source, content).keys
+
+
+def _keyring(file: KeysFile) -> Keyring:
+    return Keyring(file.keys, file.salt_secret)
 
 
 class KeyFollower:
@@ -47,7 +56,7 @@ class KeyFollower:
         self._file = _watch(path) if path else None
         self._following: asyncio.Task[None] | None = None
         self._renamed = asyncio.Event()
-        authenticator.use(Keyring(self._file.value) if self._file else None)
+        authenticator.use(_keyring(self._file.value) if self._file else None)
 
     def follow(self, path: str | None) -> None:
         """The earlier file's keys stop working at once, and the new file's start when it has been read."""
@@ -80,17 +89,18 @@ class KeyFollower:
                 if problem.update(str(cause)):
                     log.error("Refusing every key. %s", cause)
                 await asyncio.sleep(1)
-        self._authenticator.use(Keyring(self._file.value))
-        async for keys in self._file.changes():
-            self._authenticator.use(Keyring(keys))
+        self._authenticator.use(_keyring(self._file.value))
+        async for file in self._file.changes():
+            self._authenticator.use(_keyring(file))
 
 
-def _watch(path: str) -> WatchedFile[tuple[ApiKey, ...]]:
+def _watch(path: str) -> WatchedFile[KeysFile]:
     # The edit that broke the file may have been meant to revoke a key.
-    return WatchedFile(Path(path), partial(parse_keys, path), if_bad=(), while_growing=_still_listed)
+    return WatchedFile(Path(path), partial(parse_keys_file, path), if_bad=KeysFile(1), while_growing=_still_listed)
 
 
-def _still_listed(in_force: tuple[ApiKey, ...], so_far: tuple[ApiKey, ...]) -> tuple[ApiKey, ...]:
+def _still_listed(in_force: KeysFile, so_far: KeysFile) -> KeysFile:
     """A file that may be unfinished can revoke a key. It cannot grant one, whose `models` may be yet to come."""
-    listed = set(so_far)
-    return tuple(key for key in in_force if key in listed)
+    listed = set(so_far.keys)
+    secret = in_force.salt_secret or implied_secret(in_force.keys)
+    return KeysFile(1, tuple(key for key in in_force.keys if key in listed), secret)

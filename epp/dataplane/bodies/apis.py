@@ -4,6 +4,7 @@ import re
 from enum import Enum
 
 _STORED_RESPONSE = re.compile(r"/responses/(?!compact$|input_tokens$)([^/]+)(?:/cancel|/input_items)?$")
+_NOT_CACHED = ("/tokenize", "/detokenize", "/count_tokens", "/input_tokens", "/audio/speech", "/images/generations")
 
 
 class Api(Enum):
@@ -30,6 +31,11 @@ def api_of(path: str) -> Api:
 def is_other_text(path: str) -> bool:
     """Whether the body is all text for a model, though in no shape that we read."""
     return path.endswith(("/completions/batch", "/embed", "/rerank", "/score", "/pooling", "/classify"))
+
+
+def may_be_cached(path: str) -> bool:
+    """Whether an engine may cache what the body holds. A path that we do not know counts."""
+    return not path.endswith(_NOT_CACHED)
 
 
 def stored_response_id(path: str) -> str | None:

@@ -37,8 +37,22 @@ def form_with_model(content_type: str, body: bytes, model: str) -> bytes:
     return b"".join([view[: part.value_at], model.encode(), view[part.value_at + len(part.value) :]])
 
 
+def form_names(content_type: str, body: bytes) -> set[bytes] | None:
+    parts = _parts(content_type, body)
+    return None if parts is None else {name for part in parts for name in part.names}
+
+
 def _model_part(content_type: str, body: bytes) -> _Part | None:
-    """None unless the body is one whole form from its first byte, with exactly one `model`. Files are never copied."""
+    """None unless the form has exactly one `model`."""
+    models = [part for part in _parts(content_type, body) or () if b"model" in part.names]
+    if len(models) != 1:
+        return None
+    [part] = models
+    return part if len(part.value) <= _MAX_VALUE_BYTES and body.startswith(part.value, part.value_at) else None
+
+
+def _parts(content_type: str, body: bytes) -> list[_Part] | None:
+    """None unless the body is one whole form from its first byte. Files are never copied."""
     parts: list[_Part] = []
     whole = False
 
@@ -68,8 +82,5 @@ def _model_part(content_type: str, body: bytes) -> _Part | None:
         ).write(body)
     except ValueError:
         return None
-    # Another parser might read `model` in a part whose name we cannot.
-    models = [part for part in parts if b"model" in part.names or not part.names]
-    if not whole or len(models) != 1 or not (part := models[0]).names:
-        return None
-    return part if len(part.value) <= _MAX_VALUE_BYTES and body.startswith(part.value, part.value_at) else None
+    # Another parser might read a name in a part where we cannot.
+    return parts if whole and all(part.names for part in parts) else None

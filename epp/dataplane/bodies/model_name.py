@@ -1,4 +1,4 @@
-"""Changes the `model` value of a request or a reply, and no other byte."""
+"""Changes one value of a request or a reply, such as its `model`, and no other byte."""
 
 import re
 from itertools import islice
@@ -11,43 +11,59 @@ MAX_HELD_BYTES = 16 * 2**20  # A reply, or one line of a stream, beyond this pas
 _MAX_PARSED_BYTES = 8 * MAX_HELD_BYTES  # Over all attempts to find where one reply ends.
 MAX_MODEL_KEYS = 10_000  # At any depth. A body with more counts as unreadable.
 
-# Inside a JSON string a quote is escaped, so this matches only object keys, though at any depth.
-_KEY = re.compile(rb'"(?:m|\\u006[dD])(?:o|\\u006[fF])(?:d|\\u0064)(?:e|\\u0065)(?:l|\\u006[cC])"(?=\s*:)')
-_STRING_VALUE = re.compile(rb'\s*:\s*("(?:[^"\\]++|\\.)*+")')
-_MARK = "\0model at "
+STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_MARK = "\0key at "
 
 
-def model_keys(body: bytes) -> list[int]:
-    """Where each top-level `model` key ends. Raises one of UNREADABLE if the body is not a JSON object."""
-    ends = {str(key.end()) for key in islice(_KEY.finditer(body), MAX_MODEL_KEYS + 1)}
-    if len(ends) > MAX_MODEL_KEYS:
-        raise msgspec.DecodeError("too many `model` keys")
-    if len(ends) <= 1:
-        return [int(end) for end in ends] if "model" in read_members(body) else []
-    # Give every such key a name that holds its own position, and let the parser say which are at the top.
-    marked = _KEY.sub(lambda key: b'"\\u0000model at %d"' % key.end(), body)
-    positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
-    return sorted(int(position) for position in positions if position in ends)
+class Member:
+    """A member of a body's top-level object, however its name is escaped and however often it comes."""
+
+    def __init__(self, name: str, replaced_values: bytes) -> None:
+        """`replaced_values` is a regular expression."""
+        self._name = name
+        letters = b"".join(rb"(?:%c|\\u(?i:%04x))" % (letter, letter) for letter in name.encode())
+        # Inside a JSON string a quote is escaped, so this matches only object keys, though at any depth.
+        self._key = re.compile(rb'"%b"(?=\s*:)' % letters)
+        self._value = re.compile(rb"\s*:\s*(%b)" % replaced_values)
+
+    def key_ends(self, body: bytes) -> list[int]:
+        """Raises one of UNREADABLE if the body is not a JSON object."""
+        ends = {str(key.end()) for key in islice(self._key.finditer(body), MAX_MODEL_KEYS + 1)}
+        if len(ends) > MAX_MODEL_KEYS:
+            raise msgspec.DecodeError(f"too many `{self._name}` keys")
+        if len(ends) <= 1:
+            return [int(end) for end in ends] if self._name in read_members(body) else []
+        # Give every such key a name that holds its own position, and let the parser say which are at the top.
+        marked = self._key.sub(lambda key: b'"\\u0000key at %d"' % key.end(), body)
+        positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
+        return sorted(int(position) for position in positions if position in ends)
+
+    def replaced(self, body: bytes, text: str) -> bytes:
+        """Gives `body` itself if it finds nothing to replace."""
+        try:
+            values = [value for end in self.key_ends(body) if (value := self._value.match(body, end))]
+        except UNREADABLE:
+            return body
+        pieces, at, view = [], 0, memoryview(body)
+        for value in values:
+            pieces += [view[at : value.start(1)], memoryview(msgspec.json.encode(text))]
+            at = value.end(1)
+        return b"".join([*pieces, view[at:]]) if pieces else body
+
+
+_MODEL = Member("model", STRING)
 
 
 def names_model_once(body: bytes) -> bool:
     """Whether every JSON parser would find the same model, even one that ignores the case of keys, as Go's does."""
     try:
-        return len(model_keys(body)) == 1 and sum(name.lower() == "model" for name in read_members(body)) == 1
+        return len(_MODEL.key_ends(body)) == 1 and sum(name.lower() == "model" for name in read_members(body)) == 1
     except UNREADABLE:
         return False
 
 
 def with_model(body: bytes, model: str) -> bytes:
-    try:
-        values = [value for end in model_keys(body) if (value := _STRING_VALUE.match(body, end))]
-    except UNREADABLE:
-        return body
-    pieces, at, view = [], 0, memoryview(body)
-    for value in values:
-        pieces += [view[at : value.start(1)], memoryview(msgspec.json.encode(model))]
-        at = value.end(1)
-    return b"".join([*pieces, view[at:]])
+    return _MODEL.replaced(body, model)
 
 
 class NameRestorer:

@@ -6,6 +6,7 @@ It stays as the JSON bytes it came in. It is only hashed, so there is no need to
 import re
 from collections.abc import Hashable
 from copy import copy
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Annotated
 
@@ -16,6 +17,9 @@ from xxhash import xxh3_128_digest
 from routing.model.prompt import Chain, Prompt
 
 ABSENT = Raw()
+# Typed clients write out fields that are not set. To an engine these values are the same as no field.
+EMPTY = rb'null|""|\[\s*+\]|\{\s*+\}'
+is_empty = re.compile(b"|" + EMPTY).fullmatch
 _LIST, _OBJECT, _STRING, _NULL = b'[{"n'
 # An image costs the engine about a thousand tokens, however many bytes carry it.
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
@@ -93,7 +97,7 @@ class PromptText:
                 self.add_items(_read_parts(content) if depth else read_items(content), depth + 1)
             except msgspec.ValidationError:  # A batch of strings, or token ids.
                 self._pieces.append(content)
-        elif first_byte in (_STRING, _LIST, _OBJECT):
+        elif first_byte in (_STRING, _LIST, _OBJECT) and not is_empty(content):
             self._pieces.append(content)
 
     def add_items(self, items: list[Item], depth: int = 1) -> None:
@@ -112,20 +116,21 @@ class PromptText:
                 self._pieces_before_last_reply = len(pieces)
             if role:
                 pieces.append(role.encode())
-            if content and memoryview(content)[0] == _STRING:  # Nearly always, so it is spared a call.
+            if len(content) > 2 and memoryview(content)[0] == _STRING:  # Nearly always, so it is spared a call.
                 pieces.append(content)
             elif content:
                 self.add_content(content, depth)
             if item.output:
                 self.add_content(item.output, depth)
-            if item.tool_calls:
+            if item.tool_calls and not is_empty(item.tool_calls):
                 pieces.append(item.tool_calls)
             if kind or not role:
-                pieces += filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
+                texts = filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
+                pieces += filterfalse(is_empty, texts)
                 if kind not in _TEXT_PARTS and (media := _media(item)):
                     pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
         for item in items[len(read) :]:
-            pieces += filter(None, _texts_of(item))
+            pieces += filterfalse(is_empty, filter(None, _texts_of(item)))
         self._replying = replying
 
     def hashed(self) -> Chain:

@@ -1,23 +1,18 @@
 """Reads request bodies for all exchanges, and owns what they share: known histories, the hash secret and a thread."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+
+from xxhash import xxh3_64_intdigest
 
 from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.fair_share import FairShare, RunAside, WhenDone, Work
 from epp.dataplane.bodies.history import REMEMBERED_HISTORIES, KnownHistories
 from epp.dataplane.bodies.prompt_secret import PromptSecret
-from epp.dataplane.bodies.request_reader import read_body
+from epp.dataplane.bodies.request_reader import Reading, reading_of
 from routing.bounded_dict import BoundedDict
 from routing.model.request import Request
-
-LARGE_BODY_BYTES = 2**20  # Reading one takes over a millisecond, which other streams should not wait for.
-
-Work = Callable[[], Any]
-# Is given a function that returns the work's result, or raises its exception.
-WhenDone = Callable[[Work], None]
-RunAside = Callable[[Work, WhenDone], None]
 
 
 def body_thread() -> RunAside:
@@ -33,20 +28,24 @@ def body_thread() -> RunAside:
 
 class BodyReader:
     def __init__(self, run_aside: RunAside | None = None) -> None:
-        """With no `run_aside`, even a large body is read on the caller's thread."""
+        """With no `run_aside`, every body is read at once, on the caller's thread."""
         self.secret = PromptSecret.new()
         self._histories: KnownHistories = BoundedDict(REMEMBERED_HISTORIES)
-        self._run_aside = run_aside
+        self._shares = FairShare(run_aside) if run_aside else None
 
     def agree_on_secret(self, peers_secret: PromptSecret) -> None:
         self.secret = min(self.secret, peers_secret)
 
-    def read(self, request: Request, api: Api, body: bytes, wanted_fields: Collection[str]) -> Request:
-        return read_body(request, api, body, wanted_fields, self._histories, self.secret.value)
+    def read(self, request: Request, api: Api, body: bytes, wanted_fields: Collection[str], salt: str = "") -> Reading:
+        """Prompts with different values of `salt` share no hash, as they share no block in an engine."""
+        secret = xxh3_64_intdigest(salt.encode(), self.secret.value) if salt else self.secret.value
+        return reading_of(request, api, body, wanted_fields, self._histories, secret)
 
-    def schedule(self, size_bytes: int, work: Work, when_done: WhenDone) -> None:
-        """Work on a small body is done before this returns. Work on a large one is done on another thread."""
-        if self._run_aside and size_bytes > LARGE_BODY_BYTES:
-            self._run_aside(work, when_done)
+    def is_behind(self, tenant: str, size_bytes: int) -> bool:
+        return self._shares is not None and self._shares.is_behind(tenant, size_bytes)
+
+    def schedule(self, tenant: str, size_bytes: int, work: Work, when_done: WhenDone) -> None:
+        if self._shares:
+            self._shares.schedule(tenant, size_bytes, work, when_done)
         else:
             when_done(work)

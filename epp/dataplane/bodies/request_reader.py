@@ -1,6 +1,7 @@
 """Reads what routing needs from a request body, and tolerates the rest: validation is the model server's job."""
 
 from collections.abc import Collection
+from itertools import filterfalse
 
 import msgspec
 from msgspec import Raw
@@ -9,7 +10,8 @@ from msgspec.structs import replace
 from epp.dataplane.bodies.apis import Api, is_other_text
 from epp.dataplane.bodies.forms import form_model, is_form
 from epp.dataplane.bodies.history import STAND_IN_ROLE, History, KnownHistories
-from epp.dataplane.bodies.prompt_text import ABSENT, Item, PromptText, has_too_many_objects
+from epp.dataplane.bodies.prompt_text import ABSENT, Item, PromptText, has_too_many_objects, is_empty
+from epp.dataplane.bodies.steering import SteeringFields
 from routing.model.prompt import Chain, Prompt
 from routing.model.request import Request
 
@@ -18,7 +20,7 @@ MAX_COLONS = 1_000_000  # They bound the keys, and are quick to count.
 MAX_VALUE_BYTES = 4096  # Of a name or an id, which outlives the body. A longer one counts as absent.
 
 
-class _Fields(msgspec.Struct, gc=False):
+class _Fields(SteeringFields, gc=False):
     model: Raw = ABSENT
     stream: Raw = ABSENT
     max_tokens: Raw = ABSENT
@@ -38,6 +40,16 @@ class _Fields(msgspec.Struct, gc=False):
 
 class _Body(_Fields, gc=False):
     messages: list[Item] | None = None
+
+
+class Reading(msgspec.Struct, gc=False):
+    request: Request
+    fields: _Fields | None = None  # None unless the body is a JSON object. They keep the body in memory.
+
+    @property
+    def own_salt(self) -> str | None:
+        """The client's `cache_salt`: empty if it gave none, and None if it is not a string."""
+        return _own_salt(self.fields) if self.fields else ""
 
 
 _read_body = msgspec.json.Decoder(_Body).decode
@@ -63,8 +75,14 @@ def read_body(
     secret: int = 0,
 ) -> Request:
     """The request with what its body tells. One that cannot be read is routed on load."""
+    return reading_of(request, api, body, wanted_fields, known, secret).request
+
+
+def reading_of(
+    request: Request, api: Api, body: bytes, wanted_fields: Collection[str], known: KnownHistories | None, secret: int
+) -> Reading:
     if is_form(request.headers):
-        return replace(request, body_bytes=len(body), model=form_model(request.headers["content-type"], body))
+        return Reading(replace(request, body_bytes=len(body), model=form_model(request.headers["content-type"], body)))
     wants_prompt = api is not Api.OTHER
     if wants_prompt:  # The server may read what we cannot, so its size still counts as load and quota.
         request = replace(request, body_bytes=len(body), prompt=Prompt([], len(body)))
@@ -77,11 +95,12 @@ def read_body(
         fields = _fields_and_messages(body) if wants_prompt and not has_too_many_objects(body) else _read_fields(body)
         request = _with_fields(request, fields, body, wanted_fields)
         if isinstance(fields, _Body):
-            return replace(request, prompt=_prompt(_opening(fields, secret), fields.messages, fields.input))
+            request = replace(request, prompt=_prompt(_opening(fields, secret), fields.messages, fields.input))
+        return Reading(request, fields)
     except UNREADABLE:
         if (mended := _without_surrogates(body)) != body:
-            return read_body(request, api, mended, wanted_fields, known, secret)
-    return request
+            return reading_of(request, api, mended, wanted_fields, known, secret)
+    return Reading(request)
 
 
 def _fields_and_messages(body: bytes) -> _Fields:
@@ -93,7 +112,7 @@ def _fields_and_messages(body: bytes) -> _Fields:
 
 def _last_turn(
     request: Request, body: bytes, wanted_fields: Collection[str], known: KnownHistories, secret: int
-) -> Request | None:
+) -> Reading | None:
     """The same result as reading the whole body, or None for a body with no history that can be set apart.
 
     The bounds on objects and keys apply to what is parsed, so this may read a body that is too much to read whole.
@@ -108,7 +127,7 @@ def _last_turn(
     except UNREADABLE:
         return None
     request = _with_fields(request, fields, rest, wanted_fields)
-    return replace(request, prompt=_prompt(text, fields.messages[1:], fields.input))
+    return Reading(replace(request, prompt=_prompt(text, fields.messages[1:], fields.input)), fields)
 
 
 def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: Collection[str]) -> Request:
@@ -146,10 +165,16 @@ def _text(raw: Raw) -> str | None:
     return value if type(value := _value(raw)) is str else None
 
 
+def _own_salt(fields: _Fields) -> str | None:
+    return "" if is_empty(fields.cache_salt) else _text(fields.cache_salt)
+
+
 def _opening(fields: _Fields, secret: int) -> PromptText:
     """Engines lay a prompt out as function definitions, the system prompt, and then each turn."""
-    chain = Chain.empty(bytes(fields.cache_salt), secret)
-    text = PromptText(chain, [fields.tools, fields.functions, fields.instructions, fields.prompt])
+    salt = _own_salt(fields) if fields.cache_salt else ""
+    chain = Chain.empty(bytes(fields.cache_salt) if salt is None else salt.encode(), secret)
+    opening = filter(None, (fields.tools, fields.functions, fields.instructions, fields.prompt))
+    text = PromptText(chain, [*filterfalse(is_empty, opening)])
     if fields.system:
         text.add_system(fields.system)
     return text

@@ -77,7 +77,7 @@ def opening(reply_tag: int, size: int, last: bool = False) -> bytes:
     return prefix
 
 
-def streamed_replies(reply_tag: int, body: bytes, last: bool) -> Iterator[bytes]:
+def streamed_replies(reply_tag: int, body: Bytes, last: bool) -> Iterator[bytes]:
     """An empty body still gets one reply if it has the end to carry."""
     view = memoryview(body)
     for at in range(0, len(body) or last, MAX_CHUNK_BYTES):

@@ -1,8 +1,8 @@
 """What the proxy is told of a pick: where to send the request, and which of its headers to set and to remove."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
-from epp.dataplane.auth.keys import KEY_HEADERS
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.local_replies import header_safe
@@ -16,9 +16,9 @@ class Destination(NamedTuple):
 
 
 def destination_of(
-    reservation: Reservation, settings: ExchangeSettings, has_key: bool, content_length: int | None
+    reservation: Reservation, settings: ExchangeSettings, withheld: Collection[str], content_length: int | None
 ) -> Destination:
-    """`content_length` replaces the request's, if it has one. With `has_key`, the client's API key goes no further."""
+    """`content_length` replaces the request's, if it has one. The `withheld` headers go no further."""
     request = reservation.ticket.request
     offered = reservation.offer(1 + settings.fallbacks)
     headers = {}
@@ -33,6 +33,6 @@ def destination_of(
         headers[names.MAX_RETRIES] = str(len(offered) - 1)
     if content_length is not None and "content-length" in request.headers:
         headers["content-length"] = str(content_length)
-    unwanted = names.CONTROL.union(KEY_HEADERS) if has_key else names.CONTROL
+    unwanted = names.CONTROL.union(withheld) if withheld else names.CONTROL
     remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
     return Destination(",".join([endpoint.address for endpoint in offered]), list(headers.items()), remove)

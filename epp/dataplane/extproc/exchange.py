@@ -12,14 +12,18 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
+from epp.dataplane.auth.caller import Caller
 from epp.dataplane.auth.keys import INVALID_KEY, ApiKey, Authenticator
 from epp.dataplane.bodies.apis import Api, api_of
+from epp.dataplane.bodies.cache_salt import Salt
 from epp.dataplane.bodies.forms import form_with_model, is_form
 from epp.dataplane.bodies.model_name import with_model
 from epp.dataplane.bodies.reader import BodyReader
+from epp.dataplane.bodies.request_reader import Reading
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import (
+    MAX_CHUNK_BYTES,
     REQUEST_BODY_REPLY,
     RESPONSE_BODY_REPLY,
     Bytes,
@@ -45,8 +49,14 @@ _UNSUPPORTED_MODE = Refusal(
     Reason.UNSUPPORTED_BODY_MODE,
     "Set the ext-proc filter's processing_mode.request_body_mode to FULL_DUPLEX_STREAMED, BUFFERED or NONE.",
 )
-_NO_WEBSOCKETS = Refusal(
-    Reason.UNSUPPORTED_UPGRADE, "A WebSocket's body never ends. Set request_body_mode to NONE on the route for it."
+_BODY_UNSEEN = Refusal(
+    Reason.UNSUPPORTED_BODY_MODE,
+    "With request_body_mode NONE the picker cannot check a body, so the API key must be one made with --steer.",
+)
+_NO_WEBSOCKETS = Refusal(Reason.UNSUPPORTED_UPGRADE, "WebSockets are not served here. Send the request over HTTP.")
+_COMPRESSED = Refusal(Reason.UNSUPPORTED_ENCODING, "Send the body uncompressed, with no Content-Encoding.")
+_PARSER_BEHIND = Refusal(
+    Reason.SATURATED, "This tenant's bodies come faster than its share of the parser reads them.", retry_after_s=1
 )
 _OWN_FAULT = Refusal(Reason.PICKER_FAULT, "A fault in the picker; see its log.")
 _NO_REQUEST = Request()
@@ -91,7 +101,8 @@ class Exchange:
         self._request_mode = self._response_mode = FULL_DUPLEX_STREAMED
         self._request = _NO_REQUEST
         self._api = Api.OTHER
-        self._key: ApiKey | None = None
+        self._caller: Caller | None = None
+        self._salt: Salt | None = None
         self._upload = Upload(budget)
         self._ended_by = ""  # The kind of message that ended the request.
         self._submission: Pending | None = None
@@ -159,22 +170,30 @@ class Exchange:
 
     def _on_headers(self, message: ProcessingRequest) -> None:
         self._state = _State.READING
-        request, self._key = self._authenticator.identify(names.request_in(message))
+        request, key = self._authenticator.identify(names.request_in(message))
+        self._caller = Caller(key, self._authenticator.salt_of(key)) if key else None
         self._request = request
         self._api = api_of(request.path)
         headers = request.headers
         declared_bytes = headers.get("content-length", "")
-        if self._authenticator.wants_key and not self._key:
+        if self._authenticator.wants_key and not key:
             self._turn_away(INVALID_KEY)
-        elif self._list_models and _asks_for_models(request) and (models := self._list_models(request.path, self._key)):
+        elif self._list_models and _asks_for_models(request) and (models := self._list_models(request.path, key)):
             if isinstance(models, Refusal):
                 self._turn_away(models)
             else:
                 self._answer(models)
-        elif request.bodyless or self._request_mode == NONE:
-            self._route("request_headers")
-        elif headers.get("upgrade", "").lower() == "websocket":
+        elif self._request_mode == NONE:
+            if key and not key.steer and not request.bodyless:
+                self._turn_away(_BODY_UNSEEN)
+            else:
+                self._route("request_headers")
+        elif names.opens_websocket(request):
             self._turn_away(_NO_WEBSOCKETS)
+        elif request.bodyless:
+            self._route("request_headers")
+        elif names.is_compressed(headers):
+            self._turn_away(_COMPRESSED)
         elif declared_bytes.isdecimal() and (too_large := self._budget.too_large(float(declared_bytes))):
             self._turn_away(too_large)
         elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):
@@ -201,14 +220,26 @@ class Exchange:
         self._state = _State.WAITING
         self._ended_by = ended_by
         self._budget.expect_no_more(self._upload)
-        self._work_on_body(self._read, self._submit)
+        # Bodies that wait for one tenant's share must not fill the buffer that all tenants need.
+        if not self._budget.has_room_to_hold() and self._reader.is_behind(
+            self._request.tenant, self._upload.size_bytes
+        ):
+            self._turn_away(_PARSER_BEHIND)
+        else:
+            self._work_on_body(self._read, self._submit)
 
     def _read(self) -> tuple[Request, Refusal | None]:
         """Also gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
-        request = self._request
+        caller = self._caller
         if body := self._upload.body():
-            request = self._reader.read(request, self._api, body, self._router.body_fields)
-        return request, self._key.denial(request, body) if self._key else None
+            salt = caller.cache_salt if caller else ""
+            reading = self._reader.read(self._request, self._api, body, self._router.body_fields, salt)
+        else:
+            reading = Reading(self._request)
+        if not caller:
+            return reading.request, None
+        self._salt = caller.salt_for(reading)
+        return reading.request, caller.denial(reading, body)
 
     def _submit(self, read: tuple[Request, Refusal | None]) -> None:
         request, denial = read
@@ -238,17 +269,16 @@ class Exchange:
         self._reservation = decision
         body = self._upload.body()
         model = decision.ticket.model
+        salt = self._salt if self._settings.salts_cache.get(str(decision.ticket.pool), True) else None
         forward = partial(self._forward, decision, body)
-        if model == self._request.model:
-            self._go_on(forward, lambda: body)
-        elif is_form(headers := self._request.headers):
-            self._work_on_body(partial(form_with_model, headers["content-type"], body, model), forward)
+        if model != self._request.model or (salt and salt.replaces):
+            self._work_on_body(partial(_rewritten, self._request, body, model, salt), forward)
         else:
-            self._work_on_body(partial(with_model, body, model), forward)
+            self._go_on(forward, lambda: salt.set_in(body) if salt else [body])
 
     def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
-        self._reader.schedule(self._upload.size_bytes, work, partial(self._go_on, then))
+        self._reader.schedule(self._request.tenant, self._upload.size_bytes, work, partial(self._go_on, then))
 
     def _go_on(self, then: Callable[[T], None], result: Callable[[], T]) -> None:
         try:
@@ -260,23 +290,30 @@ class Exchange:
                 self._reservation.release(Outcome(_OWN_FAULT.status))
             self._refuse(_OWN_FAULT)
 
-    def _forward(self, reservation: Reservation, original: bytes, body: bytes) -> None:
+    def _forward(self, reservation: Reservation, original: bytes, pieces: list[Bytes]) -> None:
         self._state = _State.ROUTED
         self._upload.drop()
         tap = self._events.open_tap(reservation, original)
         self._relay = Relay(self._settings, self._stream, reservation, self._api, self._response_mode, tap)
         send = self._stream.send
         ended_by = self._ended_by
-        changed = body is not original
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
-        length = len(body) if changed or (duplex and body) else None  # In full-duplex mode the proxy has removed it.
-        destination = destination_of(reservation, self._settings, bool(self._key), length)
+        changed = pieces[0] is not original
+        size_bytes = sum(map(len, pieces))
+        if changed and (not duplex or size_bytes <= MAX_CHUNK_BYTES):  # A small copy costs less than another message.
+            pieces = [b"".join(pieces)]
+        length = size_bytes if changed or (duplex and original) else None  # In full-duplex mode the proxy removed it.
+        withheld = self._caller.withheld(self._request.headers) if self._caller else ()
+        destination = destination_of(reservation, self._settings, withheld, length)
         if not duplex and ended_by == "request_body":
-            send(replies.routed(ended_by, *destination, body if changed else None))
+            send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None))
         elif duplex or ended_by == "request_headers":
             send(replies.routed("request_headers", *destination))
-            for reply in streamed_replies(REQUEST_BODY_REPLY, body, last=ended_by == "request_body"):
-                send(reply)
+            for piece in pieces:
+                for reply in streamed_replies(
+                    REQUEST_BODY_REPLY, piece, piece is pieces[-1] and ended_by == "request_body"
+                ):
+                    send(reply)
         if ended_by == "request_trailers":
             send(replies.UNCHANGED[ended_by])
 
@@ -286,7 +323,7 @@ class Exchange:
         self._refuse(refusal)
 
     def _refuse(self, refusal: Refusal) -> None:
-        self._answer(refused(refusal, self._request.model))
+        self._answer(refused(refusal, self._request))
 
     def _answer(self, reply: LocalReply) -> None:
         self._stream.send(replies.immediate(reply))
@@ -295,6 +332,14 @@ class Exchange:
     def _finish(self) -> None:
         self.close()
         self._stream.finish()
+
+
+def _rewritten(request: Request, body: bytes, model: str, salt: Salt | None) -> list[Bytes]:
+    if is_form(request.headers):
+        return [form_with_model(request.headers["content-type"], body, model)]
+    if model != request.model:
+        body = with_model(body, model)
+    return salt.set_in(body) if salt else [body]
 
 
 def _asks_for_models(request: Request) -> bool:

@@ -1,6 +1,7 @@
 """The headers and metadata that the endpoint picker protocol and the Go EPP give a meaning."""
 
 import uuid
+from collections.abc import Mapping
 
 from google.protobuf.struct_pb2 import Value
 
@@ -29,6 +30,7 @@ TEST_SERVED = "x-conformance-test-served-endpoint"
 _FILTER_NAME = "envoy.filters.http.ext_proc"  # Envoy files attributes under it, whatever the filter is called.
 MAX_NAME_CHARACTERS = 1024  # A tenant and a model are sent to other replicas, and remembered there.
 
+SESSION = ("x-session-id", "x-claude-code-session-id", "session-id", "session_id")  # The last two are Codex's.
 # The current spelling, then the older one.
 OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
@@ -53,6 +55,21 @@ def path_of(headers: dict[str, str]) -> str:
     return headers.get(":path", "").partition("?")[0].rstrip("/")
 
 
+def is_compressed(headers: Mapping[str, str]) -> bool:
+    """SGLang has a header of its own for it."""
+    return headers.get("content-encoding", "").lower() not in ("", "identity") or "x-body-compressed" in headers
+
+
+def opens_websocket(request: Request) -> bool:
+    """An upgrade is only an offer. It counts where the request means nothing without it, or would never end."""
+    headers = request.headers
+    if "websocket" not in headers.get("upgrade", "").lower():
+        return False
+    if request.bodyless:
+        return request.path.endswith("/responses")
+    return headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
+
+
 def request_in(message: ProcessingRequest) -> Request:
     """All that the request's headers message tells."""
     headers = message.request_headers
@@ -72,7 +89,7 @@ def request_from(
         subset=subset,
         # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
         source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
-        session=get("x-session-id") or None,
+        session=next(filter(None, map(get, SESSION)), None),
         previous_response_id=stored_response_id(path),
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
         tenant=(get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],

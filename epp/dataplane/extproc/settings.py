@@ -1,6 +1,6 @@
 """The few settings that exchanges read. A reload changes them for open exchanges too."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from epp.config.model import Config, PoolConfig
 
@@ -11,9 +11,10 @@ class ExchangeSettings:
     def __init__(self, config: Config, gateway: bool = False) -> None:
         self.gateway = gateway  # The proxy is our own Envoy, which is also told the pool's cluster and the model.
         self.envoy_clusters: dict[str, str] = {}  # By pool.
+        self.salts_cache: dict[str, bool] = {}  # By pool.
         self.configure(config, config.pools)
 
-    def configure(self, config: Config, pools: Iterable[PoolConfig]) -> None:
+    def configure(self, config: Config, pools: Collection[PoolConfig]) -> None:
         """`pools` are those that serve, with what their sources add to the configuration."""
         default_fallbacks = GATEWAY_FALLBACKS if self.gateway else 0
         self.fallbacks = default_fallbacks if config.fallbacks is None else config.fallbacks
@@ -22,3 +23,4 @@ class ExchangeSettings:
         self.conformance = config.conformance
         # A removed pool keeps its entry: a request that it took may not be forwarded yet.
         self.envoy_clusters |= {pool.name: pool.envoy_cluster for pool in pools}
+        self.salts_cache |= {pool.name: pool.cache_salt for pool in pools}

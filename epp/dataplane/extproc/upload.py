@@ -1,5 +1,6 @@
 """Request bodies while the picker holds them. Each is within limits.maxBodyBytes, and all within maxBufferedBytes."""
 
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -95,9 +96,9 @@ class Upload:
         return self._budget.take(self, len(piece))
 
     def body(self) -> bytes:
-        """The pieces are joined once, on whichever thread asks first."""
+        """The pieces are joined once, on whichever thread asks first. A byte-order mark is left out."""
         pieces = self._pieces  # `drop` may replace the list meanwhile, and must not get the body back.
-        body = b"".join(pieces)
+        body = b"".join(pieces).removeprefix(BOM_UTF8)
         pieces[:] = [body]
         return body
 

@@ -403,7 +403,7 @@ def form(*parts):
         (form((b'name="model"', b"llama"), (b'name="file"; filename="a"', b"data")), None),
         (b'{"model":"big"}', 403),
         (b'{"messages":[]}', 400),
-        (b'\xef\xbb\xbf{"model":"big"}', 400),
+        (b'\xef\xbb\xbf{"model":"big"}', 403),
         (b'{"model":"big","model":"llama"}', 400),
         (b'{"\\u006dodel":"big","model":"llama"}', 400),
         (b'{"Model":"big","model":"llama"}', 400),
@@ -426,7 +426,7 @@ def test_a_json_body_cannot_pass_for_a_form():
 
 def test_a_websocket_is_refused_at_once_since_its_body_would_never_end():
     [reply] = Desk().open(request_headers(headers={"upgrade": "WebSocket", "connection": "upgrade"})).replies
-    assert reply.status == 501
+    assert reply.status == 426
 
 
 def with_a_thread(desk, reader_type=BodyReader):
