@@ -48,6 +48,10 @@ class Booked(_Event):
     has_caller_key: bool
     is_prefill: bool
     other_text_bytes: int
+    max_output_tokens: int | None = None
+    writes_text: bool = True
+    background: bool = False
+    previous_response_id: str | None = None
 
 
 class Moved(_Event):
@@ -64,6 +68,7 @@ class Issued(_Event):
     endpoint: str
     model: str
     response_id: str
+    owner: str | None = None
 
 
 class Released(_Event):
@@ -170,7 +175,8 @@ class Replication(AttemptObserver):
             self._tell(FirstToken(self._own[attempt]))
 
     def issued(self, attempt: AttemptView, response_id: str) -> None:
-        self._tell(Issued(str(attempt.ticket.pool), attempt.endpoint.address, attempt.ticket.model, response_id))
+        stored = StoredResponse.issued_by(attempt)
+        self._tell(Issued(stored.pool, stored.address, stored.model, response_id, stored.owner))
 
     def released(self, attempt: AttemptView, outcome: Outcome) -> None:
         if attempt in self._own:
@@ -201,6 +207,10 @@ class Replication(AttemptObserver):
                 has_caller_key=ticket.caller_key is not None,
                 is_prefill=attempt.is_prefill,
                 other_text_bytes=request.other_text_bytes,
+                max_output_tokens=request.max_output_tokens,
+                writes_text=request.writes_text,
+                background=request.background,
+                previous_response_id=request.previous_response_id,
             )
         )
 
@@ -234,12 +244,12 @@ class Replication(AttemptObserver):
         endpoint = pool.endpoints[event.endpoint]
         attempt = Attempt(ticket, endpoint, event.side, ticket.arrived_at_s, event.is_prefill, from_replica=True)
         pool.bookings.book(attempt)
-        charge = None if event.is_prefill else self._router.quotas.charge(ticket.request, pool.cache.bytes_per_token)
+        charge = None if event.is_prefill else self._router.quotas.charge(ticket.request)
         return _Remote(pool, attempt, charge)
 
     def _remember_response(self, event: Issued) -> None:
-        if pool := self._router.pools.get(event.pool):
-            pool.affinities.responses.remember(event.response_id, StoredResponse(event.endpoint, event.model))
+        stored = StoredResponse(event.pool, event.endpoint, event.model, event.owner)
+        self._router.responses.remember(event.response_id, stored)
 
     def _ticket(self, event: Booked) -> Ticket:
         blocks = array("Q", event.blocks).tolist()
@@ -248,6 +258,10 @@ class Replication(AttemptObserver):
             prompt=Prompt(blocks, event.prompt_bytes, event.turn_key, event.previous_turn_key),
             other_text_bytes=event.other_text_bytes,
             streamed=event.streamed,
+            writes_text=event.writes_text,
+            background=event.background,
+            max_output_tokens=event.max_output_tokens,
+            previous_response_id=event.previous_response_id,
             tenant=event.tenant,
         )
         return Ticket(

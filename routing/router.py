@@ -1,4 +1,4 @@
-"""The way in to routing: finds a request's pool, checks its tenant's quota, and hands it over."""
+"""The way in to routing: finds a request's pool, checks its tenant's rights and quota, and hands it over."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from random import Random
 
 from routing.admission.quotas import Quotas
 from routing.admission.submission import Submission
+from routing.affinity.stored_responses import NO_SUCH_RESPONSE, StoredResponses
 from routing.config.pool import Tenant
 from routing.model.observers import AttemptObserver, RequestObserver
 from routing.model.outcome import Reason, Refusal
@@ -32,10 +33,17 @@ class Router:
         self.clock = clock
         self.pools: dict[str, Pool] = {}
         self.quotas = Quotas(clock)
+        self.responses = StoredResponses()
         self.observers: list[RequestObserver] = []
         self.body_fields: frozenset[str] = frozenset()  # Those that hold callers' keys.
         self._new_pool = partial(
-            Pool, clock=clock, rng=rng, wake_at=wake_at, find_policy=find_policy, observers=self.observers
+            Pool,
+            clock=clock,
+            rng=rng,
+            wake_at=wake_at,
+            find_policy=find_policy,
+            observers=self.observers,
+            responses=self.responses,
         )
         self._attempt_observers: list[AttemptObserver] = []
         self._pool_of_model: dict[str, Pool] = {}
@@ -67,14 +75,20 @@ class Router:
     def submit(self, request: Request, on_decided: Callable[[Reservation | Refusal], None]) -> Pending:
         """`on_decided` is called once, perhaps before this returns, unless the submission is cancelled first."""
         now_s = self.clock()
+        if self.responses.is_hidden_from(request):
+            return self._refused(Ticket.unread(request, now_s), NO_SUCH_RESPONSE, on_decided)
         if not (pool := self.pool_for(request)):
             return self._refused(Ticket.unread(request, now_s), self._unroutable(request), on_decided)
-        charge = self.quotas.admit(request, pool.cache.bytes_per_token)
+        charge = self.quotas.admit(request)
         if isinstance(charge, Refusal):
             return self._refused(Ticket.unread(request, now_s, pool.name), charge, on_decided)
         submission: Pending = Submission(pool.ticket_for(request, now_s), charge, on_decided)
         pool.queue.admit(submission)
         return submission
+
+    def refusal_of_body(self, request: Request) -> Refusal | None:
+        """What an API key's request would get whatever its body says, so that the body need not be read."""
+        return self.quotas.refusal(request) if request.authenticated else None
 
     def turn_away(self, request: Request, refusal: Refusal) -> None:
         """Records a request that was refused before it could be submitted."""
@@ -89,8 +103,9 @@ class Router:
     def pool_for(self, request: Request) -> Pool | None:
         if request.model:
             return self._pool_of_model.get(request.model) or self._adapter_pool(request.model) or self._catch_all
-        for pool in self.pools.values():
-            if pool.affinities.responses.find(request.previous_response_id):
+        if stored := self.responses.find(request.previous_response_id):
+            holders = (pool for pool in self.pools.values() if stored.address in pool.endpoints)  # It may be renamed.
+            if pool := self.pools.get(stored.pool) or next(holders, None):
                 return pool
         return self._catch_all or (next(iter(self.pools.values())) if len(self.pools) == 1 else None)
 

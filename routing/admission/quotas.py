@@ -9,7 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 
+from msgspec import Struct
+
+from routing.admission.estimate import Estimate
 from routing.config.pool import Tenant
+from routing.kv_cache.calibration import Calibration
 from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.request import Request
 
@@ -45,6 +49,7 @@ class _Account:
     lending_per_minute: float
     cohort: _Cohort
     filled_at_s: float
+    calibration: Calibration  # Its own, so that no other tenant's text changes what it is charged.
 
     def refill(self, now_s: float) -> None:
         minutes = (now_s - self.filled_at_s) / 60
@@ -65,29 +70,40 @@ class _Account:
                 return self.borrowable, self.cohort.spare
         return ()
 
+    def refusal(self) -> Refusal:
+        wait_s = -self.own.tokens / self.own.per_minute * 60 if self.own.per_minute else 60
+        return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
+
 
 class Charge:
     """What a request was estimated to cost, until it is known."""
 
-    def __init__(self, buckets: Sequence[_Bucket], estimated_tokens: float) -> None:
+    def __init__(self, buckets: Sequence[_Bucket], estimate: Estimate) -> None:
         self._buckets = buckets
-        self._estimated_tokens = estimated_tokens
+        self._estimate = estimate
         for bucket in buckets:
-            bucket.tokens -= estimated_tokens
+            bucket.tokens -= estimate.tokens
 
     def settle(self, outcome: Outcome, had_first_token: bool) -> None:
         if outcome.turned_down and not had_first_token:
             self.refund()
         else:
-            reported = outcome.usage.input_tokens
-            self._correct_to((self._estimated_tokens if reported is None else reported) + outcome.output_tokens)
+            self._correct_to(self._estimate.settled(outcome))
 
     def refund(self) -> None:
         self._correct_to(0)
 
     def _correct_to(self, tokens: float) -> None:
         for bucket in self._buckets:
-            bucket.fill(self._estimated_tokens - tokens)
+            bucket.fill(self._estimate.tokens - tokens)
+
+
+class Levels(Struct, frozen=True):
+    """The tokens in each bucket that is not full. It is part of a stored format."""
+
+    own: dict[str, int] = {}  # By tenant.
+    borrowable: dict[str, int] = {}  # By tenant.
+    spare: dict[str, int] = {}  # By cohort.
 
 
 class Quotas:
@@ -101,9 +117,8 @@ class Quotas:
         """Buckets outlive a reload, so it forgives no debt, and requests under way are still settled."""
         if tenants == self._tenants:
             return
+        self._refill()
         now_s = self._clock()
-        for account in self._accounts.values():
-            account.refill(now_s)
         earlier = self._accounts
         self._accounts = {}
         self._tenants = tenants
@@ -115,14 +130,15 @@ class Quotas:
             own.resize(tenant.nominal)
             borrowable.resize(tenant.borrowing_limit)
             lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
-            self._accounts[tenant.name] = _Account(own, borrowable, lending, self._cohorts[tenant.cohort], now_s)
+            calibration = kept.calibration if kept else Calibration()
+            cohort = self._cohorts[tenant.cohort]
+            self._accounts[tenant.name] = _Account(own, borrowable, lending, cohort, now_s, calibration)
         for cohort in self._cohorts.values():
             cohort.accounts = [account for account in self._accounts.values() if account.cohort is cohort]
             cohort.spare.resize(sum(account.lending_per_minute for account in cohort.accounts))
 
     def balances(self) -> dict[str, float]:
-        for account in self._accounts.values():
-            account.refill(self._clock())
+        self._refill()
         return {name: account.own.tokens for name, account in self._accounts.items()}
 
     def lower_to(self, balances: Mapping[str, float]) -> None:
@@ -130,24 +146,53 @@ class Quotas:
         for name, tokens in self.balances().items():
             self._accounts[name].own.tokens = min(tokens, balances.get(name, tokens))
 
-    def admit(self, request: Request, bytes_per_token: float) -> Charge | Refusal | None:
+    def levels(self) -> Levels:
+        self._refill()
+        return Levels(
+            own=_not_full({name: account.own for name, account in self._accounts.items()}),
+            borrowable=_not_full({name: account.borrowable for name, account in self._accounts.items()}),
+            spare=_not_full({name: cohort.spare for name, cohort in self._cohorts.items()}),
+        )
+
+    def restore(self, levels: Levels, age_s: float) -> None:
+        """Takes over the levels of `age_s` ago, refilled since. It never gives back what has been spent here."""
+        current = self.levels()
+        for name, cohort in self._cohorts.items():
+            cohort.spare.tokens = min(cohort.spare.per_minute, levels.spare.get(name, inf))
+        for name, account in self._accounts.items():
+            account.own.tokens = min(account.own.per_minute, levels.own.get(name, inf))
+            account.borrowable.tokens = min(account.borrowable.per_minute, levels.borrowable.get(name, inf))
+            account.filled_at_s -= age_s
+            account.refill(self._clock())
+            account.own.tokens = min(account.own.tokens, current.own.get(name, inf))
+            account.borrowable.tokens = min(account.borrowable.tokens, current.borrowable.get(name, inf))
+
+    def refusal(self, request: Request) -> Refusal | None:
+        """What a request with a body would get now, if its tenant has run out."""
+        account = self._account(request)
+        return account.refusal() if account and not account.buckets(self._clock()) else None
+
+    def admit(self, request: Request) -> Charge | Refusal | None:
         """None for a request that no quota covers."""
         if request.bodyless or not (account := self._account(request)):
             return None
-        if buckets := account.buckets(self._clock()):
-            return Charge(buckets, _prompt_tokens(request, bytes_per_token))
-        wait_s = -account.own.tokens / account.own.per_minute * 60 if account.own.per_minute else 60
-        return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
+        buckets = account.buckets(self._clock())
+        return Charge(buckets, Estimate(request, account.calibration)) if buckets else account.refusal()
 
-    def charge(self, request: Request, bytes_per_token: float) -> Charge | None:
+    def charge(self, request: Request) -> Charge | None:
         """For a request that another replica admitted."""
         if not (account := self._account(request)):
             return None
-        return Charge(account.buckets(self._clock()) or (account.own,), _prompt_tokens(request, bytes_per_token))
+        return Charge(account.buckets(self._clock()) or (account.own,), Estimate(request, account.calibration))
 
     def _account(self, request: Request) -> _Account | None:
         return self._accounts.get(request.tenant) or self._accounts.get(ANY_TENANT)
 
+    def _refill(self) -> None:
+        now_s = self._clock()
+        for account in self._accounts.values():
+            account.refill(now_s)
 
-def _prompt_tokens(request: Request, bytes_per_token: float) -> float:
-    return (request.prompt.size_bytes + request.other_text_bytes) / bytes_per_token
+
+def _not_full(buckets: Mapping[str, _Bucket]) -> dict[str, int]:
+    return {name: round(bucket.tokens) for name, bucket in buckets.items() if bucket.tokens <= bucket.per_minute - 1}

@@ -14,9 +14,9 @@ from routing.model.views import AttemptView
 
 
 class Affinities(AttemptObserver):
-    def __init__(self, rng: Random) -> None:
+    def __init__(self, rng: Random, responses: StoredResponses) -> None:
         self.sides = StickyDraw("split:", rng)
-        self.responses = StoredResponses()
+        self.responses = responses
         self._targets = StickyDraw("rewrite:", rng)
         self._rng = rng
 
@@ -64,7 +64,7 @@ class Affinities(AttemptObserver):
         self.remember_draws(attempt.ticket, attempt.side)
 
     def issued(self, attempt: AttemptView, response_id: str) -> None:
-        self.responses.remember(response_id, StoredResponse(attempt.endpoint.address, attempt.ticket.model))
+        self.responses.remember(response_id, StoredResponse.issued_by(attempt))
 
     def _target(self, request: Request, caller_key: str | None, rewrites: Rewrites) -> tuple[str, str | None]:
         """The model to ask for, and the name of the rule that chose it. Any rule comes before the header."""

@@ -56,6 +56,7 @@ class Reason(Enum):
     MODEL_NOT_ALLOWED = "model_not_allowed", 403
     FIELD_NOT_ALLOWED = "field_not_allowed", 403
     UNKNOWN_MODEL = "model_not_found", 404
+    UNKNOWN_RESPONSE = "response_not_found", 404
     TOO_LARGE = "request_too_large", 413
     UNSUPPORTED_ENCODING = "unsupported_content_encoding", 415
     UNSUPPORTED_UPGRADE = "unsupported_upgrade", 426

@@ -18,6 +18,8 @@ class Request(Struct, frozen=True, gc=False):
     other_text_bytes: int = 0  # Text that is not one prompt, such as documents to rank. Only quotas count it.
     bodyless: bool = False  # It lists, fetches or cancels. That takes no GPU, so no limit or quota keeps it out.
     streamed: bool = False
+    writes_text: bool = True  # Not vectors, scores or sound, which have no output tokens.
+    background: bool = False  # The server answers at once, and goes on generating.
     max_output_tokens: int | None = None
     headers: Mapping[str, str] = {}
     body_fields: Mapping[str, str] = {}  # Those named in `Router.body_fields`.
@@ -27,6 +29,7 @@ class Request(Struct, frozen=True, gc=False):
     subset: frozenset[str] | None = None  # `host:port`, or a bare host for all its ports.
     model_override: str | None = None
     tenant: str = DEFAULT_TENANT
+    authenticated: bool = False  # The tenant is an API key's, not the client's own word.
     objective: str | None = None
     priority: int | None = None  # Wins over the objective's.
     may_be_held: bool = True  # By the policy's choice.

@@ -9,6 +9,7 @@ from routing.admission.submission import Submission
 from routing.admission.wait_queue import WaitQueue
 from routing.affinity.affinities import Affinities
 from routing.affinity.rewrites import Rewrites
+from routing.affinity.stored_responses import StoredResponses
 from routing.config.pool import PoolSettings, Split
 from routing.health.pool_health import PoolHealth
 from routing.kv_cache.cache_model import CacheModel
@@ -64,6 +65,7 @@ class Pool:
         wake_at: Callable[[float], None],
         find_policy: Callable[[str], PolicyFactory],
         observers: Sequence[RequestObserver],
+        responses: StoredResponses,
     ) -> None:
         self.name = settings.name
         self.settings = settings
@@ -72,7 +74,7 @@ class Pool:
         self.endpoints = self.members.by_address
         self.cache = CacheModel(PrefixIndex())
         self.health = PoolHealth(clock, lambda: self.members.in_service)
-        self.affinities = Affinities(rng)
+        self.affinities = Affinities(rng, responses)
         self.rewrites = Rewrites(())
         self.queue: WaitQueue[Reservation] = WaitQueue(settings, clock, wake_at, self)
         self.bookings = Bookings(clock, self.cache, self.queue.poke)

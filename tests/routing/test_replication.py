@@ -4,7 +4,7 @@ import pytest
 from routing.model.health import Verdict
 from routing.model.outcome import Outcome, Reason, Usage
 from routing.model.request import Request
-from routing.replication import Batch, Replication
+from routing.replication import Batch, Issued, Replication
 from tests.support.routing import OK, Fleet, address, chat, text
 
 
@@ -119,3 +119,26 @@ def test_text_in_another_shape_is_charged_on_every_replica(a, b):
     a.serve(chat(tenant="team", other_text_bytes=8000))
     exchange(a, b)
     assert b.router.quotas.balances() == a.router.quotas.balances() == {"team": 3000}
+
+
+@pytest.mark.parametrize("hear", [Replication.receive, Replication.remember])
+def test_a_response_has_the_same_owner_on_every_replica(a, b, hear):
+    issuer = a.reservation(chat(tenant="shop", authenticated=True))
+    issuer.issued("resp_1")
+    hear(b.replication, a.batch())
+    own, foreign = (chat(tenant=name, authenticated=True, previous_response_id="resp_1") for name in ("shop", "other"))
+    assert b.serve(own).endpoint.address == issuer.endpoint.address
+    assert b.send(foreign).decision.status == 404
+
+
+def test_an_id_from_a_replica_that_knows_no_owners_is_nobodys(b):
+    issued = msgspec.convert(["Issued", "chat", address(2), "llama", "resp_1"], Issued)
+    b.replication.receive(Batch("older", 0, [issued]))
+    assert b.serve(chat(previous_response_id="resp_1")).endpoint.address == address(2)
+    assert b.send(chat(authenticated=True, previous_response_id="resp_1")).decision.status == 404
+
+
+def test_a_background_response_costs_the_same_on_every_replica(a, b):
+    a.serve(chat(tenant="team", background=True, max_output_tokens=4000))
+    exchange(a, b)
+    assert b.router.quotas.balances() == a.router.quotas.balances() == {"team": 1000}

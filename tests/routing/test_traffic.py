@@ -284,8 +284,16 @@ def test_a_chain_of_responses_keeps_its_rewrite_target_but_may_change_its_model(
 def test_only_the_latest_response_ids_are_remembered():
     responses = StoredResponses(limit=3)
     for number in range(5):
-        responses.remember(str(number), StoredResponse(address(0), "llama"))
+        responses.remember(str(number), StoredResponse("chat", address(0), "llama"))
     assert [bool(responses.find(str(number))) for number in range(5)] == [False] * 2 + [True] * 3
+
+
+def test_a_tenant_that_stores_many_responses_displaces_only_its_own():
+    responses = StoredResponses(limit=10)
+    for owner, count in ("quiet", 3), ("busy", 100):
+        for number in range(count):
+            responses.remember(f"{owner}{number}", StoredResponse("chat", address(0), "llama", owner))
+    assert list(responses.copy()) == ["quiet0", "quiet1", "quiet2", *(f"busy{number}" for number in range(93, 100))]
 
 
 def test_a_hot_key_is_bounded_by_the_mean_of_the_endpoints_that_can_take_it():

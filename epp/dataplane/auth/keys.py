@@ -8,6 +8,7 @@ from typing import Annotated
 from msgspec import Meta
 from msgspec.structs import replace
 
+from epp.dataplane.auth.stored_objects import unchecked_access
 from epp.dataplane.bodies.apis import stored_response_id
 from epp.dataplane.bodies.model_name import names_model_once
 from routing.config.schema import Name, Settings, matching
@@ -44,6 +45,9 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
         return self.models is None or model in self.models
 
     def denial(self, request: Request, body: bytes) -> Refusal | None:
+        return self._model_denial(request, body) or unchecked_access(request, body)
+
+    def _model_denial(self, request: Request, body: bytes) -> Refusal | None:
         if self.models is None:
             return None
         # Parsers disagree on which of two values counts, so ours might check one while the server runs the other.
@@ -98,4 +102,7 @@ class Authenticator:
         key = self._keyring.find(request.headers)
         tenant = (key.tenant or key.name) if key else DEFAULT_TENANT
         priority = key.priority if key else None
-        return replace(request, tenant=tenant, priority=priority, objective=None, model_override=None), key
+        request = replace(
+            request, tenant=tenant, authenticated=bool(key), priority=priority, objective=None, model_override=None
+        )
+        return request, key

@@ -3,7 +3,8 @@
 import re
 from enum import Enum
 
-_STORED_RESPONSE = re.compile(r"/responses/(?!compact$|input_tokens$)([^/]+)(?:/cancel|/input_items)?$")
+RESPONSES_OPERATIONS = "compact", "input_tokens", "render"  # They stand where an id would.
+_STORED_RESPONSE = re.compile(r"/responses/([^/]+)(?:/cancel|/input_items)?$")
 _NOT_CACHED = ("/tokenize", "/detokenize", "/count_tokens", "/input_tokens", "/audio/speech", "/images/generations")
 
 
@@ -40,4 +41,4 @@ def may_be_cached(path: str) -> bool:
 
 def stored_response_id(path: str) -> str | None:
     match = _STORED_RESPONSE.search(path)
-    return match[1] if match else None
+    return match[1] if match and match[1] not in RESPONSES_OPERATIONS else None

@@ -23,6 +23,7 @@ MAX_VALUE_BYTES = 4096  # Of a name or an id, which outlives the body. A longer 
 class _Fields(SteeringFields, gc=False):
     model: Raw = ABSENT
     stream: Raw = ABSENT
+    background: Raw = ABSENT
     max_tokens: Raw = ABSENT
     max_completion_tokens: Raw = ABSENT
     max_output_tokens: Raw = ABSENT
@@ -63,7 +64,7 @@ def read_members(body: bytes) -> dict[str, Raw]:
     try:
         return _read_members(body)
     except msgspec.DecodeError:
-        return _read_members(_without_surrogates(body))
+        return _read_members(without_surrogates(body))
 
 
 def read_body(
@@ -82,13 +83,16 @@ def reading_of(
     request: Request, api: Api, body: bytes, wanted_fields: Collection[str], known: KnownHistories | None, secret: int
 ) -> Reading:
     if is_form(request.headers):
-        return Reading(replace(request, body_bytes=len(body), model=form_model(request.headers["content-type"], body)))
+        model = form_model(request.headers["content-type"], body)
+        return Reading(replace(request, body_bytes=len(body), model=model, writes_text=False))
     wants_prompt = api is not Api.OTHER
     if wants_prompt:  # The server may read what we cannot, so its size still counts as load and quota.
-        request = replace(request, body_bytes=len(body), prompt=Prompt([], len(body)))
+        writes_text = api is not Api.EMBEDDINGS
+        request = replace(request, body_bytes=len(body), prompt=Prompt([], len(body)), writes_text=writes_text)
     else:
         is_text = is_other_text(request.path) and b";base64," not in body  # The size of media says nothing of tokens.
-        request = replace(request, body_bytes=len(body), other_text_bytes=len(body) if is_text else 0)
+        text_bytes = len(body) if is_text else 0
+        request = replace(request, body_bytes=len(body), other_text_bytes=text_bytes, writes_text=False)
     try:
         if wants_prompt and known is not None and (read := _last_turn(request, body, wanted_fields, known, secret)):
             return read
@@ -98,7 +102,7 @@ def reading_of(
             request = replace(request, prompt=_prompt(_opening(fields, secret), fields.messages, fields.input))
         return Reading(request, fields)
     except UNREADABLE:
-        if (mended := _without_surrogates(body)) != body:
+        if (mended := without_surrogates(body)) != body:
             return reading_of(request, api, mended, wanted_fields, known, secret)
     return Reading(request)
 
@@ -136,6 +140,7 @@ def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: 
         request,
         model=_text(fields.model) or "",
         streamed=_value(fields.stream) is True,
+        background=bool(_value(fields.background)),  # vLLM also takes 1 and "true".
         max_output_tokens=limit if type(limit) is int and 0 < limit < 2**31 else None,
         session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
         previous_response_id=request.previous_response_id or _text(fields.previous_response_id),
@@ -152,7 +157,7 @@ def _wanted(body: bytes, names: Collection[str]) -> dict[str, str]:
     return {name: str(value) for name, value in found.items() if type(value) in (str, int)}
 
 
-def _without_surrogates(body: bytes) -> bytes:
+def without_surrogates(body: bytes) -> bytes:
     """JavaScript clients cut text inside an emoji. JSON allows the half that is left, and msgspec does not."""
     return body.replace(rb"\ud", rb"\ue").replace(rb"\uD", rb"\ue")
 

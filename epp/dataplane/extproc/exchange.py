@@ -196,6 +196,8 @@ class Exchange:
             self._turn_away(_COMPRESSED)
         elif declared_bytes.isdecimal() and (too_large := self._budget.too_large(float(declared_bytes))):
             self._turn_away(too_large)
+        elif declared_bytes.strip("0") and (over_quota := self._router.refusal_of_body(request)):
+            self._turn_away(over_quota)
         elif self._request_mode in (BUFFERED, BUFFERED_PARTIAL):
             self._stream.send(replies.UNCHANGED["request_headers"])  # The body comes only after this.
         elif self._request_mode != FULL_DUPLEX_STREAMED:
@@ -209,7 +211,8 @@ class Exchange:
             return
         if (subset := names.subset_hint(message)) is not None:
             self._request = replace(self._request, subset=subset)
-        if refusal := self._upload.add(piece):
+        is_first_piece = piece and not self._upload.size_bytes
+        if refusal := (is_first_piece and self._router.refusal_of_body(self._request)) or self._upload.add(piece):
             self._turn_away(refusal)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
             self._route(kind)
