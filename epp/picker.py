@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from epp.common.errors import ConfigError
@@ -33,6 +34,8 @@ from epp.discovery.sources import Sources
 from epp.rollouts.file_store import FileStore, default_state_dir
 from epp.rollouts.service import Rollouts
 from epp.rollouts.store import StateStore
+from epp.state.keeper import StateKeeper
+from epp.state.picker_file import PickerFile, file_name
 from epp.telemetry.capture.recorder import Recorder
 from epp.telemetry.observability import Observability
 from routing.router import Router
@@ -118,6 +121,14 @@ class Picker:
             self.reconciler.on_commit(commit)
         self._services += [self.reconciler.run, self._keys.run, self.observability.run, rollouts.run, recorder.run]
         self.add_service(self.models.run)
+
+        # What outlasts a restart.
+        if name := file_name(options):
+            file = PickerFile(self._state_dir / name)
+            keeper = StateKeeper(file, self.router.responses, self.router.quotas, time.time)
+            self.reconciler.on_prepare(keeper.prepare)
+            self.reconciler.on_commit(keeper.commit)
+            self.add_service(keeper.run)
 
         # Other replicas.
         self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None
@@ -215,8 +226,12 @@ class Picker:
             from epp.replicas.rollout_store import ValkeyStore
 
             return ValkeyStore(self._replication.client, self._replication.store, pool.name)
+        return FileStore(self._state_dir, pool.name)
+
+    @property
+    def _state_dir(self) -> Path:
         config_path = self._config_file.path if self._config_file else None
-        return FileStore(self.options.state_dir or default_state_dir(config_path, self.options.grpc_port), pool.name)
+        return self.options.state_dir or default_state_dir(config_path, self.options.grpc_port)
 
     async def _follow_config(self) -> None:
         if self._config_file:

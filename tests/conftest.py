@@ -1,4 +1,5 @@
 import signal
+import uuid
 
 import pytest
 
@@ -16,3 +17,11 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture(autouse=True)
+def state_home(tmp_path_factory, monkeypatch):
+    """No picker that a test starts finds another test's state, or leaves any in the user's home."""
+    folder = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))
+    return folder

@@ -36,6 +36,7 @@ from epp.gateway.gateway import Gateway
 from epp.gateway.xds import CONFIG_SOURCE
 from epp.picker import Picker
 from epp.proxies.envoy_config import Listener
+from routing.model.address import join_address
 
 
 @Parameter(name="*")
@@ -101,7 +102,7 @@ async def run_gateway(
     # Bound while the admin and metrics ports are chosen, so that neither gets it.
     with listen(host, flags.port, "--port") as public:
         port = public.getsockname()[1]
-        options = _options(flags, needs_keys)
+        options = _options(flags, host, needs_keys)
     secret_source = CONFIG_SOURCE if certificate else None
     listener = Listener(
         host, port, secret_source=secret_source, trusted_proxies=flags.trusted_proxies, all_paths=flags.all_paths
@@ -120,7 +121,7 @@ async def run_gateway(
     await picker.run_as_process()
 
 
-def _options(flags: Flags, needs_keys: bool) -> Options:
+def _options(flags: Flags, host: str, needs_keys: bool) -> Options:
     return Options(
         grpc_port=0,
         health_port=None,
@@ -132,6 +133,7 @@ def _options(flags: Flags, needs_keys: bool) -> Options:
         keys_required=needs_keys,
         transport=flags.transport,
         state_dir=flags.state_dir,
+        public_address=join_address(host, flags.port) if flags.port else None,
         shutdown_delay_s=0.2,  # Envoy is told at once, and stops taking requests.
         shutdown_timeout_s=flags.shutdown_timeout,
     )

@@ -53,7 +53,7 @@ TRANSPORT: SharedFlag[Transport] = SharedFlag(
     "--transport", DEFAULT_OPTIONS.transport, "What serves ext-proc.", choices=get_args(Transport)
 )
 STATE_DIR: SharedFlag[Path | None] = SharedFlag(
-    "--state-dir", None, "Where rollouts keep their state, off Kubernetes.", Path, "DIR"
+    "--state-dir", None, "Where response ids, quota debts and rollouts outlast a restart.", Path, "DIR"
 )
 SHUTDOWN_TIMEOUT = SharedFlag(
     "--shutdown-timeout",

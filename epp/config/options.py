@@ -34,7 +34,8 @@ class Options:
     metrics_client_ca: Path | None = None
     leader_election: bool = False
     leader_service: str | None = None  # A Service with no selector, which the leader points at itself.
-    state_dir: Path | None = None  # Rollout state, off Kubernetes.
+    state_dir: Path | None = None
+    public_address: str | None = None  # The gateway's, unless the system chose its port.
     gateway: bool = False  # The proxy is the Envoy of `epp gateway`.
     keys_required: bool = False  # A reload that drops `apiKeysFile` then admits nobody.
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.

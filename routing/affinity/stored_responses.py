@@ -40,8 +40,8 @@ class StoredResponses:
     def find(self, response_id: str | None) -> StoredResponse | None:
         return self._by_id.get(response_id) if response_id else None
 
-    def copy(self) -> dict[str, StoredResponse]:
-        return self._by_id.copy()
+    def ids(self) -> list[str]:
+        return list(self._by_id)
 
     def is_hidden_from(self, request: Request) -> bool:
         """With an API key, a request may name only an id that is known to be its tenant's."""

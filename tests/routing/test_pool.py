@@ -235,7 +235,7 @@ class Broken(Policy):
 
 def test_a_fault_in_an_observer_or_the_policy_strands_nothing(monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("routing"), "handlers", [])
-    fleet = Fleet(2, [{"name": "*", "nominal": 9}], Broken, limits={"maxConcurrentRequests": 1, "maxQueueSize": 1})
+    fleet = Fleet(2, [{"name": "*", "nominal": 5000}], Broken, limits={"maxConcurrentRequests": 1, "maxQueueSize": 1})
     fleet.router.observers.insert(0, Broken(fleet.pool))
     first, second, waits, leaves, refused = (fleet.send() for _ in range(5))
     leaves.cancel()
@@ -244,7 +244,7 @@ def test_a_fault_in_an_observer_or_the_policy_strands_nothing(monkeypatch, caplo
     fleet.scrape(0)
     fleet.advance(1)
     second.decision.release(OK)
-    waits.decision.release(Outcome(200, True, streamed_events=100))
+    waits.decision.release(Outcome(200, True, streamed_events=6000))
     assert (refused.decision.reason, fleet.pool.bookings.count) == (Reason.SATURATED, 0)
     assert fleet.send().decision.reason is Reason.QUOTA_EXCEEDED
     assert "Broken failed" in caplog.text

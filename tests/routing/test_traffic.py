@@ -293,7 +293,7 @@ def test_a_tenant_that_stores_many_responses_displaces_only_its_own():
     for owner, count in ("quiet", 3), ("busy", 100):
         for number in range(count):
             responses.remember(f"{owner}{number}", StoredResponse("chat", address(0), "llama", owner))
-    assert list(responses.copy()) == ["quiet0", "quiet1", "quiet2", *(f"busy{number}" for number in range(93, 100))]
+    assert responses.ids() == ["quiet0", "quiet1", "quiet2", *(f"busy{number}" for number in range(93, 100))]
 
 
 def test_a_hot_key_is_bounded_by_the_mean_of_the_endpoints_that_can_take_it():

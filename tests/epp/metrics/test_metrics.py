@@ -221,10 +221,10 @@ async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none():
 
 async def test_each_refusal_is_counted_for_its_keys_tenant_and_priority():
     desk = Observed(config={"limits": {"maxBodyBytes": 200}})
-    desk.fleet.update(tenants=[{"name": "shop", "nominal": 0}])
+    desk.fleet.update(tenants=[{"name": "shop", "nominal": 1}])
     desk.update()
     desk.authenticator.use(Keyring([ApiKey("shop", hash_of("k"), priority=3, models=("llama",))]))
-    for body in b"x" * 201, chat_body(model="other"), chat_body():
+    for body in b"x" * 201, chat_body(model="other"), chat_body(), chat_body():
         desk.post(body, headers={"x-api-key": "k", "x-llm-d-inference-fairness-id": "claimed"})
     errors = (await desk.page()).series("llm_d_epp_request_error_total", fairness_id="shop", priority="3")
     assert {sample.labels["error_code"] for sample in errors} == {"BadRequest", "Forbidden", "ResourceExhausted"}

@@ -1,4 +1,4 @@
-"""Each file here was written by release 0.1.0, and must open with nothing lost in every later one.
+"""Each file here was written by the first release of its format, and must open with nothing lost in every later one.
 
 Never edit one. A new version of a format gets a new file, written by the release that brings it.
 """
@@ -16,8 +16,10 @@ from epp.dataplane.auth.keys import Keyring
 from epp.dataplane.auth.keys_file import parse_keys
 from epp.rollouts.file_store import FileStore
 from epp.rollouts.saved_state import SavedState
+from epp.state.picker_file import PickerFile, SavedResponse
 from epp.telemetry.capture.reader import read_capture
 from epp.telemetry.capture.records import Access, Event
+from routing.admission.quotas import Levels
 from routing.config.schema import to_plain
 
 HERE = Path(__file__).parent
@@ -59,6 +61,15 @@ async def test_rollout_state_1(tmp_path):
     saved = SavedState(FileStore(tmp_path, "chat"))
     await saved.load()
     assert_whole(as_json(saved.state), json.loads(file.read_bytes())["state"])
+
+
+def test_picker_state_1(tmp_path):
+    file = PickerFile(shutil.copyfile(HERE / "picker_state_v1.sqlite3", tmp_path / "picker.sqlite3"))
+    assert file.responses(0, 10) == [
+        SavedResponse(1, "resp_1", "chat", "10.0.0.1:8000", "llama", "shop"),
+        SavedResponse(2, "resp_2", "chat", "[::1]:8000", "modèle", None),
+    ]
+    assert file.levels() == (1_800_000_000.5, Levels({"shop": -4000, "*": 12}, {"guest": -300}, {"default": 250}))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""What a picker keeps in its state folder, so that it outlasts a restart."""

@@ -1,0 +1,136 @@
+"""Carries response ids and quota levels over a restart. No request waits for the disk, or fails because of it."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from typing import TypeVar
+
+from epp.discovery.fleet import Fleet
+from epp.state.picker_file import Changes, PickerFile, SavedLevels, StateFileError
+from routing.admission.quotas import Levels, Quotas
+from routing.affinity.stored_responses import StoredResponse, StoredResponses
+
+SAVE_EVERY_S = 0.5
+REREAD_AFTER_S = 10.0
+MAX_WAIT_S = 10.0  # For the disk, as the picker starts and as it stops.
+IDS_AT_ONCE = 1000  # Bounds how long loading or saving keeps the event loop.
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class StateKeeper:
+    def __init__(
+        self,
+        file: PickerFile,
+        responses: StoredResponses,
+        quotas: Quotas,
+        unix_time: Callable[[], float],
+        *,
+        save_every_s: float = SAVE_EVERY_S,
+        reread_after_s: float = REREAD_AFTER_S,
+        max_wait_s: float = MAX_WAIT_S,
+    ) -> None:
+        self._file = file
+        self._responses = responses
+        self._quotas = quotas
+        self._unix_time = unix_time
+        self._save_every_s = save_every_s
+        self._reread_after_s = reread_after_s
+        self._max_wait_s = max_wait_s
+        self._thread = ThreadPoolExecutor(1, "state")  # Its own, so that a disk that hangs holds up nothing else.
+        self._tried_to_load = asyncio.Event()
+        self._quotas_are_configured = False
+        self._to_restore: SavedLevels | None = None
+        self._saved_levels = Levels()
+        self._unsaved: OrderedDict[str, StoredResponse | None] = OrderedDict()
+        self._being_saved: Changes = {}  # Kept until it is on the disk.
+        self._to_save_again: Iterator[str] = iter(())
+        self._trouble: str | None = None
+        responses.on_change = self._note
+
+    async def prepare(self, fleet: Fleet) -> None:
+        """The picker is not ready until the file has been read, so that the first request finds what it holds."""
+        if fleet.is_first:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._tried_to_load.wait(), self._max_wait_s)
+
+    def commit(self, fleet: Fleet) -> None:
+        """After the router's."""
+        self._quotas_are_configured = True
+        self._restore_levels()
+
+    async def run(self) -> None:
+        while not await self._load():  # Nothing is written over what has not been read.
+            await asyncio.sleep(self._reread_after_s)
+        try:
+            while True:
+                await asyncio.sleep(self._save_every_s)
+                await self._save()
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._save(), self._max_wait_s)
+
+    def _note(self, response_id: str, response: StoredResponse | None) -> None:
+        # An id that is forgotten before it was saved leaves no trace, which bounds this while the disk is away.
+        if not self._unsaved.pop(response_id, None) or response:
+            self._unsaved[response_id] = response
+
+    async def _load(self) -> bool:
+        try:
+            self._to_restore = await self._off_the_loop(self._file.levels)
+            self._restore_levels()
+            number = 0
+            while page := await self._off_the_loop(self._file.responses, number, IDS_AT_ONCE):
+                for saved in page:
+                    response = StoredResponse(saved.pool, saved.address, saved.model, saved.owner)
+                    self._responses.restore(saved.id, response)
+                number = page[-1].number
+        except StateFileError as cause:
+            self._report(f"cannot be read: {cause}. It is left as it is; move it away to start afresh")
+            return False
+        finally:
+            self._tried_to_load.set()
+        return True
+
+    def _restore_levels(self) -> None:
+        if self._quotas_are_configured and (saved := self._to_restore):
+            self._to_restore = None
+            self._quotas.restore(saved.levels, age_s=max(0, self._unix_time() - saved.saved_at_unix_s))
+
+    async def _save(self) -> None:
+        levels = self._quotas.levels()
+        changed = SavedLevels(self._unix_time(), levels) if levels != self._saved_levels else None
+        while (changes := self._next_changes()) or changed:
+            try:
+                is_new = await self._off_the_loop(self._file.save, changes, changed)
+            except StateFileError as cause:
+                self._report(f"cannot be written: {cause}. Give --state-dir a folder that the picker can write")
+                return
+            self._report(None)
+            self._being_saved = {}
+            self._saved_levels = levels
+            if is_new:  # The earlier one, if any, was deleted under us.
+                self._to_save_again = iter(self._responses.ids())
+            changed = SavedLevels(self._unix_time(), levels) if is_new and not changed else None
+
+    def _next_changes(self) -> Changes:
+        if not self._being_saved:
+            again = {name: self._responses.find(name) for name in islice(self._to_save_again, IDS_AT_ONCE)}
+            count = min(IDS_AT_ONCE, len(self._unsaved))
+            self._being_saved = again or dict(self._unsaved.popitem(last=False) for _ in range(count))
+        return self._being_saved
+
+    async def _off_the_loop(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def _report(self, trouble: str | None) -> None:
+        if trouble and trouble != self._trouble:
+            log.warning("A restart would lose response ids and quota debts, since %s %s", self._file.path, trouble)
+        elif self._trouble and not trouble:
+            log.info("Response ids and quota debts are kept in %s again", self._file.path)
+        self._trouble = trouble
