@@ -8,7 +8,8 @@ from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
 from tests.support import extproc
 from tests.support.exchange import Desk
 
-KEYS = Keyring(ApiKey(name, hash_of(name), tenant=name[0]) for name in ("a", "a2", "b"))
+# Not even the right to steer an engine reaches another tenant's.
+KEYS = Keyring(ApiKey(name, hash_of(name), tenant=name[0], steer=True) for name in ("a", "a2", "b"))
 RESPONSES = "/v1/responses"
 
 
