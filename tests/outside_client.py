@@ -54,8 +54,8 @@ def run_aiperf(program, tokenizer, url, trace):
         # By default it also asks ports 9400 and 9401 for GPU metrics, and scrapes the server.
         *("--no-gpu-telemetry", "--no-server-metrics"),
     ]
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    ran = subprocess.run([program, "profile", *flags], env=offline, cwd=trace.parent, capture_output=True, text=True)
+    quiet = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+    ran = subprocess.run([program, "profile", *flags], env=quiet, cwd=trace.parent, capture_output=True, text=True)
     if ran.returncode:
         sys.exit(f"FAILED: AIPerf ended with status {ran.returncode}.\n{ran.stdout[-3000:]}{ran.stderr[-3000:]}")
     return json.loads((trace.parent / "profile_export_aiperf.json").read_text())
@@ -68,7 +68,7 @@ def run_epp_load(url, trace):
 
 
 def main(*, aiperf: Path, tokenizer: str, url: tuple[str, ...], rate: float = 2, seconds: float = 60):
-    """Give AIPerf's program, the name of a tokenizer in Hugging Face's cache, and the URL of each model server."""
+    """Give AIPerf's program, the name of the tokenizer on Hugging Face, and the URL of each model server."""
     with tempfile.TemporaryDirectory() as folder, gateway({"name": "real", "endpoints": url}) as front:
         trace = Path(folder, "trace.jsonl")
         write_trace(trace, rate, seconds)

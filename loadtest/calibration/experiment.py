@@ -19,6 +19,8 @@ STAGGER_S = 0.002
 MOST_TIMED_STREAMS = 64
 BURST_REQUESTS = 24
 HELD_OUT_REQUESTS = 60
+FEWEST_HELD_OUT_REQUESTS = 12  # Where tokens or time run short.
+_HELD_OUT_TIME_IN_PROBES = 25
 # The budget is this many times each of these, so that all probes together fit in it.
 _BUDGET_IN_LONGEST_PROMPTS = 28
 _BUDGET_IN_WIDEST_PROBES = 7
@@ -148,13 +150,13 @@ class Experiment:
         """Random arrivals and lengths, a third of them after an earlier prompt, at about half of the server's pace."""
         rng, measured = self._rng, self.measured
         turns: list[Turn] = []
-        for _ in range(min(HELD_OUT_REQUESTS, 12 * measured.max_running)):
+        for _ in range(HELD_OUT_REQUESTS):
             words = max(SHORT_PROMPT_WORDS, int(self._longest_words / 2 ** rng.uniform(2, 7)))
             earlier = rng.choice(turns).transcript if turns and rng.random() < 1 / 3 else _NOTHING
             reply_tokens = round(self._reply_tokens * rng.uniform(1, 2))
             turns.append(self._turn(words, earlier.first(self._longest_words // 4), reply_tokens))
         left_tokens = self._prober.budget_tokens - self._prober.spent_tokens
-        while len(turns) > HELD_OUT_REQUESTS // 2 and sum(map(self._prober.tokens_of, turns)) > left_tokens:
+        while len(turns) > FEWEST_HELD_OUT_REQUESTS and sum(map(self._prober.tokens_of, turns)) > left_tokens:
             turns.pop()
         at_once = min(measured.max_running, self._limits.concurrency, 16)
         arrivals = []
@@ -163,7 +165,8 @@ class Experiment:
             arrivals.append(Arrival(at_s, turn))
             prefill_s = measured.longest_prefill_s * turn.transcript.tokens / self._longest_words
             at_s += rng.expovariate(1) * 2 * (prefill_s + turn.output_tokens * measured.token_s / math.sqrt(at_once))
-        measured.held_out = self._prober.run(arrivals)
+        in_time = sum(arrival.at_s <= _HELD_OUT_TIME_IN_PROBES * self._limits.probe_s for arrival in arrivals)
+        measured.held_out = self._prober.run(arrivals[: max(in_time, FEWEST_HELD_OUT_REQUESTS)])
 
     def _burst(self, turns: list[Turn]) -> Probe:
         return self._prober.run([Arrival(number * STAGGER_S, turn) for number, turn in enumerate(turns)])
