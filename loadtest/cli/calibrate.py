@@ -71,7 +71,9 @@ def calibrate(
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     try:
         # New words each time, so that no prompt is left in the cache from an earlier run.
-        client = ChatClient(url, Plan(model=model), Random().getrandbits(63), api_key)
+        salt = Random().getrandbits(63)
+        # A server may close a kept connection just as it is reused, and one failed request would end the run.
+        client = ChatClient(url, Plan(model=model), salt, api_key, keep_alive=False)
         server = describe(url, api_key)
         cache_tokens = kv_cache_tokens or server.kv_cache_tokens
         if not cache_tokens:

@@ -103,19 +103,21 @@ def _cause(body: bytes) -> str:
 
 
 class ChatClient:
-    def __init__(self, url: str, plan: Plan, salt: int, api_key: str | None) -> None:
+    def __init__(self, url: str, plan: Plan, salt: int, api_key: str | None, keep_alive: bool = True) -> None:
         self._url = re.sub(r"(/v1(/chat/completions)?)?/*$", "", url, count=1) + "/v1"
         self._plan = plan
         self._sdk = plan.traffic().client
         self._salt = salt
-        self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        if not keep_alive:
+            self._headers["connection"] = "close"
         self._pool = urllib3.PoolManager(maxsize=1024, retries=False)
         self._model = plan.model or self._first_model()
 
     def send(self, turn: Turn, record: Record, clock: Callable[[], float]) -> Failure | None:
         """One attempt."""
         body = chat_body(turn, self._model, self._salt, self._plan.hide_lengths)
-        headers = turn_headers(turn, record, self._plan, self._sdk, self._salt) | self._authorization
+        headers = turn_headers(turn, record, self._plan, self._sdk, self._salt) | self._headers
         url = f"{self._url}/chat/completions"
         silence_s = self._sdk.timeout_s if self._sdk else None
         status = None
@@ -143,7 +145,7 @@ class ChatClient:
     def _first_model(self) -> str:
         url = f"{self._url}/models"
         try:
-            response = self._pool.request("GET", url, headers=self._authorization, timeout=30)
+            response = self._pool.request("GET", url, headers=self._headers, timeout=30)
             if response.status in (401, 403):
                 raise ConfigError(
                     f"{url}: {refusal(response.status, response.data)}. Put a key in ${API_KEY_VARIABLE}."

@@ -100,7 +100,7 @@ def test_a_limit_that_no_burst_reached_is_a_lower_bound():
 
 def test_a_server_that_hangs_ends_the_run():
     release = threading.Event()
-    prober = Prober(lambda arrivals: in_real_time(lambda *_: release.wait(), arrivals, timeout_s=0.05), 1000)
+    prober = Prober(lambda arrivals: in_real_time(lambda *_: release.wait() and None, arrivals, timeout_s=0.05), 1000)
     with pytest.raises(ConfigError, match="did not end in time"):
         prober.run([Arrival(0, Turn(Transcript().then("a", 9), 1))])
     release.set()
@@ -118,6 +118,7 @@ def test_the_command_writes_an_engine_file_and_keeps_the_key_to_itself(tmp_path)
         )
         assert ran.returncode == 0, ran.stderr
         assert {request.headers["authorization"] for request in server.received} == {f"Bearer {KEY}"}
+        assert {request.headers["connection"] for request in server.received} == {"close"}
         served_tokens = server.engine.prompt_tokens_total + server.engine.generation_tokens_total
     profile = read_profile(str(output))
     assert (profile.kv_cache_tokens, profile.max_running) == (50_016, 3)
