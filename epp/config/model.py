@@ -116,7 +116,7 @@ class Config(Settings, frozen=True):
     limits: BodyLimits = BodyLimits()
     store: Store | None = None
     data_capture: DataCapture | None = None
-    # Endpoints offered after the first. Absent: none, since some proxies take one address; two in `epp gateway`.
+    # Endpoints offered after the first. Absent: none, since some proxies take one address; two behind our Envoy.
     fallbacks: Annotated[int, Meta(ge=0, le=7)] | None = None
     reveal_endpoint: bool = False
     ignore_subset_hint: bool = False

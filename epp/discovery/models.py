@@ -110,7 +110,10 @@ class Models:
         for pool in pools:
             lists = [self._listed[e] for e in pool.endpoints.values() if self._listed.get(e)]
             offered = _offered_by(pool, {card.id: card for card in chain(*lists)})
-            pool.adapters = frozenset(card.id for card in offered if card.parent)
+            known = {
+                e.address: {card.id for card in self._listed[e]} for e in pool.endpoints.values() if self._listed.get(e)
+            }
+            pool.list_models(known, frozenset(card.id for card in offered if card.parent))
             self._offered |= {card.id: card for card in offered}
             if not pool.settings.models and _have_none_in_common(lists):
                 mixed.append(pool.name)

@@ -27,9 +27,11 @@ class MetricNames(Settings, frozen=True):
     block_size: Name | None = None
     block_count: Name | None = None
     prompt_tokens: Name | None = None
+    generated_tokens: Name | None = None  # It must rise with each token, not when a request ends.
     cache_queried_tokens: Name | None = None
     cache_hit_tokens: Name | None = None
     lora_info: Name | None = None
+    awake: Name | None = None  # 0 while the engine sleeps.
     # A metric's series are summed. Those with the same value of this label count once, at their largest.
     rank_label: Name | None = None
 
@@ -45,9 +47,11 @@ _VLLM = MetricNames(
     kv_cache_usage="vllm:kv_cache_usage_perc",
     cache_info="vllm:cache_config_info",
     prompt_tokens="vllm:prompt_tokens_total",
+    generated_tokens="vllm:generation_tokens_total",
     cache_queried_tokens="vllm:prefix_cache_queries_total",
     cache_hit_tokens="vllm:prefix_cache_hits_total",
     lora_info="vllm:lora_requests_info",
+    awake="vllm:engine_sleep_state{sleep_state=awake}",
 )
 _SGLANG = MetricNames(
     queued="sglang:num_queue_reqs",
@@ -135,12 +139,14 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
         kv_cache_used_fraction=min(1.0, sum(usage) / len(usage)) if usage else None,
         kv_cache_tokens=int(cache_tokens) or None,
         prompt_tokens_total=counter(names.prompt_tokens),
+        generated_tokens_total=counter(names.generated_tokens),
         cache_queried_tokens_total=counter(names.cache_queried_tokens),
         cache_hit_tokens_total=counter(names.cache_hit_tokens),
         process_started_at=counter("process_start_time_seconds"),
         running_adapters=_adapters(lora, "running_lora_adapters"),
         waiting_adapters=_adapters(lora, "waiting_lora_adapters"),
         max_adapters=_count(lora, "max_lora"),
+        asleep=counter(names.awake) == 0,
         counts_at_finish=names.cache_queried_tokens == _SGLANG.cache_queried_tokens,
     )
 

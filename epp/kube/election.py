@@ -98,7 +98,8 @@ class Election:
                     advice = " Give the picker's service account that right." if error.status == 403 else ""
                     log.error("Leader election is stuck: %s.%s", error, advice)
             with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), self._round_s)
+                async with asyncio.timeout(self._round_s):
+                    await stopping.wait()
         with suppress(ApiError):
             await self._release()
 

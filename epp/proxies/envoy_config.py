@@ -155,6 +155,7 @@ def _strip_steering_headers() -> Json:
     """Envoy itself removes only some `x-envoy` headers, and only from clients that it takes for external."""
     mutations: list[Json] = [{"remove": name} for name in (*names.STEERING, *names.MODEL_REWRITE, names.MODEL_NAME)]
     mutations.append({"remove_on_match": {"key_matcher": {"prefix": "x-envoy-"}}})
+    mutations.append({"append": {"header": {"key": names.OWN_ENVOY, "value": "1"}}})
     return extension("strip", "http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
 
 
@@ -191,7 +192,7 @@ class Listener:
             "domains": ["*"],
             "routes": [_health(), _refuse_websocket(), *refusals, *to_models],
             # The next hop may be another gateway, or a sidecar that would obey these.
-            "request_headers_to_remove": [names.POOL, names.DESTINATION, "x-envoy-external-address"],
+            "request_headers_to_remove": [names.POOL, names.DESTINATION, names.OWN_ENVOY, "x-envoy-external-address"],
         }
         return {"name": "public", "virtual_hosts": [host]}
 

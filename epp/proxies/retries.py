@@ -8,7 +8,7 @@ from string import Template
 from epp.dataplane.extproc import headers as names
 from epp.proxies.messages import Json, extension, members, metadata_key
 
-PICKER_HEADERS = (names.MAX_RETRIES, names.RETRY_ON, names.RETRIABLE_STATUS_CODES)
+PICKER_HEADERS = (names.MAX_RETRIES, names.RETRY_ON, names.RETRIABLE_STATUS_CODES, names.FIRST_BYTE_TIMEOUT_MS)
 POLICY = {
     "retry_on": "connect-failure,refused-stream,reset-before-request",
     "num_retries": 0,  # The picker raises it to the number of its fallbacks, so Envoy never chooses by itself.

@@ -1,6 +1,5 @@
-"""Whether an endpoint should get requests, learned from its answers."""
+"""Whether an endpoint should get requests. `routing.health` decides it; this is the result."""
 
-from collections.abc import Iterable
 from enum import Enum, auto
 
 FAILURES_TO_EJECT = 3
@@ -8,35 +7,62 @@ FIRST_PAUSE_S = 1.0
 LONGEST_PAUSE_S = 30.0
 # One that has served nothing between this many busy spells is passed over even by hashing and splits.
 BUSY_SPELLS_TO_PASS_OVER = 3
-# Cut replies in a row that tell against an endpoint, beside one with as many whole ones; and beside one that is
-# merely not being cut, since the endpoint that cuts may be drawing all the traffic.
-TELLING_STREAK, LONG_STREAK = 5, 20
 
 
 class Verdict(Enum):
     SERVED = auto()
     BUSY = auto()  # It works, and said "not now".
-    FAILED = auto()
-    ABORTED = (
-        auto()
-    )  # The reply stopped midway. A proxy shows that alike whether the endpoint broke or the client left.
+    FAILED = auto()  # It gave no answer, or an error for a request that another endpoint then served.
+    ERROR = auto()  # It gave an error, which may be the request's fault.
+    ABORTED = auto()  # The reply did not end. A proxy shows that alike whether the endpoint broke or the client left.
     NOT_FOUND = auto()
 
 
-class Health:
-    """An endpoint that keeps failing is set aside, then sent one probe at a time, ever more rarely."""
+def verdict_of_status(status: int) -> Verdict | None:
+    """For a server's own answer of 400 or more. None: the client is at fault."""
+    if status in (429, 503):
+        return Verdict.BUSY
+    if status in (404, 501):
+        return Verdict.NOT_FOUND
+    return Verdict.ERROR if status >= 500 or status in (401, 403) else None
 
-    __slots__ = ("_busy_spells", "_failures", "_next_probe_s", "_probes", "_streak", "busy_until_s", "reachable")
+
+class Health:
+    """An ejected endpoint gets one request at a time as a probe, ever more rarely."""
+
+    __slots__ = (
+        "_busy_spells",
+        "_failures",
+        "_next_probe_s",
+        "_probes",
+        "asleep",
+        "busy_until_s",
+        "kv_cache_stuck",
+        "outlier",
+        "reachable",
+        "stalled",
+    )
 
     def __init__(self) -> None:
-        self._failures = self._probes = self._busy_spells = 0
-        self._next_probe_s = self.busy_until_s = float("-inf")
         self.reachable = True  # False while its own port refuses the scraper, whose next try is the probe.
-        self._streak = 0  # Of whole replies or, below zero, of cut ones.
+        self.asleep = False  # As its metrics say.
+        self.kv_cache_stuck = False  # Its metrics showed a full KV cache with no request to hold it.
+        self.stalled = False  # It takes requests and makes no progress on them.
+        self.outlier = False  # It fails or aborts far more requests than its peers do.
+        self.busy_until_s = float("-inf")
+        self._failures = 0
+        self._busy_spells = 0
+        self._probes = 0
+        self._next_probe_s = float("-inf")
 
     @property
     def ejected(self) -> bool:
-        return self._failures >= FAILURES_TO_EJECT or not self.reachable
+        return self.outlier or self.is_down
+
+    @property
+    def is_down(self) -> bool:
+        """Ejected for something that no request can have caused."""
+        return self._failures >= FAILURES_TO_EJECT or self.stalled or self.asleep or not self.reachable
 
     @property
     def keeps_refusing(self) -> bool:
@@ -49,36 +75,44 @@ class Health:
         return now_s < self.busy_until_s
 
     def accepts(self, now_s: float) -> bool:
-        if self.is_refusing(now_s):
+        if self.asleep or not self.reachable or self.is_refusing(now_s):
             return False
-        return self.reachable and (self._failures < FAILURES_TO_EJECT or now_s >= self._next_probe_s)
-
-    def cuts_alone(self, everyone: Iterable["Health"]) -> bool:
-        """Clients leave every endpoint alike, so one that alone finishes nothing is cutting its replies itself."""
-        if self._streak > -TELLING_STREAK:
-            return False
-        needed = 0 if self._streak <= -LONG_STREAK else TELLING_STREAK
-        return any(other._streak >= needed for other in everyone)
+        return not self.ejected or now_s >= self._next_probe_s
 
     def booked(self, now_s: float) -> None:
-        if self._failures >= FAILURES_TO_EJECT and now_s >= self._next_probe_s:
+        if now_s >= self._next_probe_s and self.ejected:
             self._probes += 1
-            self._next_probe_s = now_s + _pause_s(self._probes)
+            self._next_probe_s = now_s + (LONGEST_PAUSE_S if self.stalled else _pause_s(self._probes))
 
-    def answered(self, verdict: Verdict, now_s: float) -> None:
-        if verdict is Verdict.SERVED:
-            self._failures = self._busy_spells = 0
-            self.busy_until_s = min(self.busy_until_s, now_s + FIRST_PAUSE_S)
-            self._streak = max(0, self._streak) + 1
-        elif verdict is Verdict.ABORTED:
-            self._streak = min(0, self._streak) - 1
-        elif verdict is Verdict.BUSY and not self.is_busy(now_s):
+    def served(self, now_s: float) -> None:
+        self._failures = 0
+        self._busy_spells = 0
+        self.busy_until_s = min(self.busy_until_s, now_s + FIRST_PAUSE_S)
+        self._next_probe_s = now_s  # If it is still ejected, the next probe need not wait.
+
+    def busy(self, now_s: float) -> None:
+        if not self.is_busy(now_s):
             self.busy_until_s = now_s + _pause_s(self._busy_spells)
             self._busy_spells += 1
-        elif verdict is Verdict.FAILED:
-            self._failures += 1
-            if self._failures == FAILURES_TO_EJECT:
-                self._probes, self._next_probe_s = 0, now_s + FIRST_PAUSE_S
+
+    def failed(self, now_s: float) -> None:
+        if self._failures == FAILURES_TO_EJECT - 1:
+            self._before_ejection(now_s)
+        self._failures += 1
+
+    def set_outlier(self, outlier: bool, now_s: float) -> None:
+        if outlier:
+            self._before_ejection(now_s)
+        self.outlier = outlier
+
+    def stall(self, now_s: float) -> None:
+        self.stalled = True
+        self._next_probe_s = now_s + LONGEST_PAUSE_S  # A probe that hangs costs its client far more than an error.
+
+    def _before_ejection(self, now_s: float) -> None:
+        if not self.ejected:
+            self._probes = 0
+            self._next_probe_s = now_s + FIRST_PAUSE_S
 
 
 def _pause_s(doublings: int) -> float:

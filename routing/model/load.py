@@ -21,6 +21,8 @@ class Load:
     running_adapters: frozenset[str] = frozenset()
     waiting_adapters: frozenset[str] = frozenset()
     max_adapters: int = 0
+    generated_tokens_total: float | None = None  # Only from an engine that counts each token as it is made.
+    asleep: bool = False  # It has put its weights and cache away, and parks requests.
     counts_at_finish: bool = False  # The cache's counters rise when a request ends, not when it leaves the queue.
 
     def follows_restart(self, earlier: "Load") -> bool:

@@ -66,6 +66,7 @@ class Reason(Enum):
     PICKER_FAULT = "picker_fault", 500
     UNSUPPORTED_BODY_MODE = "unsupported_body_mode", 500
     NO_ENDPOINTS = "no_endpoints", 503
+    QUARANTINED = "request_quarantined", 503
     SHUTTING_DOWN = "shutting_down", 503
     BUFFER_FULL = "buffer_full", 503
 

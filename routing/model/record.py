@@ -49,6 +49,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     choice: Choice | None = None
     endpoint: EndpointView | None = None  # The one that serves, which the proxy may have taken in place of the choice.
     failed_on: Sequence[EndpointView] = ()  # Those that the proxy tried before it.
+    failed_with: Sequence[int | None] = ()  # The status that each gave. None: no answer.
     left_the_offer: bool = False  # The proxy used an endpoint that it was not offered.
     prefill_on: EndpointView | None = None
     cached_bytes: int = 0

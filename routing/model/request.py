@@ -17,6 +17,7 @@ class Request(Struct, frozen=True, gc=False):
     body_bytes: int = 0
     other_text_bytes: int = 0  # Text that is not one prompt, such as documents to rank. Only quotas count it.
     bodyless: bool = False  # It lists, fetches or cancels. That takes no GPU, so no limit or quota keeps it out.
+    may_store: bool = False  # Serving it may leave something on the server, so it must not be served twice.
     streamed: bool = False
     writes_text: bool = True  # Not vectors, scores or sound, which have no output tokens.
     background: bool = False  # The server answers at once, and goes on generating.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from routing.health.pool_health import PoolHealth
 from routing.kv_cache.cache_model import CacheModel
 from routing.model.endpoint import Attempt, Endpoint
 from routing.model.observers import PASSED_OVER, AttemptObserver, tell
@@ -12,10 +13,13 @@ from routing.model.outcome import Outcome
 class Bookings:
     """`on_room` hears of each event that may let a waiting request go."""
 
-    def __init__(self, clock: Callable[[], float], cache: CacheModel, on_room: Callable[[], None]) -> None:
+    def __init__(
+        self, clock: Callable[[], float], cache: CacheModel, health: PoolHealth, on_room: Callable[[], None]
+    ) -> None:
         self.count = 0  # Those on endpoints that have left too.
         self._clock = clock
         self._cache = cache
+        self._health = health
         self._on_room = on_room
         self._observers: Sequence[AttemptObserver] = ()
 
@@ -37,14 +41,17 @@ class Bookings:
 
     def first_token(self, attempt: Attempt) -> None:
         attempt.endpoint.first_token(attempt, self._clock())
+        if attempt.endpoint in self._cache.of:
+            self._health.first_token(attempt)
         tell(self._observers, "first_token", attempt)
         self._on_room()
 
     def issued(self, attempt: Attempt, response_id: str) -> None:
         tell(self._observers, "issued", attempt, response_id)
 
-    def release(self, attempt: Attempt, outcome: Outcome) -> None:
-        self._remove(attempt, outcome)
+    def release(self, attempt: Attempt, outcome: Outcome, never_began: bool = False) -> None:
+        """With `never_began`, the endpoint gets no credit for the prompt."""
+        self._remove(attempt, PASSED_OVER if never_began else outcome)
         self._on_room()
         tell(self._observers, "released", attempt, outcome)
         self._learn(attempt, outcome)

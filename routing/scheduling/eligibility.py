@@ -16,6 +16,10 @@ from routing.scheduling.members import Members
 
 Keep = Callable[[list[Endpoint]], list[Endpoint]]
 
+_QUARANTINED = Refusal(
+    Reason.QUARANTINED, "Servers went down as they got this prompt, so for now it goes to no other.", retry_after_s=10
+)
+
 
 class _Strength(IntEnum):
     MILD = 0  # Consistent hashing ignores it.
@@ -60,6 +64,12 @@ class Eligibility:
                 candidates = step.keep(candidates)
         return candidates
 
+    def can_serve(self, endpoint: Endpoint, ticket: Ticket) -> bool:
+        """Whether it is worth keeping a request on this endpoint's side of a split."""
+        now_s = self._clock()
+        works = self._health.admits(endpoint, ticket, now_s) and not endpoint.health.is_refusing(now_s)
+        return works and not self._health.missing_models.is_unlisted(ticket.model, endpoint.address)
+
     def has_slot(self, endpoint: EndpointView) -> bool:
         limit = self._settings.limits.max_concurrent_requests
         return limit is None or len(endpoint.attempts) < limit
@@ -73,12 +83,21 @@ class Eligibility:
             message = f"No endpoint that serves pool {settings.name} is in the proxy's subset."
             refusal = Refusal(Reason.NO_ENDPOINTS, message, retry_after_s=1)
             yield _Filter("outside the subset", _Strength.FIRM, _where(partial(in_subset, request)), refusal)
-        if troubled := self._health.troubled:
-            works = _where(lambda e: not e.health.ejected or (may_probe and e.health.accepts(now_s)))
+        health = self._health
+        if crashed := health.quarantined.addresses(ticket, now_s):
+            yield _Filter("in quarantine", _Strength.FIRM, _where(lambda e: e.address in crashed), _QUARANTINED)
+        if troubled := health.troubled:
+            works = _where(lambda e: health.admits(e, ticket, now_s) if may_probe else not e.health.ejected)
             yield _Filter("set aside for failing", _Strength.FIRM, works)
             yield _Filter("keeps refusing", _Strength.STRONG, _where(lambda e: not e.health.is_refusing(now_s)))
-        if lacking := self._health.missing_models.lacking(ticket, now_s):
-            yield _Filter("answered 404 for this model", _Strength.STRONG, _where(lambda e: e.address not in lacking))
+        if lacking := health.missing_models.lacking(ticket, now_s):
+            yield _Filter("lacks this model", _Strength.STRONG, _where(lambda e: e.address not in lacking))
+        if failed := health.to_avoid.addresses(ticket, now_s):
+            yield _Filter("has just failed this prompt", _Strength.STRONG, _where(lambda e: e.address not in failed))
+        if troubled:
+            # Some engines count cached prefixes as use, so one that holds the prompt keeps it.
+            has_room = _where(lambda e: not e.health.kv_cache_stuck or health.is_home(e, ticket))
+            yield _Filter("its KV cache is full with nothing running", _Strength.STRONG, has_room)
         if settings.limits.max_concurrent_requests and not request.bodyless:
             yield _Filter("at maxConcurrentRequests", _Strength.FIRM, _where(self.has_slot), Wait.SLOT)
         if troubled:

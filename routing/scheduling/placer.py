@@ -127,7 +127,6 @@ class Placer:
     def _serving_side(self, ticket: Ticket, drawn: str | None, split: Split) -> str | None:
         """The drawn side if it can serve, or else another. None if the subset leaves no side with weight."""
         sides = self._members.sides
-        now_s = self._pool.clock()
 
         def has(side: str | None, test: Callable[[Endpoint], bool]) -> bool:
             return side in sides and any(map(test, sides[side].endpoints))
@@ -136,7 +135,7 @@ class Placer:
             return in_subset(ticket.request, endpoint)
 
         def is_working(endpoint: Endpoint) -> bool:
-            return in_subset(ticket.request, endpoint) and endpoint.health.accepts(now_s)
+            return is_reachable(endpoint) and self._eligibility.can_serve(endpoint, ticket)
 
         if has(drawn, is_working):
             return drawn

@@ -1,6 +1,6 @@
 """One pool: its parts put together, and each request taken from its ticket to a reservation or a refusal."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -73,11 +73,11 @@ class Pool:
         self.members = Members()
         self.endpoints = self.members.by_address
         self.cache = CacheModel(PrefixIndex())
-        self.health = PoolHealth(clock, lambda: self.members.in_service)
         self.affinities = Affinities(rng, responses)
+        self.health = PoolHealth(clock, self.cache, lambda: self.members.in_service)
         self.rewrites = Rewrites(())
         self.queue: WaitQueue[Reservation] = WaitQueue(settings, clock, wake_at, self)
-        self.bookings = Bookings(clock, self.cache, self.queue.poke)
+        self.bookings = Bookings(clock, self.cache, self.health, self.queue.poke)
         self.running: dict[RequestRecord, None] = {}  # This replica's requests in flight.
         self.adapters: frozenset[str] = frozenset()  # LoRA adapters that its endpoints list beside its models.
         self._find_policy = find_policy
@@ -99,7 +99,7 @@ class Pool:
                 submission.ticket = self.affinities.rewritten(submission.ticket, rewrites)
         turnover = self.members.replace({spec.address: spec for spec in snapshot.endpoints}, self.clock())
         for endpoint in turnover.left:
-            self.health.troubled.discard(endpoint)
+            self.health.remove(endpoint)
             self.cache.remove(endpoint)
         for endpoint in turnover.joined:
             self.cache.add(endpoint)
@@ -120,25 +120,26 @@ class Pool:
         self._attempt_observers = observers
         self._assemble()
 
+    def list_models(self, by_address: Mapping[str, Collection[str]], adapters: frozenset[str]) -> None:
+        """What the endpoints that have been asked say that they serve."""
+        self.health.missing_models.listed(by_address)
+        self.adapters = adapters
+
     def ticket_for(self, request: Request, arrived_at_s: float) -> Ticket:
         return self.affinities.ticket_for(request, arrived_at_s, self.settings, self.rewrites)
 
     def scraped(self, endpoint: Endpoint, load: Load) -> None:
         if endpoint not in self.members:
             return
-        if endpoint.load and load.follows_restart(endpoint.load):
-            self.cache.forget(endpoint)
+        earlier = endpoint.load
         endpoint.scraped(load, self.clock())
+        self.health.scraped(endpoint, load, earlier)
         self.cache.learn_from_scrape(endpoint, load)
-        self.health.reached(endpoint, True)
         tell((self._policy,), "scraped", endpoint)
         self.queue.poke()
 
     def reached(self, endpoint: Endpoint, reachable: bool) -> None:
-        """Whether the endpoint's own port takes connections. A process that has stopped has lost its cache."""
         if endpoint in self.members:
-            if not reachable:
-                self.cache.forget(endpoint)
             self.health.reached(endpoint, reachable)
 
     # What the wait queue asks of its pool. See `Gate`.
@@ -161,6 +162,7 @@ class Pool:
 
     def place(self, submission: Pending, may_hold: bool) -> Placement:
         ticket = submission.ticket
+        self.health.review()
         submission.placement = self._placer.place(ticket, submission.placement, may_hold and ticket.request.may_be_held)
         return submission.placement
 

@@ -1,18 +1,18 @@
 """One of this replica's requests, from its pick until its stream ends. Its holder reports how the response goes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
 from routing.admission.quotas import Charge
-from routing.health.pool_health import PoolHealth
+from routing.health.pool_health import Failure, PoolHealth
+from routing.health.resending import Offer
 from routing.model.endpoint import Attempt, Endpoint
 from routing.model.health import Verdict
 from routing.model.outcome import Outcome
 from routing.model.placement import Choice
 from routing.model.record import RequestRecord
 from routing.model.request import Ticket
-from routing.model.views import EndpointView
 from routing.policies.interface import Policy
 from routing.scheduling.bookings import Bookings
 from routing.scheduling.members import Members
@@ -62,20 +62,29 @@ class Reservation:
     def endpoint(self) -> Endpoint:
         return self._attempt.endpoint
 
-    def offer(self, count: int) -> Sequence[EndpointView]:
-        """The chosen endpoint and its fallbacks, at most `count` in all."""
-        ranked = self._offered = self.choice.ranked[:count]
-        if missing := count - len(ranked):
+    def offer(self, count: int, resends: bool = False) -> Offer:
+        """The chosen endpoint and its fallbacks, at most `count` in all.
+
+        `resends` says that the proxy can also go on from a server that has had the request.
+        """
+        endpoints = self.choice.ranked[:count]
+        if missing := count - len(endpoints):
             spares = self._parts.placer.spares(self.ticket, self.record.side, self.record.prefill_on)
-            self._offered = [*ranked, *islice((spare for spare in spares if spare not in ranked), missing)]
-        return self._offered
+            endpoints = [*endpoints, *islice((spare for spare in spares if spare not in endpoints), missing)]
+        offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends else Offer(endpoints)
+        self._offered = offer.endpoints
+        return offer
 
     def response_headers(self) -> list[tuple[str, str]]:
         cookies = [("set-cookie", cookie) for cookie in self.ticket.new_cookies]
         return [*cookies, *self._parts.policy.response_headers(self._attempt.endpoint)]
 
-    def served_by(self, address: str) -> None:
-        """The proxy says which endpoint the response comes from. It takes a fallback when those before it fail."""
+    def served_by(self, address: str, failures: Mapping[str, int | None] = {}, was_reset: bool = False) -> None:
+        """The proxy says which endpoint it tried last. It takes a fallback when those before it fail.
+
+        `failures` has the error status of each endpoint that gave one, and None for a last one that gave no answer.
+        `was_reset` says that this last one had the request by then.
+        """
         record = self.record
         if address == self._attempt.endpoint.address or record.outcome or record.first_token_at_s is not None:
             return
@@ -83,9 +92,11 @@ class Reservation:
         served = parts.members.by_address.get(address)
         if served and served in self._offered:
             record.failed_on = self._offered[: self._offered.index(served)]
-            for tried in record.failed_on:
-                if endpoint := parts.members.by_address.get(tried.address):
-                    parts.health.judge(endpoint, Verdict.FAILED)
+            record.failed_with = [failures.get(tried.address) for tried in record.failed_on]
+            members = filter(None, (parts.members.by_address.get(tried.address) for tried in record.failed_on))
+            earlier = [Failure(endpoint, failures.get(endpoint.address)) for endpoint in members]
+            last = Failure(served, failures[address]) if address in failures else None
+            parts.health.resent(self.ticket, earlier, last, was_reset)
         else:  # A proxy that goes elsewhere of its own accord says nothing against the first choice.
             record.left_the_offer = True
         if served:
@@ -95,8 +106,10 @@ class Reservation:
             record.cached_bytes = self._attempt.cached_bytes
 
     def answered(self, verdict: Verdict) -> None:
+        if verdict is Verdict.FAILED and self.record.failed_on:  # It failed everywhere, so it may be the cause.
+            verdict = Verdict.ERROR
         if self._attempt.endpoint in self._parts.members:
-            self._parts.health.answered(self._attempt.endpoint, self.ticket, verdict)
+            self._parts.health.answered(self._attempt, verdict)
 
     def first_token(self) -> None:
         if self.record.first_token_at_s is None and not self.record.outcome:
@@ -116,7 +129,11 @@ class Reservation:
         record.outcome = outcome
         record.ended_at_s = self._parts.clock()
         self._release_prefill()
-        self._parts.bookings.release(self._attempt, outcome)
+        if outcome.status is None:  # No response came, so nobody has called `answered`.
+            self.answered(Verdict.ABORTED)
+        was_abandoned = not (outcome.complete or outcome.turned_down) and record.first_token_at_s is None
+        never_began = was_abandoned and self._parts.health.stalls.never_began(self._attempt, record.ended_at_s)
+        self._parts.bookings.release(self._attempt, outcome, never_began)
         if self._charge:
             self._charge.settle(outcome, had_first_token=record.first_token_at_s is not None)
         self._parts.on_ended(record)

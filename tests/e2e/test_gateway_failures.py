@@ -95,7 +95,7 @@ def test_killing_a_server_fails_only_the_requests_on_it(front_for, protocol):
         survivor.fail(None)
         assert sorted(request.result().status_code for request in held) == [200, 200, 503, 503]
         assert [front.chat().status_code for _ in range(10)] == [200] * 10
-        assert len(survivor.received) == 12  # What may have reached one server is not sent to another.
+        assert len(survivor.received) == 12  # Resent to the last server, a request that crashes them would crash all.
 
 
 def test_a_stream_that_breaks_off_does_not_look_whole(front_for):

@@ -356,4 +356,4 @@ def test_endpoints_that_were_passed_over_are_still_fallbacks(verdict):
         fleet.reservation().answered(verdict)
     reservation = fleet.reservation()
     assert len(reservation.choice.ranked) == 1
-    assert sorted(endpoint.address for endpoint in reservation.offer(5)) == [address(n) for n in range(3)]
+    assert sorted(endpoint.address for endpoint in reservation.offer(5).endpoints) == [address(n) for n in range(3)]

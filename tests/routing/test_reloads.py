@@ -55,7 +55,7 @@ def test_every_request_is_decided_in_time_and_leaves_nothing_behind(seed):
         if not isinstance(reservation := one.decision, Reservation):
             one.cancel()
         elif reservation.record.outcome is None:
-            reservation.served_by(rng.choice([*reservation.offer(3), reservation.endpoint]).address)
+            reservation.served_by(rng.choice([*reservation.offer(3).endpoints, reservation.endpoint]).address)
             reservation.first_token()
             reservation.issued("stored")
             reservation.answered(rng.choice([*Verdict, *[Verdict.SERVED] * 9]))

@@ -104,7 +104,7 @@ def test_a_fallback_stays_on_its_prefillers_side():
     specs = endpoints(1, revision="a", **{ROLE: "prefill"})
     specs += endpoints(2, 1, revision="a") + endpoints(1, 3, revision="b")
     fleet = Fleet(specs, traffic={"prefill": {}, "split": {"label": "revision", "weights": {"a": 10**6, "b": 1}}})
-    assert [len(fleet.reservation(chat(prompt)).offer(5)) for prompt in (text(1), b"")] == [2, 3]
+    assert [len(fleet.reservation(chat(prompt)).offer(5).endpoints) for prompt in (text(1), b"")] == [2, 3]
 
 
 def test_an_endpoint_with_both_roles_is_not_booked_twice_for_one_request():

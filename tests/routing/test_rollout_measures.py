@@ -143,7 +143,7 @@ def test_a_failure_that_the_proxy_retried_elsewhere_counts(fleet):
         fleet.pool.health.judge(fleet.endpoint(1), Verdict.SERVED)
         fleet.pool.health.judge(fleet.endpoint(2), Verdict.SERVED)
         reservation = fleet.reservation(chat(subset=frozenset([address(1), address(2)])))
-        reservation.served_by(reservation.offer(2)[1].address)
+        reservation.served_by(reservation.offer(2).endpoints[1].address)
         reservation.release(Outcome(200, True))
     assert fleet.judge() == {"errors": (False, 0.5)}
 

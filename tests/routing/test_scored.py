@@ -34,7 +34,7 @@ def test_the_default_is_queue_2_kv_cache_2_prefix_3():
     fleet = Fleet(3, traffic={"algorithm": "Scored"})
     on(fleet, 2, text(1, 2048)).release(OK)
     for number, (queued, use) in enumerate([(0, 0.9), (2, 0.5), (8, 0.1)]):
-        fleet.scrape(number, queued, kv_cache_used_fraction=use)
+        fleet.scrape(number, queued, 1, kv_cache_used_fraction=use)
     assert scores(fleet, chat(text(1, 2048) + text(2, 2048))) == [2 + 0.2, 1.5 + 1, 0 + 1.8 + 1.5]
 
 
@@ -198,7 +198,7 @@ def test_limits_leave_out_full_endpoints_and_refuse_only_when_told_to():
 def test_pickers_share_requests_by_score(picker, expected):
     fleet = scored(weights={"kvCache": 1}, picker=picker)
     for number, use in enumerate([0.25, 0.75, 1]):
-        fleet.scrape(number, kv_cache_used_fraction=use)
+        fleet.scrape(number, running=1, kv_cache_used_fraction=use)
     shares = fleet.shares([chat()] * 2000)
     assert [shares[address(number)] / 2000 for number in range(3)] == pytest.approx(expected, abs=0.04)
 

@@ -263,7 +263,7 @@ def test_a_follow_up_goes_to_the_endpoint_that_issued_its_response():
 def test_a_request_that_another_side_served_counts_for_that_side():
     fleet = Fleet(revisions(v1=1, v2=1), traffic=split(v1=1, v2=1))
     reservation = fleet.reservation(chat(text(1)))
-    [_, spare] = reservation.offer(2)
+    [_, spare] = reservation.offer(2).endpoints
     reservation.served_by(spare.address)
     assert reservation.record.side == spare.spec.labels["revision"]
     assert fleet.serve(chat(text(1) + b"next", len(text(1)))).endpoint is spare

@@ -6,6 +6,7 @@ from enum import Enum
 RESPONSES_OPERATIONS = "compact", "input_tokens", "render"  # They stand where an id would.
 _STORED_RESPONSE = re.compile(r"/responses/([^/]+)(?:/cancel|/input_items)?$")
 _NOT_CACHED = ("/tokenize", "/detokenize", "/count_tokens", "/input_tokens", "/audio/speech", "/images/generations")
+_STATELESS = ("tokenize", "/count_tokens", "/speech", "/transcriptions", "/translations", "/generations", "/edits")
 
 
 class Api(Enum):
@@ -37,6 +38,12 @@ def is_other_text(path: str) -> bool:
 def may_be_cached(path: str) -> bool:
     """Whether an engine may cache what the body holds. A path that we do not know counts."""
     return not path.endswith(_NOT_CACHED)
+
+
+def may_store(path: str) -> bool:
+    """Whether a request may leave something on its server. One to a path that we do not know may."""
+    api = api_of(path)
+    return api is Api.RESPONSES or (api is Api.OTHER and not is_other_text(path) and not path.endswith(_STATELESS))
 
 
 def stored_response_id(path: str) -> str | None:

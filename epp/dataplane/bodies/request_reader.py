@@ -24,6 +24,7 @@ class _Fields(SteeringFields, gc=False):
     model: Raw = ABSENT
     stream: Raw = ABSENT
     background: Raw = ABSENT
+    store: Raw = ABSENT
     max_tokens: Raw = ABSENT
     max_completion_tokens: Raw = ABSENT
     max_output_tokens: Raw = ABSENT
@@ -141,6 +142,7 @@ def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: 
         model=_text(fields.model) or "",
         streamed=_value(fields.stream) is True,
         background=bool(_value(fields.background)),  # vLLM also takes 1 and "true".
+        may_store=request.may_store and _value(fields.store) is not False,
         max_output_tokens=limit if type(limit) is int and 0 < limit < 2**31 else None,
         session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
         previous_response_id=request.previous_response_id or _text(fields.previous_response_id),

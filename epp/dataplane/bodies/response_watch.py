@@ -13,7 +13,7 @@ from epp.dataplane.bodies.usage import (
     counts_in_reply,
     openai_usage,
 )
-from routing.model.health import Verdict
+from routing.model.health import Verdict, verdict_of_status
 from routing.model.outcome import Outcome, Usage
 from routing.scheduling.reservation import Reservation
 
@@ -114,11 +114,7 @@ class ResponseWatch:
     def _verdict(self, status: int, complete: bool) -> Verdict | None:
         if status < 400:
             return Verdict.SERVED if complete else Verdict.ABORTED
-        if status == 429 or (status == 503 and not _NOBODY_THERE.search(self._head)):
-            return Verdict.BUSY
-        if status in (404, 501):
-            return Verdict.NOT_FOUND
-        return Verdict.FAILED if status >= 500 else None
+        return Verdict.FAILED if status == 503 and _NOBODY_THERE.search(self._head) else verdict_of_status(status)
 
     def _usage(self, tail: bytes, complete: bool) -> Usage:
         if self._event_stream:

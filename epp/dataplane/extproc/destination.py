@@ -6,6 +6,7 @@ from typing import NamedTuple
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.local_replies import header_safe
+from routing.health.resending import Offer
 from routing.scheduling.reservation import Reservation
 
 
@@ -20,8 +21,9 @@ def destination_of(
 ) -> Destination:
     """`content_length` replaces the request's, if it has one. The `withheld` headers go no further."""
     request = reservation.ticket.request
-    offered = reservation.offer(1 + settings.fallbacks)
-    headers = {}
+    is_own_envoy = names.OWN_ENVOY in request.headers
+    offer = reservation.offer(1 + settings.fallbacks_for(is_own_envoy), resends=is_own_envoy)
+    headers = _retry_headers(offer) if len(offer.endpoints) > 1 else {}
     if names.REQUEST_ID not in request.headers:
         headers[names.REQUEST_ID] = request.id
     if prefiller := reservation.record.prefill_on:
@@ -29,10 +31,19 @@ def destination_of(
     if settings.gateway:
         headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
         headers[names.MODEL_NAME] = header_safe(request.model)
-    if len(offered) > 1:
-        headers[names.MAX_RETRIES] = str(len(offered) - 1)
     if content_length is not None and "content-length" in request.headers:
         headers["content-length"] = str(content_length)
     unwanted = names.CONTROL.union(withheld) if withheld else names.CONTROL
     remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
-    return Destination(",".join([endpoint.address for endpoint in offered]), list(headers.items()), remove)
+    return Destination(",".join([endpoint.address for endpoint in offer.endpoints]), list(headers.items()), remove)
+
+
+def _retry_headers(offer: Offer) -> dict[str, str]:
+    """They add to the route's policy, which retries only what never reached a server."""
+    headers = {names.MAX_RETRIES: str(len(offer.endpoints) - 1)}
+    if offer.statuses:
+        headers[names.RETRY_ON] = "retriable-status-codes,reset" if offer.after_reset else "retriable-status-codes"
+        headers[names.RETRIABLE_STATUS_CODES] = ",".join(map(str, offer.statuses))
+    if offer.first_byte_timeout_s:
+        headers[names.FIRST_BYTE_TIMEOUT_MS] = str(round(1000 * offer.first_byte_timeout_s))
+    return headers

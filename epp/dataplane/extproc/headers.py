@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from google.protobuf.struct_pb2 import Value
 
-from epp.dataplane.bodies.apis import stored_response_id
+from epp.dataplane.bodies.apis import may_store, stored_response_id
 from epp.dataplane.extproc.ext_proc_pb2 import HttpHeaders, ProcessingRequest
 from epp.dataplane.local_replies import DROPPED_REASON
 from routing.model.address import canonical
@@ -21,9 +21,10 @@ MODEL_NAME = "x-gateway-model-name"
 MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
 RETRY_ON = "x-envoy-retry-on"
 RETRIABLE_STATUS_CODES = "x-envoy-retriable-status-codes"
-ERROR_STATUSES = (
-    "x-epp-error-statuses"  # Metadata from our Envoy: ADDRESS=STATUS for each attempt that got 400 or more.
-)
+FIRST_BYTE_TIMEOUT_MS = "x-envoy-upstream-rq-per-try-timeout-ms"
+OWN_ENVOY = "x-epp-envoy"  # An Envoy that we configured adds it, to say that it can resend.
+# Metadata from such an Envoy: ADDRESS=STATUS for each attempt that got 400 or more.
+ERROR_STATUSES = "x-epp-error-statuses"
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"
@@ -36,7 +37,16 @@ OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
 # A proxy or a sidecar would obey these, so a client's copy must never travel on.
-STEERING = (DESTINATION, SERVED, SUBSET, POOL, PREFILLER, "x-encoder-hosts-ports", "x-kv-cache-source-host-port")
+STEERING = (
+    DESTINATION,
+    SERVED,
+    SUBSET,
+    POOL,
+    OWN_ENVOY,
+    PREFILLER,
+    "x-encoder-hosts-ports",
+    "x-kv-cache-source-host-port",
+)
 LATENCY_TARGETS = ("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms")
 CONTROL = frozenset((*STEERING, *OBJECTIVE, *TENANT, *MODEL_REWRITE, *LATENCY_TARGETS, DROPPED_REASON))
 
@@ -86,6 +96,7 @@ def request_from(
         path=path,
         headers=headers,
         bodyless=bodyless,
+        may_store=may_store(path),
         subset=subset,
         # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
         source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
@@ -111,6 +122,20 @@ def addresses_in(comma_list: str) -> frozenset[str]:
 def served_endpoint(message: ProcessingRequest) -> str | None:
     served = _metadata(message, LB_NAMESPACE, SERVED)
     return canonical(served.string_value) if served and served.string_value else None
+
+
+def error_statuses(message: ProcessingRequest) -> dict[str, int | None]:
+    """By address."""
+    written = _metadata(message, LB_NAMESPACE, ERROR_STATUSES)
+    pairs = (pair.rpartition("=") for pair in written.string_value.split(",")) if written else ()
+    return {canonical(address): int(status) for address, _, status in pairs if status.isdecimal()}
+
+
+def response_code_details(message: ProcessingRequest) -> str:
+    """Envoy's words for who made the response, where the filter's `response_attributes` lists them."""
+    if _FILTER_NAME not in (attributes := message.attributes):
+        return ""
+    return attributes[_FILTER_NAME].fields["response.code_details"].string_value
 
 
 def reported_source(message: ProcessingRequest) -> str | None:

@@ -1,5 +1,7 @@
 """The response half of an exchange: hands each piece back at once, and shows it to whoever is watching."""
 
+import re
+
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.model_name import NameRestorer
 from epp.dataplane.bodies.response_watch import ResponseWatch
@@ -22,6 +24,7 @@ from routing.model.outcome import Outcome
 from routing.scheduling.reservation import Reservation
 
 _ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
+_NOT_CONNECTED = re.compile("connection_failure|connection_timeout|overflow|refused_stream")  # Envoy's reset reasons.
 
 
 class Relay:
@@ -69,8 +72,8 @@ class Relay:
         ticket = reservation.ticket
         headers = names.read_headers(message.response_headers)
         served = names.served_endpoint(message)
-        if served:
-            reservation.served_by(served)
+        if served and served != reservation.endpoint.address:
+            self._report_attempts(message, served)
         status = headers.get(":status", "")
         self._content_type = headers.get("content-type", "")
         self._declares_length = "content-length" in headers
@@ -89,6 +92,14 @@ class Relay:
         self._send(replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"])
         if message.response_headers.end_of_stream:
             self._end(complete=True)
+
+    def _report_attempts(self, message: ProcessingRequest, served: str) -> None:
+        failures = names.error_statuses(message)
+        details = names.response_code_details(message)
+        if details not in ("", "via_upstream"):  # The response is the proxy's own, so the last endpoint gave none.
+            failures[served] = None
+        was_reset = details.startswith("upstream_reset") and not _NOT_CONNECTED.search(details)
+        self._reservation.served_by(served, failures, was_reset)
 
     def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
         own = self._reservation.response_headers()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from epp.config.model import Config, PoolConfig
 
-GATEWAY_FALLBACKS = 2
+OWN_ENVOY_FALLBACKS = 2  # Other proxies may take only one address.
 
 
 class ExchangeSettings:
@@ -16,11 +16,15 @@ class ExchangeSettings:
 
     def configure(self, config: Config, pools: Collection[PoolConfig]) -> None:
         """`pools` are those that serve, with what their sources add to the configuration."""
-        default_fallbacks = GATEWAY_FALLBACKS if self.gateway else 0
-        self.fallbacks = default_fallbacks if config.fallbacks is None else config.fallbacks
+        self._fallbacks = config.fallbacks
         self.reveal_endpoint = config.reveal_endpoint
         self.ignore_subset_hint = config.ignore_subset_hint
         self.conformance = config.conformance
         # A removed pool keeps its entry: a request that it took may not be forwarded yet.
         self.envoy_clusters |= {pool.name: pool.envoy_cluster for pool in pools}
         self.salts_cache |= {pool.name: pool.cache_salt for pool in pools}
+
+    def fallbacks_for(self, is_own_envoy: bool) -> int:
+        if self._fallbacks is not None:
+            return self._fallbacks
+        return OWN_ENVOY_FALLBACKS if is_own_envoy else 0

@@ -51,8 +51,8 @@ def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterato
     if not choice or not record.endpoint:
         return
     yield "Chosen", f"{choice.ranked[0].name}, by {choice.by}"
-    if record.failed_on:
-        yield "Failed on", _names(record.failed_on)
+    for endpoint, status in zip(record.failed_on, record.failed_with, strict=True):
+        yield "Failed on", f"{endpoint.name}, with {status or 'no answer'}"
     if record.endpoint is not choice.ranked[0]:
         yield "Served by", f"{record.endpoint.name}, which the proxy used instead"
     if record.prefill_on:

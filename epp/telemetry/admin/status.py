@@ -40,6 +40,7 @@ class Status:
         }
 
     def _pool(self, pool: Pool, sampled: list[RequestRecord], now_s: float) -> dict[str, Any]:
+        pool.health.review()
         recent = [d for d in sampled if d.pool == pool.name and d.choice]
         ttfts_s = sorted(d.ttft_s for d in recent if d.ttft_s is not None)
         prompt_bytes, on_side = sum(d.prompt_bytes for d in recent), Counter(d.side for d in recent)
@@ -89,8 +90,14 @@ class Status:
 def _health(pool: Pool, endpoint: Endpoint, is_scraped: bool, now_s: float) -> str:
     if not endpoint.health.reachable:
         return "unreachable"
+    if endpoint.health.asleep:
+        return "asleep"
+    if endpoint.health.stalled:
+        return "stalled"
     if endpoint.health.ejected:
         return "failing"
+    if endpoint.health.kv_cache_stuck:
+        return "KV cache full"
     if endpoint.health.busy_until_s > now_s:
         return "busy"
     if is_scraped and not endpoint.fresh_load(now_s):

@@ -6,21 +6,12 @@ from typing import NamedTuple
 
 from routing.model.views import AttemptView
 
-# Work is counted in the time of one token at the start of a prompt. These follow from a transformer's shape more than
-# from its size: attention doubles a token's cost some 32,000 tokens in, and a step of any size takes as long as a few
-# hundred tokens.
-ATTENTION_TOKENS = 64_000
-STEP_WORK = 250
 FIRST_GUESS_S = 25e-6  # For a unit of work: an 8B model on an H100.
 CLOCK_TICK_S = 0.001
 SAMPLE_WORK = 30_000
 MEMORY_WORK = 500_000
 MEMORY_SAMPLES = 200
 SAME_SPEED = 1.3  # Speeds within this ratio of the pool's count as equal to it, or noise would break every tie.
-
-
-def prefill_work(tokens: float, cached_tokens: float) -> float:
-    return STEP_WORK + (tokens - cached_tokens) * (1 + (tokens + cached_tokens) / ATTENTION_TOKENS)
 
 
 class Speed:

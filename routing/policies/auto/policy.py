@@ -11,13 +11,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from routing.kv_cache.calibration import MIN_CAPACITY_SCALE
+from routing.kv_cache.work import STEP_WORK, prefill_work, work_of
 from routing.model.load import STALE_AFTER_S
 from routing.model.outcome import Outcome
 from routing.model.placement import Choice, Hold
 from routing.model.prompt import bytes_in
 from routing.model.request import Ticket
 from routing.model.views import AttemptView, EndpointView
-from routing.policies.auto.estimate import STEP_WORK, EndpointEstimate, Others, PrefillShare, Speed, prefill_work
+from routing.policies.auto.estimate import EndpointEstimate, Others, PrefillShare, Speed
 from routing.policies.auto.reuse import ReuseEstimator
 from routing.policies.interface import Policy, PoolView, Query
 
@@ -321,9 +322,7 @@ class Auto(Policy):
         estimate.compare_speed(self._speed)
 
     def _work_of(self, attempt: AttemptView) -> float:
-        bytes_per_token = self.pool.cache.bytes_per_token
-        tokens = attempt.ticket.request.prompt.size_bytes / bytes_per_token
-        return prefill_work(tokens, attempt.cached_bytes / bytes_per_token)
+        return work_of(attempt, self.pool.cache.bytes_per_token)
 
     def _estimate(self, endpoint: EndpointView) -> EndpointEstimate:
         if endpoint not in self._estimates:

@@ -59,12 +59,12 @@ async def test_an_explanation_has_the_side_the_excluded_the_figures_and_what_cam
 async def test_an_explanation_has_autos_prediction_and_the_endpoint_that_failed():
     desk = Observed()
     reservation = desk.fleet.reservation(chat(text(1, 40_000), id="r"))
-    chosen, fallback = reservation.offer(2)
+    chosen, fallback = reservation.offer(2).endpoints
     reservation.served_by(fallback.address)
     async with desk.admin() as admin:
         _, facts = await explain(admin, "r")
     assert "First token: predicted 295 ms, observed -" in facts
-    assert f"Failed on: {chosen.address}" in facts
+    assert f"Failed on: {chosen.address}, with no answer" in facts
 
 
 async def test_waits_refusals_and_departures_are_explained():

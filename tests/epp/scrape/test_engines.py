@@ -17,7 +17,8 @@ def load_of(text, *custom):
 
 
 def test_vllm_gives_every_figure_and_names_that_share_a_prefix_are_not_added():
-    assert read_load(VLLM) == Load(2, 2, pytest.approx(0.0746, abs=1e-4), 4320, 1064, 1064, 480, 1798872660.89)
+    figures = 2, 2, pytest.approx(0.0746, abs=1e-4), 4320, 1064, 1064, 480, 1798872660.89
+    assert read_load(VLLM) == Load(*figures, generated_tokens_total=122)
 
 
 def test_a_vllm_that_has_served_nothing_reads_as_restarted():

@@ -1,0 +1,231 @@
+"""One server of four goes wrong, under default settings, and clients should hardly notice."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+
+import httpx
+import pytest
+
+from loadtest.harness.ports import free_port
+from tests.support.processes import in_a_loop, until
+from tests.support.stack import chat_body, gateway, model_servers, pool_of, stack
+
+SYSTEM_PROMPT = "Answer as the lighthouse keeper would. " * 630  # 24 KB.
+QUESTIONS = count()
+
+
+@pytest.fixture(scope="module")
+def running_gateway():
+    with gateway({"name": "none", "endpoints": []}) as front:
+        yield front
+
+
+@pytest.fixture
+def fleet(running_gateway):
+    """Gives the one gateway a fresh pool, and gives that pool's servers."""
+
+    @contextmanager
+    def configured(size=4, server_options=None, **settings):
+        with model_servers(size, **server_options or {}) as servers:
+            name = f"pool{free_port()}"
+            running_gateway.configure(pool_of(servers, name, **settings))
+            until(lambda: running_gateway.admin("status")["pools"][0]["name"] == name)
+            until(lambda: set(health(running_gateway).values()) == {"healthy"})
+            yield running_gateway, servers
+
+    return configured
+
+
+def health(front):
+    return {endpoint["address"]: endpoint["health"] for endpoint in front.admin("status")["pools"][0]["endpoints"]}
+
+
+def ask(front, question=None, timeout_s=60, **fields):
+    """The response, or None if it did not come whole."""
+    messages = [
+        {"role": "system", "content": SYSTEM_PROMPT},
+        {"role": "user", "content": question or f"{next(QUESTIONS)}?"},
+    ]
+    try:
+        return front.client.post("/v1/chat/completions", json=chat_body(messages=messages, **fields), timeout=timeout_s)
+    except httpx.TransportError:
+        return None
+
+
+def holder_of_the_prompt(front, servers):
+    address = ask(front).headers["x-served-by"]
+    return next(server for server in servers if server.address == address)
+
+
+def statuses(responses):
+    return [response and response.status_code for response in responses]
+
+
+@pytest.mark.parametrize(
+    ("fault", "metrics", "stream"),
+    [
+        ("hang", "live", False),
+        ("hang", "silent", False),
+        ("hang", "frozen", True),
+        ("hang_after_headers", "live", True),
+        ("hang_after_headers", "frozen", False),
+    ],
+)
+def test_a_server_that_never_answers_loses_at_most_three_requests(fleet, fault, metrics, stream):
+    with fleet() as (front, servers):
+        hung = holder_of_the_prompt(front, servers)
+        hung.fail(fault, metrics=metrics)
+        lost = 0
+        for number in range(24):
+            if not ask(front, f"question {number}", timeout_s=2, stream=stream):
+                lost += 1
+                assert ask(front, f"question {number}", stream=stream).headers["x-served-by"] != hung.address
+        assert 1 <= lost <= 3
+        if metrics != "silent":  # Otherwise one lost request may have moved the prompt, and proves nothing by itself.
+            until(lambda: health(front)[hung.address] == "stalled")
+
+
+@pytest.mark.parametrize(
+    "slow_request",
+    [{"question": "a long document " * 20_000, "stream": True}, {"max_tokens": 500}],
+    ids=["long prefill", "long unstreamed reply"],
+)
+def test_a_slow_request_ejects_nobody(fleet, slow_request):
+    with fleet(server_options={"speed": 1}) as (front, _), in_a_loop(lambda: front.chat(f"{next(QUESTIONS)}")):
+        with in_a_loop(lambda: set(health(front).values()), pause_s=0.1) as seen:
+            response = ask(front, **slow_request)
+        assert (response.status_code, response.elapsed.total_seconds() > 2) == (200, True)
+        assert set.union(*seen) <= {"healthy", "no metrics"}
+
+
+@pytest.mark.parametrize(
+    "fault", ["unauthorized", "forbidden", "rate_limited", "bad_gateway", "busy", "reset", "reset_after_headers"]
+)
+def test_a_server_that_refuses_or_resets_costs_no_request(fleet, fault):
+    with fleet() as (front, servers), ThreadPoolExecutor(3) as clients:
+        broken = holder_of_the_prompt(front, servers)
+        broken.fail(fault)
+        responses = list(clients.map(lambda _: ask(front, stream=True), range(105)))
+        assert statuses(responses) == [200] * 105
+        assert 1 < len(broken.received) < 20
+
+
+def test_the_rendered_envoy_resends_with_default_settings():
+    with model_servers(4) as servers, stack(pool_of(servers)) as front:
+        broken = holder_of_the_prompt(front, servers)
+        broken.fail("busy")
+        response = ask(front)
+        facts = dict(front.admin("explain", id=response.headers["x-request-id"])["facts"])
+    assert (response.status_code, facts["Failed on"]) == (200, f"{broken.address}, with 503")
+    assert not any(name.startswith(("x-epp", "x-envoy")) for name in broken.received[-1].headers)
+
+
+def test_requests_on_a_server_that_dies_are_served_by_another(fleet):
+    with fleet() as (front, servers), ThreadPoolExecutor(2) as clients:
+        doomed = holder_of_the_prompt(front, servers)
+        doomed.fail("hang_after_headers")
+        waiting = clients.submit(ask, front, stream=True)
+        until(lambda: doomed.open_requests)
+        doomed.kill()
+        assert waiting.result().text.endswith("[DONE]\n\n")
+
+
+def test_a_server_that_cuts_half_of_its_replies_loses_its_share(fleet):
+    with fleet() as (front, servers):
+        servers[0].fail("cut", share=0.5)
+        until(
+            lambda: (
+                [ask(front, stream=True, tools=[next(QUESTIONS)]) for _ in range(20)]
+                and "failing" in health(front).values()
+            )
+        )
+        before = len(servers[0].received)
+        for _ in range(100):
+            ask(front, stream=True, tools=[next(QUESTIONS)])
+        assert len(servers[0].received) - before < 15
+
+
+@pytest.mark.parametrize(("fault", "shown"), [("asleep", "asleep"), ("kv_cache_full", "KV cache full")])
+def test_what_a_servers_metrics_say_spares_its_clients(fleet, fault, shown):
+    with fleet(2) as (front, [faulty, _]):
+        faulty.fail(fault)
+        until(lambda: health(front)[faulty.address] == shown)
+        assert [front.chat(f"{next(QUESTIONS)}").status_code for _ in range(20)] == [200] * 20
+        assert not faulty.received
+        faulty.fail(None)
+        until(lambda: front.chat(f"{next(QUESTIONS)}").headers["x-served-by"] == faulty.address)
+
+
+@pytest.mark.parametrize("start", [gateway, stack])
+def test_an_adapter_goes_to_the_one_server_that_lists_it(start):
+    with model_servers(4) as servers:
+        servers[2].adapters.append("sql")
+        with start(pool_of(servers)) as front:
+            until(
+                lambda: (
+                    "lacks this model"
+                    in str(front.admin("explain", id=front.chat(model="sql").headers["x-request-id"]))
+                )
+            )
+            assert [front.chat(f"{number}", model="sql").status_code for number in range(12)] == [200] * 12
+
+
+@pytest.mark.parametrize("tenant", ["another", "the same"])
+def test_requests_that_fail_everywhere_move_nobodys_conversation(fleet, tenant):
+    def converse(user):
+        messages, homes = [{"role": "user", "content": f"{user} " * 2000}], set()
+        for turn in range(12):
+            homes.add(
+                front.chat(messages=messages, headers={"x-llm-d-inference-fairness-id": "the same"}).headers[
+                    "x-served-by"
+                ]
+            )
+            messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": f"{turn} " * 200}]
+            time.sleep(0.25)
+        return homes
+
+    with fleet() as (front, servers), ThreadPoolExecutor(8) as users:
+        for server in servers:
+            server.fail("error", marker="poison")
+        headers = {"x-llm-d-inference-fairness-id": tenant}
+        with in_a_loop(lambda: front.chat(f"poison {next(QUESTIONS)}", headers), pause_s=0.02) as poisoned:
+            homes = list(users.map(converse, range(8)))
+    assert set(statuses(poisoned)) == {500}
+    assert [len(each) for each in homes] == [1] * 8
+
+
+@pytest.mark.parametrize("fault", ["busy", "bad_gateway", "unauthorized"])
+def test_resending_does_not_multiply_requests_that_every_server_refuses(fleet, fault):
+    with fleet() as (front, servers):
+        for server in servers:
+            server.fail(fault)
+        assert 200 not in [front.chat(f"{number}").status_code for number in range(100)]
+        assert sum(len(server.received) for server in servers) <= 115
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_request_that_crashes_engines_leaves_half_of_them(fleet, size):
+    with fleet(size) as (front, servers):
+        for server in servers:
+            server.fail("crash", marker="poison")
+        for _ in range(3 if size > 2 else 1):  # As an SDK retries.
+            assert front.chat("poison").status_code == 503
+        assert sum(server.crashed for server in servers) == size // 2
+        assert front.chat().status_code == 200
+
+
+@pytest.mark.parametrize(("fields", "reached"), [({}, 1), ({"store": False}, 2)])
+def test_a_request_that_may_have_stored_a_response_is_not_resent(fleet, fields, reached):
+    with fleet() as (front, servers):
+        for server in servers:
+            server.fail("reset")
+        front.client.post("/v1/responses", json={"model": "demo", "input": "hello", **fields})
+        assert sum(len(server.received) for server in servers) == reached
+
+
+def test_a_pinned_request_is_not_resent(fleet):
+    with fleet(traffic={"endpointOverride": {"type": "Header", "headers": [{"name": "x-to"}]}}) as (front, servers):
+        servers[0].fail("busy")
+        assert front.chat(headers={"x-to": servers[0].address}).status_code == 503
