@@ -76,19 +76,21 @@ def sweep(
         check_writable(json)
     drawn = [Fleet.draw(seed, number, workloads, max_requests) for number in only or range(fleets)]
     console = Console(stderr=True)
-    with worker_pool() as workers:
-        running = Sweep(judged, rivals, repeats, Saved(save_baselines)).run(workers, drawn)
-        results = list(track(running, "Simulating", len(drawn), console=console, disable=not console.is_terminal))
-    print(
-        printable(f"Simulated: {policy} against the best of {', '.join(rival.name for rival in rivals)}. Seed {seed}.")
-    )
-    if only:
-        _print_all(results)
-    else:
-        _print_gaps(results)
-    print(_summary(results))
-    if json:
-        write_file(json, msgspec.json.encode({"version": 1, "fleets": results}) + b"\n")
+    results = []
+    try:
+        with worker_pool() as workers:
+            running = Sweep(judged, rivals, repeats, Saved(save_baselines)).run(workers, drawn)
+            for result in track(running, "Simulating", len(drawn), console=console, disable=not console.is_terminal):
+                results.append(result)
+    finally:  # After Ctrl-C, the fleets that are done are still reported.
+        if results:
+            names = ", ".join(rival.name for rival in rivals)
+            print(printable(f"Simulated: {policy} against the best of {names}."))
+            print(f"Seed {seed}, {len(results)} of {len(drawn)} fleets.\n")
+            (_print_all if only else _print_gaps)(results)
+            print(_summary(results))
+            if json:
+                write_file(json, msgspec.json.encode({"version": 1, "fleets": results}) + b"\n")
 
 
 def _contenders(names: list[str], scenario: Scenario, pool: str | None) -> list[Contender]:

@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from loadtest.engine.model import Profile
-from loadtest.report.capacity import capacity
+from loadtest.report.capacity import CAPACITY_GOOD_FRACTION, capacity
 from loadtest.report.scoring import Record, Score, cache_hit_fraction, class_scores, quantile, score
 from loadtest.workloads.model import Source, Workload
 
@@ -16,6 +16,7 @@ Origin = Literal["simulated", "measured"]
 TIME_SLICES = 24
 ALL_ENDPOINTS = "all"
 NO_ENDPOINT = "unanswered"
+_MAX_LOST_TIME_FRACTION = 0.25
 
 
 class Timeline(msgspec.Struct):
@@ -62,7 +63,8 @@ class Run(msgspec.Struct):
             endpoint: _timeline(by_endpoint[endpoint], scored.until_s or 1) for endpoint in sorted(by_endpoint)
         }
         classes = class_scores(workload, records, profile.cold_prefill_s)
-        return cls(name, origin, load, seed, scored, percentiles, timelines, classes=classes)
+        warnings = _stall_warnings(workload, records, scored, profile)
+        return cls(name, origin, load, seed, scored, percentiles, timelines, warnings, classes=classes)
 
 
 class Row(msgspec.Struct):
@@ -146,6 +148,22 @@ class Report(msgspec.Struct, kw_only=True):
     @property
     def origin(self) -> str:
         return " and ".join(sorted({run.origin for run in self.runs}))
+
+
+def _stall_warnings(workload: Workload, records: Sequence[Record], scored: Score, profile: Profile) -> list[str]:
+    """A closed loop's user sends nothing while it is stuck, so a long stall costs it only one good request."""
+    looping = {number for number, user in enumerate(workload.users) if user.loops}
+    if not looping or scored.good_fraction < CAPACITY_GOOD_FRACTION:
+        return []
+    lost_s = sum(
+        max(0, min(record.ended_s, scored.until_s) - max(record.sent_s, scored.from_s))
+        for record in records
+        if record.user in looping and not record.is_good(profile.cold_prefill_s)
+    )
+    scored_s = len(looping) * (scored.until_s - scored.from_s)
+    if lost_s <= _MAX_LOST_TIME_FRACTION * scored_s:
+        return []
+    return [f"few requests were not good, but users spent {lost_s / scored_s:.0%} of the scored time in them."]
 
 
 def _timeline(records: list[Record], until_s: float) -> Timeline:

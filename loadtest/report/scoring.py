@@ -62,7 +62,10 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     def begin_retry(self) -> None:
         """Forgets what the failed attempt brought."""
         self.retries += 1
-        self.first_token_s = self.cached_tokens = self.endpoint = self.side = None
+        self.first_token_s = None
+        self.cached_tokens = None
+        self.endpoint = None
+        self.side = None
         self.output_tokens = 0
 
     def end(self, at_s: float, failure: Failure | None) -> None:

@@ -66,8 +66,9 @@ MIXES = {
     "priority": Mix((_FLOOD, structs.replace(_LIGHT, priority=10)), endpoints=2),
     "tenants": Mix((structs.replace(_FLOOD, tenant="flooding"), structs.replace(_LIGHT, tenant="light")), endpoints=2),
     "objectives": Mix(
-        (ClassSettings("sheddable", "unique", 40, priority=-1, ttft=Duration(2), tpot=Duration(0.05)),),
+        (ClassSettings("sheddable", "unique", 20, priority=-1, ttft=Duration(2), tpot=Duration(0.05)),),
         duration=Duration(300),
+        endpoints=2,
     ),
 }
 

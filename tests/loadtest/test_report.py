@@ -68,6 +68,17 @@ def test_one_failure_in_many_is_not_rounded_away():
     assert (shown["good_fraction"], shown["error_fraction"]) == (">99%", "<0.1%")
 
 
+def test_a_closed_loop_that_was_stuck_for_half_of_its_time_is_warned_of_although_nearly_all_was_good():
+    def warnings(last):
+        workload = BUILT_IN["chat"].workload(1, seconds=100).limited(scored_from_s=0)
+        records = [*(Record(0, at_s, 100, at_s + 0.5, at_s + 1, 20) for at_s in range(50)), last]
+        return Run.of("a", "measured", 1, 1, workload, records, Profile()).warnings
+
+    assert warnings(Record(0, 50, 100, ended_s=51, error="refused")) == []
+    [warning] = warnings(Record(0, 50, 100, ended_s=650, error="no end within 600 s"))
+    assert "users spent 50% of the scored time" in warning
+
+
 def contrast(one, other):
     """By WCAG's formula, with a plain gamma."""
     darker, lighter = sorted(

@@ -65,11 +65,12 @@ def test_never_worse_needs_nearly_all_fleets_close_and_none_far_behind(ratios, m
 
 def test_the_command_names_the_fleet_on_which_a_poor_policy_falls_behind(tmp_path):
     (tmp_path / "tight.yaml").write_text("pools: [{name: p, limits: {maxConcurrentRequests: 1}}]")
-    flags = ["--policy=tight.yaml", "--against=least-request", "--workloads=batch", "--fleets=1", "--json=r.json"]
+    flags = ["--policy=tight.yaml", "--against=least-request", "--workloads=unique", "--fleets=1", "--json=r.json"]
+    flags.append("--max-requests=1")  # The smallest fleet.
     ended = subprocess.run([*EPP, "simulate", "sweep", *flags], cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     assert ended.stdout.startswith("Simulated: tight.yaml against the best of least-request")
     assert "in 0 of 1 fleets" in ended.stdout
-    assert any(line.split()[:2] == ["batch", "0"] for line in ended.stdout.splitlines())
+    assert any(line.split()[:2] == ["unique", "0"] for line in ended.stdout.splitlines())
     [fleet] = json.loads((tmp_path / "r.json").read_text())["fleets"]
     assert list(fleet["scores"]) == ["tight.yaml", "least-request"]

@@ -127,8 +127,8 @@ def test_overload_is_judged_by_the_baseline_that_finishes_most_and_by_autos_own_
 def test_objectives_are_judged_at_twice_the_best_capacity():
     def figures(case, policy):
         good = 1 - 0.1 * case.load / (1.5 if policy == "lmetric" else 1)
-        return {"good_fraction": good, "admitted_good_fraction": 0.96, "goodput": 50}
+        return {"good_fraction": good, "admitted_good_fraction": 0.96, "goodput": 25}
 
     admitted, goodput = verdicts(goals.objectives, figures).values()
     assert (admitted.case, admitted.missed) == ("objectives 3", False)
-    assert (goodput.other, goodput.missed) == (pytest.approx(60), True)
+    assert (goodput.other, goodput.missed) == (pytest.approx(30), True)
