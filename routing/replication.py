@@ -5,6 +5,7 @@ our own. Nothing waits for a peer: a lost batch or a silent replica only means a
 """
 
 from array import array
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -12,7 +13,7 @@ from itertools import count
 from msgspec import Struct
 
 from routing.admission.quotas import Charge
-from routing.affinity.stored_responses import StoredResponse
+from routing.affinity.stored_responses import REMEMBERED_RESPONSES, StoredResponse
 from routing.bounded_dict import BoundedDict
 from routing.model.endpoint import Attempt
 from routing.model.observers import AttemptObserver
@@ -25,6 +26,7 @@ from routing.scheduling.pool import Pool
 
 HEARTBEAT_S = 1.0
 LAPSE_AFTER_S = 5.0
+RETOLD_IDS_A_BATCH = 250  # Bounds how long a peer takes to apply one.
 REMEMBERED_UNLISTED = 16  # Endpoints that a peer booked before we knew them. Once one is listed, we ask again.
 
 
@@ -70,6 +72,10 @@ class Issued(_Event):
     response_id: str
     owner: str | None = None
 
+    @classmethod
+    def of(cls, response_id: str, stored: StoredResponse) -> "Issued":
+        return cls(stored.pool, stored.address, stored.model, response_id, stored.owner)
+
 
 class Released(_Event):
     attempt: int
@@ -78,6 +84,8 @@ class Released(_Event):
 
 class Hello(_Event):
     """The sender is new, or has missed something: everyone tells their open attempts again."""
+
+    asks_for_ids: str | None = None  # The replica that should also tell every response id that it knows.
 
 
 class Balances(_Event):
@@ -122,6 +130,8 @@ class Replication(AttemptObserver):
         self._attempt_ids = count()
         self._own: dict[AttemptView, int] = {}
         self._unlisted: BoundedDict[tuple[str, str], None] = BoundedDict(REMEMBERED_UNLISTED)  # Pools and addresses.
+        self._ids_to_retell: deque[str] = deque(maxlen=REMEMBERED_RESPONSES)
+        self._has_asked_for_ids = False
         router.observe_attempts(self)
 
     def take_batch(self) -> Batch:
@@ -133,7 +143,11 @@ class Replication(AttemptObserver):
             self._tell(Hello())
         events = self._pending
         self._pending = []
-        return Batch(self.name, next(self._sequence), events)
+        return Batch(self.name, next(self._sequence), events + self._retold())
+
+    def not_sent(self, batch: Batch) -> None:
+        """Peers see the gap, and ask for what is still open. They cannot ask for ids that they never heard of."""
+        self._ids_to_retell.extend(event.response_id for event in batch.events if isinstance(event, Issued))
 
     def receive(self, batch: Batch) -> None:
         if batch.replica == self.name:
@@ -143,7 +157,8 @@ class Replication(AttemptObserver):
             self._drop(batch.replica)
             peer = self.peers[batch.replica] = _Peer()
             if batch.sequence:
-                self._tell(Hello())
+                self._tell(Hello(None if self._has_asked_for_ids else batch.replica))
+                self._has_asked_for_ids = True
         peer.sequence = batch.sequence
         peer.heard_at_s = self._router.clock()
         for event in batch.events:
@@ -175,8 +190,7 @@ class Replication(AttemptObserver):
             self._tell(FirstToken(self._own[attempt]))
 
     def issued(self, attempt: AttemptView, response_id: str) -> None:
-        stored = StoredResponse.issued_by(attempt)
-        self._tell(Issued(stored.pool, stored.address, stored.model, response_id, stored.owner))
+        self._tell(Issued.of(response_id, StoredResponse.issued_by(attempt)))
 
     def released(self, attempt: AttemptView, outcome: Outcome) -> None:
         if attempt in self._own:
@@ -186,6 +200,13 @@ class Replication(AttemptObserver):
         self._pending.append(event)
         if len(self._pending) == 1:
             self._on_pending()
+
+    def _retold(self) -> list[Issued]:
+        waiting = self._ids_to_retell
+        ids = [waiting.popleft() for _ in range(min(RETOLD_IDS_A_BATCH, len(waiting)))]
+        if waiting:
+            self._on_pending()
+        return [Issued.of(name, stored) for name in ids if (stored := self._router.responses.find(name))]
 
     def _announce(self, attempt: AttemptView) -> None:
         ticket = attempt.ticket
@@ -233,6 +254,8 @@ class Replication(AttemptObserver):
             case Balances():
                 self._router.quotas.lower_to(event.tokens)
             case Hello():
+                if event.asks_for_ids == self.name:
+                    self._ids_to_retell.extend(self._router.responses.ids())
                 for attempt in self._own:
                     self._announce(attempt)
                     if attempt.first_token_at_s is not None:
@@ -249,7 +272,8 @@ class Replication(AttemptObserver):
 
     def _remember_response(self, event: Issued) -> None:
         stored = StoredResponse(event.pool, event.endpoint, event.model, event.owner)
-        self._router.responses.remember(event.response_id, stored)
+        if stored != self._router.responses.find(event.response_id):
+            self._router.responses.remember(event.response_id, stored)
 
     def _ticket(self, event: Booked) -> Ticket:
         blocks = array("Q", event.blocks).tolist()

@@ -107,10 +107,13 @@ class ReplicationClient:
             await asyncio.sleep(GATHER_S)
 
     async def _send_batch(self) -> None:
-        """One that cannot be sent is dropped. Peers see the gap, and ask for what is still open."""
-        batch = msgspec.msgpack.encode((self._body_reader.secret, self.replication.take_batch()))
         self._pending.clear()
-        await self._append(self.client, {"batch": batch})
+        batch = self.replication.take_batch()
+        try:
+            await self._append(self.client, {"batch": msgspec.msgpack.encode((self._body_reader.secret, batch))})
+        except ValkeyError:
+            self.replication.not_sent(batch)
+            raise
 
     async def _append(self, client: Client, fields: dict[Any, Any]) -> _EntryId:
         try:

@@ -142,3 +142,15 @@ def test_a_background_response_costs_the_same_on_every_replica(a, b):
     a.serve(chat(tenant="team", background=True, max_output_tokens=4000))
     exchange(a, b)
     assert b.router.quotas.balances() == a.router.quotas.balances() == {"team": 1000}
+
+
+def test_a_new_replica_learns_every_response_id_however_old(a, b):
+    for number in range(600):
+        a.serve(chat(tenant="shop", authenticated=True)).issued(f"resp_{number}")
+    while a.batch().events:
+        pass
+    for _ in range(2):
+        exchange(a, b)
+    assert b.router.responses.ids() == a.router.responses.ids()
+    assert b.router.responses.find("resp_0").owner == "shop"
+    assert a.batch().events == b.batch().events == []

@@ -82,7 +82,9 @@ async def test_a_picker_whose_pool_is_slow_to_be_listed_still_catches_up(store):
         elder.fleet.reservation().issued("resp_1")
         async with started(Picker(Options(**ANY_PORTS), config, source=slow)) as newcomer:
             pool = newcomer.router.pools["chat"]
-            await eventually(lambda: pool.issuer_of("resp_1") and pool.bookings.count == 1, timeout_s=15)
+            await eventually(
+                lambda: newcomer.router.responses.find("resp_1") and pool.bookings.count == 1, timeout_s=15
+            )
 
 
 async def test_what_happened_just_before_a_stop_still_reaches_the_others(store):
@@ -90,7 +92,19 @@ async def test_what_happened_just_before_a_stop_still_reaches_the_others(store):
         async with linked(store.settings, leaving := Desk()) as link:
             await eventually(lambda: link.connected)
             leaving.fleet.reservation().issued("resp_1")
-        await eventually(lambda: staying.fleet.pool.issuer_of("resp_1"), timeout_s=15)
+        await eventually(lambda: staying.fleet.router.responses.find("resp_1"), timeout_s=15)
+
+
+async def test_an_id_that_was_issued_while_the_store_refused_writes_is_shared_afterwards(store):
+    async with linked(store.settings, hearing := Desk()), linked(store.settings, issuing := Desk()) as link:
+        await eventually(lambda: link.replication.peers)
+        await asyncio.sleep(0.3)  # Until each has told the other all that it knew.
+        store.admin.config_set("min-replicas-to-write", 1)
+        issuing.fleet.serve().issued("resp_1")
+        await eventually(lambda: link.connected is False)
+        await asyncio.sleep(0.3)
+        store.admin.config_set("min-replicas-to-write", 0)
+        await eventually(lambda: hearing.fleet.router.responses.find("resp_1"), timeout_s=5)
 
 
 async def test_after_a_failover_writes_follow_the_address_to_the_new_primary(store):
