@@ -62,8 +62,11 @@ class FairShare:
         lane = self._lanes.get((tenant, size_bytes > LARGE_BODY_BYTES))
         return lane is not None and lane.paid_at_s > self._clock()
 
-    def schedule(self, tenant: str, size_bytes: int, work: Work, when_done: WhenDone) -> None:
-        """Work on a small body is done before this returns, unless its tenant is behind."""
+    def schedule(self, tenant: str, size_bytes: int, work: Work, when_done: WhenDone, first: bool = False) -> None:
+        """Work on a small body is done before this returns, unless its tenant is behind.
+
+        With `first` it goes ahead of the tenant's other bodies.
+        """
         if tenant != self._last_tenant:
             if self._last_tenant is not None:
                 self._shared_until_s = self._clock() + COMPANY_S
@@ -74,7 +77,7 @@ class FairShare:
             return
         if not (lane := self._lanes.get((tenant, is_large))):
             self._lanes.remember((tenant, is_large), lane := _Lane(is_large))
-        lane.waiting.append((work, when_done))
+        lane.waiting.insert(0 if first else len(lane.waiting), (work, when_done))
         if not lane.is_busy:
             self._advance(lane)
 

@@ -44,8 +44,8 @@ class BodyReader:
     def is_behind(self, tenant: str, size_bytes: int) -> bool:
         return self._shares is not None and self._shares.is_behind(tenant, size_bytes)
 
-    def schedule(self, tenant: str, size_bytes: int, work: Work, when_done: WhenDone) -> None:
+    def schedule(self, tenant: str, size_bytes: int, work: Work, when_done: WhenDone, first: bool = False) -> None:
         if self._shares:
-            self._shares.schedule(tenant, size_bytes, work, when_done)
+            self._shares.schedule(tenant, size_bytes, work, when_done, first)
         else:
             when_done(work)

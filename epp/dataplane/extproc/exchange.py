@@ -281,7 +281,8 @@ class Exchange:
 
     def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
-        self._reader.schedule(self._request.tenant, self._upload.size_bytes, work, partial(self._go_on, then))
+        first = self._reservation is not None  # It holds a place on an endpoint meanwhile.
+        self._reader.schedule(self._request.tenant, self._upload.size_bytes, work, partial(self._go_on, then), first)
 
     def _go_on(self, then: Callable[[T], None], result: Callable[[], T]) -> None:
         try:

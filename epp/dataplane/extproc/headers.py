@@ -31,7 +31,6 @@ TEST_SERVED = "x-conformance-test-served-endpoint"
 _FILTER_NAME = "envoy.filters.http.ext_proc"  # Envoy files attributes under it, whatever the filter is called.
 MAX_NAME_CHARACTERS = 1024  # A tenant and a model are sent to other replicas, and remembered there.
 
-SESSION = ("x-session-id", "x-claude-code-session-id", "session-id", "session_id")  # The last two are Codex's.
 # The current spelling, then the older one.
 OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
@@ -71,13 +70,10 @@ def is_compressed(headers: Mapping[str, str]) -> bool:
 
 
 def opens_websocket(request: Request) -> bool:
-    """An upgrade is only an offer. It counts where the request means nothing without it, or would never end."""
-    headers = request.headers
-    if "websocket" not in headers.get("upgrade", "").lower():
+    """A proxy that has taken the offer never ends the body. One that has not passes on a request like any other."""
+    if "websocket" not in request.headers.get("upgrade", "").lower():
         return False
-    if request.bodyless:
-        return request.path.endswith("/responses")
-    return headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
+    return not request.bodyless or request.path.endswith("/responses")
 
 
 def request_in(message: ProcessingRequest) -> Request:
@@ -100,12 +96,16 @@ def request_from(
         subset=subset,
         # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
         source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
-        session=next(filter(None, map(get, SESSION)), None),
+        session=get("x-session-id") or get("x-claude-code-session-id") or _codex_session(headers),
         previous_response_id=stored_response_id(path),
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
         tenant=(get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
         objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),
     )
+
+
+def _codex_session(headers: Mapping[str, str]) -> str | None:
+    return headers.get("session-id") or headers.get("session_id") or None
 
 
 def subset_hint(message: ProcessingRequest) -> frozenset[str] | None:

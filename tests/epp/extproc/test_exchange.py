@@ -429,6 +429,28 @@ def test_a_websocket_is_refused_at_once_since_its_body_would_never_end():
     assert reply.status == 426
 
 
+@pytest.mark.parametrize(("path", "status"), [("/v1/responses", 426), ("/v1/models", None)])
+def test_a_bodyless_websocket_handshake_is_refused_only_where_a_client_turns_to_http(path, status):
+    call = Desk().open(request_headers(path=path, headers={"upgrade": "websocket"}, end=True))
+    assert call.replies[0].status == status
+
+
+def test_the_index_tells_tenants_prompts_apart():
+    desk = keyed_desk()
+    for key in "k-all", "k-few", "k-all":
+        desk.post(chat_body("x" * 5000), headers={"x-api-key": key})
+    first, other, again = (set(reservation.ticket.blocks) for reservation in desk.reservations)
+    assert (first == again, first & other) == (True, set())
+
+
+def test_a_request_that_holds_a_place_is_rewritten_before_its_tenants_next_body_is_read():
+    run_next = with_a_thread(desk := Desk(1, modelRewrites=[{"targets": [{"modelRewrite": "new"}]}]))
+    calls = [desk.post(chat_body("x" * 2_000_000)) for _ in range(2)]
+    run_next()
+    run_next()
+    assert (bool(calls[0].replies), desk.fleet.pool.bookings.count) == (True, 1)
+
+
 def with_a_thread(desk, reader_type=BodyReader):
     """Gives a function that runs the next job put aside, as the other thread and then the event loop would."""
     jobs = []

@@ -13,7 +13,7 @@ import yaml
 
 from epp.config.loading import read_config
 from epp.dataplane.auth.keys import Keyring
-from epp.dataplane.auth.keys_file import parse_keys
+from epp.dataplane.auth.keys_file import parse_keys, parse_keys_file
 from epp.rollouts.file_store import FileStore
 from epp.rollouts.saved_state import SavedState
 from epp.state.picker_file import PickerFile, SavedResponse
@@ -54,6 +54,15 @@ def test_api_keys_1():
     keys = parse_keys("keys.yaml", content)
     assert_whole(to_plain(keys), yaml.safe_load(content)["keys"])
     assert Keyring(keys).find({"x-api-key": BATCH_KEY}).name == "batch"
+
+
+def test_api_keys_1_with_caches_and_a_salt_secret():
+    content = (HERE / "api_keys_v1_salted.yaml").read_bytes()
+    file = parse_keys_file("keys.yaml", content)
+    assert_whole(to_plain(file), yaml.safe_load(content))
+    assert Keyring(file.keys, file.salt_secret).salts == {
+        "company": "7ebfade37e816abb0f5a145cdc1ae6610af243ccca3eda106f1e6edd0955fc52"
+    }
 
 
 async def test_rollout_state_1(tmp_path):
