@@ -71,7 +71,8 @@ def compare(
     rivals = [_rival(written, scenario) for written in routers or ["epp"]]
     traffic.build(traffic.loads[-1], traffic.seed[0])  # Whatever is wrong with it shows before anything starts.
     kind = "real vLLM with a timed forward pass" if servers == "vllm" else "simulated"
-    setup = f"{scenario.endpoints} x {engine}, {kind}; rows not marked simulated ran in real time"
+    described = ", ".join([f"{scenario.endpoints} x {engine}", kind, *traffic.describe()])
+    setup = f"{described}; rows not marked simulated ran in real time"
     # A reply's length is hidden behind a large `max_tokens`, which vLLM refuses if it could pass the context window.
     hide_lengths = servers == "simulated" or context_window(profile) >= MAX_CONTEXT_TOKENS + STATED_MAX_TOKENS
     exit_on_sigterm()
