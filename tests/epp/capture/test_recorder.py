@@ -11,6 +11,7 @@ from epp.discovery.fleet import Fleet
 from epp.telemetry.capture import recorder
 from epp.telemetry.capture.reader import read_capture
 from routing.config.schema import from_plain
+from routing.model.observers import RequestObserver
 from tests.support import extproc
 from tests.support.exchange import Desk
 
@@ -170,3 +171,13 @@ async def test_a_reload_moves_it_and_turns_it_off(tmp_path):
     assert desk.records("pod") == []
     desk.folder = tmp_path / "moved"
     assert len(desk.records("alb")) == len(desk.records("pod")) == 1
+
+
+async def test_a_record_lets_go_of_its_prompt_once_the_log_has_it(tmp_path):
+    async with capturing(tmp_path) as desk:
+        records = []
+        observer = RequestObserver()
+        observer.started = records.append
+        desk.fleet.router.observers.append(observer)
+        desk.exchange()
+    assert [(record.prompt.blocks, record.has_prefix) for record in records] == [([], True)]
