@@ -16,11 +16,13 @@ MAX_GROWTH_BYTES = 16 * 2**20
 ALLOCATOR_BYTES = 64 * 2**20
 MAX_GROWTH_FILES = 8
 SHOWN_PROBLEMS = 10
+MAX_LOST_TO_A_HANG = 3  # A hung endpoint can be told from a slow one only by requests that it does not answer.
+RESENT_STATUSES = (401, 403, 429, 502, 503)
 
 
 class Check(Enum):
-    FAILURES = "no request fails but on a killed or faulty endpoint"
-    REQUEST_BYTES = "requests arrive once and unchanged"
+    FAILURES = "no request fails that a healthy endpoint could have taken"
+    REQUEST_BYTES = "requests arrive unchanged, and again only after a failure"
     REPLY_BYTES = "replies arrive unchanged"
     LEASES = "reservations and streams end at zero"
     BUFFERS = "buffered bytes end at zero"
@@ -40,6 +42,7 @@ class Footprint:
 class Findings:
     requests: Counter[str] = field(default_factory=Counter)  # By how they ended.
     events: Counter[str] = field(default_factory=Counter)
+    lost_to_hangs: Counter[tuple[str, float]] = field(default_factory=Counter)  # By endpoint and start of the hang.
     figures: list[str] = field(default_factory=list)
     problems: dict[Check, list[str]] = field(default_factory=dict)
 
@@ -49,13 +52,21 @@ class Findings:
     def judge_request(
         self, call: Call, answer: Answer, visits: Sequence[Visit], dropped_at_s: Mapping[str, Sequence[float]]
     ) -> None:
-        """A hang or a stall excuses nothing, since it ends. Nor does a dead endpoint, since Envoy has fallbacks."""
+        """A reply that has begun cannot be resent, and a 500 or a 200 with garbage is passed on by design."""
+
+        def dropped_meanwhile(seen: Visit) -> bool:
+            drops = dropped_at_s.get(seen.endpoint, ())
+            return any(answer.sent_at_s - NOTICE_S <= at_s <= answer.ended_at_s for at_s in drops)
+
         visit = visits[-1] if visits else Visit(answer.endpoint or "no endpoint")
         story = f"{call.id} ({call.path}, {call.model}, {len(call.body)} bytes) on {visit.endpoint}"
-        delivered = [seen.request for seen in visits if seen.request is not None]
+        delivered = [seen for seen in visits if seen.request is not None]
         name_for_body = _acceptable_bodies(call)
-        if len(delivered) > 1 or any(body not in name_for_body for body in delivered):
-            self.fail(Check.REQUEST_BYTES, f"{story} arrived as bodies of {[len(body) for body in delivered]} bytes")
+        if any(seen.request not in name_for_body for seen in delivered):
+            self.fail(Check.REQUEST_BYTES, f"{story} arrived as {[len(seen.request or b'') for seen in visits]} bytes")
+        needless = any(seen.status not in RESENT_STATUSES and not dropped_meanwhile(seen) for seen in delivered[:-1])
+        if needless or len({seen.endpoint for seen in delivered}) < len(delivered):
+            self.fail(Check.REQUEST_BYTES, f"{story} was resent: {[(seen.endpoint, seen.status) for seen in visits]}")
 
         is_servers = answer.status is not None and answer.status == visit.status
         served_name = name_for_body.get(visit.request or b"", call.model)
@@ -65,15 +76,19 @@ class Findings:
             self.fail(Check.REPLY_BYTES, f"{story} gave {len(answer.body)} bytes that are not the {len(due)} sent")
 
         usual_status = 404 if call.path == UPLOAD_PATH else 200  # The simulated server transcribes nothing.
-        drops = dropped_at_s.get(visit.endpoint, ())
-        if answer.error is None and not answer.complete and answer.status in (None, usual_status):
+        if answer.gave_up:
+            ending = "lost to a hung endpoint"
+            self.lost_to_hangs[visit.endpoint, visit.fault_began_at_s] += 1
+            if (lost := self.lost_to_hangs[visit.endpoint, visit.fault_began_at_s]) > MAX_LOST_TO_A_HANG:
+                self.fail(Check.FAILURES, f"{story} is number {lost} to be lost to one {visit.fault}")
+        elif answer.error is None and not answer.complete and answer.status in (None, usual_status):
             ending = "client hung up"
-        elif answer.error is None and is_servers and visit.fault in ("error", "busy", "garbage"):
-            ending = "faulty endpoint's own answer"
+        elif answer.error is None and is_servers and visit.fault in ("error", "garbage"):
+            ending = "faulty endpoint's 500 or garbage"
         elif answer.error is None and is_servers and answer.status == usual_status:
-            ending = "answered"
-        elif any(answer.sent_at_s - NOTICE_S <= at_s <= answer.ended_at_s for at_s in drops):
-            ending = "endpoint dropped the connection"
+            ending = "answered" if len(delivered) == 1 else "answered when resent"
+        elif visit.status == usual_status and visit.reply and dropped_meanwhile(visit):
+            ending = "cut after its reply began"
         else:
             ending = "unexplained"
             self.fail(Check.FAILURES, f"{story}: {answer.status} {answer.error or bytes(answer.body[:200])!r}")

@@ -7,33 +7,63 @@ import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from random import Random
+from typing import NamedTuple
 
 import httpx
 import psutil
 
 from epp.config.options import LOOPBACK
 from epp.proxies.messages import Json
-from loadtest.model_server.faults import Fault
+from loadtest.model_server.faults import Fault, Metrics
 from loadtest.soak.checks import Check, Findings, Footprint
 from loadtest.soak.deployment import Deployment, comes_true
-from loadtest.soak.traffic import ALIAS, H2C_MODEL, PLAIN_MODEL, REWRITTEN_MODELS, Call, draw_call, send
+from loadtest.soak.traffic import ALIAS, H2C_MODEL, PLAIN_MODEL, REWRITTEN_MODELS, Answer, Call, draw_call, send
 from loadtest.soak.witness import Visit, Witness
 
 EPP = (sys.executable, "-m", "epp")
 ENDPOINTS_PER_POOL = 4
 ALGORITHMS = ("Auto", "Scored", "Auto", "ConsistentHash", "Auto", "LeastRequest", "RoundRobin", "Random")
-FAULTS: tuple[Fault, ...] = ("error", "busy", "garbage", "cut", "hang", "stall")
 LONGEST_BEAT_S = 4.0  # How long a fault lasts, and the calm after it. Shorter in a short run, so that all fit.
 SAMPLES = 400
 LONG_RUN_S = 600
 SILENCE_S = 90  # Longer than a request may wait in the picker's queue.
 SETTLE_S = 10.0
+GIVE_UP_S = 2.0  # How long a client waits on a hung endpoint.
+
+
+class _Trouble(NamedTuple):
+    name: str
+    fault: Fault | None  # None kills the endpoint.
+    share: float = 1
+    metrics: Metrics = "live"
+    beats: int = 1  # A hang lasts longer, so that a picker that does not notice it loses many requests.
+
+
+TROUBLES = (
+    _Trouble("kill", None),
+    _Trouble("500", "error"),
+    _Trouble("503", "busy"),
+    _Trouble("401", "unauthorized"),
+    _Trouble("garbage", "garbage"),
+    _Trouble("reset", "reset"),
+    _Trouble("half cut", "cut", share=0.5),
+    _Trouble("stall", "stall"),
+    _Trouble("hang", "hang", metrics="silent", beats=3),
+    _Trouble("hang after headers", "hang_after_headers", beats=3),
+    _Trouble("asleep", "asleep", beats=3),
+)
 
 
 class Soak:
-    def __init__(self, duration_s: float, seed: int, rate: float, epp: Sequence[str] = EPP) -> None:
-        self._duration_s, self._seed, self._rate, self._epp = duration_s, seed, rate, epp
-        self._beat_s = min(LONGEST_BEAT_S, duration_s / 16)
+    def __init__(
+        self, duration_s: float, seed: int, rate: float, epp: Sequence[str] = EPP, settle_s: float = SETTLE_S
+    ) -> None:
+        self._duration_s = duration_s
+        self._seed = seed
+        self._rate = rate
+        self._epp = epp
+        self._settle_s = settle_s
+        self._beat_s = min(LONGEST_BEAT_S, duration_s / sum(1 + trouble.beats for trouble in TROUBLES))
         self._findings = Findings()
         self._visits: dict[str, list[Visit]] = {}
         self._plain = [Witness([PLAIN_MODEL], self._visits) for _ in range(ENDPOINTS_PER_POOL)]
@@ -77,12 +107,19 @@ class Soak:
 
     async def _send_traffic(self) -> None:
         async def converse(call: Call) -> None:
-            self._visits[call.id] = []
-            answer = await send(client, call)
+            visits = self._visits[call.id] = []
+            answer = Answer(time.monotonic())
+            sending = calls.create_task(send(client, call, answer))
+            while not sending.done():
+                if visits and servers[visits[-1].endpoint].held_for_s(visits[-1]) >= GIVE_UP_S:
+                    answer.gave_up = sending.cancel()
+                await asyncio.wait([sending], timeout=GIVE_UP_S / 10)
             self._findings.judge_request(call, answer, self._visits.pop(call.id), dropped_at_s)
 
-        rng, url = Random(self._seed), f"http://{LOOPBACK}:{self._deployment.port}"
-        dropped_at_s = {server.address: server.dropped_at_s for server in self._plain + self._h2c}
+        rng = Random(self._seed)
+        url = f"http://{LOOPBACK}:{self._deployment.port}"
+        servers = {server.address: server for server in self._plain + self._h2c}
+        dropped_at_s = {address: server.dropped_at_s for address, server in servers.items()}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
         async with (
             httpx.AsyncClient(base_url=url, timeout=SILENCE_S, limits=limits, trust_env=False) as client,
@@ -94,21 +131,21 @@ class Soak:
 
     async def _trouble(self, pool: Sequence[Witness], rng: Random) -> None:
         """One endpoint of the pool at a time. Every fault comes once before any comes again."""
-        faults: list[Fault | None] = [None, *FAULTS]
-        for number, fault in enumerate(f for _ in itertools.count() for f in rng.sample(faults, len(faults))):
-            if self._ending and number >= len(faults):
+        rounds = (rng.sample(TROUBLES, len(TROUBLES)) for _ in itertools.count())
+        for number, trouble in enumerate(itertools.chain.from_iterable(rounds)):
+            if self._ending and number >= len(TROUBLES):
                 return
             server = rng.choice(pool)
             await asyncio.sleep(self._beat_s)
-            if fault:
-                server.fail(fault, metrics="silent" if fault == "hang" else "live")
-                await asyncio.sleep(self._beat_s)
+            if trouble.fault:
+                server.fail(trouble.fault, trouble.share, metrics=trouble.metrics)
+                await asyncio.sleep(trouble.beats * self._beat_s)
                 server.fail(None)
             else:
                 await server.kill()
-                await asyncio.sleep(self._beat_s)
+                await asyncio.sleep(trouble.beats * self._beat_s)
                 await server.start()
-            self._findings.events[fault or "kill"] += 1
+            self._findings.events[trouble.name] += 1
 
     async def _reconfigure(self) -> None:
         for version in itertools.takewhile(lambda _: not self._ending, itertools.count(1)):
@@ -170,7 +207,7 @@ class Soak:
                 left[Check.BUFFERS] = f"{buffered:.0f} bytes"
             return not left
 
-        if not await comes_true(nothing_left, SETTLE_S):
+        if not await comes_true(nothing_left, self._settle_s):
             for check, detail in (left or {Check.LEASES: "the picker does not answer"}).items():
                 self._findings.fail(check, detail)
 

@@ -39,6 +39,7 @@ class Answer:
     body: bytearray = field(default_factory=bytearray)
     complete: bool = False
     error: str | None = None  # Neither complete nor an error: the client hung up.
+    gave_up: bool = False  # It hung up because a hung endpoint had kept it waiting.
 
 
 def draw_call(rng: Random, request_id: str) -> Call:
@@ -69,7 +70,8 @@ def _fields(rng: Random, path: str) -> dict[str, Any]:
     if rng.random() < 0.3:
         fields["user"] = f"user-{rng.randrange(1000)}"
     if path == "/v1/responses":
-        return fields | {"input": text, "max_output_tokens": tokens}
+        # A request that may have stored a response is never resent, so it could be lost with no fault of the picker's.
+        return fields | {"input": text, "max_output_tokens": tokens, "store": False}
     if path == "/v1/completions":
         return fields | {"prompt": text, "max_tokens": tokens}
     parts: list[object] = [{"type": "text", "text": text}]
@@ -87,14 +89,15 @@ def _form(rng: Random, model: str) -> bytes:
     return file + b"\r\n" + opening % b"model" + f"{model}\r\n--{_BOUNDARY}--\r\n".encode()
 
 
-async def send(client: httpx.AsyncClient, call: Call) -> Answer:
+async def send(client: httpx.AsyncClient, call: Call, answer: Answer) -> None:
+    """Fills in `answer` as it goes, so that the caller may cancel it."""
+
     async def upload() -> AsyncIterator[bytes]:
         half = len(call.body) // 2
         yield call.body[:half]
         await asyncio.sleep(call.upload_pause_s)
         yield call.body[half:]
 
-    answer = Answer(time.monotonic())
     try:
         with suppress(TimeoutError):
             async with (
@@ -107,5 +110,5 @@ async def send(client: httpx.AsyncClient, call: Call) -> Answer:
                 answer.complete = True
     except httpx.TransportError as cause:
         answer.error = repr(cause)
-    answer.ended_at_s = time.monotonic()
-    return answer
+    finally:
+        answer.ended_at_s = time.monotonic()

@@ -10,8 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from loadtest.model_server.faults import Fault
+from loadtest.model_server.faults import Fault, Metrics
 from loadtest.model_server.server import ModelServer
+
+HANGS: tuple[Fault, ...] = ("hang", "hang_after_headers", "asleep")
 
 
 @dataclass(slots=True)
@@ -21,6 +23,8 @@ class Visit:
     endpoint: str
     request: bytes | None = None  # None until all of it has come.
     fault: Fault | None = None
+    fault_began_at_s: float = 0
+    arrived_at_s: float = 0  # When all of it had come.
     status: int | None = None
     reply: bytearray = field(default_factory=bytearray)
     finished: bool = False
@@ -31,8 +35,18 @@ class Witness(ModelServer):
         """`visits` has a list for each request id that a client is waiting on."""
         super().__init__(models, flush_s=0.03)
         self.dropped_at_s: list[float] = []
+        self._fault_began_at_s = 0.0
         self._visits = visits
         self._life = AsyncExitStack()
+
+    def fail(self, fault: Fault | None, share: float = 1, *, marker: str = "", metrics: Metrics = "live") -> None:
+        self._fault_began_at_s = time.monotonic()
+        super().fail(fault, share, marker=marker, metrics=metrics)
+
+    def held_for_s(self, visit: Visit) -> float:
+        """How long a hang that still lasts has kept this request without a byte of its reply."""
+        is_held = visit.fault in HANGS and visit.fault_began_at_s == self._fault_began_at_s and not visit.reply
+        return time.monotonic() - visit.arrived_at_s if is_held else 0
 
     async def start(self) -> None:
         await self._life.enter_async_context(self.running())
@@ -46,7 +60,9 @@ class Witness(ModelServer):
         self._visits.get(Request(scope).headers.get("x-request-id", ""), []).append(visit)
 
         async def noted(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if connection.is_closing():
+                pass  # It goes nowhere, like the 500 that Starlette sends after a reset.
+            elif message["type"] == "http.response.start":
                 visit.status = message["status"]
             else:
                 visit.reply += message["body"]
@@ -54,12 +70,18 @@ class Witness(ModelServer):
             await send(message)
 
         await super()._asgi(connection, scope, receive, noted)
-        if visit.fault == "cut":
+        if visit.fault == "cut" and not visit.finished:
             self.dropped_at_s.append(time.monotonic())
 
     async def _read(self, request: Request) -> bytes:
-        body, visit = await super()._read(request), request.scope["visit"]
-        visit.request, visit.fault = body, self.fault
+        body = await super()._read(request)
+        visit = request.scope["visit"]
+        visit.request = body
+        visit.arrived_at_s = time.monotonic()
+        visit.fault = self.fault
+        visit.fault_began_at_s = self._fault_began_at_s
+        if self.fault == "reset":  # Noted now, since over h2c the handler may not outlive its connection.
+            self.dropped_at_s.append(visit.arrived_at_s)
         return body
 
     async def _metrics(self, request: Request) -> Response:

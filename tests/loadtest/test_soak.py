@@ -41,23 +41,25 @@ def test_a_short_soak_meets_every_fault_and_passes():
     command = [sys.executable, "-m", "loadtest.soak", "--minutes", "0.12"]
     soak = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert soak.returncode == 0, soak.stdout + soak.stderr
-    for expected in "answered", "kill", "hang", "garbage", "cut", "new configuration", "new certificate", "new picker":
+    replacements = "new configuration", "new certificate", "new picker"
+    for expected in "answered", "kill", "hang", "asleep", "401", "garbage", "half cut", *replacements:
         assert f" {expected} " in soak.stdout
 
 
-async def test_every_check_fails_on_a_picker_that_is_broken_in_every_way(monkeypatch):
-    monkeypatch.setattr(run, "SETTLE_S", 2)
-    findings = await run.Soak(6, seed=0, rate=30, epp=[sys.executable, "-c", BROKEN_PICKER]).run()
+async def test_every_check_fails_on_a_picker_that_is_broken_in_every_way():
+    findings = await run.Soak(6, seed=0, rate=30, epp=[sys.executable, "-c", BROKEN_PICKER], settle_s=2).run()
     assert set(findings.problems) == set(Check), findings.report()
 
 
 CALL = Call("id", "/v1/completions", "plain", {}, b'{"model":"plain"}')
 CUT_OFF = {"status": 200, "body": b"da", "error": "reset"}
 FROM_ENVOY = {"status": 503, "endpoint": "a", "complete": True}
+ANSWERED = {"status": 200, "body": b"data", "complete": True}
+UNANSWERED = {"status": None, "reply": b"", "finished": False}
 
 
-def visit(**changes):
-    return Visit("a", **{"request": CALL.body, "status": 200, "reply": b"data", "finished": True} | changes)
+def visit(endpoint="a", **changes):
+    return Visit(endpoint, **{"request": CALL.body, "status": 200, "reply": b"data", "finished": True} | changes)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,15 @@ def visit(**changes):
         (CUT_OFF, [visit()], {"b": [15]}, Check.FAILURES),
         (CUT_OFF, [visit()], {"a": [5, 25]}, Check.FAILURES),
         (CUT_OFF, [visit(fault="stall")], {}, Check.FAILURES),
-        (FROM_ENVOY, [], {"a": [15]}, None),
+        (FROM_ENVOY, [], {"a": [15]}, Check.FAILURES),
+        (FROM_ENVOY, [visit(**UNANSWERED)], {"a": [15]}, Check.FAILURES),
+        (FROM_ENVOY, [visit(reply=b"", finished=False)], {"a": [15]}, Check.FAILURES),
+        (ANSWERED | {"status": 503}, [visit(status=503, fault="busy")], {}, Check.FAILURES),
+        (ANSWERED | {"status": 401}, [visit(status=401, fault="unauthorized")], {}, Check.FAILURES),
+        (ANSWERED, [visit("b", status=503), visit()], {}, None),
+        (ANSWERED, [visit("b", **UNANSWERED), visit()], {"b": [15]}, None),
+        (ANSWERED, [visit("b", **UNANSWERED), visit()], {}, Check.REQUEST_BYTES),
+        (ANSWERED, [visit(status=503), visit()], {}, Check.REQUEST_BYTES),
         (FROM_ENVOY, [], {"a": [5]}, Check.FAILURES),
         (FROM_ENVOY, [visit(fault="error", status=500)], {}, Check.FAILURES),
         ({"status": 500, "body": b"data", "complete": True}, [visit(status=500, fault="error")], {}, None),
@@ -80,6 +90,15 @@ def test_only_what_its_own_endpoint_did_meanwhile_excuses_a_request(answer, visi
     findings = Findings()
     findings.judge_request(CALL, Answer(sent_at_s=10, ended_at_s=20, **answer), visits, dropped_at_s)
     assert list(findings.problems) == ([failed] if failed else [])
+
+
+@pytest.mark.parametrize(("hangs_began_at_s", "failed"), [([1, 1, 1, 2, 2, 2], []), ([1, 1, 1, 1], [Check.FAILURES])])
+def test_each_hang_may_lose_three_requests(hangs_began_at_s, failed):
+    findings = Findings()
+    for began_at_s in hangs_began_at_s:
+        held = visit(fault="hang", fault_began_at_s=began_at_s, **UNANSWERED)
+        findings.judge_request(CALL, Answer(sent_at_s=10, ended_at_s=12, gave_up=True), [held], {})
+    assert list(findings.problems) == failed
 
 
 def test_warming_up_and_peaks_are_not_growth():
