@@ -24,7 +24,7 @@ class Check(Enum):
     FAILURES = "no request fails that a healthy endpoint could have taken"
     REQUEST_BYTES = "requests arrive unchanged, and again only after a failure"
     REPLY_BYTES = "replies arrive unchanged"
-    LEASES = "reservations and streams end at zero"
+    RESERVATIONS = "reservations and streams end at zero"
     BUFFERS = "buffered bytes end at zero"
     MEMORY = "memory stays flat"
     FILES = "open files stay flat"

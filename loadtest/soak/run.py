@@ -202,13 +202,15 @@ class Soak:
             streams, buffered = await self._deployment.gauges("epp_open_streams", "epp_buffered_bytes")
             left.clear()
             if busy_pools or streams:
-                left[Check.LEASES] = f"{busy_pools} pools still count requests, and {streams:.0f} streams are open"
+                left[Check.RESERVATIONS] = (
+                    f"{busy_pools} pools still count requests, and {streams:.0f} streams are open"
+                )
             if buffered:
                 left[Check.BUFFERS] = f"{buffered:.0f} bytes"
             return not left
 
         if not await comes_true(nothing_left, self._settle_s):
-            for check, detail in (left or {Check.LEASES: "the picker does not answer"}).items():
+            for check, detail in (left or {Check.RESERVATIONS: "the picker does not answer"}).items():
                 self._findings.fail(check, detail)
 
 

@@ -43,8 +43,10 @@ class CounterMatcher:
         if tokens == 0 and endpoint.attempts:
             return None
         overflowed = len(self._uncounted) == MAX_UNCOUNTED_PROMPTS
-        still_queued = 0 if load.counts_at_finish else load.queued_requests
-        prompts = [self._uncounted.popleft() for _ in range(len(self._uncounted) - still_queued)]
+        # A prompt that is still being tokenized, or waits for a step to end, is in neither of the engine's gauges.
+        not_started = max(load.queued_requests, len(endpoint.attempts) - load.running_requests)
+        counted = len(self._uncounted) - (0 if load.counts_at_finish else not_started)
+        prompts = [self._uncounted.popleft() for _ in range(counted)]
         if not tokens or overflowed or endpoint.foreign_requests:
             return None
         return Counted(

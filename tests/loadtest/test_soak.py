@@ -19,10 +19,10 @@ from routing.scheduling.reservation import Reservation
 
 forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
 
-def forward_badly(self, reservation, original, body):
+def forward_badly(self, reservation, original, pieces):
     leaked.append((b"x" * 2**22, open(os.devnull)))
     self._budget.buffered_bytes += 1
-    forward(self, reservation, original, body.replace(b"1e-07", b"1E-07"))
+    forward(self, reservation, original, [b"".join(pieces).replace(b"1e-07", b"1E-07")])
 
 def route_badly(self, ended_by):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

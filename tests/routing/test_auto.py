@@ -126,6 +126,19 @@ def test_it_learns_bytes_per_token_from_counters_unless_others_add_to_them(forei
     assert fleet.pool.cache.bytes_per_token == pytest.approx(learned, rel=0.05)
 
 
+def test_a_prompt_that_is_in_neither_gauge_is_not_taken_for_counted():
+    fleet, counted_tokens = Fleet(1, queue={"maxWait": 0}), 0
+    fleet.scrape(0, cache_queried_tokens_total=counted_tokens)
+    for n in range(20):
+        started = fleet.reservation(chat(text(n, 30_000)))
+        being_tokenized = fleet.reservation(chat(text(f"long {n}", 90_000)))
+        fleet.scrape(0, running=1, cache_queried_tokens_total=(counted_tokens := counted_tokens + 7500))
+        assert fleet.pool.cache.bytes_per_token == pytest.approx(4)
+        fleet.scrape(0, running=2, cache_queried_tokens_total=(counted_tokens := counted_tokens + 22_500))
+        started.release(OK)
+        being_tokenized.release(OK)
+
+
 def test_an_engine_that_counts_prompts_as_they_finish_does_not_mislead():
     fleet, totals = Fleet(1, queue={"maxWait": 0}), {"cache_queried_tokens_total": 0, "cache_hit_tokens_total": 0}
     scrape_all(fleet, counts_at_finish=True, **totals)
