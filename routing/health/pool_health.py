@@ -8,7 +8,7 @@ from routing.health.failed_prompts import REMEMBERED_PROMPTS, FailedPrompts
 from routing.health.missing_models import MissingModels
 from routing.health.outliers import Outliers
 from routing.health.resending import Offer, ResendBudget, most_that_may_crash
-from routing.health.stalls import Stalls, shows_progress
+from routing.health.stalls import SHORTEST_STALL_S, Stalls, shows_progress
 from routing.kv_cache.cache_model import CacheModel
 from routing.model.endpoint import Attempt, Endpoint
 from routing.model.health import FAILURES_TO_EJECT, Verdict, verdict_of_status
@@ -102,8 +102,11 @@ class PoolHealth:
         elif verdict is Verdict.SERVED:
             if not ticket.request.bodyless:  # A server whose engine is dead may still list its models.
                 self._served(attempt, now_s)
-        elif verdict is Verdict.ABORTED:
-            self._aborted(attempt, now_s)
+        elif verdict in (Verdict.ABORTED, Verdict.UNANSWERED):
+            self._note_if_abandoned(attempt, now_s)
+            # A request that is dropped sooner than a healthy engine may pause says nothing of the engine.
+            if verdict is Verdict.ABORTED or now_s - attempt.booked_at_s >= SHORTEST_STALL_S:
+                self._aborted(attempt)
         else:
             if verdict is Verdict.ERROR:
                 self._note_if_at_home(attempt)
@@ -202,12 +205,14 @@ class PoolHealth:
         self.to_avoid.clear(ticket)
         self.quarantined.clear(ticket)
 
-    def _aborted(self, attempt: Attempt, now_s: float) -> None:
-        prompt = attempt.ticket.request.prompt
-        if attempt.first_token_at_s is None and prompt.size_bytes:
+    def _note_if_abandoned(self, attempt: Attempt, now_s: float) -> None:
+        if attempt.first_token_at_s is None and attempt.ticket.request.prompt.size_bytes:
             self.stalls.abandoned(attempt, now_s)
             self.to_avoid.note(attempt.ticket, [attempt.endpoint.address], now_s)
             self._next_review_s = min(self._next_review_s, now_s)
+
+    def _aborted(self, attempt: Attempt) -> None:
+        prompt = attempt.ticket.request.prompt
         # A conversation that goes on from an aborted reply has a client that leaves once it has read enough.
         if prompt.previous_turn_key not in self._aborted_turns:
             self._note_if_at_home(attempt)

@@ -15,6 +15,7 @@ class Verdict(Enum):
     FAILED = auto()  # It gave no answer, or an error for a request that another endpoint then served.
     ERROR = auto()  # It gave an error, which may be the request's fault.
     ABORTED = auto()  # The reply did not end. A proxy shows that alike whether the endpoint broke or the client left.
+    UNANSWERED = auto()  # The client or the proxy dropped the request before any response.
     NOT_FOUND = auto()
 
 

@@ -130,7 +130,7 @@ class Reservation:
         record.ended_at_s = self._parts.clock()
         self._release_prefill()
         if outcome.status is None:  # No response came, so nobody has called `answered`.
-            self.answered(Verdict.ABORTED)
+            self.answered(Verdict.UNANSWERED)
         was_abandoned = not (outcome.complete or outcome.turned_down) and record.first_token_at_s is None
         never_began = was_abandoned and self._parts.health.stalls.never_began(self._attempt, record.ended_at_s)
         self._parts.bookings.release(self._attempt, outcome, never_began)

@@ -105,6 +105,7 @@ spec:
             - { name: NAMESPACE, valueFrom: { fieldRef: { fieldPath: metadata.namespace } } }
             - { name: POD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             - { name: POD_IP, valueFrom: { fieldRef: { fieldPath: status.podIP } } }
+            - { name: XDG_STATE_HOME, value: /var/run/epp-state }
           ports:
             - { name: grpc, containerPort: {{ .Values.ports.grpc }} }
             - { name: grpc-health, containerPort: {{ .Values.ports.health }} }
@@ -121,6 +122,7 @@ spec:
           {{- include "epp.containerSecurity" . | nindent 10 }}
           volumeMounts:
             - { name: config, mountPath: /etc/epp, readOnly: true }
+            - { name: epp-state, mountPath: /var/run/epp-state }
             {{- if and $tls .Values.tls.secretName }}
             - { name: tls, mountPath: /etc/epp-tls, readOnly: true }
             {{- end }}
@@ -150,6 +152,7 @@ spec:
               - secret: { name: {{ quote $secret.name }}, items: [{ key: {{ quote $secret.key }}, path: {{ $path }} }] }
               {{- end }}
               {{- end }}
+        - { name: epp-state, emptyDir: {} }
         {{- if and $tls .Values.tls.secretName }}
         - { name: tls, secret: { secretName: {{ quote .Values.tls.secretName }} } }
         {{- end }}

@@ -48,12 +48,12 @@ class ApiKey(Settings, frozen=True, omit_defaults=True):
         return self._model_denial(request, body) or unchecked_access(request, body)
 
     def _model_denial(self, request: Request, body: bytes) -> Refusal | None:
-        if self.models is None:
+        is_stored = stored_response_id(request.path)  # The server ignores such a request's body.
+        if self.models is None or (is_stored and request.bodyless):  # It runs no model, and its owner is checked.
             return None
         # Parsers disagree on which of two values counts, so ours might check one while the server runs the other.
         # A form has a model only if it names just one.
         is_form = request.headers.get("content-type", "").startswith("multipart/")
-        is_stored = stored_response_id(request.path)  # The server ignores such a request's body.
         if not request.model or is_stored or not (is_form or names_model_once(body)):
             return Refusal(Reason.INVALID_BODY, "This API key needs a request that names its model exactly once.")
         if not self.allows(request.model):

@@ -8,14 +8,14 @@ import hashlib
 import struct
 from functools import lru_cache
 
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-
 from epp.telemetry.capture.records import HASH_BYTES, PromptHashes
 from routing.model.prompt import Prompt
 
 
 def conceal(prompt: Prompt, tenant: str, secret: int) -> PromptHashes:
     """Each tenant has its own key, so that a reader cannot test a guess by sending it as another tenant."""
+    from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes  # Slow, and few pickers need it.
+
     master_key = _master_key(secret)
     key = hashlib.blake2b(tenant.encode(errors="replace"), key=master_key, digest_size=32).digest()
     hashes = [prompt.turn_key, prompt.previous_turn_key or 0, *prompt.blocks]

@@ -66,6 +66,14 @@ def test_to_another_tenant_a_response_does_not_exist(desk, path, content, method
         assert ask(desk, key, path, content, **{":method": method}).destination == issuer
 
 
+@pytest.mark.parametrize("path", [f"{RESPONSES}/resp_1", f"{RESPONSES}/resp_1/cancel"])
+def test_a_key_for_some_models_reaches_its_own_responses_and_no_others(desk, path):
+    desk.authenticator.use(Keyring(ApiKey(name, hash_of(name), tenant=name, models=("llama",)) for name in "ab"))
+    issuer = store(desk, "a", "resp_1")
+    assert ask(desk, "a", path).destination == issuer
+    assert ask(desk, "b", path).status == 404
+
+
 @pytest.mark.parametrize(
     "path",
     [
