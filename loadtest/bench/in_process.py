@@ -23,7 +23,7 @@ from loadtest.model_server.server import DEFAULT_MODEL
 from routing.config.schema import from_plain
 
 ROUNDS = 9
-WARM_UP_REQUESTS = 6000  # Enough for keys to have reached nearly every hash ring.
+WARM_UP_ROUNDS = 6  # Enough for keys to have reached nearly every hash ring.
 _KEY = "bench-key"
 
 
@@ -68,7 +68,9 @@ class _Nowhere:
         raise RuntimeError("the picker refused a benchmark request")
 
 
-async def compare(setup: Setup, baseline: Setup | None, seed: int) -> dict[str, float]:
+async def compare(
+    setup: Setup, baseline: Setup | None, seed: int, rounds: int = ROUNDS, warm_up_rounds: int = WARM_UP_ROUNDS
+) -> dict[str, float]:
     """Medians, in microseconds of the whole process's CPU for each request."""
     batch = max(10, min(1000, 20 * MB // setup.body_bytes))
     async with AsyncExitStack() as stack:
@@ -77,12 +79,12 @@ async def compare(setup: Setup, baseline: Setup | None, seed: int) -> dict[str, 
             for one in (setup, baseline)
             if one
         ]
-        for _ in range(WARM_UP_REQUESTS // 1000):
+        for _ in range(warm_up_rounds):
             for picker, requests in runs:
                 await _cpu_us(picker, requests, batch)
-        rounds = [[await _cpu_us(picker, requests, batch) for picker, requests in runs] for _ in range(ROUNDS)]
-    figures = {"request_us": statistics.median(costs[0] for costs in rounds)}
-    return figures | ({"added_us": statistics.median(costs[0] - costs[1] for costs in rounds)} if baseline else {})
+        timed = [[await _cpu_us(picker, requests, batch) for picker, requests in runs] for _ in range(rounds)]
+    figures = {"request_us": statistics.median(costs[0] for costs in timed)}
+    return figures | ({"added_us": statistics.median(costs[0] - costs[1] for costs in timed)} if baseline else {})
 
 
 async def _cpu_us(picker: Picker, requests: Iterator[list[bytes]], batch: int) -> float:

@@ -71,7 +71,7 @@ def test_a_healthy_canary_walks_to_all_traffic_with_no_failed_request(servers, f
         assert set(answers) == {True}
         assert serving(front) == {servers[1].address}
         assert all(f"v2 has {traffic}% of traffic" in front.picker.output for traffic in (25, 60, 100))
-        assert 'epp_rollout_phase{pool="chat",phase="Stable"} 1' in front.metrics()
+        assert 'epp_rollout_phase{phase="Stable",pool="chat"} 1' in front.metrics()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_healthy_canary_walks_to_all_traffic_with_no_failed_request(servers, f
         ("busy", "errors|availability"),
         ("cut", "errors|availability"),
         ("slow", "pace"),
-        ("hang", "hung"),
+        ("hang", "availability"),
     ],
 )
 def test_a_bad_canary_is_rolled_back_without_help(servers, flags, fault, found_by):
@@ -109,7 +109,7 @@ def test_a_real_prometheus_passes_a_step_and_then_rolls_the_canary_back(servers,
         front.configure(pool(servers, canary(*steps, prometheus={"serverAddress": address})))
         with load(front):
             until_it_says(front, "step 2")
-            servers[1].fail("busy", share=0.5)  # A busy endpoint is not set aside, so only the query can tell.
+            servers[1].fail("busy", share=0.5)  # No client sees that, since they are resent. The query must.
             assert "promql" in until_it_says(front, "Rolled back v2")
 
 

@@ -32,8 +32,6 @@ def test_an_unknown_case_is_refused_with_the_list():
 
 
 @pytest.mark.parametrize("name", ["Hashing and a split, 8 endpoints", "Keys and explanations", "Payload capture, 1 KB"])
-async def test_a_feature_is_timed_beside_a_picker_without_it(name, monkeypatch):
-    monkeypatch.setattr(in_process, "ROUNDS", 1)
-    monkeypatch.setattr(in_process, "WARM_UP_REQUESTS", 0)
-    figures = await in_process.compare(*in_process.COMPARISONS[name], seed=1)
+async def test_a_feature_is_timed_beside_a_picker_without_it(name):
+    figures = await in_process.compare(*in_process.COMPARISONS[name], seed=1, rounds=1, warm_up_rounds=0)
     assert 0 < figures["request_us"] > figures["added_us"]

@@ -33,6 +33,8 @@ class Session:
 
     def wait_until_stopped(self):
         """Locust's page stops asking for news if it happens to see the state between running and stopped."""
+        # Locust caches its statistics for 2 s, so only a new page is sure to be of this run.
+        self.command.until(lambda: re.search(r'"state": ?"stopped"', httpx.get(self._url).text))
         self.command.until(lambda: self.statistics()["state"] == "stopped")
         self.page.goto(self._url)
         expect(self.page.get_by_role("banner")).to_contain_text(re.compile("stopped", re.IGNORECASE))

@@ -91,10 +91,15 @@ class Pod:
         folders = {m["mountPath"]: str(self._root / m["name"]) for m in self.containers[container]["volumeMounts"]}
         return re.sub(f"({'|'.join(folders)})(?![\\w-])", lambda found: folders[found[1]], text)
 
+    def _value_of(self, container, variable):
+        if "value" in variable:
+            return self.as_mounted(container, variable["value"])
+        return self._fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+
     def running(self, name, command=None):
         """The container's own command, or another one inside it."""
         container = self.containers[name]
-        variables = {v["name"]: self._fields[v["valueFrom"]["fieldRef"]["fieldPath"]] for v in container.get("env", [])}
+        variables = {variable["name"]: self._value_of(name, variable) for variable in container.get("env", [])}
         command = command or container.get("command", ["epp"]) + container["args"]
         command = [self.as_mounted(name, part).replace("$(LOOPBACK)", self.host) for part in command]
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -126,6 +126,10 @@ class RequestCounts(RequestObserver):
         pool.finished += 1
         if record.failed_on or record.left_the_offer:
             pool.served_elsewhere["fallback" if record.failed_on else "not_offered"] += 1
+        if record.failed_on and (routed := self._router.pools.get(record.pool or "")):
+            # Resending hides these from the client, but must not hide them from a canary's analysis.
+            for endpoint in record.failed_on:
+                pool.sides[routed.members.side_of(endpoint) or ""].failures["server_error"] += 1
         if (ttft_s := record.ttft_s) is not None:
             flow.ttft_s.observe(ttft_s)
             side.ttft_s.observe(ttft_s)

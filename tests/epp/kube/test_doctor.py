@@ -95,7 +95,7 @@ async def test_a_pool_with_no_pod_to_serve_or_a_bad_annotation(namespace, model,
     namespace.pool(model.port, selector={"app": "typo"})
     await one_problem(examine, "app=typo, matches no pod")
     namespace.pool(model.port, settings="traffic: {algorithm: Best}")
-    await one_problem(examine, "'Best' is not allowed")
+    await one_problem(examine, "'Best' is not installed")
     namespace.pool(model.port)
     namespace.pod("model", "127.0.0.1", ready=False)
     await one_problem(examine, "No pod of pool pool is Ready")

@@ -1,4 +1,5 @@
 import asyncio
+from collections import deque
 from functools import partial
 
 import grpc
@@ -21,7 +22,7 @@ class Rig(Desk):
 
     def __init__(self, transport):
         super().__init__(1, traffic={"algorithm": "RoundRobin"})
-        self.fleet.router.observers.remove(self)  # It would keep every reservation alive.
+        self.fleet.router.granted = deque(maxlen=0)  # A list would keep every reservation alive.
         self.transport = transport
         self.ready = True
         self.server = None
