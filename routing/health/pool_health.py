@@ -124,6 +124,10 @@ class PoolHealth:
         if last:
             everywhere = [*failures, last]
             self.resend_budget.failed_everywhere(ticket.request, [failure.status for failure in everywhere], now_s)
+            # They may all have gone down. Until a scrape can tell, the next request must not get the same ones.
+            for endpoint in (failure.endpoint for failure in everywhere if failure.status is None):
+                endpoint.health.pause(now_s)
+                self._update(endpoint, now_s)
             if last_reset and failures and failures[-1].status is None:
                 self.quarantined.note(ticket, [failure.endpoint.address for failure in everywhere], now_s)
 

@@ -96,6 +96,9 @@ class Health:
             self.busy_until_s = now_s + _pause_s(self._busy_spells)
             self._busy_spells += 1
 
+    def pause(self, now_s: float) -> None:
+        self.busy_until_s = max(self.busy_until_s, now_s + FIRST_PAUSE_S)
+
     def failed(self, now_s: float) -> None:
         if self._failures == FAILURES_TO_EJECT - 1:
             self._before_ejection(now_s)

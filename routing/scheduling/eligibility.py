@@ -101,7 +101,7 @@ class Eligibility:
         if settings.limits.max_concurrent_requests and not request.bodyless:
             yield _Filter("at maxConcurrentRequests", _Strength.FIRM, _where(self.has_slot), Wait.SLOT)
         if troubled:
-            yield _Filter("answered that it is busy", _Strength.MILD, _where(lambda e: not e.health.is_busy(now_s)))
+            yield _Filter("was busy or gave no answer", _Strength.MILD, _where(lambda e: not e.health.is_busy(now_s)))
         if now_s < self._members.last_joined_at_s + settings.warm_up:
             yield _Filter("warming up", _Strength.MILD, partial(_within_warm_up_share, settings.warm_up, now_s))
 

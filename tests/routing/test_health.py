@@ -189,3 +189,15 @@ def test_an_adapter_that_one_side_of_a_split_has_goes_to_that_side():
     fleet.pool.list_models({address(0): ["llama"], address(1): ["llama", "sql"]}, frozenset(["sql"]))
     assert fleet.shares([chat(model="sql")] * 20) == {address(1): 20}
     assert len(fleet.shares([chat(model="on no list")] * 100)) == 2
+
+
+def test_two_endpoints_that_went_down_together_are_not_offered_to_the_next_request():
+    fleet = Fleet(4)
+    lost = fleet.reservation(chat(text("shared", 20_000)))
+    first, second = lost.offer(3, resends=True).endpoints
+    lost.served_by(second.address, {second.address: None}, was_reset=True)
+    lost.answered(Verdict.FAILED)
+    lost.release(Outcome(503))
+    for number in range(8):
+        offered = fleet.reservation(chat(text(number, 2000))).offer(3, resends=True).endpoints
+        assert not {first, second}.intersection(offered)
