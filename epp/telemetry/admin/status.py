@@ -98,7 +98,7 @@ def _health(pool: Pool, endpoint: Endpoint, is_scraped: bool, now_s: float) -> s
         return "failing"
     if endpoint.health.kv_cache_stuck:
         return "KV cache full"
-    if endpoint.health.busy_until_s > now_s:
+    if endpoint.health.is_busy(now_s):
         return "busy"
     if is_scraped and not endpoint.fresh_load(now_s):
         return "no metrics"
