@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from epp.config.capture import DataCapture
+from epp.config.kv_events import KvEvents
 from epp.config.policies import find_policy
 from epp.config.scrape import AppProtocol, Port, Scrape
 from epp.config.store import Store
@@ -73,6 +74,7 @@ class PoolConfig(PoolSettings, frozen=True):
     namespace: Name | None = None
     app_protocol: AppProtocol = "http"
     metrics: Scrape = Scrape()
+    kv_events: KvEvents = KvEvents()
     cache_salt: bool = True  # With API keys. False is for servers that refuse a field they do not know.
 
     def __post_init__(self) -> None:

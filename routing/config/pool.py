@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from routing.config.kv_offload import KvOffload
 from routing.config.roles import DECODE_ROLE, LabelRule, Prefill
 from routing.config.rollout import Rollout
 from routing.config.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight, matching
@@ -170,6 +171,7 @@ class PoolSettings(Settings, frozen=True):
     objectives: dict[str, int] = {}
     limits: Limits = Limits()
     queue: Queue = Queue()
+    kv_offload: KvOffload = KvOffload()
     warm_up: Duration = Duration(30)
     rollout: Rollout | None = None
 
