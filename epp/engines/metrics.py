@@ -6,7 +6,7 @@ A new engine is an entry in `ENGINES`. A new figure is a field of `MetricNames`,
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from epp.engines.series import MetricsPage, Sample, Selector
 from routing.config.schema import Name, Settings
@@ -34,10 +34,23 @@ class MetricNames(Settings, frozen=True):
     awake: Name | None = None  # 0 while the engine sleeps.
     # A metric's series are summed. Those with the same value of this label count once, at their largest.
     rank_label: Name | None = None
+    also_queued: tuple[Name, ...] = ()  # Other queues, which only some deployments have.
+    counts_at_finish: bool = False  # See `Load`, for this and those below.
+    keeps_billing_line: bool = False
+    # The CPU tier's size is the first found of: a count of tokens, a label that counts tokens, one that counts blocks.
+    offload_tokens: Name | None = None
+    offload_info: Name | None = None
+    offload_tokens_label: Name = "cpu_kv_cache_size_tokens"
+    offload_blocks_info: Name | None = None
+    offload_blocks_label: Name = "capacity_blocks"
+    external_hit_tokens: tuple[Name, ...] = ()
+    hits_include_external: bool = False  # `cache_hit_tokens` counts them too.
+    offload_hit_tokens: Name | None = None
+    offload_load_seconds: Name | None = None
 
     def __post_init__(self) -> None:
-        for field in self.__struct_fields__:
-            if written := getattr(self, field):
+        for written in (*astuple(self), *self.also_queued, *self.external_hit_tokens):
+            if isinstance(written, str):
                 Selector.parse(written)
 
 
@@ -52,6 +65,11 @@ _VLLM = MetricNames(
     cache_hit_tokens="vllm:prefix_cache_hits_total",
     lora_info="vllm:lora_requests_info",
     awake="vllm:engine_sleep_state{sleep_state=awake}",
+    offload_info="vllm:kv_offload_config_info",
+    offload_blocks_info="vllm:simple_kv_offload_info{backend=cpu}",
+    external_hit_tokens=("vllm:external_prefix_cache_hits_total",),
+    offload_hit_tokens="vllm:prompt_tokens_cached_by_source_total{source=host}",
+    offload_load_seconds="vllm:kv_offload_load_time_total",
 )
 _SGLANG = MetricNames(
     queued="sglang:num_queue_reqs",
@@ -66,6 +84,21 @@ _SGLANG = MetricNames(
     cache_hit_tokens="sglang:cached_tokens_total",
     # SGLang may repeat a gauge for each tensor-parallel rank and each priority. The largest of a rank is its total.
     rank_label="dp_rank",
+    # Where a disaggregated request waits for its peer, or for room for the blocks that it will be sent.
+    also_queued=(
+        "sglang:num_prefill_bootstrap_queue_reqs",
+        "sglang:num_decode_prealloc_queue_reqs",
+        "sglang:num_decode_transfer_queue_reqs",
+    ),
+    counts_at_finish=True,
+    keeps_billing_line=True,
+    offload_tokens="sglang:hicache_host_total_tokens",
+    external_hit_tokens=(
+        "sglang:cached_tokens_total{cache_source=host}",
+        "sglang:cached_tokens_total{cache_source=storage}",
+    ),
+    hits_include_external=True,
+    offload_hit_tokens="sglang:cached_tokens_total{cache_source=host}",
 )
 ENGINES = (
     _VLLM,
@@ -78,6 +111,9 @@ ENGINES = (
         block_size="trtllm_kv_cache_tokens_per_block",
         block_count="trtllm_kv_cache_max_blocks",
         prompt_tokens="trtllm_prompt_tokens_total",
+        cache_queried_tokens="trtllm_prompt_tokens_total",
+        cache_hit_tokens="trtllm_prompt_cached_tokens_total",
+        counts_at_finish=True,
     ),
     # Triton with TensorRT-LLM, and then with any other backend.
     MetricNames(
@@ -115,8 +151,8 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
             largest[rank] = max(sample.value, largest.get(rank, 0))
         return list(largest.values())
 
-    def counter(metric: str | None) -> float | None:
-        samples = page.samples(metric)
+    def counter(*metrics: str | None) -> float | None:
+        samples = [sample for metric in metrics for sample in page.samples(metric)]
         return sum(sample.value for sample in samples) if samples else None
 
     running = per_rank(names.running)
@@ -131,23 +167,38 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
         or sum(_count(info, names.block_size_label) * _count(info, names.block_count_label) for info in caches[:1])
         or max(per_rank(names.block_size), default=0) * sum(per_rank(names.block_count))
     )
+    offload_tokens = (
+        sum(per_rank(names.offload_tokens))
+        or sum(_count(info, names.offload_tokens_label) for info in page.samples(names.offload_info))
+        or sum(_count(info, names.offload_blocks_label) for info in page.samples(names.offload_blocks_info))
+        * sum(_count(info, names.block_size_label) for info in caches[:1])
+    )
+    hits = counter(names.cache_hit_tokens)
+    external_hits = counter(*names.external_hit_tokens)
+    if hits and external_hits and names.hits_include_external:
+        hits -= external_hits
     # vLLM leaves a series behind for each set of adapters that it has had. The value is a timestamp.
     lora = page.largest(names.lora_info)
     return Load(
-        queued_requests=int(sum(per_rank(names.queued))),
+        queued_requests=int(sum(sum(per_rank(queue)) for queue in (names.queued, *names.also_queued))),
         running_requests=int(sum(running)),
         kv_cache_used_fraction=min(1.0, sum(usage) / len(usage)) if usage else None,
         kv_cache_tokens=int(cache_tokens) or None,
         prompt_tokens_total=counter(names.prompt_tokens),
         generated_tokens_total=counter(names.generated_tokens),
         cache_queried_tokens_total=counter(names.cache_queried_tokens),
-        cache_hit_tokens_total=counter(names.cache_hit_tokens),
+        cache_hit_tokens_total=hits,
         process_started_at=counter("process_start_time_seconds"),
         running_adapters=_adapters(lora, "running_lora_adapters"),
         waiting_adapters=_adapters(lora, "waiting_lora_adapters"),
         max_adapters=_count(lora, "max_lora"),
         asleep=counter(names.awake) == 0,
-        counts_at_finish=names.cache_queried_tokens == _SGLANG.cache_queried_tokens,
+        counts_at_finish=names.counts_at_finish,
+        offload_tokens=int(offload_tokens) or None,
+        external_hit_tokens_total=external_hits,
+        offload_hit_tokens_total=counter(names.offload_hit_tokens),
+        offload_load_seconds_total=counter(names.offload_load_seconds),
+        keeps_billing_line=names.keeps_billing_line,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 if TYPE_CHECKING:
@@ -48,6 +49,12 @@ class Prompt(Struct, frozen=True, gc=False):
     # A conversation is followed from one turn to the next by these, with no id from the client.
     turn_key: int = 0
     previous_turn_key: int | None = None
+    # A hash of the line that Claude Code puts before its system prompt, or 0. `blocks` leave it out, as vLLM does.
+    billing_key: int = 0
+
+    def with_billing_line(self) -> "Prompt":
+        """As an engine that keeps the line caches it: apart from every prompt that has another."""
+        return replace(self, blocks=[block ^ self.billing_key for block in self.blocks], billing_key=0)
 
     def blocks_for(self, model: str) -> list[int]:
         """Each model, and each LoRA adapter, has a cache of its own."""
@@ -88,7 +95,7 @@ class Chain:
         hashes = [last_hash := xxh3_64_intdigest(text[end : (end := end + size)], last_hash) for size in sizes]
         return Chain((self.blocks + hashes)[:_MAX_BLOCKS], last_hash, bytes(text[end:]), size_bytes)
 
-    def prompt(self, previous_turn_key: int | None = None) -> Prompt:
+    def prompt(self, previous_turn_key: int | None = None, billing_key: int = 0) -> Prompt:
         key = self.key
         # Engines cache whole blocks only, but a prompt shorter than one of ours may fill several of theirs.
-        return Prompt(self.blocks or ([key] if self.rest else []), self.size_bytes, key, previous_turn_key)
+        return Prompt(self.blocks or ([key] if self.rest else []), self.size_bytes, key, previous_turn_key, billing_key)

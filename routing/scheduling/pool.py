@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
+from msgspec.structs import replace
+
 from routing.admission.saturation import saturation
 from routing.admission.submission import Submission
 from routing.admission.wait_queue import WaitQueue
@@ -84,6 +86,7 @@ class Pool:
         self._observers = observers
         self._attempt_observers: Sequence[AttemptObserver] = ()
         self._steered: Split | None = None
+        self._keeps_billing_line = False  # As the engine that was scraped last does.
         self._view = _PolicyView(settings, self.endpoints, self.cache, clock, rng, lambda: self.queue.held_by_choice)
         self._prefill_policy = Scored(self._view)
         self._policy_factory = find_policy(settings.traffic.algorithm)
@@ -126,12 +129,15 @@ class Pool:
         self.adapters = adapters
 
     def ticket_for(self, request: Request, arrived_at_s: float) -> Ticket:
+        if request.prompt.billing_key and self._keeps_billing_line:
+            request = replace(request, prompt=request.prompt.with_billing_line())
         return self.affinities.ticket_for(request, arrived_at_s, self.settings, self.rewrites)
 
     def scraped(self, endpoint: Endpoint, load: Load) -> None:
         if endpoint not in self.members:
             return
         earlier = endpoint.load
+        self._keeps_billing_line = load.keeps_billing_line
         endpoint.scraped(load, self.clock())
         self.health.scraped(endpoint, load, earlier)
         self.cache.learn_from_scrape(endpoint, load)

@@ -17,6 +17,8 @@ class Api(Enum):
     EMBEDDINGS = "/embeddings"
     RESPONSES = "/responses"
     MESSAGES = "/messages"
+    COMPACT = "/responses/compact"
+    GENERATE = "/generate"  # SGLang's own, and vLLM's /inference/v1/generate.
     OTHER = ""
 
 
@@ -43,7 +45,9 @@ def may_be_cached(path: str) -> bool:
 def may_store(path: str) -> bool:
     """Whether a request may leave something on its server. One to a path that we do not know may."""
     api = api_of(path)
-    return api is Api.RESPONSES or (api is Api.OTHER and not is_other_text(path) and not path.endswith(_STATELESS))
+    if api is Api.OTHER:
+        return not is_other_text(path) and not path.endswith(_STATELESS)
+    return api in (Api.RESPONSES, Api.COMPACT)
 
 
 def stored_response_id(path: str) -> str | None:

@@ -65,7 +65,9 @@ class History:
             text.add_items(_read_messages(view[start : self.end]))
             text.hashed()
         known.remember(key, text)
-        return text.fork()
+        text = text.fork()
+        text.billing_key = opening.billing_key
+        return text
 
 
 def _read_messages(between_brackets: memoryview) -> list[Item]:

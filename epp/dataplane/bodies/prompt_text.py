@@ -12,7 +12,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from routing.model.prompt import Chain, Prompt
 
@@ -23,7 +23,7 @@ is_empty = re.compile(b"|" + EMPTY).fullmatch
 _LIST, _OBJECT, _STRING, _NULL = b'[{"n'
 # An image costs the engine about a thousand tokens, however many bytes carry it.
 _MEDIA_STAND_IN_DIGESTS = 4096 // 16
-# Coding agents change this line on every call, and engines drop it.
+# Claude Code changes this line on every call. vLLM drops it, and SGLang does not.
 _BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n]){0,4096}+(?:\\n)?')
 _TEXT_PARTS = {"text", "input_text", "output_text"}
 _CLIENT_TOOLS = "function", "custom_tool", "shell", "local_shell", "apply_patch", "computer", "tool_search"
@@ -81,13 +81,18 @@ class PromptText:
         self._previous_turn_key: int | None = None
         self._replying = False
         self._messages_left = self._parts_left = MAX_ITEMS
+        self.billing_key = 0  # No part of the state, so a text that is remembered has an earlier request's.
 
     def add_system(self, system: Raw) -> None:
         pieces, first = self._pieces, len(self._pieces)
         self.add_content(system)
         if len(pieces) > first and (billing := _BILLING_LINE.match(pieces[first])):
+            self.billing_key = xxh3_64_intdigest(billing[0], self._chain.last_hash)
             rest = memoryview(pieces[first])[billing.end() :]
             pieces[first] = b'"' + rest if len(rest) > 1 else b""
+
+    def add_media(self, media: Raw) -> None:
+        self._pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
 
     def add_content(self, content: Raw, depth: int = 0) -> None:
         """`depth` is how many lists enclose it. The items of the outermost are messages, and all others are parts."""
@@ -128,7 +133,7 @@ class PromptText:
                 texts = filter(None, (item.text, item.thinking, item.name, item.arguments, item.input))
                 pieces += filterfalse(is_empty, texts)
                 if kind not in _TEXT_PARTS and (media := _media(item)):
-                    pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
+                    self.add_media(media)
         for item in items[len(read) :]:
             pieces += filterfalse(is_empty, filter(None, _texts_of(item)))
         self._replying = replying
@@ -154,7 +159,7 @@ class PromptText:
         return other
 
     def prompt(self) -> Prompt:
-        return self.hashed().prompt(self._previous_turn_key)
+        return self.hashed().prompt(self._previous_turn_key, self.billing_key)
 
 
 def _read_parts(content: Raw) -> list[Item]:

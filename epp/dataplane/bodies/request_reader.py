@@ -6,6 +6,7 @@ from itertools import filterfalse
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from epp.dataplane.bodies.apis import Api, is_other_text
 from epp.dataplane.bodies.forms import form_model, is_form
@@ -44,6 +45,24 @@ class _Body(_Fields, gc=False):
     messages: list[Item] | None = None
 
 
+class _Generate(_Fields, gc=False):
+    """In other APIs some of these names mean something else: `text` is a Responses request's format."""
+
+    text: Raw = ABSENT
+    input_ids: Raw = ABSENT
+    token_ids: Raw = ABSENT
+    image_data: Raw = ABSENT
+    video_data: Raw = ABSENT
+    audio_data: Raw = ABSENT
+    content_parts: Raw = ABSENT
+    sampling_params: Raw = ABSENT
+
+
+class _Sampling(msgspec.Struct, gc=False):
+    max_new_tokens: int | None = None  # SGLang
+    max_tokens: int | None = None  # vLLM
+
+
 class Reading(msgspec.Struct, gc=False):
     request: Request
     fields: _Fields | None = None  # None unless the body is a JSON object. They keep the body in memory.
@@ -56,6 +75,8 @@ class Reading(msgspec.Struct, gc=False):
 
 _read_body = msgspec.json.Decoder(_Body).decode
 _read_fields = msgspec.json.Decoder(_Fields).decode
+_read_generate = msgspec.json.Decoder(_Generate).decode
+_read_sampling = msgspec.json.Decoder(_Sampling).decode
 _read_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
@@ -95,6 +116,8 @@ def reading_of(
         text_bytes = len(body) if is_text else 0
         request = replace(request, body_bytes=len(body), other_text_bytes=text_bytes, writes_text=False)
     try:
+        if api is Api.GENERATE:
+            return _generation(request, body, wanted_fields, secret)
         if wants_prompt and known is not None and (read := _last_turn(request, body, wanted_fields, known, secret)):
             return read
         fields = _fields_and_messages(body) if wants_prompt and not has_too_many_objects(body) else _read_fields(body)
@@ -135,6 +158,25 @@ def _last_turn(
     return Reading(replace(request, prompt=_prompt(text, fields.messages[1:], fields.input)), fields)
 
 
+def _generation(request: Request, body: bytes, wanted_fields: Collection[str], secret: int) -> Reading:
+    fields = _read_generate(body)
+    text = _opening(fields, secret, fields.text, fields.input_ids, fields.token_ids)
+    for media in filterfalse(is_empty, (fields.image_data, fields.video_data, fields.audio_data, fields.content_parts)):
+        text.add_media(media)
+    try:
+        sampling = _read_sampling(fields.sampling_params)
+    except msgspec.DecodeError:  # There are none, or a list of them for a batch.
+        sampling = _Sampling()
+    request = _with_fields(request, fields, body, wanted_fields)
+    # The engine ignores a limit at the top level, so it must not lower a quota's charge.
+    limit = _token_limit(max(sampling.max_new_tokens or 0, sampling.max_tokens or 0))
+    return Reading(replace(request, prompt=text.prompt(), max_output_tokens=limit), fields)
+
+
+def _token_limit(limit: object) -> int | None:
+    return limit if type(limit) is int and 0 < limit < 2**31 else None
+
+
 def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: Collection[str]) -> Request:
     limit = _value(fields.max_completion_tokens) or _value(fields.max_tokens) or _value(fields.max_output_tokens)
     return replace(
@@ -143,7 +185,7 @@ def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: 
         streamed=_value(fields.stream) is True,
         background=bool(_value(fields.background)),  # vLLM also takes 1 and "true".
         may_store=request.may_store and _value(fields.store) is not False,
-        max_output_tokens=limit if type(limit) is int and 0 < limit < 2**31 else None,
+        max_output_tokens=_token_limit(limit),
         session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
         previous_response_id=request.previous_response_id or _text(fields.previous_response_id),
         body_fields=_wanted(body, wanted_fields) if wanted_fields else request.body_fields,
@@ -176,11 +218,14 @@ def _own_salt(fields: _Fields) -> str | None:
     return "" if is_empty(fields.cache_salt) else _text(fields.cache_salt)
 
 
-def _opening(fields: _Fields, secret: int) -> PromptText:
+def _opening(fields: _Fields, secret: int, *prompts: Raw) -> PromptText:
     """Engines lay a prompt out as function definitions, the system prompt, and then each turn."""
     salt = _own_salt(fields) if fields.cache_salt else ""
+    for part in fields.extra_key, fields.lora_path:  # SGLang keeps a cache for each value of these, too.
+        if part and not is_empty(part):
+            secret = xxh3_64_intdigest(part, secret)
     chain = Chain.empty(bytes(fields.cache_salt) if salt is None else salt.encode(), secret)
-    opening = filter(None, (fields.tools, fields.functions, fields.instructions, fields.prompt))
+    opening = filter(None, (fields.tools, fields.functions, fields.instructions, fields.prompt, *prompts))
     text = PromptText(chain, [*filterfalse(is_empty, opening)])
     if fields.system:
         text.add_system(fields.system)

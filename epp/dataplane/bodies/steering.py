@@ -11,7 +11,7 @@ from epp.dataplane.bodies.prompt_text import ABSENT, is_empty
 
 STEERING_HEADERS = (  # By how their names start.
     "x-vllm-priority",
-    "x-data-parallel-",  # Both engines' `rank`, and `host-port` for llm-d's sidecar.
+    "x-data-parallel-",
     "x-override-",
     "x-sgl-",
     "x-smg-routing-key",

@@ -16,6 +16,11 @@ Counts = dict[str, Any]
 
 class _Holder(msgspec.Struct):
     usage: Counts | None = None
+    meta_info: Counts | None = None  # From SGLang's /generate.
+
+    @property
+    def counts(self) -> Counts:
+        return self.usage or self.meta_info or {}
 
 
 class _Event(_Holder):
@@ -29,7 +34,7 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 
 def counts_in_reply(reply: bytes) -> Counts:
     try:
-        return _decode_reply(reply).usage or {}
+        return _decode_reply(reply).counts
     except UNREADABLE:
         return {}
 
@@ -42,12 +47,12 @@ def counts_in_ending(ending: bytes) -> Counts:
 def counts_in_events(events: bytes) -> Counts:
     """The last, since some servers put running totals in every event."""
     for line in reversed(events.split(b"\n")):
-        if b'"usage"' in line and line.startswith(b"data:"):
+        if (b'"usage"' in line or b'"meta_info"' in line) and line.startswith(b"data:"):
             try:
                 event = _decode_event(line.removeprefix(b"data:"))
             except UNREADABLE:
                 continue
-            if counts := (event.response or event.message or event).usage:
+            if counts := (event.response or event.message or event).counts:
                 return counts
     return {}
 
@@ -57,7 +62,7 @@ def openai_usage(counts: Counts) -> Usage:
     return Usage(
         _count(counts, "prompt_tokens", "input_tokens", "total_tokens"),  # A reranker may give only the last.
         _count(counts, "completion_tokens", "output_tokens"),
-        _count(details, "cached_tokens") if isinstance(details, dict) else None,
+        _count(details, "cached_tokens") if isinstance(details, dict) else _count(counts, "cached_tokens"),
     )
 
 

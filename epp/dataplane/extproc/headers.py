@@ -43,6 +43,7 @@ STEERING = (
     POOL,
     OWN_ENVOY,
     PREFILLER,
+    "x-data-parallel-host-port",
     "x-encoder-hosts-ports",
     "x-kv-cache-source-host-port",
 )

@@ -71,7 +71,6 @@ class Status:
 
     def _endpoint(self, pool: Pool, endpoint: Endpoint, now_s: float) -> dict[str, Any]:
         load, split = endpoint.fresh_load(now_s), pool.members.split
-        queried, hit = (load.cache_queried_tokens_total, load.cache_hit_tokens_total) if load else (None, None)
         return {
             "name": endpoint.name,
             "address": endpoint.address,
@@ -83,7 +82,7 @@ class Status:
             "running": load and load.running_requests,
             "queued": load and load.queued_requests,
             "kv_cache_used": load and load.kv_cache_used_fraction,
-            "cache_hits": hit / queried if queried and hit is not None else None,
+            "cache_hits": load and load.hit_rate,
         }
 
 

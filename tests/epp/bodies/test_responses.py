@@ -1,3 +1,4 @@
+import json
 import random
 import re
 from itertools import permutations
@@ -42,6 +43,16 @@ def test_usage_is_the_same_wherever_the_bytes_are_cut(name, api, usage):
     outcomes = [watch(pieces, api, stream=name.endswith(".sse")).record.outcome for pieces in cuts]
     assert outcomes[0].usage == usage
     assert all(outcome == outcomes[0] for outcome in outcomes)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_sglangs_generate_gives_its_usage_in_meta_info(stream):
+    def reply(tokens):
+        counts = {"prompt_tokens": 110, "completion_tokens": tokens, "cached_tokens": 96, "finish_reason": None}
+        return json.dumps({"text": "a" * tokens, "meta_info": counts}).encode()
+
+    pieces = [b"data: %b\n\n" % event for event in (reply(1), reply(8), b"[DONE]")] if stream else [reply(8)]
+    assert watch(pieces, Api.GENERATE, stream=stream).record.outcome.usage == Usage(110, 8, 96)
 
 
 def test_running_totals_are_not_summed_and_generated_text_is_not_usage():

@@ -18,7 +18,8 @@ def load_of(text, *custom):
 
 def test_vllm_gives_every_figure_and_names_that_share_a_prefix_are_not_added():
     figures = 2, 2, pytest.approx(0.0746, abs=1e-4), 4320, 1064, 1064, 480, 1798872660.89
-    assert read_load(VLLM) == Load(*figures, generated_tokens_total=122)
+    no_tier = {"external_hit_tokens_total": 0, "offload_hit_tokens_total": 0}
+    assert read_load(VLLM) == Load(*figures, generated_tokens_total=122, **no_tier)
 
 
 def test_a_vllm_that_has_served_nothing_reads_as_restarted():
@@ -79,7 +80,51 @@ sglang:prompt_tokens_total{model_name="m"} 900
 sglang:cached_tokens_total{cache_source="device"} 200
 sglang:cached_tokens_total{cache_source="host"} 100
 """
-    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 300, counts_at_finish=True)
+    host = {"external_hit_tokens_total": 100, "offload_hit_tokens_total": 100}
+    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 200, counts_at_finish=True, keeps_billing_line=True, **host)
+
+
+def test_sglangs_disaggregation_queues_count_as_waiting():
+    queues = {"queue": 1, "prefill_bootstrap_queue": 10, "decode_prealloc_queue": 20, "decode_transfer_queue": 30}
+    page = "".join(
+        f'sglang:num_{queue}_reqs{{tp_rank="{rank}"}} {count}\n' for queue, count in queues.items() for rank in (0, 1)
+    )
+    assert load_of(page + "sglang:num_running_reqs 0").queued_requests == 61
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        QUEUES
+        + 'vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="6400",cpu_num_chunks="7",tier="0"} 1\n'
+        + 'vllm:kv_offload_config_info{cpu_kv_cache_size_tokens="",cpu_num_chunks="",tier="1"} 1\n',
+        QUEUES
+        + 'vllm:cache_config_info{block_size="64",num_gpu_blocks="10"} 1\n'
+        + 'vllm:simple_kv_offload_info{backend="cpu",capacity_blocks="100"} 1\n',
+        "sglang:num_queue_reqs 0\nsglang:num_running_reqs 0\nsglang:hicache_host_total_tokens 6400",
+    ],
+    ids=["OffloadingConnector", "SimpleCPUOffloadConnector", "HiCache"],
+)
+def test_the_size_of_the_cpu_tier_is_read(page):
+    assert load_of(page).offload_tokens == 6400
+
+
+def test_hits_beyond_the_gpu_are_counted_apart_and_add_to_the_hit_rate():
+    load = load_of(f"""{QUEUES}
+vllm:prefix_cache_queries_total 1000
+vllm:prefix_cache_hits_total 200
+vllm:external_prefix_cache_hits_total 500
+vllm:prompt_tokens_cached_by_source_total{{source="host"}} 300
+vllm:prompt_tokens_cached_by_source_total{{source="p2p"}} 200
+vllm:kv_offload_load_time_total 0.25""")
+    assert (load.cache_hit_tokens_total, load.external_hit_tokens_total, load.hit_rate) == (200, 500, 0.7)
+    assert (load.offload_hit_tokens_total, load.offload_load_seconds_total) == (300, 0.25)
+
+
+def test_tensorrt_llms_cached_tokens_give_its_hit_rate():
+    queues = "trtllm_num_requests_waiting 3\ntrtllm_num_requests_running 5\n"
+    load = load_of(queues + "trtllm_prompt_tokens_total 800\ntrtllm_prompt_cached_tokens_total 200")
+    assert (load.hit_rate, load.counts_at_finish) == (0.25, True)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +146,7 @@ nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="max"} 10""",
     ids=["alone", "in Triton"],
 )
 def test_tensorrt_llm_is_recognised(page):
-    assert load_of(page) == Load(3, 5, 0.5, 320)
+    assert load_of(page) == Load(3, 5, 0.5, 320, counts_at_finish=page.startswith("trtllm"))
 
 
 def test_tensorrt_llms_ranks_make_one_cache_and_its_restart_shows():
@@ -118,7 +163,7 @@ def test_tensorrt_llms_ranks_make_one_cache_and_its_restart_shows():
         queues = "trtllm_num_requests_waiting 3\ntrtllm_num_requests_running 5\n"
         return load_of(f"{queues}{''.join(ranks)}trtllm_prompt_tokens_total {prompt_tokens}\n")
 
-    assert load(900) == Load(3, 5, 0.5, 320, 900)
+    assert load(900) == Load(3, 5, 0.5, 320, 900, 900, counts_at_finish=True)
     assert load(10).follows_restart(load(900))
 
 
