@@ -10,10 +10,10 @@ Value = TypeVar("Value")
 class BoundedDict(OrderedDict[Key, Value]):
     def __init__(self, limit: int) -> None:
         super().__init__()
-        self._limit = limit
+        self.limit = limit
 
     def remember(self, key: Key, value: Value) -> None:
         self.pop(key, None)
         self[key] = value
-        if len(self) > self._limit:
+        if len(self) > self.limit:
             self.popitem(last=False)

@@ -26,6 +26,13 @@ _YAML_FIXES = {
 }
 
 
+class DocumentError(ConfigError):
+    def __init__(self, message: str, at: At, line: int) -> None:
+        super().__init__(message)
+        self.at = at
+        self.line = line
+
+
 class _Loader(yaml.CSafeLoader):
     """Leaves scalars as written, for the settings' types to read: the label 1.10 stays 1.10, and "80" is a number."""
 
@@ -101,7 +108,7 @@ class Document:
         if node and node.tag == "tag:yaml.org,2002:null":
             raise self.error(f"this is empty. {fix}", at)
 
-    def error(self, problem: str, at: At = ()) -> ConfigError:
+    def error(self, problem: str, at: At = ()) -> DocumentError:
         node = self.node
         line = self.node.start_mark.line
         for step in at:
@@ -114,7 +121,8 @@ class Document:
                         node = value
                         line = key.start_mark.line
         where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in at).lstrip(".")
-        return ConfigError(f"{self.source}:{line + 1}: {where + ': ' if where else ''}{problem.rstrip('.')}.")
+        message = f"{self.source}:{line + 1}: {where + ': ' if where else ''}{problem.rstrip('.')}."
+        return DocumentError(message, at, line + 1)
 
 
 def read_file(path: Path) -> bytes:

@@ -12,7 +12,7 @@ from epp.config.policies import find_policy
 from epp.config.scrape import AppProtocol, Port, Scrape
 from epp.config.store import Store
 from routing.config.pool import PoolSettings, Tenant
-from routing.config.schema import Name, Quantity, Settings
+from routing.config.schema import HeaderName, Name, Quantity, Settings
 from routing.model.address import join_address, split_address
 
 
@@ -114,6 +114,7 @@ class Config(Settings, frozen=True):
     pools: Annotated[tuple[PoolConfig, ...], Meta(min_length=1)]
     version: Literal[1] = 1
     tenants: tuple[Tenant, ...] = ()
+    tenant_headers: tuple[HeaderName, ...] = ()  # The first that is there names the tenant, if no fairness id does.
     api_keys_file: Name | None = None
     limits: BodyLimits = BodyLimits()
     store: Store | None = None

@@ -24,7 +24,7 @@ def saturation(
     # Requests that the policy holds would otherwise stand in the engines' queues, so they count as queued. Under flow
     # control they must not, or they would keep the pool saturated and never be let go.
     held_for_each = 0 if queue.flow_control else held_requests / len(answering)
-    return max(_by_scrapes(limits, stage, held_for_each, now_s) for stage in stages)
+    return max(by_scrapes(limits, stage, held_for_each, now_s) for stage in stages)
 
 
 def _by_attempts(limits: Saturation, endpoints: Sequence[EndpointView], bytes_per_token: float) -> float:
@@ -34,7 +34,7 @@ def _by_attempts(limits: Saturation, endpoints: Sequence[EndpointView], bytes_pe
     return fullest / len(endpoints)
 
 
-def _by_scrapes(limits: Saturation, endpoints: Sequence[EndpointView], held_for_each: float, now_s: float) -> float:
+def by_scrapes(limits: Saturation, endpoints: Sequence[EndpointView], held_for_each: float, now_s: float) -> float:
     """Endpoints with no fresh scrape are left out: a metrics outage must not stop traffic."""
     fullness = [
         max(

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from routing.config.kv_offload import KvOffload
-from routing.config.roles import DECODE_ROLE, LabelRule, Prefill
+from routing.config.roles import DECODE_ROLE, Encode, LabelRule, Prefill
 from routing.config.rollout import Rollout
 from routing.config.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight, matching
 from routing.config.scored import Scoring
+from routing.config.shedding import Shedding
 
 BUILT_IN_ALGORITHMS = ("Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random")
 # Or the name of a policy that another package installs.
@@ -79,6 +80,8 @@ class Traffic(Settings, frozen=True):
     scored: Scoring | None = None
     selector: tuple[LabelRule, ...] | None = None  # Only these endpoints answer requests.
     prefill: Prefill | None = None
+    encode: Encode | None = None
+    shedding: tuple[Shedding, ...] = ()
 
     def __post_init__(self) -> None:
         if self.algorithm == "ConsistentHash" and not self.consistent_hash:
@@ -92,7 +95,7 @@ class Traffic(Settings, frozen=True):
     def answering(self) -> tuple[LabelRule, ...]:
         if self.selector is not None:
             return self.selector
-        return (DECODE_ROLE,) if self.prefill else ()
+        return (DECODE_ROLE,) if self.prefill or self.encode else ()
 
 
 class ModelName(Settings, frozen=True):

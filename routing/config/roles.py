@@ -1,9 +1,9 @@
-"""Which of a pool's endpoints answer requests, and which compute prompts for them. It holds under every algorithm."""
+"""Which of a pool's endpoints answer requests, and which work on prompts for them. It holds under every algorithm."""
 
 from collections.abc import Mapping
 from typing import Literal
 
-from routing.config.schema import Count, Name, Settings
+from routing.config.schema import Count, Name, Positive, Settings
 from routing.config.scored import Scoring
 
 
@@ -33,6 +33,7 @@ class LabelRule(Settings, frozen=True):
 _BOTH = ("both", "prefill-decode", "encode-prefill-decode")
 DECODE_ROLE = LabelRule("llm-d.ai/role", values=("decode", *_BOTH), or_unlabelled=True)
 PREFILL_ROLE = LabelRule("llm-d.ai/role", values=("prefill", "encode-prefill", *_BOTH))
+ENCODE_ROLE = LabelRule("llm-d.ai/role", values=("encode", "encode-prefill", "encode-prefill-decode"))
 
 
 class Prefill(Settings, frozen=True):
@@ -42,6 +43,14 @@ class Prefill(Settings, frozen=True):
     scored: Scoring = Scoring()
     min_prompt_tokens: Count = 0
     min_uncached_tokens: Count = 0  # On the endpoint that decodes.
+
+
+class Encode(Settings, frozen=True):
+    """For a prompt with media, names endpoints in `x-encoder-hosts-ports`, for the sidecar to have them encode it."""
+
+    selector: tuple[LabelRule, ...] = (ENCODE_ROLE,)
+    scored: Scoring = Scoring()
+    max_endpoints: Positive = 1  # The sidecar deals a prompt's media out among them.
 
 
 def admitted(labels: Mapping[str, str], selector: tuple[LabelRule, ...]) -> bool:

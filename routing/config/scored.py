@@ -4,13 +4,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from routing.config.schema import Count, Duration, HeaderName, Positive, Settings, Weight
+from routing.config.schema import Count, Duration, HeaderName, Name, Positive, Settings, Weight
 
 Scorer = Literal[
     "queue", "kvCache", "prefix", "lora", "coldSpread", "activeRequests", "runningRequests", "tokenLoad", "loadAware",
-    "session",
+    "session", "media", "topology",
 ]  # fmt: skip
 Picker = Literal["MaxScore", "WeightedRandom", "Random"]
+Level = Literal["host", "rack", "zone", "region"]  # Nearest first.
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 AboveZero = Annotated[float, Meta(gt=0)]
 
@@ -35,6 +36,22 @@ class Below(Settings, frozen=True, tag=True):
     if_none: Literal["KeepAll", "Refuse"] = "KeepAll"
 
 
+class Near(Settings, frozen=True, tag=True):
+    """For a prefiller or an encoder: keeps the endpoints that are this near to the decoder, if any is."""
+
+    within: Level = "host"
+
+
+Filter = PrefixAffinity | Below | Near
+
+
+class TopologyLabels(Settings, frozen=True):
+    host: Name = "kubernetes.io/hostname"
+    rack: Name = "topology.kubernetes.io/rack"
+    zone: Name = "topology.kubernetes.io/zone"
+    region: Name = "topology.kubernetes.io/region"
+
+
 class Session(Settings, frozen=True):
     header: HeaderName = "x-session-token"
     # Token: the picker writes the header on each response, and the client sends it back. Id: the client makes it up.
@@ -43,7 +60,7 @@ class Session(Settings, frozen=True):
 
 class Scoring(Settings, frozen=True):
     weights: dict[Scorer, Weight] = {}  # Absent: DEFAULT_WEIGHTS.
-    filters: tuple[PrefixAffinity | Below, ...] = ()
+    filters: tuple[Filter, ...] = ()
     picker: Picker = "MaxScore"
     # The parameters of single scorers.
     affinity_margin: Count = 8
@@ -54,6 +71,14 @@ class Scoring(Settings, frozen=True):
     full_tokens: Positive = 4_194_304
     full_queue: Positive = 128
     session: Session = Session()
+    remembered_media: Positive = 2048  # For each endpoint.
+    topology_labels: TopologyLabels = TopologyLabels()
+
+    @property
+    def needs_every_endpoint(self) -> bool:
+        """A sample would lose a session's endpoint, or the few that have an adapter, an image or the decoder's host."""
+        singles_out = self.weights.keys() & {"session", "lora", "media", "topology"}
+        return bool(singles_out) or any(isinstance(rule, Near) for rule in self.filters)
 
 
 DEFAULT_WEIGHTS: dict[Scorer, float] = {"queue": 2, "kvCache": 2, "prefix": 3}

@@ -18,6 +18,9 @@ LARGE_BLOCK_BYTES = 2048
 _SMALL_BYTES = SMALL_BLOCK_BYTES * SMALL_BLOCKS
 # About a million tokens. Text beyond it still counts in the prompt's size.
 MAX_HASHED_BYTES = 4 * 2**20
+# An image costs the engine about a thousand tokens, however many bytes carry it.
+MEDIA_BYTES = 4096
+MAX_MEDIA = 64
 
 
 def bytes_in(blocks: int) -> int:
@@ -51,6 +54,7 @@ class Prompt(Struct, frozen=True, gc=False):
     previous_turn_key: int | None = None
     # A hash of the line that Claude Code puts before its system prompt, or 0. `blocks` leave it out, as vLLM does.
     billing_key: int = 0
+    media: tuple[int, ...] = ()  # A hash of each of its last `MAX_MEDIA` images, sounds, videos and files.
 
     def with_billing_line(self) -> "Prompt":
         """As an engine that keeps the line caches it: apart from every prompt that has another."""
@@ -95,7 +99,8 @@ class Chain:
         hashes = [last_hash := xxh3_64_intdigest(text[end : (end := end + size)], last_hash) for size in sizes]
         return Chain((self.blocks + hashes)[:_MAX_BLOCKS], last_hash, bytes(text[end:]), size_bytes)
 
-    def prompt(self, previous_turn_key: int | None = None, billing_key: int = 0) -> Prompt:
+    def prompt(self, previous_turn_key: int | None = None, billing_key: int = 0, media: tuple[int, ...] = ()) -> Prompt:
         key = self.key
         # Engines cache whole blocks only, but a prompt shorter than one of ours may fill several of theirs.
-        return Prompt(self.blocks or ([key] if self.rest else []), self.size_bytes, key, previous_turn_key, billing_key)
+        blocks = self.blocks or ([key] if self.rest else [])
+        return Prompt(blocks, self.size_bytes, key, previous_turn_key, billing_key, media)

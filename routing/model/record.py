@@ -52,6 +52,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     failed_with: Sequence[int | None] = ()  # The status that each gave. None: no answer.
     left_the_offer: bool = False  # The proxy used an endpoint that it was not offered.
     prefill_on: EndpointView | None = None
+    encode_on: Sequence[EndpointView] = ()
     cached_bytes: int = 0
     first_token_at_s: float | None = None
     ended_at_s: float | None = None

@@ -67,7 +67,7 @@ class AttemptView(Protocol):
 
     @property
     def is_prefill(self) -> bool:
-        """It computes the prompt for another endpoint to answer."""
+        """It computes the prompt, or encodes its media, for another endpoint to answer."""
 
     @property
     def from_replica(self) -> bool: ...

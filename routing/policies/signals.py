@@ -15,9 +15,12 @@ from routing.policies.interface import PoolView
 
 
 class Signals:
-    def __init__(self, pool: PoolView, ticket: Ticket, endpoints: Sequence[EndpointView]) -> None:
+    def __init__(
+        self, pool: PoolView, ticket: Ticket, endpoints: Sequence[EndpointView], decoder: EndpointView | None = None
+    ) -> None:
         self.ticket = ticket
         self.endpoints = endpoints
+        self.decoder = decoder  # The endpoint that they would prefill or encode for.
         self._cache = pool.cache
         self._bytes_per_token = pool.cache.bytes_per_token
         self._now_s = pool.clock()

@@ -20,10 +20,11 @@ class Members:
         self.by_address: dict[str, Endpoint] = {}
         self.last_joined_at_s = float("-inf")
         self.split: Split | None = None
-        self.answering = Group([])  # All but those that only prefill, or that the selector leaves out.
+        self.answering = Group([])  # All but those that only prefill or encode, or that the selector leaves out.
         self.sides: dict[str | None, Group] = {}  # Of those.
         self.in_service: list[Endpoint] = []  # Those that answer requests, on a side with weight.
         self.prefillers = Group([])
+        self.encoders = Group([])
 
     def __contains__(self, endpoint: EndpointView) -> bool:
         return self.by_address.get(endpoint.address) is endpoint
@@ -56,15 +57,17 @@ class Members:
         self.in_service = [e for e in answering if not split or split.weights.get(self.side_of(e) or "")]
         prefillers = _selected(self.by_address.values(), traffic.prefill.selector) if traffic.prefill else []
         self.prefillers = _kept(self.prefillers, prefillers)
+        encoders = _selected(self.by_address.values(), traffic.encode.selector) if traffic.encode else []
+        self.encoders = _kept(self.encoders, encoders)
 
     def side_of(self, endpoint: EndpointView) -> str | None:
         return endpoint.labels.get(self.split.label, "") if self.split else None
 
-    def prefillers_for(self, side: str | None) -> list[Endpoint]:
-        """Those on that side or on none. Another revision's KV cache may not fit this one's engine."""
+    def fit_for(self, side: str | None, stage: Group) -> list[Endpoint]:
+        """Those of a stage on that side or on none. What another revision computes may not fit this one's engine."""
         if not (split := self.split):
-            return self.prefillers.endpoints
-        return [e for e in self.prefillers.endpoints if e.labels.get(split.label) in (side, None)]
+            return stage.endpoints
+        return [e for e in stage.endpoints if e.labels.get(split.label) in (side, None)]
 
     def prefillers_in_service(self) -> list[Endpoint]:
         """Those on a side with weight, or on none."""

@@ -12,8 +12,6 @@ from routing.model.placement import Choice, Hold, Narrowing, Placement, Wait
 from routing.model.request import Ticket
 from routing.model.views import EndpointView
 from routing.policies.interface import Policy, PoolView, Query
-from routing.policies.scored.policy import Scored
-from routing.policies.signals import Signals
 from routing.policies.simple import LeastRequest
 from routing.scheduling.eligibility import Eligibility, in_subset
 from routing.scheduling.group import SHORTLIST_SIZE, Group
@@ -32,7 +30,6 @@ class Placer:
         eligibility: Eligibility,
         affinities: Affinities,
         policy: Policy,
-        prefill_policy: Scored,
     ) -> None:
         self._pool = pool
         self._traffic = pool.settings.traffic
@@ -40,7 +37,6 @@ class Placer:
         self._eligibility = eligibility
         self._affinities = affinities
         self._policy = policy
-        self._prefill_policy = prefill_policy
 
     def place(self, ticket: Ticket, earlier: Placement, may_hold: bool) -> Placement:
         """`earlier` is the last answer for a request that waits."""
@@ -92,30 +88,14 @@ class Placer:
         issuer = by_address.get(stored.address) if stored else None
         return Choice([issuer], "previous_response_id") if issuer and in_subset(request, issuer) else None
 
-    def prefiller(self, ticket: Ticket, side: str | None, decoder: Endpoint) -> Endpoint | None:
-        """The endpoint that computes the prompt for `decoder`. With None, the decoder does it itself."""
-        prefill = self._traffic.prefill
-        if not prefill or not ticket.request.body_bytes:
-            return None
-        alone = Signals(self._pool, ticket, [decoder])
-        if alone.prompt_tokens < prefill.min_prompt_tokens or alone.uncached_tokens[0] < prefill.min_uncached_tokens:
-            return None
-        if not (usable := self._eligibility.usable(ticket, self._members.prefillers_for(side))):
-            return None
-        shortlist = self._shortlist(ticket, self._members.prefillers, usable)
-        choice = self._prefill_policy.blend(ticket, shortlist, prefill.scored)
-        return (
-            self._members.by_address[choice.ranked[0].address] if choice and choice.ranked[0] is not decoder else None
-        )
-
-    def spares(self, ticket: Ticket, side: str | None, prefiller: EndpointView | None) -> Iterator[Endpoint]:
+    def spares(self, ticket: Ticket, side: str | None, helpers: Sequence[EndpointView]) -> Iterator[Endpoint]:
         """What a proxy may try once the ranking runs out: the request's own side, and then the others with weight."""
         if self.pinned(ticket):
             return
         side_of = self._members.side_of
         usable = self._eligibility.usable(ticket, self._members.in_service)
         yield from (endpoint for endpoint in usable if side_of(endpoint) == side)
-        if not (prefiller and side_of(prefiller)):  # The prefiller's KV cache may not fit another side's engine.
+        if not any(map(side_of, helpers)):  # What a prefiller or an encoder computes may not fit another side.
             yield from (endpoint for endpoint in usable if side_of(endpoint) != side)
 
     def _drawn_side(self, ticket: Ticket, earlier: str | None, split: Split) -> str | None:

@@ -20,7 +20,7 @@ from routing.model.endpoint import Attempt, Endpoint, EndpointSpec
 from routing.model.load import Load
 from routing.model.observers import AttemptObserver, RequestObserver, tell, tell_ended
 from routing.model.outcome import Refusal
-from routing.model.placement import Choice, Placement
+from routing.model.placement import UNPLACED, Choice, Placement
 from routing.model.record import RequestRecord
 from routing.model.request import Request, Ticket
 from routing.policies.interface import PolicyFactory
@@ -30,6 +30,8 @@ from routing.scheduling.eligibility import Eligibility
 from routing.scheduling.members import Members
 from routing.scheduling.placer import Placer
 from routing.scheduling.reservation import PoolParts, Reservation
+from routing.scheduling.shedding import shed
+from routing.scheduling.stages import Stages
 
 Pending = Submission[Reservation]
 
@@ -88,7 +90,7 @@ class Pool:
         self._steered: Split | None = None
         self._keeps_billing_line = False  # As the engine that was scraped last does.
         self._view = _PolicyView(settings, self.endpoints, self.cache, clock, rng, lambda: self.queue.held_by_choice)
-        self._prefill_policy = Scored(self._view)
+        self._stage_policy = Scored(self._view)
         self._policy_factory = find_policy(settings.traffic.algorithm)
         self._policy = self._policy_factory(self._view)
         self._assemble()
@@ -169,6 +171,8 @@ class Pool:
     def place(self, submission: Pending, may_hold: bool) -> Placement:
         ticket = submission.ticket
         self.health.review()
+        if submission.placement is UNPLACED and (refusal := shed(self._view, ticket, self.members.in_service)):
+            return Placement(refusal)
         submission.placement = self._placer.place(ticket, submission.placement, may_hold and ticket.request.may_be_held)
         return submission.placement
 
@@ -177,14 +181,13 @@ class Pool:
         side = submission.placement.side
         now_s = self.clock()
         endpoint = self.endpoints[choice.ranked[0].address]
-        prefiller = self._placer.prefiller(ticket, side, endpoint)
         attempt = Attempt(ticket, endpoint, side, now_s)
+        helpers = self._stages.helpers_for(attempt)
         self.bookings.book(attempt)
-        prefill = Attempt(ticket, prefiller, side, now_s, is_prefill=True) if prefiller else None
-        if prefill:
-            self.bookings.book(prefill)
+        for helper in helpers.attempts:
+            self.bookings.book(helper)
         record = submission.record(now_s)
-        reservation = Reservation(self._parts, record, choice, attempt, prefill, submission.charge)
+        reservation = Reservation(self._parts, record, choice, attempt, helpers, submission.charge)
         self.running[record] = None
         tell(self._observers, "started", record)
         submission.decide(reservation)
@@ -202,7 +205,6 @@ class Pool:
         self.cache.fix_scale(policy.capacity_scale)
         self.bookings.report_to((policy, self.affinities, *self._attempt_observers))
         self._eligibility = Eligibility(self.settings, self.members, self.health, self.clock)
-        self._placer = Placer(
-            self._view, self.members, self._eligibility, self.affinities, policy, self._prefill_policy
-        )
+        self._placer = Placer(self._view, self.members, self._eligibility, self.affinities, policy)
+        self._stages = Stages(self._view, self.members, self._eligibility, self._stage_policy)
         self._parts = PoolParts(self.clock, self.members, self.bookings, self.health, self._placer, policy, self._ended)

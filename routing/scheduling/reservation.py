@@ -17,6 +17,7 @@ from routing.policies.interface import Policy
 from routing.scheduling.bookings import Bookings
 from routing.scheduling.members import Members
 from routing.scheduling.placer import Placer
+from routing.scheduling.stages import NO_HELPERS, Helpers
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,7 @@ class PoolParts:
 
 
 class Reservation:
-    __slots__ = ("_attempt", "_charge", "_offered", "_parts", "_prefill", "choice", "record", "ticket")
+    __slots__ = ("_attempt", "_charge", "_helpers", "_offered", "_parts", "choice", "record", "ticket")
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class Reservation:
         record: RequestRecord,
         choice: Choice,
         attempt: Attempt,
-        prefill: Attempt | None,
+        helpers: Helpers,
         charge: Charge | None,
     ) -> None:
         """The attempts are already booked."""
@@ -50,13 +51,14 @@ class Reservation:
         self.ticket: Ticket = attempt.ticket
         self._parts = parts
         self._attempt = attempt
-        self._prefill = prefill
+        self._helpers = helpers
         self._charge = charge
         self._offered = choice.ranked  # What the proxy may try, in order.
         record.choice = choice
         record.endpoint = attempt.endpoint
         record.cached_bytes = attempt.cached_bytes
-        record.prefill_on = prefill.endpoint if prefill else None
+        record.prefill_on = helpers.prefiller
+        record.encode_on = helpers.encoders
 
     @property
     def endpoint(self) -> Endpoint:
@@ -69,7 +71,8 @@ class Reservation:
         """
         endpoints = self.choice.ranked[:count]
         if missing := count - len(endpoints):
-            spares = self._parts.placer.spares(self.ticket, self.record.side, self.record.prefill_on)
+            helpers = [helper.endpoint for helper in self._helpers.attempts]
+            spares = self._parts.placer.spares(self.ticket, self.record.side, helpers)
             endpoints = [*endpoints, *islice((spare for spare in spares if spare not in endpoints), missing)]
         offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends else Offer(endpoints)
         self._offered = offer.endpoints
@@ -113,7 +116,7 @@ class Reservation:
 
     def first_token(self) -> None:
         if self.record.first_token_at_s is None and not self.record.outcome:
-            self._release_prefill()
+            self._release_helpers()
             self._parts.bookings.first_token(self._attempt)
             self.record.first_token_at_s = self._attempt.first_token_at_s
 
@@ -128,7 +131,7 @@ class Reservation:
             return
         record.outcome = outcome
         record.ended_at_s = self._parts.clock()
-        self._release_prefill()
+        self._release_helpers()
         if outcome.status is None:  # No response came, so nobody has called `answered`.
             self.answered(Verdict.UNANSWERED)
         was_abandoned = not (outcome.complete or outcome.turned_down) and record.first_token_at_s is None
@@ -138,7 +141,8 @@ class Reservation:
             self._charge.settle(outcome, had_first_token=record.first_token_at_s is not None)
         self._parts.on_ended(record)
 
-    def _release_prefill(self) -> None:
-        if prefill := self._prefill:
-            self._prefill = None
-            self._parts.bookings.release(prefill, Outcome())
+    def _release_helpers(self) -> None:
+        attempts = self._helpers.attempts
+        self._helpers = NO_HELPERS
+        for helper in attempts:
+            self._parts.bookings.release(helper, Outcome())

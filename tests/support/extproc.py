@@ -24,6 +24,12 @@ def chat_body(*turns, model="llama", **fields):
     return json.dumps({"model": model, "messages": messages, **fields}).encode()
 
 
+def with_images(text, *names):
+    """A turn for `chat_body`."""
+    images = [{"type": "image_url", "image_url": {"url": f"https://images.example/{name}"}} for name in names]
+    return [{"type": "text", "text": text}, *images]
+
+
 def _headers(pairs, end):
     values = [HeaderValue(key=name, raw_value=value.encode()) for name, value in pairs.items()]
     return HttpHeaders(headers=HeaderMap(headers=values), end_of_stream=end)

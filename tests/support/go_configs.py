@@ -1,5 +1,11 @@
 """EndpointPickerConfigs with the plugins, weights and parameters that the platforms give the Go EPP."""
 
+from pathlib import Path
+
+import yaml
+
+from epp.config.loading import Given, parse_config
+
 GIE = "inference.networking.x-k8s.io/v1alpha1"
 VERSIONS = (GIE, "llm-d.ai/v1alpha1", "llm-d.ai/v1")
 BLEND = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
@@ -24,6 +30,11 @@ def go_config(*plugins, profiles=None, version="llm-d.ai/v1alpha1", **blocks):
         ],
         **blocks,
     }
+
+
+def translated(config, **given):
+    content = yaml.safe_dump(config, sort_keys=False).encode()
+    return parse_config(content, "epp.yaml", Path("/config"), Given(pool_name="chat", **given))
 
 
 LLM_D_CHART = go_config(
@@ -72,3 +83,22 @@ KAITO_FROM_ZERO = go_config(
         "defaultRequestTTL": "600s",
     },
 )
+ENCODE_PREFILL_DECODE = go_config(
+    "always-disagg-multimodal-decider",
+    "always-disagg-pd-decider",
+    plugin(
+        "disagg-profile-handler",
+        deciders={"encode": "always-disagg-multimodal-decider", "prefill": "always-disagg-pd-decider"},
+    ),
+    profiles={stage: {f"{stage}-filter": None, "queue-scorer": 1} for stage in ("encode", "prefill", "decode")},
+)
+MEDIA_AFFINITY = go_config("mm-embeddings-cache-producer", profiles={"default": {"mm-embeddings-cache-scorer": 1}})
+
+
+def with_prefill_profile(members, *plugins):
+    return go_config(
+        "always-disagg-pd-decider",
+        plugin("disagg-profile-handler", deciders={"prefill": "always-disagg-pd-decider"}),
+        *plugins,
+        profiles={"prefill": {"prefill-filter": None, **members}, "decode": {"decode-filter": None, "queue-scorer": 1}},
+    )

@@ -1,18 +1,13 @@
 """The shape of an EndpointPickerConfig, in its three API versions at once."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
-from msgspec import field
+from msgspec import field, structs
 
+from epp.config.documents import At
 from routing.config.schema import Count, Duration, Name, Quantity, Settings, Weight
 from routing.config.scored import Fraction
-
-
-def _refuse(block: Settings, fix: str, *names: str) -> None:
-    """Raises if any of the fields is set, since ignoring it would silently change what clients get."""
-    for name, key in zip(block.__struct_fields__, block.__struct_encode_fields__, strict=True):
-        if name in names and getattr(block, name):
-            raise ValueError(f"`{key}` is not supported. {fix}")
 
 
 class Ref(Settings, frozen=True):
@@ -65,10 +60,6 @@ class PriorityBand(Settings, frozen=True):
     max_requests_per_flow: Quantity = Quantity(0)
     ttl: str = field(default="", name="defaultRequestTTL")
 
-    def __post_init__(self) -> None:
-        _refuse(self, "Remove it: the longest flow gives way first", "max_bytes_per_flow", "max_requests_per_flow")
-        _refuse(self, "Give it once for all bands, under `flowControl`", "ttl")
-
 
 class FlowControl(Settings, frozen=True):
     max_bytes: Quantity = Quantity(0)
@@ -82,11 +73,6 @@ class FlowControl(Settings, frozen=True):
     band_selection_policy_plugin_ref: str = ""
     saturation_detector: Ref = Ref()
     enable_eviction: bool = False
-
-    def __post_init__(self) -> None:
-        _refuse(self, "List each negative priority under `priorityBands`", "default_negative_priority_band")
-        _refuse(self, "Remove it: the highest priority always goes first", "band_selection_policy_plugin_ref")
-        _refuse(self, "Remove it: a running request is never ended", "enable_eviction")
 
 
 class SaturationDetector(Ref, frozen=True):
@@ -107,10 +93,6 @@ class RequestHandler(Settings, frozen=True):
     compose_fairness_ids: bool = field(default=False, name="composeFairnessIDs")
     forward_input_control_headers: bool = False
 
-    def __post_init__(self) -> None:
-        _refuse(self, "Bodies go on as they came", "propagate_priority", "request_stream_usage", "reject_prompt_ids")
-        _refuse(self, "Remove it", "compose_fairness_ids", "forward_input_control_headers")
-
 
 class EndpointPickerConfig(Settings, frozen=True):
     api_version: Literal["llm-d.ai/v1", "llm-d.ai/v1alpha1", "inference.networking.x-k8s.io/v1alpha1"]
@@ -126,6 +108,40 @@ class EndpointPickerConfig(Settings, frozen=True):
     parser: Ref = Ref()
     metrics: dict[str, Any] = {}  # Histogram buckets.
 
-    def __post_init__(self) -> None:
-        if self.data and self.data_layer != DataLayer():
-            raise ValueError("`data` is the older name of `dataLayer`. Keep one")
+
+_AS_THEY_CAME = "Bodies go on as they came"
+_BY_FLOW = "Remove it: the longest flow gives way first"
+# Ignoring one of these would silently change what clients get. Each has its fix.
+_UNSUPPORTED: dict[type[Settings], dict[str, str]] = {
+    PriorityBand: {
+        "maxBytesPerFlow": _BY_FLOW,
+        "maxRequestsPerFlow": _BY_FLOW,
+        "defaultRequestTTL": "Give it once for all bands, under `flowControl`",
+    },
+    FlowControl: {
+        "defaultNegativePriorityBand": "List each negative priority under `priorityBands`",
+        "bandSelectionPolicyPluginRef": "Remove it: the highest priority always goes first",
+        "enableEviction": "Remove it: a running request is never ended",
+    },
+    RequestHandler: {
+        "propagatePriority": _AS_THEY_CAME,
+        "requestStreamUsage": _AS_THEY_CAME,
+        "rejectClientPromptIDs": _AS_THEY_CAME,
+        "composeFairnessIDs": "Remove it",
+        "forwardInputControlHeaders": "Remove it",
+    },
+}
+
+
+def unsupported_keys(value: object, at: At = ()) -> Iterator[tuple[str, At]]:
+    """A problem and its place for each key that is set and cannot be honoured."""
+    if isinstance(value, tuple):
+        for number, item in enumerate(value):
+            yield from unsupported_keys(item, (*at, number))
+    elif isinstance(value, Settings):
+        fixes = _UNSUPPORTED.get(type(value), {})
+        for key, item in zip(value.__struct_encode_fields__, structs.astuple(value), strict=True):
+            if item and key in fixes:
+                yield f"`{key}` is not supported. {fixes[key]}", (*at, key)
+            else:
+                yield from unsupported_keys(item, (*at, key))

@@ -1,18 +1,21 @@
-"""`flowControl` and the saturation detectors as a pool's `queue`."""
+"""`flowControl` and the saturation detectors as a pool's `queue`, and the admitters as its shedding."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 from msgspec.structs import replace
 
+from epp.config.go_epp.catalog import DETECTORS, FAIRNESS
 from epp.config.go_epp.document import EndpointPickerConfig, PriorityBand
 from epp.config.go_epp.flag_syntax import switch
-from epp.config.go_epp.plugins import DETECTORS, FAIRNESS, Plugin, Plugins
+from epp.config.go_epp.plugins import Plugin, Plugins
 from routing.config.pool import Band, Queue, Saturation
 from routing.config.schema import Duration, Positive, Quantity
 from routing.config.scored import AboveZero
+from routing.config.shedding import Gradual, Power, Shedding
 
 _GATES = ("flowControl", "dataLayer", "enableLegacyMetrics", "prepareDataPlugins", "haPopulateNonLeaderDatastore")
+_SHARE = Annotated[float, Meta(gt=0, le=1)]
 _NO_TTL = Duration(24 * 3600)
 _BAND_REQUESTS = Quantity(5000)
 _BAND_BYTES = Quantity(10**9)
@@ -32,13 +35,14 @@ def queue_of(plugins: Plugins, config: EndpointPickerConfig) -> Queue:
     )
     if not _is_on(plugins, config.feature_gates):
         return Queue(saturation=saturation)
-    if name := flow.usage_limit_policy_plugin_ref:
-        limit = plugins.named(name, at, ["static-usage-limit-policy"])
+    limit_name = flow.usage_limit_policy_plugin_ref
+    if limit_name and (limit := plugins.named(limit_name, at, ["static-usage-limit-policy"])):
         saturation = replace(saturation, **limit.given(threshold=("threshold", AboveZero)))
     bands = {None: flow.default_priority_band} | {band.priority: band for band in flow.priority_bands}
     for band in bands.values():
         plugins.named(band.ordering_policy_ref or "fcfs-ordering-policy", at, ["fcfs-ordering-policy"])
-    fairness = {plugins.named(band.fairness_policy_ref or FAIRNESS[0], at, FAIRNESS).type for band in bands.values()}
+    policies = (plugins.named(band.fairness_policy_ref or FAIRNESS[0], at, FAIRNESS) for band in bands.values())
+    fairness = {policy.type for policy in policies if policy}
     return Queue(
         flow_control=True,
         timeout=flow.ttl or _NO_TTL,
@@ -51,19 +55,27 @@ def queue_of(plugins: Plugins, config: EndpointPickerConfig) -> Queue:
     )
 
 
-def saturation_of(detector: Plugin) -> Saturation:
+def shedding_of(plugins: Plugins) -> tuple[Shedding, ...]:
+    return tuple(
+        Gradual(**_thresholds(admitter), **admitter.given(power=("power", Power), factor=("k", AboveZero)))
+        for admitter in plugins.of_type("probabilistic-admitter")
+    )
+
+
+def saturation_of(detector: Plugin | None) -> Saturation:
+    if not detector:
+        return Saturation()
     if detector.type == "utilization-detector":
-        share = Annotated[float, Meta(gt=0, le=1)]
-        return Saturation(
-            **detector.given(
-                queue_depth=("queueDepthThreshold", Positive), kv_cache_use=("kvCacheUtilThreshold", share)
-            )
-        )
+        return Saturation(**_thresholds(detector))
     mode = detector.get("concurrencyMode", Literal["requests", "tokens", "hybrid"], "requests")
     return Saturation(
         concurrent_requests=None if mode == "tokens" else detector.get("maxConcurrency", Positive, 100),
         concurrent_tokens=None if mode == "requests" else detector.get("maxTokenConcurrency", Positive, 1_000_000),
     )
+
+
+def _thresholds(plugin: Plugin) -> dict[str, Any]:
+    return plugin.given(queue_depth=("queueDepthThreshold", Positive), kv_cache_use=("kvCacheUtilThreshold", _SHARE))
 
 
 def _is_on(plugins: Plugins, gates: tuple[str, ...]) -> bool:
@@ -72,11 +84,11 @@ def _is_on(plugins: Plugins, gates: tuple[str, ...]) -> bool:
         name, equals, value = (part.strip() for part in gate.partition("="))
         at = ("featureGates", number)
         if name not in _GATES:
-            raise plugins.document.error(f"unknown gate {name}. Use one of: {', '.join(_GATES)}", at)
+            plugins.blockers.note(f"unknown gate {name}. Use one of: {', '.join(_GATES)}", at)
         try:
             on[name] = switch(value) if equals else True
         except ValueError as cause:
-            raise plugins.document.error(str(cause), at) from None
+            plugins.blockers.note(str(cause), at)
     return on.get("flowControl", False)
 
 

@@ -5,15 +5,19 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from epp.config.documents import Document
-from epp.config.go_epp.document import EndpointPickerConfig
+from epp.config.go_epp.blockers import Blockers
+from epp.config.go_epp.catalog import CONFORMANCE, PARSERS
+from epp.config.go_epp.document import DataLayer, EndpointPickerConfig, unsupported_keys
 from epp.config.go_epp.flow_control import queue_of
-from epp.config.go_epp.plugins import CONFORMANCE, PARSERS, Plugin, Plugins
+from epp.config.go_epp.plugins import Plugin, Plugins
 from epp.config.go_epp.profiles import traffic_of
 from epp.config.scrape import Port
-from routing.config.schema import Name, to_plain
+from routing.config.schema import HeaderName, Name, to_plain
 
 MAX_OFFERED_ENDPOINTS = 8
 _SOURCES = ("metrics-data-source", "endpoint-notification-source")
+# Those of Claude Code, OpenCode and Codex.
+_AGENT_HEADERS = ("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id")
 _METRIC_NAMES = {
     "queuedRequestsSpec": "queued",
     "runningRequestsSpec": "running",
@@ -31,8 +35,13 @@ log = logging.getLogger(__name__)
 
 def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, Any]) -> dict[str, Any]:
     """Its one pool has no source of endpoints unless the file has file discovery."""
-    config = document.convert(EndpointPickerConfig)
-    plugins = Plugins(document, config.plugins)
+    blockers = Blockers(document)
+    config = blockers.convert(EndpointPickerConfig)
+    for problem, at in unsupported_keys(config):
+        blockers.note(problem, at)
+    if config.data and config.data_layer != DataLayer():
+        blockers.note("`data` is the older name of `dataLayer`. Keep one", ("data",))
+    plugins = Plugins(blockers, config.plugins)
     for parser in *config.request_handler.parsers, config.parser:
         if parser.plugin_ref:
             plugins.named(parser.plugin_ref, ("requestHandler",), PARSERS)
@@ -44,12 +53,15 @@ def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, An
         "metrics": _metrics(plugins, config, metrics_flags),
     }
     discovery = (config.data or config.data_layer).discovery
-    if name := discovery.endpoints.plugin_ref or discovery.plugin_ref:
-        files = plugins.named(name, ("dataLayer", "discovery"), ["file-discovery"])
+    name = discovery.endpoints.plugin_ref or discovery.plugin_ref
+    if name and (files := plugins.named(name, ("dataLayer", "discovery"), ["file-discovery"])):
         pool["endpointsFile"] = files.require("path", Name)
+    translated = {"pools": [pool], "conformance": bool(plugins.of_type(*CONFORMANCE))}
+    if identity := plugins.only("agent-identity"):
+        translated["tenantHeaders"] = [*identity.get("additionalSessionHeaders", list[HeaderName], []), *_AGENT_HEADERS]
+    blockers.raise_if_any()
     if unused := [*plugins.passed_over(), *(f"metrics.{key}" for key in config.metrics)]:
         log.info("%s: these have no meaning here, and are ignored: %s", document.source, ", ".join(unused))
-    translated = {"pools": [pool], "conformance": bool(plugins.of_type(*CONFORMANCE))}
     return translated | ({"fallbacks": min(offered, MAX_OFFERED_ENDPOINTS) - 1} if offered > 1 else {})
 
 
@@ -57,7 +69,7 @@ def _metrics(plugins: Plugins, config: EndpointPickerConfig, flags: Mapping[str,
     layer = config.data or config.data_layer
     at = ("data" if config.data else "dataLayer", "sources")
     listed = [plugins.named(source.plugin_ref, at, _SOURCES) for source in layer.sources]
-    sources = [source for source in listed if source.type == "metrics-data-source"]
+    sources = [source for source in listed if source and source.type == "metrics-data-source"]
     metrics = {**flags, "enabled": bool(sources or layer.inject_defaults)}
     for source in (sources or plugins.of_type("metrics-data-source"))[:1]:
         given = source.given(
@@ -80,9 +92,9 @@ def _engines(extractor: Plugin) -> list[dict[str, Any]]:
     engines = extractor.get("engineConfigs", list[dict[str, Any]], [])
     for engine in engines:
         if unknown := sorted(engine.keys() - {*_METRIC_NAMES, "name", "customMetrics"}):
-            raise extractor.error(f"unknown key {unknown[0]}. Use: {', '.join(_METRIC_NAMES)}", "engineConfigs")
+            extractor.block(f"unknown key {unknown[0]}. Use: {', '.join(_METRIC_NAMES)}", "engineConfigs")
         if not engine.get("queuedRequestsSpec"):
-            raise extractor.error("give each a `queuedRequestsSpec`, by which it is recognised", "engineConfigs")
+            extractor.block("give each a `queuedRequestsSpec`, by which it is recognised", "engineConfigs")
     return [
         {ours: engine[theirs] for theirs, ours in _METRIC_NAMES.items() if engine.get(theirs)} for engine in engines
     ]

@@ -14,15 +14,13 @@ import msgspec
 from msgspec import Meta, Raw
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from routing.model.prompt import Chain, Prompt
+from routing.model.prompt import MAX_MEDIA, MEDIA_BYTES, Chain, Prompt
 
 ABSENT = Raw()
 # Typed clients write out fields that are not set. To an engine these values are the same as no field.
 EMPTY = rb'null|""|\[\s*+\]|\{\s*+\}'
 is_empty = re.compile(b"|" + EMPTY).fullmatch
 _LIST, _OBJECT, _STRING, _NULL = b'[{"n'
-# An image costs the engine about a thousand tokens, however many bytes carry it.
-_MEDIA_STAND_IN_DIGESTS = 4096 // 16
 # Claude Code changes this line on every call. vLLM drops it, and SGLang does not.
 _BILLING_LINE = re.compile(rb'"x-anthropic-billing-header:(?:[^"\\]|\\[^n]){0,4096}+(?:\\n)?')
 _TEXT_PARTS = {"text", "input_text", "output_text"}
@@ -80,6 +78,7 @@ class PromptText:
         self._pieces_before_last_reply: int | None = None
         self._previous_turn_key: int | None = None
         self._replying = False
+        self._media: tuple[int, ...] = ()
         self._messages_left = self._parts_left = MAX_ITEMS
         self.billing_key = 0  # No part of the state, so a text that is remembered has an earlier request's.
 
@@ -92,7 +91,9 @@ class PromptText:
             pieces[first] = b'"' + rest if len(rest) > 1 else b""
 
     def add_media(self, media: Raw) -> None:
-        self._pieces.append(xxh3_128_digest(media) * _MEDIA_STAND_IN_DIGESTS)
+        digest = xxh3_128_digest(media)
+        self._pieces.append(digest * (MEDIA_BYTES // len(digest)))
+        self._media = (*self._media, int.from_bytes(digest))[-MAX_MEDIA:]
 
     def add_content(self, content: Raw, depth: int = 0) -> None:
         """`depth` is how many lists enclose it. The items of the outermost are messages, and all others are parts."""
@@ -151,7 +152,7 @@ class PromptText:
         """Two texts with the same state give the same prompt, whatever is added to both."""
         chain = self.hashed()
         items_left = self._messages_left, self._parts_left
-        return chain.key, chain.size_bytes, self._previous_turn_key, self._replying, items_left
+        return chain.key, chain.size_bytes, self._previous_turn_key, self._replying, self._media, items_left
 
     def fork(self) -> "PromptText":
         other = copy(self)
@@ -159,7 +160,7 @@ class PromptText:
         return other
 
     def prompt(self) -> Prompt:
-        return self.hashed().prompt(self._previous_turn_key, self.billing_key)
+        return self.hashed().prompt(self._previous_turn_key, self.billing_key, self._media)
 
 
 def _read_parts(content: Raw) -> list[Item]:

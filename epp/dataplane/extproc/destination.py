@@ -28,6 +28,8 @@ def destination_of(
         headers[names.REQUEST_ID] = request.id
     if prefiller := reservation.record.prefill_on:
         headers[names.PREFILLER] = prefiller.address
+    if encoders := reservation.record.encode_on:
+        headers[names.ENCODERS] = ",".join([encoder.address for encoder in encoders])
     if settings.gateway:
         headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
         headers[names.MODEL_NAME] = header_safe(request.model)

@@ -170,7 +170,7 @@ class Exchange:
 
     def _on_headers(self, message: ProcessingRequest) -> None:
         self._state = _State.READING
-        request, key = self._authenticator.identify(names.request_in(message))
+        request, key = self._authenticator.identify(names.request_in(message, self._settings.tenant_headers))
         self._caller = Caller(key, self._authenticator.salt_of(key)) if key else None
         self._request = request
         self._api = api_of(request.path)

@@ -1,7 +1,7 @@
 """The headers and metadata that the endpoint picker protocol and the Go EPP give a meaning."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from google.protobuf.struct_pb2 import Value
 
@@ -16,6 +16,7 @@ DESTINATION = "x-gateway-destination-endpoint"
 SERVED = "x-gateway-destination-endpoint-served"
 SUBSET = "x-gateway-destination-endpoint-subset"
 PREFILLER = "x-prefiller-host-port"
+ENCODERS = "x-encoder-hosts-ports"
 POOL = "x-epp-pool"
 MODEL_NAME = "x-gateway-model-name"
 MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
@@ -44,7 +45,7 @@ STEERING = (
     OWN_ENVOY,
     PREFILLER,
     "x-data-parallel-host-port",
-    "x-encoder-hosts-ports",
+    ENCODERS,
     "x-kv-cache-source-host-port",
 )
 LATENCY_TARGETS = ("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms")
@@ -77,14 +78,19 @@ def opens_websocket(request: Request) -> bool:
     return not request.bodyless or request.path.endswith("/responses")
 
 
-def request_in(message: ProcessingRequest) -> Request:
+def request_in(message: ProcessingRequest, tenant_headers: Sequence[str]) -> Request:
     """All that the request's headers message tells."""
     headers = message.request_headers
-    return request_from(read_headers(headers), headers.end_of_stream, subset_hint(message), reported_source(message))
+    subset = subset_hint(message)
+    return request_from(read_headers(headers), headers.end_of_stream, subset, reported_source(message), tenant_headers)
 
 
 def request_from(
-    headers: dict[str, str], bodyless: bool = False, subset: frozenset[str] | None = None, source: str | None = None
+    headers: dict[str, str],
+    bodyless: bool = False,
+    subset: frozenset[str] | None = None,
+    source: str | None = None,
+    tenant_headers: Sequence[str] = TENANT,
 ) -> Request:
     get = headers.get
     path = path_of(headers)
@@ -100,7 +106,7 @@ def request_from(
         session=get("x-session-id") or get("x-claude-code-session-id") or _codex_session(headers),
         previous_response_id=stored_response_id(path),
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
-        tenant=(get(TENANT[0]) or get(TENANT[1]) or DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
+        tenant=next(filter(None, map(get, tenant_headers)), DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
         objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from epp.config.model import Config, PoolConfig
+from epp.dataplane.extproc.headers import TENANT
 
 OWN_ENVOY_FALLBACKS = 2  # Other proxies may take only one address.
 
@@ -20,6 +21,7 @@ class ExchangeSettings:
         self.reveal_endpoint = config.reveal_endpoint
         self.ignore_subset_hint = config.ignore_subset_hint
         self.conformance = config.conformance
+        self.tenant_headers = (*TENANT, *(name.lower() for name in config.tenant_headers))
         # A removed pool keeps its entry: a request that it took may not be forwarded yet.
         self.envoy_clusters |= {pool.name: pool.envoy_cluster for pool in pools}
         self.salts_cache |= {pool.name: pool.cache_salt for pool in pools}

@@ -55,6 +55,8 @@ def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterato
         yield "Failed on", f"{endpoint.name}, with {status or 'no answer'}"
     if record.endpoint is not choice.ranked[0]:
         yield "Served by", f"{record.endpoint.name}, which the proxy used instead"
+    if record.encode_on:
+        yield "Encode on", _names(record.encode_on)
     if record.prefill_on:
         yield "Prefill on", record.prefill_on.name
     yield "First token", f"predicted {seconds(choice.expected_ttft_s)}, observed {seconds(brief['ttft_s'])}"

@@ -4,12 +4,24 @@ from collections.abc import Sequence
 from itertools import compress
 from random import Random
 
-from routing.config.scored import Below, PrefixAffinity
+from routing.config.scored import Below, Filter, Near, PrefixAffinity, Scoring
+from routing.policies.scored.topology import LEVELS, distances
 from routing.policies.signals import Signals
 
 
-def kept_by(rule: Below | PrefixAffinity, signals: Signals, rng: Random) -> list[bool]:
-    return _below(signals, rule) if isinstance(rule, Below) else _prefix_affinity(signals, rule, rng)
+def kept_by(rule: Filter, signals: Signals, settings: Scoring, rng: Random) -> list[bool]:
+    match rule:
+        case Below():
+            return _below(signals, rule)
+        case PrefixAffinity():
+            return _prefix_affinity(signals, rule, rng)
+        case Near():
+            farthest = LEVELS.index(rule.within)
+            return _or_all([distance <= farthest for distance in distances(signals, settings.topology_labels)])
+
+
+def _or_all(keep: list[bool]) -> list[bool]:
+    return keep if any(keep) else [True] * len(keep)
 
 
 def _below(signals: Signals, limits: Below) -> list[bool]:
@@ -21,7 +33,7 @@ def _below(signals: Signals, limits: Below) -> list[bool]:
         (limits.kv_cache_use, signals.kv_cache_use),
     ]
     keep = [all(limit is None or of[n] < limit for limit, of in figures) for n in range(len(signals.endpoints))]
-    return keep if any(keep) or limits.if_none == "Refuse" else [True] * len(keep)
+    return keep if limits.if_none == "Refuse" else _or_all(keep)
 
 
 def _prefix_affinity(signals: Signals, affinity: PrefixAffinity, rng: Random) -> list[bool]:

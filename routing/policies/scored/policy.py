@@ -34,8 +34,7 @@ class Scored(Policy):
 
     @property
     def shortlists(self) -> bool:  # type: ignore[override]
-        """A sample would lose a session's endpoint, or the few that have an adapter loaded."""
-        return not self._settings.weights.keys() & {"session", "lora"}
+        return not self._settings.needs_every_endpoint
 
     @property
     def _settings(self) -> Scoring:
@@ -49,19 +48,21 @@ class Scored(Policy):
         message = f"No endpoint of pool {self.pool.settings.name} is below the filters' limits."
         return Refusal(Reason.SATURATED, message, retry_after_s=1)
 
-    def blend(self, ticket: Ticket, candidates: Sequence[EndpointView], settings: Scoring) -> Choice | None:
+    def blend(
+        self, ticket: Ticket, candidates: Sequence[EndpointView], settings: Scoring, decoder: EndpointView | None = None
+    ) -> Choice | None:
         """None if the filters leave no endpoint. The choice is taken to be booked."""
         rng = self.pool.rng
-        signals = Signals(self.pool, ticket, candidates)
+        signals = Signals(self.pool, ticket, candidates, decoder)
         narrowed = []
         for rule in settings.filters:
-            keep = kept_by(rule, signals, rng)
+            keep = kept_by(rule, signals, settings, rng)
             if not any(keep):
                 return None
             if not all(keep):
                 kept = list(compress(signals.endpoints, keep))
                 narrowed.append(Narrowing(f"left out by the {type(rule).__name__} filter", signals.endpoints, kept))
-                signals = Signals(self.pool, ticket, kept)
+                signals = Signals(self.pool, ticket, kept, decoder)
         weights = settings.weights or DEFAULT_WEIGHTS
         scores = list(zip(*(SCORERS[name](signals, settings, self._memory) for name in weights), strict=True))
         totals = [sum(map(mul, weights.values(), row)) for row in scores]
@@ -70,6 +71,8 @@ class Scored(Policy):
         ranked = [signals.endpoints[n] for n in order]
         if "coldSpread" in weights and not any(signals.matched_share):
             self._memory.last_cold_turn[ranked[0]] = next(self._memory.turns)
+        if "media" in weights:
+            self._memory.sent_media(ranked[0], ticket.request.prompt.media, settings.remembered_media)
         figures = [(totals[n], *scores[n]) for n in order]
         return Choice(ranked, "Scored", ("score", *weights), figures, narrowed=narrowed)
 

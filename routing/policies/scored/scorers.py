@@ -10,21 +10,32 @@ from routing.bounded_dict import BoundedDict
 from routing.config.scored import Scorer, Scoring
 from routing.model.load import Load
 from routing.model.views import EndpointView
+from routing.policies.scored.topology import distances
 from routing.policies.signals import Signals
 
 REMEMBERED_SESSIONS = 100_000
 # Beyond this times the mean of the picker's requests, plus `affinityMargin`, a cached prefix earns an endpoint nothing.
 AFFINITY_LOAD_FACTOR = 1.25
+# For one host, rack, zone and region, and for none of them. These are the Go EPP's.
+_SCORE_AT_DISTANCE = 1, 0.2, 0.05, 0.02, 0
 
 
 class Memory:
-    """What two of the scorers keep from one request to the next."""
+    """What some of the scorers keep from one request to the next."""
 
     def __init__(self) -> None:
         self.turns = count()
         self.last_cold_turn: WeakKeyDictionary[EndpointView, int] = WeakKeyDictionary()
         # By the token of a session's id, that of its endpoint.
         self.sessions: BoundedDict[str, str] = BoundedDict(REMEMBERED_SESSIONS)
+        self.media: WeakKeyDictionary[EndpointView, BoundedDict[int, None]] = WeakKeyDictionary()
+
+    def sent_media(self, endpoint: EndpointView, hashes: Sequence[int], limit: int) -> None:
+        recent = self.media.get(endpoint)
+        if recent is None or recent.limit != limit:
+            recent = self.media[endpoint] = BoundedDict(limit)
+        for item in hashes:
+            recent.remember(item, None)
 
 
 def queue(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
@@ -96,6 +107,17 @@ def session(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
     return [float(token == session_token(endpoint.address)) for endpoint in signals.endpoints]
 
 
+def media(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
+    """Engines keep encoded media apart from the KV cache, so an image counts wherever in a prompt it stands."""
+    wanted = set(signals.ticket.request.prompt.media)
+    sent = (memory.media.get(endpoint, ()) for endpoint in signals.endpoints)
+    return [sum(item in recent for item in wanted) / max(1, len(wanted)) for recent in sent]
+
+
+def topology(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
+    return [_SCORE_AT_DISTANCE[distance] for distance in distances(signals, settings.topology_labels)]
+
+
 SCORERS: dict[Scorer, Callable[[Signals, Scoring, Memory], list[float]]] = {
     "queue": queue,
     "kvCache": kv_cache,
@@ -107,6 +129,8 @@ SCORERS: dict[Scorer, Callable[[Signals, Scoring, Memory], list[float]]] = {
     "tokenLoad": token_load,
     "loadAware": load_aware,
     "session": session,
+    "media": media,
+    "topology": topology,
 }
 
 

@@ -1,28 +1,20 @@
 import logging
-from pathlib import Path
 
 import pytest
-import yaml
 
 from epp.common.errors import ConfigError
-from epp.config.go_epp import plugins
-from epp.config.loading import Given, parse_config
+from epp.config.go_epp.catalog import PARAMETERS
 from routing.config.pool import Band, Queue, Saturation
 from routing.config.roles import DECODE_ROLE, PREFILL_ROLE, LabelRule
 from routing.config.schema import to_plain
 from routing.config.scored import Below, PrefixAffinity, Scoring, Session
 from routing.model.outcome import Reason
 from tests.support import go_configs
-from tests.support.go_configs import BLEND, GIE, VERSIONS, go_config, plugin
+from tests.support.go_configs import BLEND, GIE, VERSIONS, go_config, plugin, translated
 from tests.support.routing import Fleet, chat
 
 WEIGHTS = {"queue": 2, "kvCache": 2, "prefix": 3}
 PD = {"decode": {"decode-filter": None}, "prefill": {"prefill-filter": None}}
-
-
-def translated(config, **given):
-    content = yaml.safe_dump(config, sort_keys=False).encode()
-    return parse_config(content, "epp.yaml", Path("/config"), Given(pool_name="chat", **given))
 
 
 def pool_of(config, **given):
@@ -237,7 +229,7 @@ def test_ignored_parameters_are_logged_once(caplog):
         (go_config("queue-scorer", "queue-scorer"), "its own `name`"),
         (go_config(plugin("load-aware-scorer", treshold=1)), r"epp.yaml:6: .*treshold: .*takes threshold"),
         (go_config(plugin("load-aware-scorer", threshold="many")), r"epp.yaml:6: .*threshold: Expected `int`"),
-        (go_config("topology-affinity-filter"), "nearest is label-selector-filter"),
+        (go_config("context-length-aware"), "nearest is label-selector-filter"),
         (go_config(plugin("utilization-filter", conditions=[])), "conditions: Expected `array` of length >= 1"),
         (
             go_config(plugin("utilization-filter", conditions=[{"metric": "kv-cache-utilization", "maxValue": 80}])),
@@ -246,13 +238,12 @@ def test_ignored_parameters_are_logged_once(caplog):
         (go_config("our-own-plugin"), "our-own-plugin is not supported. Nothing here is like it"),
         (go_config(featureGates=["flowControl=maybe"]), r"featureGates\[0]: 'maybe' is neither true nor false"),
         (go_config(plugin("disagg-profile-handler", stageOrder="prefill-first"), profiles=PD), "stageOrder: not s"),
-        (go_config(plugin("disagg-profile-handler", encodeDeciderPluginName="x"), profiles=PD), "and decode only"),
+        (go_config(plugin("disagg-profile-handler", encodeDeciderPluginName="x"), profiles=PD), "no plugin is named x"),
         (go_config(plugin("prefix-cache-affinity-filter", ttftSource="latencyPredictor")), "Use one of: prefillThr"),
         (go_config(profiles={"default": {"queue-scorer": -1}}), r"weight: Expected `float` >= 0"),
         (go_config(profiles={"default": {"queue-scorer": 1}}) | {"plugins": []}, "no plugin is named queue-scorer"),
         (go_config(profiles=PD), "several profiles need disagg-profile-handler"),
         (go_config("disagg-profile-handler"), "no profile named decode"),
-        (go_config(plugin("disagg-profile-handler", deciders={"encode": "x"}), profiles=PD), "deciders.encode: not s"),
         (go_config(plugin("disagg-profile-handler", deciders="x"), profiles=PD), "deciders: expected keys"),
         (go_config(plugin("pd-profile-handler", threshold=0), profiles={"decode": {}}), "no profile named prefill"),
         (go_config(featureGates=["flowcontrol"]), "unknown gate flowcontrol"),
@@ -268,10 +259,55 @@ def test_what_cannot_be_honoured_stops_start_up_with_its_place_and_a_fix(config,
         translated(config)
 
 
+def blockers_of(config):
+    with pytest.raises(ConfigError) as raised:
+        translated(config)
+    return str(raised.value).splitlines()
+
+
+def test_every_blocker_is_named_at_once_in_the_order_of_the_file_and_none_twice():
+    config = go_config(
+        plugin("dcgm-data-source", port=9400),
+        plugin("load-aware-scorer", treshold=1, threshold="many"),
+        "vllmgrpc-parser",
+        profiles={"default": {"load-aware-scorer": -1, "endpoint-attribute-scorer": 1}},
+        featureGates=["flowControl", "turbo"],
+        flowControl={"enableEviction": True, "maxByte": 1, "priorityBands": [{"maxBytesPerFlow": 1}]},
+        requestHandler={"parsers": [{"pluginRef": "vllmgrpc-parser"}], "propagatePriority": True},
+        dataLayer={"sources": [{"pluginRef": "dcgm-data-source"}, {"pluginRef": "absent"}]},
+    )
+    heading, *lines = blockers_of(config)
+    assert heading == "epp.yaml has 12 problems."
+    assert [line.split(": ")[1] for line in lines] == [
+        "plugins[0]",
+        "plugins[1].parameters.treshold",
+        "plugins[1].parameters.threshold",
+        "plugins[2]",
+        "plugins[3]",
+        "schedulingProfiles[0].plugins[0].weight",
+        "featureGates[1]",
+        "flowControl.enableEviction",
+        "flowControl.maxByte",
+        "flowControl.priorityBands[0].maxBytesPerFlow",
+        "requestHandler.propagatePriority",
+        "dataLayer.sources",
+    ]
+
+
+def test_a_faulty_key_that_is_required_is_not_also_called_missing():
+    [line] = blockers_of(go_config(version="llm-d.ai/v2"))
+    assert "apiVersion" in line
+
+
+def test_the_list_of_blockers_is_bounded():
+    heading, *lines = blockers_of(go_config(*(f"unknown-{number}" for number in range(500))))
+    assert (heading, len(lines)) == ("epp.yaml has at least 50 problems.", 50)
+
+
 @pytest.mark.parametrize("value", ["x", "", -1, [], ["x"], {"x": "y"}, [{"x": "y"}], 1e400])
 def test_no_value_of_any_parameter_gives_anything_but_a_config_error(value):
     errors = 0
-    for kind, keys in plugins._PARAMETERS.items():
+    for kind, keys in PARAMETERS.items():
         for key in keys.split():
             try:
                 translated(go_config(plugin(kind, **{key: value}), featureGates=["flowControl"]))

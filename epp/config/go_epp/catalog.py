@@ -1,0 +1,114 @@
+"""The Go EPP's plugins that have a meaning here, the parameters that each takes, and advice on the rest."""
+
+from routing.config.scored import Picker, Scorer
+
+SCORERS: dict[str, Scorer] = {
+    "queue-scorer": "queue",
+    "kv-cache-utilization-scorer": "kvCache",
+    "prefix-cache-scorer": "prefix",
+    "lora-affinity-scorer": "lora",
+    "no-hit-lru-scorer": "coldSpread",
+    "active-request-scorer": "activeRequests",
+    "running-requests-size-scorer": "runningRequests",
+    "token-load-scorer": "tokenLoad",
+    "load-aware-scorer": "loadAware",
+    "session-affinity-scorer": "session",
+    "mm-embeddings-cache-scorer": "media",
+    "topology-affinity-scorer": "topology",
+}
+PICKERS: dict[str, Picker] = {
+    "max-score-picker": "MaxScore",
+    "weighted-random-picker": "WeightedRandom",
+    "random-picker": "Random",
+}
+LABEL_FILTERS = (
+    "encode-filter",
+    "prefill-filter",
+    "decode-filter",
+    "by-label",
+    "by-label-selector",
+    "label-selector-filter",
+)
+DETECTORS = ("utilization-detector", "concurrency-detector")
+FILTERS = ("prefix-cache-affinity-filter", "utilization-filter", "topology-affinity-filter", *DETECTORS)
+SPLITTING_HANDLERS = ("disagg-profile-handler", "pd-profile-handler")
+HANDLERS = ("single-profile-handler", *SPLITTING_HANDLERS)
+DECIDERS = ("always-disagg-pd-decider", "prefix-based-pd-decider")
+MEDIA_DECIDER = "always-disagg-multimodal-decider"
+FAIRNESS = ("global-strict-fairness-policy", "round-robin-fairness-policy")
+PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser", "sglanghttp-parser", "passthrough-parser")
+CONFORMANCE = ("header-based-testing-filter", "destination-endpoint-served-verifier")
+# The picker has these functions built in, so their parameters are ignored.
+BUILT_IN = (
+    "approx-prefix-cache-producer", "inflight-load-producer", "token-producer", "disagg-headers-handler",
+    "prefill-header-handler", "fcfs-ordering-policy", "endpoint-notification-source", *PARSERS,
+)  # fmt: skip
+
+# The parameters that each type of plugin takes. A type that is not listed takes none.
+PARAMETERS = {
+    "prefix-cache-scorer": "matchLengthWeight matchLengthScaleTokens",
+    "active-request-scorer": "idleThreshold maxBusyScore",
+    "token-load-scorer": "queueThresholdTokens",
+    "load-aware-scorer": "threshold",
+    "session-affinity-scorer": "strategy encodedEndpointHeaderConfig sessionIdConfig",
+    **dict.fromkeys(PICKERS, "maxNumOfEndpoints"),
+    "by-label": "label validValues allowsNoLabel",
+    "by-label-selector": "matchLabels matchExpressions",
+    "label-selector-filter": "matchLabels matchExpressions",
+    "prefix-cache-affinity-filter": "affinityThreshold explorationProbability maxTTFTPenaltyMs ttftSource "
+    "peakPrefillThroughput",
+    "utilization-filter": "conditions fallbackOnEmpty",
+    "utilization-detector": "queueDepthThreshold kvCacheUtilThreshold headroom",
+    "concurrency-detector": "concurrencyMode maxConcurrency maxTokenConcurrency headroom",
+    "static-usage-limit-policy": "threshold",
+    "disagg-profile-handler": "profiles deciders stageOrder decodeProfile prefillProfile prefillDeciderPluginName "
+    "deciderPluginName encodeProfile encodeDeciderPluginName",
+    "pd-profile-handler": "decodeProfile prefillProfile deciderPluginName threshold primaryPort",
+    "prefix-based-pd-decider": "nonCachedTokens promptTokens",
+    "agent-identity": "additionalSessionHeaders",
+    "probabilistic-admitter": "queueDepthThreshold kvCacheUtilThreshold power k",
+    "mm-embeddings-cache-producer": "cacheSizeInMBPerServer cacheSizeInMB",
+    "topology-extractor": "hostname rack zone region",
+    "topology-affinity-filter": "minAffinity",
+    "file-discovery": "path",
+    "metrics-data-source": "scheme path port insecureSkipVerify caCertPath clientCertPath clientKeyPath",
+    "core-metrics-extractor": "engineConfigs",
+}
+# Ignored parameters. They tune or connect the Go EPP's internals; here there is one prefix index, sized by the engine.
+PASSED_OVER = {
+    "autoTune", "blockSize", "blockSizeTokens", "hashBlockSize", "maxPrefixBlocksToMatch", "maxPrefixTokensToMatch",
+    "lruCapacityPerServer", "lruSize", "prefixPluginName", "prefixPluginType", "prefixMatchInfoProducerName",
+    "inFlightLoadProducerName", "latencyPredictionInfoProducerName", "profileName", "requestTimeout", "interval",
+    "metricsStalenessThreshold", "watchFile", "defaultEngine", "engineLabelKey", "producerName",
+    "topologyProducerName",
+}  # fmt: skip
+KNOWN = {*SCORERS, *LABEL_FILTERS, *HANDLERS, *DECIDERS, MEDIA_DECIDER, *FAIRNESS, *CONFORMANCE, *BUILT_IN, *PARAMETERS}
+
+_AUTO = "the Auto algorithm, which predicts latency with no sidecar"
+_BY_LABEL = "label-selector-filter"
+NEAREST = {
+    "precise-prefix-cache-producer": "approx-prefix-cache-producer",
+    "burst-prefix-cache-producer": "approx-prefix-cache-producer",
+    "precise-prefix-cache-scorer": "prefix-cache-scorer",
+    **dict.fromkeys(["dcgm-data-source", "dcgm-extractor", "endpoint-attribute-scorer"], "kv-cache-utilization-scorer"),
+    **dict.fromkeys(["header-profile-handler", "header-label-affinity-scorer"], _BY_LABEL),
+    **dict.fromkeys(["eviction-priority-then-time-ordering", "eviction-sheddable-filter"], "utilization-detector"),
+    **dict.fromkeys(["models-data-source", "models-data-extractor"], "a pool's `models` in our own format"),
+    "disaggregatedset-rollout-screener": "`traffic.split` in our own format",
+    "request-attribute-reporter": "the access log of `dataCapture` in our own format",
+    **dict.fromkeys(["predicted-latency-producer", "latency-scorer", "slo-headroom-tier-filter"], _AUTO),
+    **dict.fromkeys(["latency-slo-admitter"], "utilization-detector"),
+    **dict.fromkeys(["session-affinity-filter", "session-id-producer"], "session-affinity-scorer"),
+    **dict.fromkeys(["edf-ordering-policy", "slo-deadline-ordering-policy"], "fcfs-ordering-policy"),
+    **dict.fromkeys(["priority-holdback-policy", "soft-reflective-ceiling-policy"], "static-usage-limit-policy"),
+    **dict.fromkeys(["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser, which routes on load"),
+    **dict.fromkeys(["context-length-aware", "endpoint-attribute-filter"], _BY_LABEL),
+    "program-aware-fairness": "round-robin-fairness-policy",
+    "data-parallel-profile-handler": "single-profile-handler, with each rank as one of the pool's targetPorts",
+    "local-syncer": "`store` in our own format",
+}
+# The Go EPP adds these by default, so a file may name them without declaring them.
+IMPLIED = {
+    "utilization-detector", "global-strict-fairness-policy", "fcfs-ordering-policy", "static-usage-limit-policy",
+    "metrics-data-source", "core-metrics-extractor", *PARSERS,
+}  # fmt: skip
