@@ -17,6 +17,7 @@ from epp.config.loading import map_paths, read_config
 from epp.config.model import Config
 from epp.dataplane.auth.keys_file import parse_keys
 from epp.discovery.scrape.probe import tls_context
+from epp.upstream.credentials import CredentialFiles
 from routing.config.schema import to_plain
 
 HIDDEN = "(hidden)"
@@ -44,6 +45,7 @@ def check(file: Path | None = None, /, *, pool_name: str | None = None, schema: 
     map_paths(config, _check_file)
     for pool in config.pools:
         tls_context(pool.metrics)
+        CredentialFiles(pool.upstream)
     print(yaml.safe_dump(_shown(to_plain(config)), sort_keys=False, default_flow_style=None, width=100), end="")
     print(f"{file} is valid.", file=sys.stderr)
 

@@ -30,9 +30,12 @@ def shared_port(flag: SharedFlag[int | None]) -> Parameter:
 
 def picker_address(written: str) -> str:
     try:
-        return join_address(*parse_endpoint(written))
+        url = parse_endpoint(written)
     except ValueError as cause:
         raise ConfigError(f"--picker: {cause}.") from None
+    if url.scheme == "https" or url.path:
+        raise ConfigError("--picker: give HOST:PORT. --secure-serving says whether the picker serves TLS.")
+    return join_address(url.host, url.port)
 
 
 def listen_ip(host: str) -> str:

@@ -1,6 +1,7 @@
 """The one configuration model. Flags, the Go EPP's files and Kubernetes objects are all translated to it."""
 
 import ipaddress
+import re
 from collections import Counter
 from typing import Annotated, Literal
 
@@ -11,28 +12,40 @@ from epp.config.kv_events import KvEvents
 from epp.config.policies import find_policy
 from epp.config.scrape import AppProtocol, Port, Scrape
 from epp.config.store import Store
+from epp.config.upstream import Upstream
 from routing.config.pool import PoolSettings, Tenant
 from routing.config.schema import HeaderName, Name, Quantity, Settings
-from routing.model.address import join_address, split_address
+from routing.model.address import BaseUrl, join_address, split_address
+
+DEFAULT_PORTS = {"http": 80, "https": 443}
+_BASE_PATH = re.compile(r"(/(?!\.\.?(/|$))([\w.~:=+@,-]|%[0-9A-Fa-f]{2})+)*", re.ASCII)
+_API_PATH = re.compile(r"/(chat/completions|completions|embeddings|responses|messages|v1/models)$")
 
 
-def parse_endpoint(written: str) -> tuple[str, int]:
+def parse_endpoint(written: str) -> BaseUrl:
     """Takes an address, or the base URL that a client would be given."""
     scheme, _, rest = written.strip().rpartition("://")
-    address, _, path = rest.partition("/")
-    if scheme.lower() not in ("", "http"):
-        raise ValueError(f"{written!r} uses {scheme}, but model servers are reached over plain HTTP")
-    if path.strip("/") not in ("", "v1"):
-        raise ValueError(f"{written!r} has a path, but requests keep their own. Give only the host and the port")
-    has_port = ":" in address.rpartition("]")[2]
-    host, port = split_address(join_address(*split_address(f"{address}:80" if scheme and not has_port else address)))
+    scheme = scheme.lower()
+    address, slash, path = rest.partition("/")
+    path = (slash + path).rstrip("/")
+    if "@" in address or "?" in written:  # It is not quoted, since either may hold a secret.
+        raise ValueError("an endpoint's address takes no user, password or query. A key goes in `upstream.apiKeyFile`")
+    if scheme and scheme not in DEFAULT_PORTS:
+        raise ValueError(f"{written!r} uses {scheme}, but model servers are reached over HTTP or HTTPS")
+    if not _BASE_PATH.fullmatch(path):
+        raise ValueError(f"{written!r} has a path with an empty part, `..`, or a character that must be escaped")
+    if _API_PATH.search(path):
+        raise ValueError(f"{written!r} has the path of one API. Give the base URL, which usually ends in /v1")
+    if scheme and ":" not in address.rpartition("]")[2]:
+        address = f"{address}:{DEFAULT_PORTS[scheme]}"
+    host, port = split_address(join_address(*split_address(address)))
     # The system's resolver would take 10.0.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8.
     if host.replace(".", "").isdigit():
         try:
             ipaddress.IPv4Address(host)
         except ValueError:
             raise ValueError(f"{written!r} is not an address: IPv4 is four numbers to 255, no leading zeros") from None
-    return host, port
+    return BaseUrl(scheme, host, port, path)
 
 
 class EndpointConfig(Settings, frozen=True):
@@ -46,7 +59,9 @@ class EndpointConfig(Settings, frozen=True):
 
 def listed_endpoints(written: tuple[str | EndpointConfig, ...]) -> list[EndpointConfig]:
     endpoints = [EndpointConfig(entry) if isinstance(entry, str) else entry for entry in written]
-    _refuse_repeats("endpoint", [join_address(*parse_endpoint(endpoint.address)) for endpoint in endpoints])
+    urls = [parse_endpoint(endpoint.address) for endpoint in endpoints]
+    advice = "keep one, or give each base path a pool of its own" if len({url.path for url in urls}) > 1 else "keep one"
+    _refuse_repeats("endpoint", [join_address(url.host, url.port) for url in urls], advice)
     return endpoints
 
 
@@ -73,6 +88,7 @@ class PoolConfig(PoolSettings, frozen=True):
     pods: PodSelector | None = None
     namespace: Name | None = None
     app_protocol: AppProtocol = "http"
+    upstream: Upstream = Upstream()
     metrics: Scrape = Scrape()
     kv_events: KvEvents = KvEvents()
     cache_salt: bool = True  # With API keys. False is for servers that refuse a field they do not know.
@@ -92,8 +108,8 @@ class PoolConfig(PoolSettings, frozen=True):
 
     @property
     def source(self) -> tuple[object, ...]:
-        """Where the endpoints come from. A reload that leaves this equal leaves the source running."""
-        return (self.namespace, *(getattr(self, field) for field in SOURCE_KEYS))
+        """Where the endpoints and their credentials come from. While this stays equal, the source runs on."""
+        return (self.namespace, self.upstream, *(getattr(self, field) for field in SOURCE_KEYS))
 
     @property
     def envoy_cluster(self) -> str:
@@ -134,7 +150,7 @@ class Config(Settings, frozen=True):
             raise ValueError(f"only one pool can take any model: give `models` to {' or '.join(unlimited)}")
 
 
-def _refuse_repeats(what: str, names: list[str]) -> None:
+def _refuse_repeats(what: str, names: list[str], advice: str = "keep one") -> None:
     for name, times in Counter(names).items():
         if times > 1:
-            raise ValueError(f"the {what} {name!r} is listed {times} times; keep one")
+            raise ValueError(f"the {what} {name!r} is listed {times} times; {advice}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from epp.config.model import Config, PoolConfig
+from epp.upstream.credentials import Credentials
+from epp.upstream.server import Server
 from routing.model.endpoint import EndpointSpec
 
 
@@ -21,6 +23,7 @@ class Listing:
 
     endpoints: tuple[EndpointSpec, ...]
     overrides: Overrides | None = None
+    credentials: Credentials = field(default_factory=Credentials)
 
 
 # Yields a listing at first and after each change, and ends if none can come. It reads only the keys in
@@ -33,6 +36,10 @@ Source = Callable[[PoolConfig], AsyncIterator[Listing]]
 class ListedPool:
     config: PoolConfig  # With its source's overrides.
     endpoints: tuple[EndpointSpec, ...]
+    credentials: Credentials = field(default_factory=Credentials)
+
+    def server(self, spec: EndpointSpec) -> Server:
+        return Server.of(spec, self.credentials, self.config.app_protocol)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from urllib.parse import unquote
 
-import httpcore
 import msgspec
 
 from epp.common.problems import ProblemLatch
-from epp.config.model import PoolConfig
 from epp.dataplane.auth.keys import ApiKey
 from epp.dataplane.local_replies import LocalReply
-from epp.discovery.fleet import Fleet
-from epp.discovery.scrape.probe import NETWORK_ERRORS
+from epp.discovery.fleet import Fleet, ListedPool
+from epp.upstream.client import RequestFailed, ask
+from epp.upstream.server import Server
 from routing.model.endpoint import Endpoint
 from routing.model.outcome import Reason, Refusal
 from routing.router import Router
@@ -23,7 +23,6 @@ from routing.scheduling.pool import Pool
 POLL_S = 5.0
 ASKED_PER_POLL = 8  # In each pool, in turn. A large pool's servers are much alike.
 TIMEOUT_S = 2.0
-MAX_LIST_BYTES = 4 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class Models:
         self._asks_every_pool = asks_every_pool
         self._router = router
         self._poll_s = poll_s
-        self._configs: dict[str, PoolConfig] = {}
+        self._pools: Mapping[str, ListedPool] = {}
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
         self._offered: dict[str, Card] = {}
         self._mixed_pools = ProblemLatch()
@@ -60,7 +59,7 @@ class Models:
         self.polled = asyncio.Event()
 
     def commit(self, fleet: Fleet) -> None:
-        self._configs = {name: pool.config for name, pool in fleet.pools.items()}
+        self._pools = fleet.pools
         self._merge()
         self._changed.set()
 
@@ -69,7 +68,7 @@ class Models:
         while True:
             self._changed.clear()
             pools = self._router.pools.values()
-            await asyncio.gather(*(self._poll(pool, self._configs[pool.name]) for pool in pools))
+            await asyncio.gather(*(self._poll(pool, self._pools[pool.name]) for pool in pools))
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
@@ -88,15 +87,14 @@ class Models:
             return Refusal(Reason.UNKNOWN_MODEL, f"The model {name[:200]!r} does not exist. See /v1/models.")
         return LocalReply(200, "model", msgspec.json.encode(cards[name]))
 
-    async def _poll(self, pool: Pool, config: PoolConfig) -> None:
-
-        if not (config.metrics.enabled or self._asks_every_pool):
+    async def _poll(self, pool: Pool, listed: ListedPool) -> None:
+        if not (listed.config.metrics.enabled or self._asks_every_pool):
             for endpoint in pool.endpoints.values():
                 self._listed.pop(endpoint, None)
             return
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
-        answers = await asyncio.gather(*(_ask(endpoint, h2c=config.app_protocol != "http") for endpoint in due))
+        answers = await asyncio.gather(*(_ask(listed.server(endpoint.spec)) for endpoint in due))
         for endpoint, cards in zip(due, answers, strict=True):
             earlier = self._listed.pop(endpoint, [])
             self._listed[endpoint] = earlier if cards is None else cards
@@ -140,20 +138,7 @@ def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
     return named + [card for card in listed.values() if card.parent and weights_of(card.parent) in served]
 
 
-async def _ask(endpoint: Endpoint, h2c: bool) -> list[Card] | None:
-    """With httpcore, for the reasons that scrapes use it."""
-    page = bytearray()
-    with suppress(*NETWORK_ERRORS, ValueError, RecursionError, msgspec.DecodeError):
-        async with (
-            asyncio.timeout(TIMEOUT_S),
-            httpcore.AsyncConnectionPool(http1=not h2c, http2=h2c) as connection,
-            connection.stream(
-                "GET", f"http://{endpoint.address}/v1/models", headers={"host": endpoint.address}
-            ) as answer,
-        ):
-            async for piece in answer.aiter_stream():
-                page += piece
-                if len(page) > MAX_LIST_BYTES:
-                    return None
-        return msgspec.json.decode(page, type=_Cards).data
+async def _ask(server: Server) -> list[Card] | None:
+    with suppress(RequestFailed, ValueError, RecursionError, msgspec.DecodeError):
+        return msgspec.json.decode((await ask(server, "/v1/models", timeout_s=TIMEOUT_S)).body, type=_Cards).data
     return None

@@ -16,6 +16,7 @@ from epp.common.errors import ConfigError
 from epp.common.problems import ProblemLatch
 from epp.config.model import Config, PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool, Listing, Source
+from epp.discovery.secured import with_credentials
 
 RETRY_S = 2.0
 # How long a reload waits for its new sources, so that settings and endpoints that were edited together apply together.
@@ -43,7 +44,8 @@ class _Serving:
 
     def merged(self) -> ListedPool:
         overrides = self.listing.overrides
-        return ListedPool(overrides.apply(self.config) if overrides else self.config, self.listing.endpoints)
+        config = overrides.apply(self.config) if overrides else self.config
+        return ListedPool(config, self.listing.endpoints, self.listing.credentials)
 
 
 class Reconciler:
@@ -99,7 +101,7 @@ class Reconciler:
         problem = ProblemLatch()
         while True:
             try:
-                async for listing in self._source(pool):
+                async for listing in with_credentials(self._source, pool):
                     problem.clear()
                     if listing != follower.listing:
                         follower.listing = listing

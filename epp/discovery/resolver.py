@@ -22,17 +22,30 @@ class Resolver:
     def __init__(self, getaddrinfo: Callable[..., Sequence[Any]] = socket.getaddrinfo) -> None:
         self._getaddrinfo = getaddrinfo
         self._last_found: BoundedDict[str, list[str]] = BoundedDict(REMEMBERED_NAMES)
+        self._warned_of: BoundedDict[tuple[str, str], None] = BoundedDict(REMEMBERED_NAMES)
 
     async def specs(self, endpoints: list[EndpointConfig]) -> tuple[EndpointSpec, ...]:
         names = host_names(endpoints)
         ips = dict(zip(names, await asyncio.gather(*map(self._look_up, names)), strict=True))
-        specs = {}
+        specs: dict[str, EndpointSpec] = {}
         for endpoint in endpoints:
-            host, port = parse_endpoint(endpoint.address)
-            for ip in ips.get(host, [host]):
-                address = join_address(ip, port)
-                specs[address] = EndpointSpec(address, endpoint.labels, endpoint.name)
+            url = parse_endpoint(endpoint.address)
+            for ip in ips.get(url.host, [url.host]):
+                address = join_address(ip, url.port)
+                if address in specs:
+                    self._warn_of_shared(address, endpoint.address)
+                specs[address] = EndpointSpec(address, endpoint.labels, endpoint.name, url=url)
         return tuple(specs.values())
+
+    def _warn_of_shared(self, address: str, written: str) -> None:
+        if (address, written) not in self._warned_of:
+            self._warned_of.remember((address, written), None)
+            log.warning(
+                "Several endpoints of one pool are at %s, so only the last is used there: %s. "
+                "Give servers behind one address a pool each",
+                address,
+                written,
+            )
 
     async def _look_up(self, host: str) -> list[str]:
         try:
@@ -48,5 +61,5 @@ class Resolver:
 
 
 def host_names(endpoints: list[EndpointConfig]) -> set[str]:
-    hosts = {parse_endpoint(endpoint.address)[0] for endpoint in endpoints}
+    hosts = {parse_endpoint(endpoint.address).host for endpoint in endpoints}
     return {host for host in hosts if not is_ip(host)}

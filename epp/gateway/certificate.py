@@ -5,10 +5,10 @@ import ssl
 from pathlib import Path
 
 from epp.common.errors import ConfigError
-from epp.config.documents import read_text
 from epp.config.watched_file import WatchedFile
 from epp.gateway.xds import XdsServer
-from epp.proxies.messages import Json, typed
+from epp.proxies.messages import Json, inline, tls_certificate, typed
+from epp.upstream.credentials import read_key_pair
 
 
 class Certificate:
@@ -34,15 +34,7 @@ class Certificate:
         await asyncio.gather(*map(renew, self._files))
 
     def _read_secret(self, _changed: bytes) -> Json:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self._chain, self._key, password="")
-        except OSError as cause:
-            raise ConfigError(
-                f"{self._chain} and {self._key} are not a PEM certificate and its unencrypted key: {cause.strerror}."
-            ) from None
+        pair = read_key_pair(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), self._chain, self._key)
         # Given a file's name instead, Envoy would watch it with inotify.
-        pair = {
-            "certificate_chain": {"inline_string": read_text(self._chain)},
-            "private_key": {"inline_string": read_text(self._key)},
-        }
-        return typed("extensions.transport_sockets.tls.v3.Secret", name="public", tls_certificate=pair)
+        certificate = tls_certificate(inline(pair.chain), inline(pair.key))
+        return typed("extensions.transport_sockets.tls.v3.Secret", name="public", tls_certificate=certificate)

@@ -29,3 +29,12 @@ def members(cluster_name: str, addresses: list[Json]) -> Json:
 
 def set_header(name: str, value: str) -> Json:
     return {"header": {"key": name, "value": value}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
+
+
+def inline(text: str) -> Json:
+    """A DataSource."""
+    return {"inline_string": text}
+
+
+def tls_certificate(chain: Json, key: Json) -> Json:
+    return {"certificate_chain": chain, "private_key": key}

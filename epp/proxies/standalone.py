@@ -40,7 +40,7 @@ def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protoc
 def _listed_ips(pool: PoolConfig) -> list[str]:
     """Empty unless every endpoint is listed by its IP address."""
     parsed = [parse_endpoint(endpoint.address) for endpoint in listed_endpoints(pool.endpoints or ())]
-    return [join_address(host, port) for host, port in parsed] if all(is_ip(host) for host, _ in parsed) else []
+    return [join_address(url.host, url.port) for url in parsed] if all(is_ip(url.host) for url in parsed) else []
 
 
 def _listed_protocols(pools: Sequence[PoolConfig]) -> dict[str, AppProtocol]:

@@ -3,8 +3,18 @@
 import ipaddress
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[A-Za-z0-9_][A-Za-z0-9_.-]*)):(?P<port>[0-9]{1,5})")
+
+
+class BaseUrl(NamedTuple):
+    """An endpoint as it was listed, before its name was resolved."""
+
+    scheme: str  # Empty if it was listed as an address.
+    host: str
+    port: int
+    path: str  # With no `/` at the end.
 
 
 def join_address(host: str, port: int) -> str:

@@ -7,7 +7,7 @@ unknown load is neither zero load nor full load.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from routing.model.address import split_address
+from routing.model.address import BaseUrl, split_address
 from routing.model.health import Health
 from routing.model.load import STALE_AFTER_S, Load
 from routing.model.request import Ticket
@@ -19,6 +19,7 @@ class EndpointSpec:
     labels: Mapping[str, str] = field(default_factory=dict)
     name: str = ""
     incarnation: str = ""  # Changes when another process, with an empty cache, takes the address.
+    url: BaseUrl | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -1,6 +1,7 @@
 import asyncio
 import json
 from contextlib import aclosing
+from pathlib import Path
 
 import pytest
 import yaml
@@ -91,10 +92,11 @@ def test_a_bad_file_names_the_place_and_the_fix(content, message):
 @pytest.mark.parametrize(
     ("written", "parsed"),
     [
-        (" http://Host.example:8000/v1/ ", ("host.example", 8000)),
-        ("http://gpu-1", ("gpu-1", 80)),
-        ("http://[FD00:0::1]:8000", ("fd00::1", 8000)),
-        ("10.0.0.1:8000", ("10.0.0.1", 8000)),
+        (" http://Host.example:8000/v1/ ", ("http", "host.example", 8000, "/v1")),
+        ("http://gpu-1", ("http", "gpu-1", 80, "")),
+        ("HTTPS://api.example/v1beta/openai/", ("https", "api.example", 443, "/v1beta/openai")),
+        ("http://[FD00:0::1]:8000", ("http", "fd00::1", 8000, "")),
+        ("10.0.0.1:8000", ("", "10.0.0.1", 8000, "")),
     ],
 )
 def test_endpoints_are_taken_as_people_paste_them(written, parsed):
@@ -102,11 +104,19 @@ def test_endpoints_are_taken_as_people_paste_them(written, parsed):
 
 
 @pytest.mark.parametrize(
-    "written", ["https://a:1", "http://a:1/other", "fd00::1:8000", "a:0", "a:70000", "u:p@a:1", ""]
+    "written",
+    ["grpc://a:1", "a:1/x/../y", "a:1/x y", "a:1//x", "a:1/v1/chat/completions", "fd00::1:8000", "a:0", "a:70000", ""],
 )
 def test_an_endpoint_that_would_be_misread_is_refused(written):
     with pytest.raises(ValueError, match=r"address|HTTP|path"):
         parse_endpoint(written)
+
+
+@pytest.mark.parametrize("written", ["https://me:secret@a/v1", "https://a/v1?key=secret"])
+def test_a_secret_in_an_endpoint_is_refused_and_not_repeated(written):
+    with pytest.raises(ConfigError, match="apiKeyFile") as refused:
+        parse_config(f"pools: [{{name: a, endpoints: ['{written}']}}]".encode(), "f", Path())
+    assert "secret" not in str(refused.value)
 
 
 @pytest.mark.parametrize("written", ["10.0.1:8000", "10.0.0.010:8000", "10.0.0.256:8000", "8000:8000"])

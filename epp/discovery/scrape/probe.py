@@ -1,29 +1,24 @@
-"""Scrapes one endpoint over a keep-alive connection. It follows no redirect, and uses no proxy.
+"""Scrapes one endpoint over a keep-alive connection."""
 
-It uses httpx's own transport, httpcore, directly: importing httpx would add to every picker's start-up and memory.
-"""
-
-import asyncio
 import ssl
-from functools import lru_cache
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from math import inf
 from pathlib import Path
-
-import httpcore
-from h2.exceptions import H2Error
 
 from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.config.scrape import Scrape
 from epp.engines.metrics import ScrapeError, read_load
-from routing.model.address import join_address
+from epp.upstream import client
+from epp.upstream.credentials import Credentials
+from epp.upstream.server import Server
+from routing.model.address import join_address, split_address
 from routing.model.load import Load
 
-CONNECT_TIMEOUT_S = 2.0
-TIMEOUT_S = 3.0
-MAX_PAGE_BYTES = 4 * 2**20
-# vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
-KEEP_ALIVE_S = 4.7
-NETWORK_ERRORS = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException, H2Error, OSError)
+HOSTED_GAP_S = 60.0  # Between our own requests to a provider, which may count them against a limit.
 
 
 class NotConnected(ScrapeError):
@@ -34,65 +29,66 @@ class PortClosed(NotConnected):
     """The endpoint's own serving port refused the connection."""
 
 
+class NoMetrics(ScrapeError):
+    """A server with TLS or a key has no such page, as no hosted provider or other gateway has."""
+
+
 class Probe:
-    def __init__(self, pool: PoolConfig, host: str, serving_port: int, timeout_s: float = TIMEOUT_S) -> None:
+    def __init__(
+        self,
+        pool: PoolConfig,
+        server: Server,
+        timeout_s: float = client.TIMEOUT_S,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         settings = pool.metrics
         self._settings = settings
         self._timeout_s = timeout_s
-        port = settings.port or serving_port
-        self._is_serving_port = port == serving_port
-        protocol = settings.app_protocol or (pool.app_protocol if self._is_serving_port else "http")
-        self._h2c = protocol == "kubernetes.io/h2c" and settings.scheme == "http"
-        self._authority = join_address(host, port)  # httpcore's own Host header would lose IPv6's brackets.
-        self.url = f"{settings.scheme}://{self._authority}{settings.path}"
-        self._connection: httpcore.AsyncConnectionPool | None = None
+        self._clock = clock
+        self._is_serving_port = settings.port in (None, server.port)
+        self._may_be_hosted = self._is_serving_port and server.is_secured
+        self._no_metrics: str | None = None
+        self._next_look_s = -inf
+        own_tls = None
+        if not self._is_serving_port:  # Another program may listen there, so it gets no key.
+            address = join_address(split_address(server.address)[0], settings.port or server.port)
+            server = Server(address, "http", server.host, "", "http", Credentials())
+        if not server.has_tls and settings.scheme == "https":
+            server = replace(server, scheme="https", protocol="http")
+            own_tls = partial(tls_context, settings)
+        else:
+            server = replace(server, protocol=settings.app_protocol or server.protocol)
+        self.url = server.url(settings.path)
+        self._connection = client.Connection(server, own_tls)
 
     async def read(self) -> Load:
+        if self._no_metrics and self._clock() < self._next_look_s:
+            raise NoMetrics(self._no_metrics)
+        answer = await self._fetch()
         try:
-            async with asyncio.timeout(self._timeout_s):
-                return read_load(await self._fetch(), self._settings.names)
-        except (*NETWORK_ERRORS, ConfigError) as cause:
-            await self.close()
-            raise self._explained(cause) from None
+            if answer.status != 200:
+                raise ScrapeError(f"the answer was {answer.status}. Check that the engine has metrics turned on")
+            load = read_load(answer.body, self._settings.names)
+        except ScrapeError as cause:
+            if not self._may_be_hosted or answer.status >= 500:
+                raise
+            self._no_metrics = str(cause)
+            self._next_look_s = self._clock() + HOSTED_GAP_S
+            raise NoMetrics(self._no_metrics) from None
+        self._may_be_hosted = False
+        return load
 
     async def close(self) -> None:
-        connection = self._connection
-        self._connection = None
-        if connection:
-            await connection.aclose()
+        await self._connection.close()
 
-    async def _fetch(self) -> bytes:
-        if not self._connection:
-            tls = await asyncio.to_thread(tls_context, self._settings) if self._settings.scheme == "https" else None
-            # A pool for each endpoint, since a shared one scans all its connections for every request.
-            self._connection = httpcore.AsyncConnectionPool(
-                tls, max_connections=1, keepalive_expiry=KEEP_ALIVE_S, http1=not self._h2c, http2=self._h2c
-            )
-        headers = [("host", self._authority)]
-        timeouts = {"timeout": {"connect": CONNECT_TIMEOUT_S}}
-        async with self._connection.stream("GET", self.url, headers=headers, extensions=timeouts) as response:
-            page = bytearray()
-            async for piece in response.aiter_stream():
-                page += piece
-                if len(page) > MAX_PAGE_BYTES:
-                    raise ScrapeError(f"the page is larger than {MAX_PAGE_BYTES // 2**20} MiB")
-        if response.status != 200:
-            raise ScrapeError(f"the answer was {response.status}. Check that the engine has metrics turned on")
-        return bytes(page)
-
-    def _explained(self, error: BaseException) -> ScrapeError:
-        if isinstance(error, TimeoutError):
-            return ScrapeError(f"no whole answer in {self._timeout_s:g} s")
-        if _stems_from(error, ConnectionRefusedError):
-            return (PortClosed if self._is_serving_port else NotConnected)("the connection was refused")
-        message = str(error)[:300] or type(error).__name__
-        if isinstance(error, httpcore.ConnectError | httpcore.ConnectTimeout) and not _stems_from(error, ssl.SSLError):
-            return NotConnected(message)
-        return ScrapeError(message)
-
-
-def _stems_from(error: BaseException | None, kind: type[Exception]) -> bool:
-    return error is not None and (isinstance(error, kind) or _stems_from(error.__cause__ or error.__context__, kind))
+    async def _fetch(self) -> client.Answer:
+        try:
+            return await self._connection.ask(self._settings.path, timeout_s=self._timeout_s)
+        except client.NotConnected as cause:
+            is_closed = self._is_serving_port and isinstance(cause, client.ConnectionRefused)
+            raise (PortClosed if is_closed else NotConnected)(str(cause)) from None
+        except client.RequestFailed as cause:
+            raise ScrapeError(str(cause)) from None
 
 
 def tls_context(settings: Scrape) -> ssl.SSLContext:

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from epp.common.problems import ProblemLatch
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet
-from epp.discovery.scrape.probe import NotConnected, PortClosed, Probe
+from epp.discovery.scrape.probe import NoMetrics, NotConnected, PortClosed, Probe
 from epp.engines.metrics import ScrapeError
+from epp.upstream.server import Server
 from routing.model.endpoint import Endpoint
 from routing.model.load import STALE_AFTER_S
 from routing.router import Router
@@ -32,7 +33,9 @@ class _Target:
     pool: Pool
     endpoint: Endpoint
     config: PoolConfig
+    server: Server
     probe: Probe | None = None
+    has_metrics: bool = True
     started_at_s: float = -math.inf
     scrape: asyncio.Task[None] | None = None
     problem: ProblemLatch = field(default_factory=ProblemLatch)
@@ -52,7 +55,7 @@ class Scraper:
         self,
         router: Router,
         rng: random.Random,
-        open_probe: Callable[[PoolConfig, str, int], Probe] = Probe,
+        open_probe: Callable[[PoolConfig, Server], Probe] = Probe,
         sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
     ) -> None:
         self._router = router
@@ -61,6 +64,7 @@ class Scraper:
         self._sleep = sleep
         self._targets: dict[Endpoint, _Target] = {}
         self._departed: list[_Target] = []
+        self._without_metrics: set[str] = set()  # Pools of which the log has said so.
         self.failures: Counter[tuple[str]] = Counter()  # By pool.
 
     def commit(self, fleet: Fleet) -> None:
@@ -73,10 +77,11 @@ class Scraper:
             config = fleet.pools[pool.name].config
             for endpoint in pool.endpoints.values():
                 kept = earlier.get(endpoint)
-                if kept and (kept.config.metrics, kept.config.app_protocol) == (config.metrics, config.app_protocol):
+                server = fleet.pools[pool.name].server(endpoint.spec)
+                if kept and (kept.config.metrics, kept.server) == (config.metrics, server):
                     self._targets[endpoint] = earlier.pop(endpoint)
                 elif config.metrics.enabled:
-                    self._targets[endpoint] = _Target(pool, endpoint, config)
+                    self._targets[endpoint] = _Target(pool, endpoint, config, server)
         for target in earlier.values():
             if target.scrape:
                 target.scrape.cancel()
@@ -85,7 +90,7 @@ class Scraper:
         self._departed += earlier.values()
 
     def scrapes(self, endpoint: Endpoint) -> bool:
-        return endpoint in self._targets
+        return endpoint in self._targets and self._targets[endpoint].has_metrics
 
     def problem_of(self, endpoint: Endpoint) -> str | None:
         target = self._targets.get(endpoint)
@@ -121,9 +126,16 @@ class Scraper:
     async def _scrape(self, target: _Target) -> None:
         pool = target.pool
         endpoint = target.endpoint
-        probe = target.probe = target.probe or self._open_probe(target.config, endpoint.host, endpoint.port)
+        probe = target.probe = target.probe or self._open_probe(target.config, target.server)
         try:
             pool.scraped(endpoint, await probe.read())
+        except NoMetrics as error:
+            target.has_metrics = False
+            target.problem.clear()
+            pool.reached(endpoint, True)
+            if pool.name not in self._without_metrics:
+                self._without_metrics.add(pool.name)
+                log.info("Pool %s is taken for a provider or a gateway. At %s, %s", pool.name, probe.url, error)
         except ScrapeError as error:
             self.failures[pool.name,] += 1
             if isinstance(error, PortClosed):
@@ -136,6 +148,7 @@ class Scraper:
         except Exception:
             log.exception("Scraping %s failed", probe.url)  # Whatever an endpoint sends, routing goes on.
         else:
+            target.has_metrics = True
             if target.problem.clear():
                 log.info("Scraping %s again", probe.url)
         finally:

@@ -5,12 +5,16 @@ from typing import NamedTuple, get_args
 
 import httpx
 
+from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.config.scrape import AppProtocol
 from epp.discovery.scrape.probe import Probe
 from epp.engines.metrics import ScrapeError
 from epp.kube.objects import PodWithSpec
+from epp.upstream.credentials import CredentialFiles
+from epp.upstream.server import Server
 from routing.model.address import split_address
+from routing.model.endpoint import EndpointSpec
 
 TIMEOUT_S = 3.0
 
@@ -48,14 +52,19 @@ async def check_model_server(pool: PoolConfig, address: str) -> Trouble | None:
     host, port = split_address(address)
     if trouble := await _check_port(host, port, "Put the model server's own port in the pool's `targetPorts`."):
         return trouble
-    serves_tls = pool.metrics.scheme == "https" and pool.metrics.port in (None, port)
+    try:
+        files = await asyncio.to_thread(CredentialFiles, pool.upstream)
+    except ConfigError as cause:
+        return Trouble(f"cannot be asked: {str(cause).rstrip('.')}", "Run this where the pool's `upstream` files are.")
+    server = Server.of(EndpointSpec(address), files.current, pool.app_protocol)
+    serves_tls = server.has_tls or (pool.metrics.scheme == "https" and pool.metrics.port in (None, port))
     if not serves_tls and await _speaks(address, pool.app_protocol) is False:
         for other in get_args(AppProtocol):
             if other != pool.app_protocol and await _speaks(address, other):
                 return Trouble(f"speaks {other}, not {pool.app_protocol}", f"Set the pool's `appProtocol` to {other}.")
         return Trouble(f"port {port} does not speak HTTP", "Check `targetPorts`. For TLS, give --config-file.")
     if pool.metrics.enabled:
-        probe = Probe(pool, host, port)
+        probe = Probe(pool, server)
         try:
             await probe.read()
         except ScrapeError as cause:

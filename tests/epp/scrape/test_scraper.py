@@ -8,13 +8,16 @@ import pytest
 
 from epp.config.model import Config, PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool
-from epp.discovery.scrape import probe as probe_module
 from epp.discovery.scrape.probe import Probe
 from epp.discovery.scrape.scraper import Scraper
 from epp.engines.metrics import ScrapeError
+from epp.upstream import client
+from epp.upstream.credentials import Credentials
+from epp.upstream.server import Server
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
 from routing.config.schema import from_plain
+from routing.model.address import join_address
 from routing.model.load import STALE_AFTER_S, Load
 from tests.support.certificates import write_pair
 from tests.support.exchange import Desk
@@ -71,8 +74,9 @@ def pool(*ports, **metrics):
     return {"name": "chat", "endpoints": [f"127.0.0.1:{p}" for p in ports], "metrics": {"interval": 0.05, **metrics}}
 
 
-async def read(serving_port, host="127.0.0.1", protocol="http", timeout_s=probe_module.TIMEOUT_S, **metrics):
-    probe = Probe(from_plain(pool(**metrics) | {"appProtocol": protocol}, PoolConfig), host, serving_port, timeout_s)
+async def read(serving_port, host="127.0.0.1", protocol="http", timeout_s=client.TIMEOUT_S, **metrics):
+    server = Server(join_address(host, serving_port), "http", host, "", protocol, Credentials())
+    probe = Probe(from_plain(pool(**metrics), PoolConfig), server, timeout_s)
     try:
         return await probe.read()
     finally:
@@ -169,7 +173,7 @@ async def test_no_proxy_is_used_and_no_redirect_followed(monkeypatch):
 
 
 async def test_a_page_is_bounded_in_size_and_time():
-    async with engine(answer(PAGE + b"#" * probe_module.MAX_PAGE_BYTES)) as huge:
+    async with engine(answer(PAGE + b"#" * client.MAX_ANSWER_BYTES)) as huge:
         with pytest.raises(ScrapeError, match="larger than 4 MiB"):
             await read(huge.port)
     async with engine(GOOD[:-5]) as unfinished:
@@ -202,8 +206,8 @@ async def paced(endpoints, busy, seconds=30):
     hosts = [endpoint.host for endpoint in fleet.pool.endpoints.values()]
 
     class Instant:
-        def __init__(self, config, host, port):
-            self.host = host
+        def __init__(self, config, server):
+            self.host = server.host
 
         async def read(self):
             times.setdefault(self.host, []).append(fleet.now)
