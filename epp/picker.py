@@ -73,14 +73,14 @@ class Picker:
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
         self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy)
-        self.models = Models(self.router, asks_every_pool=options.gateway)
+        self._settings = ExchangeSettings(config, options.gateway)
+        self.models = Models(self.router, options.gateway, self._settings.upstreams.problems)
 
         # What a request passes through.
         self.authenticator = Authenticator()
         self._keys = KeyFollower(self.authenticator, config.api_keys_file, options.keys_required)
         self._budget = BodyBudget(config.limits, time.monotonic, self._unsent_bytes)
         self._events = Events()
-        self._settings = ExchangeSettings(config, options.gateway)
         body_reader = body_reader or BodyReader(body_thread())
         self.open_exchange = partial(
             Exchange,
@@ -104,6 +104,7 @@ class Picker:
             self._events,
             self.is_ready,
             lambda token: self.cluster.may_read_metrics(token),
+            self._settings.upstreams.problems,
         )
         self.admin = self.observability.admin
         self.metrics = self.observability.metrics
@@ -212,6 +213,13 @@ class Picker:
         self._budget.configure(fleet.config.limits)
         self._settings.configure(fleet.config, [pool.config for pool in pools])
         self.router.update([PoolSnapshot(pool.config, pool.endpoints) for pool in pools], fleet.config.tenants)
+        self._settings.upstreams.commit(
+            {
+                endpoint: fleet.pools[pool.name].server(endpoint.spec)
+                for pool in self.router.pools.values()
+                for endpoint in pool.endpoints.values()
+            }
+        )
         # Keys that a reload drops stay for as long as an endpoint that they guarded may serve.
         if fleet.is_complete and fleet.config is self.config:
             self._keys.follow(fleet.config.api_keys_file)

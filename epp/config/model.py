@@ -99,7 +99,11 @@ class PoolConfig(PoolSettings, frozen=True):
         if sum(getattr(self, field) is not None for field in SOURCE_KEYS) != 1:
             *others, last = (f"`{key}`" for key in SOURCE_KEYS.values())
             raise ValueError(f"give exactly one of {', '.join(others)} and {last}")
-        listed_endpoints(self.endpoints or ())
+        schemes = {url.scheme or self.upstream.scheme for url in self.listed_urls}
+        if self.on_kubernetes:
+            schemes.add(self.upstream.scheme)
+        if self.upstream.sets_tls and schemes == {"http"}:
+            raise ValueError("`upstream` has TLS settings, but no endpoint is `https://`. Add `upstream.scheme: https`")
         counted = self.queue.saturation.concurrent_requests or self.queue.saturation.concurrent_tokens
         if self.queue.flow_control and not self.metrics.enabled and not counted:
             raise ValueError(
@@ -115,6 +119,15 @@ class PoolConfig(PoolSettings, frozen=True):
     def envoy_cluster(self) -> str:
         """The gateway has one for each protocol, so that a pool can change its protocol and endpoints in one step."""
         return f"{self.name}-{self.app_protocol.rpartition('/')[2]}"
+
+    @property
+    def listed_urls(self) -> list[BaseUrl]:
+        return [parse_endpoint(endpoint.address) for endpoint in listed_endpoints(self.endpoints or ())]
+
+    @property
+    def uses_tls(self) -> bool:
+        """As far as the configuration shows. An `endpointsFile` may list `https` too."""
+        return self.upstream.sets_tls or any(url.scheme == "https" for url in self.listed_urls)
 
     @property
     def on_kubernetes(self) -> bool:

@@ -13,8 +13,8 @@ from epp.common.problems import ProblemLatch
 from epp.dataplane.auth.keys import ApiKey
 from epp.dataplane.local_replies import LocalReply
 from epp.discovery.fleet import Fleet, ListedPool
-from epp.upstream.client import RequestFailed, ask
-from epp.upstream.server import Server
+from epp.discovery.model_lists import ModelLists
+from epp.upstream.access import AccessProblems
 from routing.model.endpoint import Endpoint
 from routing.model.outcome import Reason, Refusal
 from routing.router import Router
@@ -22,7 +22,6 @@ from routing.scheduling.pool import Pool
 
 POLL_S = 5.0
 ASKED_PER_POLL = 8  # In each pool, in turn. A large pool's servers are much alike.
-TIMEOUT_S = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +45,14 @@ class _Cards(msgspec.Struct):
 
 
 class Models:
-    def __init__(self, router: Router, asks_every_pool: bool, poll_s: float = POLL_S) -> None:
+    def __init__(
+        self, router: Router, asks_every_pool: bool, access: AccessProblems | None = None, poll_s: float = POLL_S
+    ) -> None:
         """Without `asks_every_pool`, servers that are not scraped are not asked either: we may have no way to them."""
         self._asks_every_pool = asks_every_pool
         self._router = router
         self._poll_s = poll_s
+        self._lists = ModelLists(access or AccessProblems(), router.clock)
         self._pools: Mapping[str, ListedPool] = {}
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
         self._offered: dict[str, Card] = {}
@@ -94,8 +96,8 @@ class Models:
             return
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
-        answers = await asyncio.gather(*(_ask(listed.server(endpoint.spec)) for endpoint in due))
-        for endpoint, cards in zip(due, answers, strict=True):
+        answers = await asyncio.gather(*(self._lists.fetch(endpoint, listed.server(endpoint.spec)) for endpoint in due))
+        for endpoint, cards in zip(due, map(_cards_in, answers), strict=True):
             earlier = self._listed.pop(endpoint, [])
             self._listed[endpoint] = earlier if cards is None else cards
 
@@ -138,7 +140,7 @@ def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
     return named + [card for card in listed.values() if card.parent and weights_of(card.parent) in served]
 
 
-async def _ask(server: Server) -> list[Card] | None:
-    with suppress(RequestFailed, ValueError, RecursionError, msgspec.DecodeError):
-        return msgspec.json.decode((await ask(server, "/v1/models", timeout_s=TIMEOUT_S)).body, type=_Cards).data
+def _cards_in(page: bytes) -> list[Card] | None:
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        return msgspec.json.decode(page, type=_Cards).data
     return None

@@ -15,7 +15,8 @@ from epp.config.scrape import AppProtocol
 from epp.discovery.fleet import Fleet
 from epp.gateway.xds import XdsServer
 from epp.proxies.envoy_config import pool_cluster
-from epp.proxies.messages import typed
+from epp.proxies.messages import Json, typed
+from epp.proxies.upstream_tls import to_server
 
 APPLY_TIMEOUT_S = 5.0
 KEPT_FOR_S = 2 * APPLY_TIMEOUT_S  # An endpoint that has left goes with the first change after this.
@@ -38,12 +39,16 @@ class Clusters:
         self._xds = xds
         self._clock = clock
         self._kept_until_s: dict[_Member, float] = {}
+        self._tls: dict[_Member, Json] = {}
 
     async def update(self, fleet: Fleet) -> None:
         addresses = defaultdict[_Cluster, list[str]](list)
         for member in sorted(self._current_and_recent_members(fleet)):
             addresses[member.cluster].append(member.address)
-        clusters = [pool_cluster(cluster.name, cluster.protocol, listed) for cluster, listed in addresses.items()]
+        tls = defaultdict[_Cluster, dict[str, Json]](dict)
+        for member, socket in self._tls.items():
+            tls[member.cluster][member.address] = socket
+        clusters = [pool_cluster(each.name, each.protocol, listed, tls[each]) for each, listed in addresses.items()]
         self._xds.publish("clusters", [typed("config.cluster.v3.Cluster", **cluster) for cluster in clusters])
         try:
             if await asyncio.wait_for(self._xds.is_rejected("clusters"), APPLY_TIMEOUT_S):
@@ -56,6 +61,10 @@ class Clusters:
         kept = {m: min(until_s, now_s + KEPT_FOR_S) for m, until_s in self._kept_until_s.items() if now_s < until_s}
         for pool in fleet.pools.values():
             cluster = _Cluster(pool.config.envoy_cluster, pool.config.app_protocol)
-            kept |= {_Member(cluster, endpoint.address): inf for endpoint in pool.endpoints}
+            for server in map(pool.server, pool.endpoints):
+                member = _Member(cluster, server.address)
+                kept[member] = inf
+                self._tls[member] = to_server(server) if server.has_tls else {}
+        self._tls = {member: self._tls[member] for member in kept}
         self._kept_until_s = kept
         return kept

@@ -44,6 +44,10 @@ def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_
 def protocol_of(config: Config) -> AppProtocol:
     if config.fallbacks:
         raise ConfigError("agentgateway fails a request that is given several addresses. Remove `fallbacks`.")
+    if any(pool.uses_tls or any(url.path not in ("", "/v1") for url in pool.listed_urls) for pool in config.pools):
+        raise ConfigError("this file gives agentgateway no TLS or base path towards servers. Use `epp gateway`.")
+    if len({pool.upstream.api_key_file for pool in config.pools}) > 1:
+        raise ConfigError("behind agentgateway, all pools must have the same `apiKeyFile`. Use `epp gateway`.")
     if len({pool.app_protocol for pool in config.pools}) > 1:
         raise ConfigError("agentgateway has one `appProtocol` for all pools, and these differ. Use `epp gateway`.")
     return config.pools[0].app_protocol

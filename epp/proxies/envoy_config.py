@@ -1,6 +1,6 @@
 """Envoy's configuration, as plain data: the parts that the gateway and `epp render envoy` share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +9,7 @@ from epp.dataplane.extproc import headers as names
 from epp.proxies import retries
 from epp.proxies.error_replies import MAX_HEADERS, local_reply_config
 from epp.proxies.messages import Json, extension, members, metadata_key, set_header, socket_address, typed
+from epp.proxies.upstream_tls import transport_socket
 from routing.model.address import split_address
 
 BodyMode = Literal["FULL_DUPLEX_STREAMED", "BUFFERED", "NONE"]
@@ -26,10 +27,6 @@ INFERENCE_PATHS = (
     r"(/v1)?/(classify|tokenize|detokenize)",
 )
 _IS_GET = {"name": ":method", "string_match": {"exact": "GET"}}
-_SIGNATURES = [
-    *("ecdsa_secp256r1_sha256", "ecdsa_secp384r1_sha384", "ecdsa_secp521r1_sha512", "ed25519"),
-    *(f"rsa_{padding}_sha{bits}" for padding in ("pss_rsae", "pkcs1") for bits in (256, 384, 512)),
-]
 # Envoy's default of 1,024 fails requests as `overflow` while the model servers still have room.
 _NO_BREAKER = 1_000_000
 MAX_CLIENT_CONNECTIONS = 50_000
@@ -41,7 +38,8 @@ def load_assignment(name: str, addresses: Iterable[str]) -> Json:
     return members(name, [socket_address(*split_address(address)) for address in addresses])
 
 
-def cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
+def cluster(name: str, protocol: AppProtocol, http: Json | None = None, **fields: object) -> Json:
+    """`http` adds to its HttpProtocolOptions."""
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _NO_BREAKER)
     options: Json = {"explicit_http_config": {"http2_protocol_options": {}}, "common_http_protocol_options": {}}
     if protocol == "http":
@@ -53,13 +51,16 @@ def cluster(name: str, protocol: AppProtocol, **fields: object) -> Json:
         "name": name,
         "connect_timeout": "2s",
         "circuit_breakers": {"thresholds": [limits]},
-        "typed_extension_protocol_options": {f"envoy.{kind}": typed(kind, **options)},
+        "typed_extension_protocol_options": {f"envoy.{kind}": typed(kind, **options, **http or {})},
         **fields,
     }
 
 
-def pool_cluster(name: str, protocol: AppProtocol, addresses: Iterable[str]) -> Json:
-    """Tries the picker's list in order, reports which endpoint served, and never leaves its own members."""
+def pool_cluster(name: str, protocol: AppProtocol, addresses: Iterable[str], tls: Mapping[str, Json] = {}) -> Json:
+    """Tries the picker's list in order, reports which endpoint served, and never leaves its own members.
+
+    `tls` has the transport socket of each address that is not spoken to in the clear.
+    """
     fallback = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
     policy = extension(
         "envoy.load_balancing_policies.override_host",
@@ -69,17 +70,30 @@ def pool_cluster(name: str, protocol: AppProtocol, addresses: Iterable[str]) -> 
         fallback_policy={"policies": [{"typed_extension_config": fallback}]},
     )
     policies = {"policies": [{"typed_extension_config": policy}]}
-    return cluster(name, protocol, load_balancing_policy=policies, load_assignment=load_assignment(name, addresses))
+    addresses = list(addresses)
+    assignment = load_assignment(name, addresses)
+    sockets: list[Json] = []
+    for address, member in zip(addresses, assignment["endpoints"][0]["lb_endpoints"], strict=True):
+        if socket := tls.get(address):
+            if socket not in sockets:
+                sockets.append(socket)
+            member["metadata"] = {"filter_metadata": {"envoy.transport_socket_match": {"tls": sockets.index(socket)}}}
+    matches = [{"name": f"tls-{n}", "match": {"tls": n}, "transport_socket": each} for n, each in enumerate(sockets)]
+    return cluster(
+        name, protocol, load_balancing_policy=policies, load_assignment=assignment, transport_socket_matches=matches
+    )
 
 
-def original_dst_cluster(name: str, protocol: AppProtocol) -> Json:
+def original_dst_cluster(name: str, protocol: AppProtocol, http: Json | None = None, **fields: object) -> Json:
     """Like `pool_cluster`, but has no members: it connects to whatever the picker names."""
     return cluster(
         name,
         protocol,
+        http,
         type="ORIGINAL_DST",
         lb_policy="CLUSTER_PROVIDED",
         original_dst_lb_config={"metadata_key": retries.NEXT_ADDRESS},
+        **fields,
     )
 
 
@@ -87,11 +101,7 @@ def picker_cluster(address: str, tls: bool = False) -> Json:
     picker = cluster(PICKER, "kubernetes.io/h2c", type="STRICT_DNS", load_assignment=load_assignment(PICKER, [address]))
     picker["dns_lookup_family"] = "V4_PREFERRED"
     if tls:
-        context = "transport_sockets.tls.v3.UpstreamTlsContext"
-        # As a client, Envoy otherwise stops at TLS 1.2, and at keys on the curve P-256 or in RSA.
-        offered = {"tls_maximum_protocol_version": "TLSv1_3", "signature_algorithms": _SIGNATURES}
-        common = {"alpn_protocols": ["h2"], "tls_params": offered}
-        picker["transport_socket"] = extension("tls", context, common_tls_context=common)
+        picker["transport_socket"] = transport_socket("kubernetes.io/h2c")
     return picker
 
 
@@ -251,7 +261,6 @@ class Listener:
 
     def _ext_proc(self) -> Json:
         duplex = self.body_mode == "FULL_DUPLEX_STREAMED"
-        namespaces = {"untyped": [names.LB_NAMESPACE]}
         return extension(
             EXT_PROC,
             "filters.http.ext_proc.v3.ExternalProcessor",
@@ -271,5 +280,8 @@ class Listener:
             },
             request_attributes=["source.address"],
             response_attributes=["response.code_details"],  # `via_upstream`, unless the reply is Envoy's own.
-            metadata_options={"forwarding_namespaces": namespaces, "receiving_namespaces": namespaces},
+            metadata_options={
+                "forwarding_namespaces": {"untyped": [names.LB_NAMESPACE]},
+                "receiving_namespaces": {"untyped": [names.LB_NAMESPACE, names.UPSTREAM_NAMESPACE]},
+            },
         )

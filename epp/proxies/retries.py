@@ -6,6 +6,7 @@ The route alone retries only what never reached a server. The picker allows more
 from string import Template
 
 from epp.dataplane.extproc import headers as names
+from epp.proxies.addressing import ADDRESS_SERVER
 from epp.proxies.messages import Json, extension, members, metadata_key
 
 PICKER_HEADERS = (names.MAX_RETRIES, names.RETRY_ON, names.RETRIABLE_STATUS_CODES, names.FIRST_BYTE_TIMEOUT_MS)
@@ -54,7 +55,7 @@ function envoy_on_request(handle)
 end
 """
 _ADVANCE_IN_LIST = """
-function envoy_on_request(handle)
+local function advance_in_list(handle)
   local metadata = handle:streamInfo():dynamicMetadata()
   local current = metadata:get("$own")["next"]
   metadata:set("$lb", "$served", current)
@@ -72,7 +73,10 @@ def start_of_list() -> Json:
 
 def attempt_filters(original_dst: bool) -> list[Json]:
     """The router's upstream HTTP filters, which Envoy runs anew for each attempt."""
-    script = _ADVANCE_IN_LIST + _WATCH_RESPONSE if original_dst else _WATCH_RESPONSE
+    steps = {"advance_in_list": _ADVANCE_IN_LIST} if original_dst else {}
+    steps["address_server"] = ADDRESS_SERVER
+    calls = " ".join(f"{name}(handle)" for name in steps)
+    script = f"{''.join(steps.values())}function envoy_on_request(handle) {calls} end{_WATCH_RESPONSE}"
     return [_lua("attempt", script), extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec")]
 
 
@@ -103,5 +107,7 @@ def _lua(name: str, script: str) -> Json:
         error_statuses=names.ERROR_STATUSES,
         own=_OWN_NAMESPACE,
         pause=_PAUSE,
+        server_name=names.SERVER_NAME,
+        upstream=names.UPSTREAM_NAMESPACE,
     )
     return extension(name, "filters.http.lua.v3.Lua", default_source_code={"inline_string": source})

@@ -29,6 +29,7 @@ from epp.telemetry.metrics.pools import publish_endpoints, publish_pools
 from epp.telemetry.metrics.port import TokenCheck, metrics_app
 from epp.telemetry.metrics.process import LoopLag, publish_process
 from epp.telemetry.metrics.requests import publish_requests
+from epp.upstream.access import AccessProblems
 from routing.router import Router
 
 
@@ -43,6 +44,7 @@ class Observability:
         events: Events,
         is_ready: Callable[[], bool],
         check_token: TokenCheck | None = None,
+        access: AccessProblems | None = None,
     ) -> None:
         """`check_token` is asked only with `Options.metrics_auth`."""
         self._options = options
@@ -64,7 +66,8 @@ class Observability:
         metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self.scraper.failures.items, ("pool",))
 
         self.admin = AdminServer(options)
-        self._status = Status(router, self.scraper, self._counts, self._decisions, self.admin.notes, is_ready)
+        access = access or AccessProblems()
+        self._status = Status(router, self.scraper, access, self._counts, self._decisions, self.admin.notes, is_ready)
         self.admin.route("/api/status", self._report)
         self.admin.route("/api/explain", self._explain)
 

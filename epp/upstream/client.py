@@ -19,6 +19,7 @@ TIMEOUT_S = 3.0
 MAX_ANSWER_BYTES = 4 * 2**20
 # vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
 KEEP_ALIVE_S = 4.7
+HOSTED_GAP_S = 60.0  # Between our own requests to a provider, which may count them against a limit.
 _NETWORK_ERRORS = (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException, H2Error, OSError)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import ssl
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -16,6 +17,7 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -71,6 +73,8 @@ class ModelServer:
         host: str = LOOPBACK,
         port: int = 0,
         record: int = 0,
+        tls: ssl.SSLContext | None = None,
+        middleware: Sequence[Middleware] = (),
     ) -> None:
         """`speed` is simulated seconds to a real one. The last `record` requests are kept in `received`.
 
@@ -86,6 +90,7 @@ class ModelServer:
         self._new_engine = partial(PacedEngine, profile or Profile(), speed, flush_s)
         self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
+        self._tls = tls
         self._rng = random.Random(0)
         self._condition = Condition()
         self._listener: asyncio.Server | None = None
@@ -100,7 +105,7 @@ class ModelServer:
             *(Route(f"{path}/render", self._render, methods=["POST"]) for path in _REPLIES),
             Route("/{path:path}", self._not_found, methods=["GET", "POST", "PUT", "DELETE"]),
         ]
-        self._app = Starlette(routes=routes, exception_handlers={_RefusedError: _error_response})
+        self._app = Starlette(routes=routes, middleware=middleware, exception_handlers={_RefusedError: _error_response})
 
     @property
     def address(self) -> str:
@@ -123,7 +128,7 @@ class ModelServer:
         """Leaving cuts every connection, as a crash would. Entering again gives the same port and an empty cache."""
         worker = WorkerContext(None)
         connected = partial(self._connected, worker)
-        self._listener = await asyncio.start_server(connected, self.host, self.port, backlog=4096)
+        self._listener = await asyncio.start_server(connected, self.host, self.port, backlog=4096, ssl=self._tls)
         self.crashed = False
         engine = asyncio.create_task(self.engine.run())
         try:

@@ -65,6 +65,7 @@ class Reason(Enum):
     QUOTA_EXCEEDED = "quota_exceeded", 429
     PICKER_FAULT = "picker_fault", 500
     UNSUPPORTED_BODY_MODE = "unsupported_body_mode", 500
+    UPSTREAM_KEY_REFUSED = "upstream_key_refused", 502
     NO_ENDPOINTS = "no_endpoints", 503
     QUARANTINED = "request_quarantined", 503
     SHUTTING_DOWN = "shutting_down", 503

@@ -1,6 +1,6 @@
 """One of this replica's requests, from its pick until its stream ends. Its holder reports how the response goes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -13,6 +13,7 @@ from routing.model.outcome import Outcome
 from routing.model.placement import Choice
 from routing.model.record import RequestRecord
 from routing.model.request import Ticket
+from routing.model.views import EndpointView
 from routing.policies.interface import Policy
 from routing.scheduling.bookings import Bookings
 from routing.scheduling.members import Members
@@ -64,15 +65,18 @@ class Reservation:
     def endpoint(self) -> Endpoint:
         return self._attempt.endpoint
 
-    def offer(self, count: int, resends: bool = False) -> Offer:
+    def offer(
+        self, count: int, resends: bool = False, reachable: Callable[[EndpointView], bool] | None = None
+    ) -> Offer:
         """The chosen endpoint and its fallbacks, at most `count` in all.
 
-        `resends` says that the proxy can also go on from a server that has had the request.
+        `resends` says that the proxy can also go on from a server that has had the request. `reachable` says which
+        endpoints it can go on to, if not all.
         """
-        endpoints = self.choice.ranked[:count]
+        endpoints: Sequence[EndpointView] = [*islice(filter(reachable, self.choice.ranked), count)]
         if missing := count - len(endpoints):
             helpers = [helper.endpoint for helper in self._helpers.attempts]
-            spares = self._parts.placer.spares(self.ticket, self.record.side, helpers)
+            spares = filter(reachable, self._parts.placer.spares(self.ticket, self.record.side, helpers))
             endpoints = [*endpoints, *islice((spare for spare in spares if spare not in endpoints), missing)]
         offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends else Offer(endpoints)
         self._offered = offer.endpoints

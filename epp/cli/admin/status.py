@@ -89,7 +89,9 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
     ]
     console.print("", _table(["Endpoint", "Health", "In flight", "Running", "Queued", "KV", "Hits", "Picks"], rows))
     for endpoint in pool["endpoints"]:
-        if endpoint["scrape_problem"]:
+        if endpoint.get("access_problem"):
+            console.print(_text(f"Cannot use {endpoint['name']}: {endpoint['access_problem']}"), style="yellow")
+        elif endpoint["scrape_problem"]:
             console.print(_text(f"Cannot scrape {endpoint['name']}: {endpoint['scrape_problem']}"), style="yellow")
     console.print()
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.settings import ExchangeSettings
+from epp.dataplane.extproc.upstreams import CLIENT_CREDENTIALS
 from epp.dataplane.local_replies import header_safe
 from routing.health.resending import Offer
 from routing.scheduling.reservation import Reservation
@@ -14,6 +15,7 @@ class Destination(NamedTuple):
     addresses: str  # The chosen endpoint and then any fallbacks, with commas.
     headers: list[tuple[str, str]]
     remove: list[str]
+    servers: bytes  # What each of them needs beside its address, for an Envoy of ours.
 
 
 def destination_of(
@@ -22,7 +24,9 @@ def destination_of(
     """`content_length` replaces the request's, if it has one. The `withheld` headers go no further."""
     request = reservation.ticket.request
     is_own_envoy = names.OWN_ENVOY in request.headers
-    offer = reservation.offer(1 + settings.fallbacks_for(is_own_envoy), resends=is_own_envoy)
+    upstreams = settings.upstreams
+    reachable = None if settings.gateway else upstreams.with_tls_like(reservation.endpoint)
+    offer = reservation.offer(1 + settings.fallbacks_for(is_own_envoy), is_own_envoy, reachable)
     headers = _retry_headers(offer) if len(offer.endpoints) > 1 else {}
     if names.REQUEST_ID not in request.headers:
         headers[names.REQUEST_ID] = request.id
@@ -35,9 +39,18 @@ def destination_of(
         headers[names.MODEL_NAME] = header_safe(request.model)
     if content_length is not None and "content-length" in request.headers:
         headers["content-length"] = str(content_length)
+    if server := upstreams.server_of(reservation.endpoint):
+        if server.credentials.api_key:
+            withheld = (*withheld, *CLIENT_CREDENTIALS)
+        if not settings.gateway:
+            headers |= upstreams.headers_under_serve(server, is_own_envoy)
+            if server.has_tls and is_own_envoy:
+                headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)] + names.TLS_CLUSTER_SUFFIX
     unwanted = names.CONTROL.union(withheld) if withheld else names.CONTROL
     remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
-    return Destination(",".join([endpoint.address for endpoint in offer.endpoints]), list(headers.items()), remove)
+    addresses = ",".join([endpoint.address for endpoint in offer.endpoints])
+    servers = upstreams.metadata(offer.endpoints) if is_own_envoy else b""
+    return Destination(addresses, list(headers.items()), remove, servers)
 
 
 def _retry_headers(offer: Offer) -> dict[str, str]:

@@ -18,6 +18,9 @@ SUBSET = "x-gateway-destination-endpoint-subset"
 PREFILLER = "x-prefiller-host-port"
 ENCODERS = "x-encoder-hosts-ports"
 POOL = "x-epp-pool"
+SERVER_NAME = "x-epp-server-name"  # For the Envoy of `epp render envoy`: the SNI, and the name to verify.
+TLS_CLUSTER_SUFFIX = "-tls"  # That Envoy has a cluster for each pool with TLS, which POOL names.
+UPSTREAM_NAMESPACE = "epp.upstream"  # Metadata that only an Envoy of ours takes, and never sends back.
 MODEL_NAME = "x-gateway-model-name"
 MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try any endpoint of the pool.
 RETRY_ON = "x-envoy-retry-on"
@@ -42,6 +45,7 @@ STEERING = (
     SERVED,
     SUBSET,
     POOL,
+    SERVER_NAME,
     OWN_ENVOY,
     PREFILLER,
     "x-data-parallel-host-port",

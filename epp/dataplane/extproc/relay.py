@@ -18,9 +18,10 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
     ProcessingRequest,
 )
 from epp.dataplane.extproc.settings import ExchangeSettings
-from epp.dataplane.local_replies import header_safe
+from epp.dataplane.extproc.upstreams import KEY_REFUSED
+from epp.dataplane.local_replies import header_safe, refused
 from epp.dataplane.stream import Stream
-from routing.model.outcome import Outcome
+from routing.model.outcome import Outcome, Refusal
 from routing.scheduling.reservation import Reservation
 
 _ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
@@ -74,13 +75,15 @@ class Relay:
         served = names.served_endpoint(message)
         if served and served != reservation.endpoint.address:
             self._report_attempts(message, served)
-        status = headers.get(":status", "")
+        written = headers.get(":status", "")
+        status = int(written[:3]) if written.isdecimal() else 200
+        if self._settings.upstreams.refuses_our_key(reservation, status):
+            self._answer_instead(KEY_REFUSED)
+            return
         self._content_type = headers.get("content-type", "")
         self._declares_length = "content-length" in headers
         event_stream = self._content_type.startswith("text/event-stream")
-        self._watch = ResponseWatch(
-            reservation, self._api, int(status[:3]) if status.isdecimal() else 200, event_stream
-        )
+        self._watch = ResponseWatch(reservation, self._api, status, event_stream)
         self._feed = self._watch.feed
         readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
         if ticket.model != ticket.request.model and readable:
@@ -92,6 +95,12 @@ class Relay:
         self._send(replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"])
         if message.response_headers.end_of_stream:
             self._end(complete=True)
+
+    def _answer_instead(self, refusal: Refusal) -> None:
+        """The server's own words would blame the client's key, and may repeat ours."""
+        self._watch = ResponseWatch(self._reservation, self._api, refusal.status, event_stream=False)
+        self._send(replies.immediate(refused(refusal, self._reservation.ticket.request)))
+        self._end(complete=True)
 
     def _report_attempts(self, message: ProcessingRequest, served: str) -> None:
         failures = names.error_statuses(message)

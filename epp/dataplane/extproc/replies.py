@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from epp.dataplane.extproc.ext_proc_pb2 import HeaderMutation, ProcessingResponse
-from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE
+from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE, UPSTREAM_NAMESPACE
 from epp.dataplane.local_replies import LocalReply
 
 Headers = Sequence[tuple[str, str]]
@@ -15,9 +15,19 @@ def proceed(phase: str, headers: Headers = (), body: bytes | None = None) -> byt
     return _with(ProcessingResponse(), phase, headers, (), body)
 
 
-def routed(phase: str, destination: str, headers: Headers, remove: Sequence[str], body: bytes | None = None) -> bytes:
+def routed(
+    phase: str,
+    destination: str,
+    headers: Headers,
+    remove: Sequence[str],
+    servers: bytes = b"",
+    body: bytes | None = None,
+) -> bytes:
     # Parsing the part that many requests share is several times quicker than building it.
-    return _with(ProcessingResponse.FromString(_destination(phase, destination)), phase, headers, remove, body)
+    reply = ProcessingResponse.FromString(_destination(phase, destination))
+    if servers:
+        reply.dynamic_metadata.fields[UPSTREAM_NAMESPACE].struct_value.MergeFromString(servers)
+    return _with(reply, phase, headers, remove, body)
 
 
 def immediate(local: LocalReply) -> bytes:

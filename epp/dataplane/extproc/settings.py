@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from epp.config.model import Config, PoolConfig
 from epp.dataplane.extproc.headers import TENANT
+from epp.dataplane.extproc.upstreams import Upstreams
 
 OWN_ENVOY_FALLBACKS = 2  # Other proxies may take only one address.
 
@@ -13,6 +14,7 @@ class ExchangeSettings:
         self.gateway = gateway  # The proxy is our own Envoy, which is also told the pool's cluster and the model.
         self.envoy_clusters: dict[str, str] = {}  # By pool.
         self.salts_cache: dict[str, bool] = {}  # By pool.
+        self.upstreams = Upstreams()
         self.configure(config, config.pools)
 
     def configure(self, config: Config, pools: Collection[PoolConfig]) -> None:

@@ -18,8 +18,6 @@ from epp.upstream.server import Server
 from routing.model.address import join_address, split_address
 from routing.model.load import Load
 
-HOSTED_GAP_S = 60.0  # Between our own requests to a provider, which may count them against a limit.
-
 
 class NotConnected(ScrapeError):
     """No connection was made. After any other ScrapeError, the endpoint is known to be listening."""
@@ -73,7 +71,7 @@ class Probe:
             if not self._may_be_hosted or answer.status >= 500:
                 raise
             self._no_metrics = str(cause)
-            self._next_look_s = self._clock() + HOSTED_GAP_S
+            self._next_look_s = self._clock() + client.HOSTED_GAP_S
             raise NoMetrics(self._no_metrics) from None
         self._may_be_hosted = False
         return load

@@ -10,6 +10,7 @@ from epp.discovery.scrape.scraper import Scraper
 from epp.telemetry.admin.decisions import Decisions, summary
 from epp.telemetry.metrics.counts import RequestCounts
 from epp.telemetry.metrics.pools import split_shares
+from epp.upstream.access import AccessProblems
 from routing.model.endpoint import Endpoint
 from routing.model.record import RequestRecord
 from routing.router import Router
@@ -24,6 +25,7 @@ SAMPLED_DECISIONS = 500  # Cache hits, latency and the split's shares are of thi
 class Status:
     router: Router
     scraper: Scraper
+    access: AccessProblems
     counts: RequestCounts
     decisions: Decisions
     notes: Mapping[str, Callable[[str], str | None]]
@@ -71,12 +73,14 @@ class Status:
 
     def _endpoint(self, pool: Pool, endpoint: Endpoint, now_s: float) -> dict[str, Any]:
         load, split = endpoint.fresh_load(now_s), pool.members.split
+        access = self.access.of(endpoint) if endpoint.health.reachable else None
         return {
             "name": endpoint.name,
             "address": endpoint.address,
             "side": split and endpoint.spec.labels.get(split.label),
-            "health": _health(pool, endpoint, self.scraper.scrapes(endpoint), now_s),
+            "health": (access and access.health) or _health(pool, endpoint, self.scraper.scrapes(endpoint), now_s),
             "scrape_problem": self.scraper.problem_of(endpoint),
+            "access_problem": access and access.detail,
             "picks": sum(self.counts.pools[pool.name].picks.get(endpoint, {}).values()),
             "in_flight": len(endpoint.attempts),
             "running": load and load.running_requests,

@@ -69,7 +69,11 @@ function endpoints(pool) {
     ["Endpoint", "Health", "In flight", "Running", "Queued", "KV cache used", "Cache hits", "Picks"],
     pool.endpoints.map((endpoint) => [
       [endpoint.name, " ", h("small", endpoint.side)],
-      [h(`span.badge.${TONES[endpoint.health] ?? "bad"}`, endpoint.health), " ", problem(endpoint.scrape_problem)],
+      [
+        h(`span.badge.${TONES[endpoint.health] ?? "bad"}`, endpoint.health),
+        " ",
+        problem(endpoint.access_problem ?? endpoint.scrape_problem),
+      ],
       bar(endpoint.in_flight / busiest, count(endpoint.in_flight)),
       count(endpoint.running),
       count(endpoint.queued),
