@@ -72,7 +72,7 @@ class Picker:
         self.stopping = asyncio.Event()
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
-        self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy)
+        self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy, time.time)
         self._settings = ExchangeSettings(config, options.gateway)
         self.models = Models(self.router, options.gateway, self._settings.upstreams.problems)
 

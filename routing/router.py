@@ -20,7 +20,7 @@ from routing.scheduling.reservation import Reservation
 class Router:
     """`wake_at` asks the caller to run `tick` at that time or sooner. Only the earliest wish needs keeping.
 
-    `find_policy` gives the policy for a value of `traffic.algorithm`.
+    `find_policy` gives the policy for a value of `traffic.algorithm`. Budgets follow the calendar by `unix_time`.
     """
 
     def __init__(
@@ -29,10 +29,11 @@ class Router:
         rng: Random,
         wake_at: Callable[[float], None],
         find_policy: Callable[[str], PolicyFactory] = BUILT_IN_POLICIES.__getitem__,
+        unix_time: Callable[[], float] | None = None,
     ) -> None:
         self.clock = clock
         self.pools: dict[str, Pool] = {}
-        self.quotas = Quotas(clock)
+        self.quotas = Quotas(clock, unix_time or clock)
         self.responses = StoredResponses()
         self.observers: list[RequestObserver] = []
         self.body_fields: frozenset[str] = frozenset()  # Those that hold callers' keys.

@@ -92,6 +92,7 @@ class PoolConfig(PoolSettings, frozen=True):
     metrics: Scrape = Scrape()
     kv_events: KvEvents = KvEvents()
     cache_salt: bool = True  # With API keys. False is for servers that refuse a field they do not know.
+    stream_usage: bool | None = None  # Ask for the usage of streams. Absent: where there are API keys or tenants.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from epp.dataplane.rate_limits import rate_limit_headers
 from routing.model.outcome import Reason, Refusal
 from routing.model.request import Request
 
@@ -18,6 +19,7 @@ _DROPPED_REASONS = {
     Reason.SATURATED: "rejected-saturated",
     Reason.QUEUE_TIMEOUT: "rejected-ttl-expired",
     Reason.QUOTA_EXCEEDED: "rejected-quota-exceeded",
+    Reason.BUDGET_EXCEEDED: "rejected-quota-exceeded",
 }
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _ERROR_TYPES | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
@@ -48,6 +50,10 @@ def refused(refusal: Refusal, request: Request) -> LocalReply:
         headers.append((DROPPED_REASON, dropped_reason))
     if refusal.retry_after_s is not None:
         headers.append(("retry-after", str(math.ceil(refusal.retry_after_s))))
+    if refusal.is_lasting:
+        headers.append(("x-should-retry", "false"))
+    if refusal.allowance:
+        headers += rate_limit_headers(refusal.allowance)
     if refusal.reason is Reason.INVALID_KEY:
         headers.append(("www-authenticate", "Bearer"))
     if refusal.reason is Reason.UNSUPPORTED_ENCODING:

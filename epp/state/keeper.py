@@ -9,8 +9,9 @@ from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
+from epp.common.database import StateFileError
 from epp.discovery.fleet import Fleet
-from epp.state.picker_file import Changes, PickerFile, SavedLevels, StateFileError
+from epp.state.picker_file import Changes, PickerFile, SavedLevels
 from routing.admission.quotas import Levels, Quotas
 from routing.affinity.stored_responses import StoredResponse, StoredResponses
 

@@ -1,7 +1,9 @@
 """What a request costs its tenant: a guess while it runs, and then what its reply shows."""
 
-from routing.kv_cache.calibration import Calibration, Counted
-from routing.model.outcome import MAX_GUESSED_TOKENS, Outcome
+import math
+
+from routing.kv_cache.calibration import FIRST_GUESS_BYTES_PER_TOKEN, Calibration, Counted
+from routing.model.outcome import MAX_GUESSED_TOKENS, Cost, Outcome
 from routing.model.request import Request
 
 # Set aside for a reply, unless it is limited to less or the tenant's mean reply is longer. Clients ask for far more
@@ -9,25 +11,41 @@ from routing.model.request import Request
 MIN_RESERVED_REPLY_TOKENS = 1024
 
 
+def cost_of(
+    request: Request, outcome: Outcome, had_first_token: bool, bytes_per_token: float = FIRST_GUESS_BYTES_PER_TOKEN
+) -> Cost | None:
+    """None for a request that took no engine's work."""
+    if request.bodyless or (outcome.turned_down and not had_first_token):
+        return None
+    usage = outcome.usage
+    if request.background and not usage.output_tokens:  # It goes on unseen.
+        estimated_output_tokens = _background_tokens(request)
+    else:
+        estimated_output_tokens = outcome.output_tokens if usage.output_tokens is None else 0
+    return Cost(
+        input_tokens=usage.input_tokens or 0,
+        cached_tokens=usage.cached_tokens or 0,
+        output_tokens=usage.output_tokens or 0,
+        estimated_input_tokens=_prompt_tokens(request, bytes_per_token) if usage.input_tokens is None else 0,
+        estimated_output_tokens=estimated_output_tokens,
+    )
+
+
 class Estimate:
-    __slots__ = ("_calibration", "_prompt_tokens", "_reply_tokens", "_request", "tokens")
+    __slots__ = ("_bytes_per_token", "_calibration", "_request", "tokens")
 
     def __init__(self, request: Request, calibration: Calibration) -> None:
         self._request = request
         self._calibration = calibration
-        self._prompt_tokens = (request.prompt.size_bytes + request.other_text_bytes) / calibration.bytes_per_token
-        self._reply_tokens = _reserved_for_reply(request, calibration.reply_tokens)
-        self.tokens = self._prompt_tokens + self._reply_tokens
+        self._bytes_per_token = calibration.bytes_per_token
+        reply_tokens = _reserved_for_reply(request, round(calibration.reply_tokens))
+        self.tokens = _prompt_tokens(request, self._bytes_per_token) + reply_tokens
 
-    def settled(self, outcome: Outcome) -> float:
-        """The final cost. The tenant's calibration learns from the counts that were reported."""
-        request = self._request
-        usage = outcome.usage
+    def settled(self, outcome: Outcome, had_first_token: bool) -> Cost | None:
+        """The tenant's calibration learns from the counts that were reported."""
         if outcome.fulfilled:
             self._learn(outcome)
-        goes_on_unseen = request.background and not usage.output_tokens
-        prompt_tokens = self._prompt_tokens if usage.input_tokens is None else usage.input_tokens
-        return prompt_tokens + (self._reply_tokens if goes_on_unseen else outcome.output_tokens)
+        return cost_of(self._request, outcome, had_first_token, self._bytes_per_token)
 
     def _learn(self, outcome: Outcome) -> None:
         request = self._request
@@ -39,10 +57,19 @@ class Estimate:
             self._calibration.compare(Counted(1, size_bytes, expected_hit_bytes=0, tokens=tokens, hit_tokens=None))
 
 
-def _reserved_for_reply(request: Request, mean_reply_tokens: float) -> float:
+def _prompt_tokens(request: Request, bytes_per_token: float) -> int:
+    return math.ceil((request.prompt.size_bytes + request.other_text_bytes) / bytes_per_token)
+
+
+def _background_tokens(request: Request) -> int:
+    """Its reply does not pass through the picker, so it pays for all that it may write."""
+    return request.max_output_tokens or MAX_GUESSED_TOKENS
+
+
+def _reserved_for_reply(request: Request, mean_reply_tokens: int) -> int:
+    if request.background:
+        return _background_tokens(request)
     limit = request.max_output_tokens
-    if request.background:  # Its reply does not pass through the picker, so this is also what it pays.
-        return limit or MAX_GUESSED_TOKENS
     usual_tokens = max(MIN_RESERVED_REPLY_TOKENS, mean_reply_tokens)
     if limit:
         return min(limit, usual_tokens)

@@ -1,4 +1,4 @@
-"""Tenant quotas in tokens a minute.
+"""Tenant quotas in tokens a minute, and the charge that a request makes on its tenant's quota and budget.
 
 Each tenant has a bucket that holds a minute's worth. What overflows an idle tenant's bucket runs into its cohort's,
 for others to borrow, so lent quota is back the moment its owner needs it. A request is admitted while any balance
@@ -7,14 +7,17 @@ is positive and may leave a debt: a large prompt is never locked out, and the lo
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from routing.admission.budgets import Budget
 from routing.admission.estimate import Estimate
-from routing.config.pool import Tenant
+from routing.config.pool import BudgetSettings, Tenant
 from routing.kv_cache.calibration import Calibration
-from routing.model.outcome import Outcome, Reason, Refusal
+from routing.model.outcome import Allowance, Cost, Outcome, Reason, Refusal
 from routing.model.request import Request
 
 ANY_TENANT = "*"  # One quota that all unlisted tenants share.
@@ -49,7 +52,6 @@ class _Account:
     lending_per_minute: float
     cohort: _Cohort
     filled_at_s: float
-    calibration: Calibration  # Its own, so that no other tenant's text changes what it is charged.
 
     def refill(self, now_s: float) -> None:
         minutes = (now_s - self.filled_at_s) / 60
@@ -70,32 +72,73 @@ class _Account:
                 return self.borrowable, self.cohort.spare
         return ()
 
-    def refusal(self) -> Refusal:
+    def allowance(self, now_s: float) -> Allowance:
+        """Its lenders are not refilled for this, so it may be able to borrow more than this says."""
+        self.refill(now_s)
+        own = self.own
+        remaining = max(0, own.tokens) + max(0, min(self.borrowable.tokens, self.cohort.spare.tokens))
+        reset_s = (own.per_minute - own.tokens) / own.per_minute * 60 if own.per_minute else 60
+        return Allowance(int(own.per_minute + self.borrowable.per_minute), int(remaining), reset_s)
+
+    def refusal(self, now_s: float) -> Refusal:
         wait_s = -self.own.tokens / self.own.per_minute * 60 if self.own.per_minute else 60
-        return Refusal(Reason.QUOTA_EXCEEDED, "The tenant has used its quota of tokens a minute.", max(1, wait_s))
+        message = "The tenant has used its quota of tokens a minute."
+        return Refusal(Reason.QUOTA_EXCEEDED, message, max(1, wait_s), allowance=self.allowance(now_s))
+
+
+@dataclass(slots=True)
+class _Limits:
+    """Of one entry in `tenants`, which has an account, a budget or both."""
+
+    account: _Account | None
+    budget: Budget | None
+    calibration: Calibration  # Its own, so that no other tenant's text changes what it is charged.
+
+    def admit(self, now_s: float) -> Sequence[_Bucket] | Refusal:
+        """What the next request would be paid from."""
+        if self.budget and (refusal := self.budget.refusal()):
+            return replace(refusal, allowance=self.budget.allowance())
+        if not self.account:
+            return ()
+        return self.account.buckets(now_s) or self.account.refusal(now_s)
+
+    def allowance(self, now_s: float) -> Allowance | None:
+        """Of the quota or the budget, whichever has fewer tokens left."""
+        quota = self.account.allowance(now_s) if self.account else None
+        budget = self.budget.allowance() if self.budget else None
+        if quota and budget:
+            return budget if budget.remaining_tokens <= quota.remaining_tokens else quota
+        return quota or budget
 
 
 class Charge:
     """What a request was estimated to cost, until it is known."""
 
-    def __init__(self, buckets: Sequence[_Bucket], estimate: Estimate) -> None:
+    def __init__(self, limits: _Limits, buckets: Sequence[_Bucket], request: Request) -> None:
+        self._limits = limits
         self._buckets = buckets
-        self._estimate = estimate
+        self._estimate = Estimate(request, limits.calibration)
         for bucket in buckets:
-            bucket.tokens -= estimate.tokens
+            bucket.tokens -= self._estimate.tokens
+        if limits.budget:
+            limits.budget.set_aside(self._estimate.tokens)
 
-    def settle(self, outcome: Outcome, had_first_token: bool) -> None:
-        if outcome.turned_down and not had_first_token:
-            self.refund()
-        else:
-            self._correct_to(self._estimate.settled(outcome))
+    def allowance(self, now_s: float) -> Allowance | None:
+        return self._limits.allowance(now_s)
+
+    def settle(self, outcome: Outcome, had_first_token: bool) -> Cost | None:
+        cost = self._estimate.settled(outcome, had_first_token)
+        self._correct_to(cost.tokens if cost else 0)
+        return cost
 
     def refund(self) -> None:
         self._correct_to(0)
 
-    def _correct_to(self, tokens: float) -> None:
+    def _correct_to(self, tokens: int) -> None:
         for bucket in self._buckets:
             bucket.fill(self._estimate.tokens - tokens)
+        if budget := self._limits.budget:
+            budget.settle(self._estimate.tokens, tokens)
 
 
 class Levels(Struct, frozen=True):
@@ -107,35 +150,41 @@ class Levels(Struct, frozen=True):
 
 
 class Quotas:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(self, clock: Callable[[], float], unix_time: Callable[[], float]) -> None:
+        self.budgets: dict[str, Budget] = {}  # By tenant.
         self._clock = clock
+        self._unix_time = unix_time
         self._tenants: Sequence[Tenant] = ()
+        self._limits: dict[str, _Limits] = {}
         self._accounts: dict[str, _Account] = {}
         self._cohorts: dict[str, _Cohort] = {}
 
     def configure(self, tenants: Sequence[Tenant]) -> None:
-        """Buckets outlive a reload, so it forgives no debt, and requests under way are still settled."""
+        """Buckets and budgets outlive a reload, so it forgives no debt, and requests under way are still settled."""
         if tenants == self._tenants:
             return
+        self._tenants = tenants
+        self._configure_accounts()
+        self.budgets = {tenant.name: self._budget(tenant.name, tenant.budget) for tenant in tenants if tenant.budget}
+        earlier = self._limits
+        self._limits = {}
+        for name in (tenant.name for tenant in tenants):
+            calibration = earlier[name].calibration if name in earlier else Calibration()
+            self._limits[name] = _Limits(self._accounts.get(name), self.budgets.get(name), calibration)
+        if (shared := self.budgets.get(ANY_TENANT)) and self._limits.keys() - earlier.keys():
+            shared.lost_tenants()
+
+    def allowances(self) -> dict[str, Allowance]:
+        """Of the quotas, by tenant."""
         self._refill()
         now_s = self._clock()
-        earlier = self._accounts
-        self._accounts = {}
-        self._tenants = tenants
-        self._cohorts = {tenant.cohort: self._cohorts.get(tenant.cohort) or _Cohort() for tenant in tenants}
-        for tenant in tenants:
-            kept = earlier.get(tenant.name)
-            own = kept.own if kept else _Bucket()
-            borrowable = kept.borrowable if kept else _Bucket()
-            own.resize(tenant.nominal)
-            borrowable.resize(tenant.borrowing_limit)
-            lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
-            calibration = kept.calibration if kept else Calibration()
-            cohort = self._cohorts[tenant.cohort]
-            self._accounts[tenant.name] = _Account(own, borrowable, lending, cohort, now_s, calibration)
-        for cohort in self._cohorts.values():
-            cohort.accounts = [account for account in self._accounts.values() if account.cohort is cohort]
-            cohort.spare.resize(sum(account.lending_per_minute for account in cohort.accounts))
+        return {name: account.allowance(now_s) for name, account in self._accounts.items()}
+
+    def recount(self, first_day: date, spent: Mapping[str, int]) -> None:
+        """Gives the budgets whose period began on `first_day` what the ledger has since then, by tenant."""
+        unlisted = sum(tokens for tenant, tokens in spent.items() if tenant == ANY_TENANT or tenant not in self._limits)
+        for name, budget in self.budgets.items():
+            budget.recount(first_day, unlisted if name == ANY_TENANT else spent.get(name, 0))
 
     def balances(self) -> dict[str, float]:
         self._refill()
@@ -169,24 +218,52 @@ class Quotas:
 
     def refusal(self, request: Request) -> Refusal | None:
         """What a request with a body would get now, if its tenant has run out."""
-        account = self._account(request)
-        return account.refusal() if account and not account.buckets(self._clock()) else None
+        limits = self._limits_of(request)
+        return verdict if limits and isinstance(verdict := limits.admit(self._clock()), Refusal) else None
 
     def admit(self, request: Request) -> Charge | Refusal | None:
-        """None for a request that no quota covers."""
-        if request.bodyless or not (account := self._account(request)):
+        """None for a request that no quota or budget covers."""
+        if request.bodyless or not (limits := self._limits_of(request)):
             return None
-        buckets = account.buckets(self._clock())
-        return Charge(buckets, Estimate(request, account.calibration)) if buckets else account.refusal()
+        verdict = limits.admit(self._clock())
+        return verdict if isinstance(verdict, Refusal) else Charge(limits, verdict, request)
 
     def charge(self, request: Request) -> Charge | None:
         """For a request that another replica admitted."""
-        if not (account := self._account(request)):
+        if not (limits := self._limits_of(request)):
             return None
-        return Charge(account.buckets(self._clock()) or (account.own,), Estimate(request, account.calibration))
+        account = limits.account
+        return Charge(limits, (account.buckets(self._clock()) or (account.own,)) if account else (), request)
 
-    def _account(self, request: Request) -> _Account | None:
-        return self._accounts.get(request.tenant) or self._accounts.get(ANY_TENANT)
+    def _limits_of(self, request: Request) -> _Limits | None:
+        return self._limits.get(request.tenant) or self._limits.get(ANY_TENANT)
+
+    def _configure_accounts(self) -> None:
+        self._refill()
+        now_s = self._clock()
+        earlier = self._accounts
+        self._accounts = {}
+        self._cohorts = {tenant.cohort: self._cohorts.get(tenant.cohort) or _Cohort() for tenant in self._tenants}
+        for tenant in self._tenants:
+            if tenant.nominal is None:
+                continue
+            kept = earlier.get(tenant.name)
+            own = kept.own if kept else _Bucket()
+            borrowable = kept.borrowable if kept else _Bucket()
+            own.resize(tenant.nominal)
+            borrowable.resize(tenant.borrowing_limit)
+            lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
+            self._accounts[tenant.name] = _Account(own, borrowable, lending, self._cohorts[tenant.cohort], now_s)
+        for cohort in self._cohorts.values():
+            cohort.accounts = [account for account in self._accounts.values() if account.cohort is cohort]
+            cohort.spare.resize(sum(account.lending_per_minute for account in cohort.accounts))
+
+    def _budget(self, name: str, settings: BudgetSettings) -> Budget:
+        kept = self.budgets.get(name)
+        if not kept or kept.settings.per != settings.per:
+            return Budget(settings, self._unix_time)
+        kept.settings = settings
+        return kept
 
     def _refill(self) -> None:
         now_s = self._clock()

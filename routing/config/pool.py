@@ -183,15 +183,28 @@ class PoolSettings(Settings, frozen=True):
             raise ValueError("`rollout` sets the pool's weights itself: remove it or `traffic.split`")
 
 
+class BudgetSettings(Settings, frozen=True):
+    """Tokens for a calendar day or month, in UTC."""
+
+    tokens: Quantity
+    per: Literal["day", "month"]
+
+
 class Tenant(Settings, frozen=True):
-    """Tokens a minute. As in OME, no `borrowingLimit` means no borrowing, and no `lendingLimit` lends all."""
+    """Quotas are in tokens a minute. As in OME, no `borrowingLimit` borrows none, and no `lendingLimit` lends all."""
 
     name: Name
-    nominal: Quantity
+    nominal: Quantity | None = None
     cohort: str = "default"
     borrowing_limit: Quantity = Quantity(0)
     lending_limit: Quantity | None = None
+    budget: BudgetSettings | None = None
 
     def __post_init__(self) -> None:
-        if self.lending_limit is not None and self.lending_limit > self.nominal:
+        if self.nominal is None:
+            if self.borrowing_limit or self.lending_limit is not None:
+                raise ValueError("a tenant that borrows or lends needs `nominal`, its own tokens a minute")
+            if not self.budget:
+                raise ValueError("give the tenant `nominal` (tokens a minute), a `budget`, or both")
+        elif self.lending_limit is not None and self.lending_limit > self.nominal:
             raise ValueError("a tenant cannot lend more than it has: lower `lendingLimit` to `nominal` or less")

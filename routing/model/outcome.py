@@ -15,6 +15,32 @@ class Usage(Struct, frozen=True, gc=False):
     cached_tokens: int | None = None
 
 
+class Cost(Struct, frozen=True, gc=False):
+    """The tokens that a request is billed for. A count that the model server did not report is estimated, apart."""
+
+    input_tokens: int = 0
+    cached_tokens: int = 0  # Of the input.
+    output_tokens: int = 0
+    estimated_input_tokens: int = 0
+    estimated_output_tokens: int = 0
+
+    @property
+    def estimated_tokens(self) -> int:
+        return self.estimated_input_tokens + self.estimated_output_tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens + self.estimated_input_tokens + self.estimated_output_tokens
+
+
+class Allowance(Struct, frozen=True, gc=False):
+    """What a tenant has left of a quota or a budget."""
+
+    limit_tokens: int
+    remaining_tokens: int
+    reset_s: float  # Until all of it is back.
+
+
 class Outcome(Struct, frozen=True, gc=False):
     status: int | None = None  # That of the error event, if a stream had one. None: it ended before any answer.
     complete: bool = False
@@ -63,6 +89,7 @@ class Reason(Enum):
     SATURATED = "saturated", 429
     QUEUE_TIMEOUT = "queue_timeout", 429
     QUOTA_EXCEEDED = "quota_exceeded", 429
+    BUDGET_EXCEEDED = "budget_exceeded", 429
     PICKER_FAULT = "picker_fault", 500
     UNSUPPORTED_BODY_MODE = "unsupported_body_mode", 500
     UPSTREAM_KEY_REFUSED = "upstream_key_refused", 502
@@ -81,6 +108,8 @@ class Refusal(Struct, frozen=True, gc=False):
     message: str
     retry_after_s: float | None = None
     configured_status: int | None = None
+    is_lasting: bool = False  # So long that an SDK should not retry by itself.
+    allowance: Allowance | None = None
 
     @property
     def status(self) -> int:

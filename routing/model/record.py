@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from routing.model.outcome import Outcome, Refusal
+from routing.model.outcome import Cost, Outcome, Refusal
 from routing.model.placement import Choice, Narrowing, Placement
 from routing.model.prompt import Prompt
 from routing.model.request import Ticket
@@ -30,6 +30,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     target_model: str
     rewrite_name: str | None
     tenant: str
+    key_name: str
     priority: int
     streamed: bool
     bodyless: bool
@@ -57,6 +58,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     first_token_at_s: float | None = None
     ended_at_s: float | None = None
     outcome: Outcome | None = None  # None while it waits or runs.
+    cost: Cost | None = None  # None unless it has ended, and took an engine's work.
 
     @classmethod
     def of(cls, ticket: Ticket, placement: Placement, waited_for: str | None, now_s: float) -> "RequestRecord":
@@ -72,6 +74,7 @@ class RequestRecord(Struct, eq=False, gc=False):
             target_model=ticket.model[:MAX_TEXT],
             rewrite_name=ticket.rewrite_name,
             tenant=request.tenant[:MAX_TEXT],
+            key_name=request.key_name,
             priority=ticket.priority,
             streamed=request.streamed,
             bodyless=request.bodyless,

@@ -31,6 +31,7 @@ class Request(Struct, frozen=True, gc=False):
     model_override: str | None = None
     tenant: str = DEFAULT_TENANT
     authenticated: bool = False  # The tenant is an API key's, not the client's own word.
+    key_name: str = ""  # Of that API key.
     objective: str | None = None
     priority: int | None = None  # Wins over the objective's.
     may_be_held: bool = True  # By the policy's choice.

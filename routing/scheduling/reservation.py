@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from routing.admission.estimate import cost_of
 from routing.admission.quotas import Charge
 from routing.health.pool_health import Failure, PoolHealth
 from routing.health.resending import Offer
 from routing.model.endpoint import Attempt, Endpoint
 from routing.model.health import Verdict
-from routing.model.outcome import Outcome
+from routing.model.outcome import Allowance, Outcome
 from routing.model.placement import Choice
 from routing.model.record import RequestRecord
 from routing.model.request import Ticket
@@ -86,6 +87,10 @@ class Reservation:
         cookies = [("set-cookie", cookie) for cookie in self.ticket.new_cookies]
         return [*cookies, *self._parts.policy.response_headers(self._attempt.endpoint)]
 
+    def allowance(self) -> Allowance | None:
+        """What the tenant has left, after what is set aside for this request."""
+        return self._charge.allowance(self._parts.clock()) if self._charge else None
+
     def served_by(self, address: str, failures: Mapping[str, int | None] = {}, was_reset: bool = False) -> None:
         """The proxy says which endpoint it tried last. It takes a fallback when those before it fail.
 
@@ -141,8 +146,11 @@ class Reservation:
         was_abandoned = not (outcome.complete or outcome.turned_down) and record.first_token_at_s is None
         never_began = was_abandoned and self._parts.health.stalls.never_began(self._attempt, record.ended_at_s)
         self._parts.bookings.release(self._attempt, outcome, never_began)
+        had_first_token = record.first_token_at_s is not None
         if self._charge:
-            self._charge.settle(outcome, had_first_token=record.first_token_at_s is not None)
+            record.cost = self._charge.settle(outcome, had_first_token)
+        else:
+            record.cost = cost_of(self.ticket.request, outcome, had_first_token)
         self._parts.on_ended(record)
 
     def _release_helpers(self) -> None:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 from epp.dataplane.auth.keys import KEY_HEADERS, ApiKey
 from epp.dataplane.bodies.apis import may_be_cached
-from epp.dataplane.bodies.cache_salt import Salt
+from epp.dataplane.bodies.edits import Edit
 from epp.dataplane.bodies.forms import form_names, is_form
+from epp.dataplane.bodies.model_name import STRING, Member
+from epp.dataplane.bodies.prompt_text import EMPTY
 from epp.dataplane.bodies.request_reader import Reading
 from epp.dataplane.bodies.steering import STEERING_FIELDS, STEERING_HEADERS, steering_in
 from routing.model.outcome import Reason, Refusal
 
+# An engine shares cached blocks only between requests with the same one.
+_SALT = Member("cache_salt", b"%b|%b" % (STRING, EMPTY))
 _UNREADABLE = Refusal(
     Reason.INVALID_BODY, "With an API key, a body must be one valid JSON object in UTF-8, or a whole multipart form."
 )
@@ -31,14 +35,14 @@ class Caller:
         prefixes = () if self.key.steer else STEERING_HEADERS
         return [name for name in headers if name in KEY_HEADERS or name.startswith(prefixes)]
 
-    def salt_for(self, reading: Reading) -> Salt | None:
+    def salt_for(self, reading: Reading) -> Edit | None:
         """A client's own salt is mixed with its tenant's, so no choice of it leads to another tenant's cache."""
         if not reading.fields or not may_be_cached(reading.request.path):
             return None
         salt = self.cache_salt
         if own := reading.own_salt:
             salt = hmac.digest(salt.encode(), own.encode(), "sha256").hex()
-        return Salt(salt, replaces=bool(reading.fields.cache_salt))
+        return Edit(_SALT, b'"%b"' % salt.encode(), replaces=bool(reading.fields.cache_salt))
 
     def _overreach(self, reading: Reading, body: bytes) -> Refusal | None:
         """An engine reads bodies that we cannot, such as UTF-16 or JSON with NaN. They could hold anything."""

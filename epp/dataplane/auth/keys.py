@@ -103,6 +103,12 @@ class Authenticator:
         tenant = (key.tenant or key.name) if key else DEFAULT_TENANT
         priority = key.priority if key else None
         request = replace(
-            request, tenant=tenant, authenticated=bool(key), priority=priority, objective=None, model_override=None
+            request,
+            tenant=tenant,
+            authenticated=bool(key),
+            key_name=key.name if key else "",
+            priority=priority,
+            objective=None,
+            model_override=None,
         )
         return request, key

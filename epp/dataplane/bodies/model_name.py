@@ -20,7 +20,7 @@ class Member:
 
     def __init__(self, name: str, replaced_values: bytes) -> None:
         """`replaced_values` is a regular expression."""
-        self._name = name
+        self.name = name
         letters = b"".join(rb"(?:%c|\\u(?i:%04x))" % (letter, letter) for letter in name.encode())
         # Inside a JSON string a quote is escaped, so this matches only object keys, though at any depth.
         self._key = re.compile(rb'"%b"(?=\s*:)' % letters)
@@ -30,15 +30,15 @@ class Member:
         """Raises one of UNREADABLE if the body is not a JSON object."""
         ends = {str(key.end()) for key in islice(self._key.finditer(body), MAX_MODEL_KEYS + 1)}
         if len(ends) > MAX_MODEL_KEYS:
-            raise msgspec.DecodeError(f"too many `{self._name}` keys")
+            raise msgspec.DecodeError(f"too many `{self.name}` keys")
         if len(ends) <= 1:
-            return [int(end) for end in ends] if self._name in read_members(body) else []
+            return [int(end) for end in ends] if self.name in read_members(body) else []
         # Give every such key a name that holds its own position, and let the parser say which are at the top.
         marked = self._key.sub(lambda key: b'"\\u0000key at %d"' % key.end(), body)
         positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
         return sorted(int(position) for position in positions if position in ends)
 
-    def replaced(self, body: bytes, text: str) -> bytes:
+    def replaced(self, body: bytes, new_value: str | msgspec.Raw) -> bytes:
         """Gives `body` itself if it finds nothing to replace."""
         try:
             values = [value for end in self.key_ends(body) if (value := self._value.match(body, end))]
@@ -46,7 +46,7 @@ class Member:
             return body
         pieces, at, view = [], 0, memoryview(body)
         for value in values:
-            pieces += [view[at : value.start(1)], memoryview(msgspec.json.encode(text))]
+            pieces += [view[at : value.start(1)], memoryview(msgspec.json.encode(new_value))]
             at = value.end(1)
         return b"".join([*pieces, view[at:]]) if pieces else body
 

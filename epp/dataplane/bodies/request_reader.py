@@ -24,6 +24,7 @@ MAX_VALUE_BYTES = 4096  # Of a name or an id, which outlives the body. A longer 
 class _Fields(SteeringFields, gc=False):
     model: Raw = ABSENT
     stream: Raw = ABSENT
+    stream_options: Raw = ABSENT
     background: Raw = ABSENT
     store: Raw = ABSENT
     max_tokens: Raw = ABSENT
@@ -178,13 +179,17 @@ def _token_limit(limit: object) -> int | None:
 
 
 def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: Collection[str]) -> Request:
-    limit = _value(fields.max_completion_tokens) or _value(fields.max_tokens) or _value(fields.max_output_tokens)
+    limit = (
+        small_value(fields.max_completion_tokens)
+        or small_value(fields.max_tokens)
+        or small_value(fields.max_output_tokens)
+    )
     return replace(
         request,
         model=_text(fields.model) or "",
-        streamed=_value(fields.stream) is True,
-        background=bool(_value(fields.background)),  # vLLM also takes 1 and "true".
-        may_store=request.may_store and _value(fields.store) is not False,
+        streamed=small_value(fields.stream) is True,
+        background=bool(small_value(fields.background)),  # vLLM also takes 1 and "true".
+        may_store=request.may_store and small_value(fields.store) is not False,
         max_output_tokens=_token_limit(limit),
         session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
         previous_response_id=request.previous_response_id or _text(fields.previous_response_id),
@@ -197,7 +202,7 @@ def _wanted(body: bytes, names: Collection[str]) -> dict[str, str]:
         members = read_members(body)
     except UNREADABLE:
         return {}
-    found = {name: _value(members[name]) for name in names if name in members}
+    found = {name: small_value(members[name]) for name in names if name in members}
     return {name: str(value) for name, value in found.items() if type(value) in (str, int)}
 
 
@@ -206,12 +211,12 @@ def without_surrogates(body: bytes) -> bytes:
     return body.replace(rb"\ud", rb"\ue").replace(rb"\uD", rb"\ue")
 
 
-def _value(raw: Raw) -> object:
+def small_value(raw: Raw) -> object:
     return msgspec.json.decode(raw) if 0 < len(raw) <= MAX_VALUE_BYTES else None
 
 
 def _text(raw: Raw) -> str | None:
-    return value if type(value := _value(raw)) is str else None
+    return value if type(value := small_value(raw)) is str else None
 
 
 def _own_salt(fields: _Fields) -> str | None:

@@ -124,7 +124,7 @@ class ResponseWatch:
         else:
             counts = counts_in_reply(tail) if len(tail) == self._size else counts_in_ending(tail)
         if self._api is Api.MESSAGES:
-            return anthropic_usage(counts_in_events(_EVENT_END.split(self._head, 1)[0]), counts)
+            return anthropic_usage(counts_in_events(_EVENT_END.split(self._head, 1)[0], opening=True), counts)
         return openai_usage(counts)
 
 

@@ -44,15 +44,18 @@ def counts_in_ending(ending: bytes) -> Counts:
     return counts_in_reply(b"{" + b"".join(ending.rpartition(b'"usage"')[1:]))
 
 
-def counts_in_events(events: bytes) -> Counts:
-    """The last, since some servers put running totals in every event."""
+def counts_in_events(events: bytes, opening: bool = False) -> Counts:
+    """The last, since some servers put running totals in every event.
+
+    Those that open a Messages stream count only with `opening`: their output is a placeholder.
+    """
     for line in reversed(events.split(b"\n")):
         if (b'"usage"' in line or b'"meta_info"' in line) and line.startswith(b"data:"):
             try:
                 event = _decode_event(line.removeprefix(b"data:"))
             except UNREADABLE:
                 continue
-            if counts := (event.response or event.message or event).counts:
+            if counts := (event.response or (opening and event.message) or event).counts:
                 return counts
     return {}
 

@@ -15,11 +15,12 @@ from msgspec.structs import replace
 from epp.dataplane.auth.caller import Caller
 from epp.dataplane.auth.keys import INVALID_KEY, ApiKey, Authenticator
 from epp.dataplane.bodies.apis import Api, api_of
-from epp.dataplane.bodies.cache_salt import Salt
+from epp.dataplane.bodies.edits import Edit, edited
 from epp.dataplane.bodies.forms import form_with_model, is_form
 from epp.dataplane.bodies.model_name import with_model
 from epp.dataplane.bodies.reader import BodyReader
 from epp.dataplane.bodies.request_reader import Reading
+from epp.dataplane.bodies.stream_usage import ask_for_usage
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import (
@@ -33,7 +34,14 @@ from epp.dataplane.extproc.chunks import (
 )
 from epp.dataplane.extproc.destination import destination_of
 from epp.dataplane.extproc.events import Events
-from epp.dataplane.extproc.ext_proc_pb2 import BUFFERED, BUFFERED_PARTIAL, FULL_DUPLEX_STREAMED, NONE, ProcessingRequest
+from epp.dataplane.extproc.ext_proc_pb2 import (
+    BUFFERED,
+    BUFFERED_PARTIAL,
+    FULL_DUPLEX_STREAMED,
+    NONE,
+    STREAMED,
+    ProcessingRequest,
+)
 from epp.dataplane.extproc.relay import Relay
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget, Upload
@@ -60,6 +68,7 @@ _PARSER_BEHIND = Refusal(
 )
 _OWN_FAULT = Refusal(Reason.PICKER_FAULT, "A fault in the picker; see its log.")
 _NO_REQUEST = Request()
+_WHOLE_RESPONSE = FULL_DUPLEX_STREAMED, STREAMED, BUFFERED  # The modes in which every byte can be read and changed.
 
 # Given the path and the caller's key. None leaves the answer to a model server.
 ListModels = Callable[[str, ApiKey | None], LocalReply | Refusal | None]
@@ -102,7 +111,9 @@ class Exchange:
         self._request = _NO_REQUEST
         self._api = Api.OTHER
         self._caller: Caller | None = None
-        self._salt: Salt | None = None
+        self._salt: Edit | None = None
+        self._usage_option: Edit | None = None
+        self._wants_usage = False
         self._upload = Upload(budget)
         self._ended_by = ""  # The kind of message that ended the request.
         self._submission: Pending | None = None
@@ -239,6 +250,7 @@ class Exchange:
             reading = self._reader.read(self._request, self._api, body, self._router.body_fields, salt)
         else:
             reading = Reading(self._request)
+        self._usage_option = ask_for_usage(reading)
         if not caller:
             return reading.request, None
         self._salt = caller.salt_for(reading)
@@ -272,12 +284,18 @@ class Exchange:
         self._reservation = decision
         body = self._upload.body()
         model = decision.ticket.model
-        salt = self._salt if self._settings.salts_cache.get(str(decision.ticket.pool), True) else None
+        pool = str(decision.ticket.pool)
+        self._wants_usage = self._response_mode in _WHOLE_RESPONSE and self._settings.wants_usage(
+            pool, bool(self._caller)
+        )
+        edits = [self._salt] if self._salt and self._settings.salts_cache.get(pool, True) else []
+        if self._wants_usage and self._usage_option:
+            edits.append(self._usage_option)
         forward = partial(self._forward, decision, body)
-        if model != self._request.model or (salt and salt.replaces):
-            self._work_on_body(partial(_rewritten, self._request, body, model, salt), forward)
+        if model != self._request.model or (edits and any(edit.replaces for edit in edits)):
+            self._work_on_body(partial(_rewritten, self._request, body, model, edits), forward)
         else:
-            self._go_on(forward, lambda: salt.set_in(body) if salt else [body])
+            self._go_on(forward, lambda: edited(body, edits) if edits else [body])
 
     def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
@@ -298,7 +316,10 @@ class Exchange:
         self._state = _State.ROUTED
         self._upload.drop()
         tap = self._events.open_tap(reservation, original)
-        self._relay = Relay(self._settings, self._stream, reservation, self._api, self._response_mode, tap)
+        asked_for_usage = self._wants_usage and self._usage_option is not None
+        self._relay = Relay(
+            self._settings, self._stream, reservation, self._api, self._response_mode, tap, asked_for_usage
+        )
         send = self._stream.send
         ended_by = self._ended_by
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
@@ -307,7 +328,9 @@ class Exchange:
         if changed and (not duplex or size_bytes <= MAX_CHUNK_BYTES):  # A small copy costs less than another message.
             pieces = [b"".join(pieces)]
         length = size_bytes if changed or (duplex and original) else None  # In full-duplex mode the proxy removed it.
-        withheld = self._caller.withheld(self._request.headers) if self._caller else ()
+        withheld = self._caller.withheld(self._request.headers) if self._caller else []
+        if self._wants_usage:  # The usage in a compressed reply could not be read.
+            withheld.append("accept-encoding")
         destination = destination_of(reservation, self._settings, withheld, length)
         if not duplex and ended_by == "request_body":
             send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None))
@@ -338,12 +361,12 @@ class Exchange:
         self._stream.finish()
 
 
-def _rewritten(request: Request, body: bytes, model: str, salt: Salt | None) -> list[Bytes]:
+def _rewritten(request: Request, body: bytes, model: str, edits: list[Edit]) -> list[Bytes]:
     if is_form(request.headers):
         return [form_with_model(request.headers["content-type"], body, model)]
     if model != request.model:
         body = with_model(body, model)
-    return salt.set_in(body) if salt else [body]
+    return edited(body, edits)
 
 
 def _asks_for_models(request: Request) -> bool:

@@ -5,6 +5,7 @@ import re
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.model_name import NameRestorer
 from epp.dataplane.bodies.response_watch import ResponseWatch
+from epp.dataplane.bodies.stream_usage import UsageRemover
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
@@ -20,6 +21,7 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upstreams import KEY_REFUSED
 from epp.dataplane.local_replies import header_safe, refused
+from epp.dataplane.rate_limits import rate_limit_headers
 from epp.dataplane.stream import Stream
 from routing.model.outcome import Outcome, Refusal
 from routing.scheduling.reservation import Reservation
@@ -30,24 +32,35 @@ _NOT_CONNECTED = re.compile("connection_failure|connection_timeout|overflow|refu
 
 class Relay:
     def __init__(
-        self, settings: ExchangeSettings, stream: Stream, reservation: Reservation, api: Api, mode: int, tap: Tap | None
+        self,
+        settings: ExchangeSettings,
+        stream: Stream,
+        reservation: Reservation,
+        api: Api,
+        mode: int,
+        tap: Tap | None,
+        asked_for_usage: bool,
     ) -> None:
+        """`asked_for_usage` says that we did and the client did not."""
         self._settings = settings
         self._send = stream.send
         self._reservation = reservation
         self._api = api
         self._mode = mode
         self._tap = tap
+        self._asked_for_usage = asked_for_usage
+        self._remover: UsageRemover | None = None
         self._watch: ResponseWatch | None = None
         self._restorer: NameRestorer | None = None
         self._content_type = ""
         self._declares_length = False
         self._ended = False
-        # Whether chunks can take the fast path, `echo`. Those of a stream that is edited or captured cannot.
+        # Whether chunks can take the fast path, `echo`. Those of a stream that is renamed or captured cannot.
         self.echoes = False
 
     def echo(self, chunk: bytes) -> None:
-        self._send(opening(RESPONSE_BODY_REPLY, len(chunk)) + chunk)
+        if shown := self._remover.feed(chunk) if self._remover else chunk:
+            self._send(opening(RESPONSE_BODY_REPLY, len(shown)) + shown)
         self._feed(chunk)
 
     def receive(self, message: ProcessingRequest, kind: str) -> None:
@@ -86,6 +99,8 @@ class Relay:
         self._watch = ResponseWatch(reservation, self._api, status, event_stream)
         self._feed = self._watch.feed
         readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
+        if self._asked_for_usage and event_stream and readable:
+            self._remover = UsageRemover()
         if ticket.model != ticket.request.model and readable:
             # In STREAMED mode a reply that ends in trailers has no last chunk, so bytes held back for it would be lost.
             end_is_sure = self._mode != STREAMED
@@ -112,6 +127,8 @@ class Relay:
 
     def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
         own = self._reservation.response_headers()
+        if allowance := self._reservation.allowance():
+            own += rate_limit_headers(allowance)
         if self._settings.reveal_endpoint:
             own.append(("x-epp-endpoint", self._reservation.endpoint.address))
             if (side := self._reservation.record.side) is not None:
@@ -123,7 +140,8 @@ class Relay:
     def _on_body(self, chunk: bytes, last: bool, carries_end: bool) -> None:
         if self._watch:
             self._watch.feed(chunk)
-        restored = self._restorer.feed(chunk, last) if self._restorer else chunk
+        shown = self._remover.feed(chunk, last) if self._remover else chunk
+        restored = self._restorer.feed(shown, last) if self._restorer else shown
         if self._tap:
             self._tap.feed(restored)
         if self._mode == FULL_DUPLEX_STREAMED:

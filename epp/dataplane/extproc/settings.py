@@ -15,6 +15,7 @@ class ExchangeSettings:
         self.envoy_clusters: dict[str, str] = {}  # By pool.
         self.salts_cache: dict[str, bool] = {}  # By pool.
         self.upstreams = Upstreams()
+        self._stream_usage: dict[str, bool | None] = {}  # By pool.
         self.configure(config, config.pools)
 
     def configure(self, config: Config, pools: Collection[PoolConfig]) -> None:
@@ -27,6 +28,12 @@ class ExchangeSettings:
         # A removed pool keeps its entry: a request that it took may not be forwarded yet.
         self.envoy_clusters |= {pool.name: pool.envoy_cluster for pool in pools}
         self.salts_cache |= {pool.name: pool.cache_salt for pool in pools}
+        self._stream_usage |= {pool.name: pool.stream_usage for pool in pools}
+        self._has_tenants = bool(config.tenants)
+
+    def wants_usage(self, pool: str, has_key: bool) -> bool:
+        chosen = self._stream_usage.get(pool)
+        return has_key or self._has_tenants if chosen is None else chosen
 
     def fallbacks_for(self, is_own_envoy: bool) -> int:
         if self._fallbacks is not None:

@@ -61,6 +61,13 @@ def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterato
         yield "Prefill on", record.prefill_on.name
     yield "First token", f"predicted {seconds(choice.expected_ttft_s)}, observed {seconds(brief['ttft_s'])}"
     yield "Cache hit", f"predicted {percent(brief['expected_cached'])}, observed {percent(brief['cached'])}"
+    if cost := record.cost:
+        input_tokens = _tokens(cost.input_tokens, cost.estimated_input_tokens)
+        yield "Tokens", f"input {input_tokens}, output {_tokens(cost.output_tokens, cost.estimated_output_tokens)}"
+
+
+def _tokens(reported: int, estimated: int) -> str:
+    return f"{estimated:,} (estimated)" if estimated else f"{reported:,}"
 
 
 def _names(endpoints: Sequence[EndpointView]) -> str:

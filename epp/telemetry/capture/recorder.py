@@ -235,6 +235,7 @@ def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:
         path=record.path,
         model=record.model,
         tenant=record.tenant,
+        key_name=record.key_name,
         request_bytes=record.body_bytes,
         client_address=record.source_address,
         session=record.session_hash,
@@ -255,4 +256,7 @@ def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:
         access.input_tokens = outcome.usage.input_tokens
         access.cached_tokens = outcome.usage.cached_tokens
         access.output_tokens = outcome.output_tokens if outcome.succeeded else None
+    if cost := record.cost:
+        access.estimated_input_tokens = cost.estimated_input_tokens
+        access.estimated_output_tokens = cost.estimated_output_tokens
     return access

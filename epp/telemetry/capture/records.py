@@ -58,7 +58,10 @@ class Access(_Record):
     response_bytes: int | None = None
     input_tokens: int | None = None
     cached_tokens: int | None = None
-    output_tokens: int | None = None  # Estimated where the server reported none.
+    output_tokens: int | None = None  # Estimated where the server reported none, as the fields below then say.
+    estimated_input_tokens: int = 0
+    estimated_output_tokens: int = 0
+    key_name: str = ""
     prompt: PromptHashes | None = None
 
 

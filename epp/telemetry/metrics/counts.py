@@ -32,7 +32,13 @@ _WAIT_OUTCOMES = {
     Reason.NO_ENDPOINTS: "EvictedNoEndpoints",
 }
 
-_POOL_REASONS = (Reason.NO_ENDPOINTS, Reason.SATURATED, Reason.QUEUE_TIMEOUT, Reason.QUOTA_EXCEEDED)
+_POOL_REASONS = (
+    Reason.NO_ENDPOINTS,
+    Reason.SATURATED,
+    Reason.QUEUE_TIMEOUT,
+    Reason.QUOTA_EXCEEDED,
+    Reason.BUDGET_EXCEEDED,
+)
 
 
 class SideCounts:
