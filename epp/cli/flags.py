@@ -32,7 +32,6 @@ IGNORED_SWITCHES = {
     "enable-grpc-stream-metrics": "there is one set of metrics",
     "enable-pprof": "there is no profiler",
     "health-checking": "the ext-proc port always serves health",
-    "tracing": "no traces are sent",
     "zap-devel": "use --log-level",
 }
 IGNORED_VALUES = {
@@ -199,6 +198,7 @@ def _process(parser: GoFlags) -> None:
         help="the Go EPP's name for --shutdown-delay",
     )
     _add_shared(add, shared_flags.SHUTDOWN_TIMEOUT)
+    add("--tracing", type=switch, default=True, metavar="", help=f"{shared_flags.TRACING.help} (default: true)")
     _add_shared(add, shared_flags.LOG_LEVEL)
     add("--log-format", choices=["json", "text"], help="(default: text on a terminal, else json)")
     add("--v", dest="log_level", type=_verbosity, metavar="N", help="Go's log level: 4 and above is debug")

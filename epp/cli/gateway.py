@@ -1,6 +1,7 @@
 """`epp gateway`: the picker and Envoy, as one port in front of the user's model servers."""
 
 import ipaddress
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from epp.cli.shared_flags import (
     METRICS_PORT,
     SHUTDOWN_TIMEOUT,
     STATE_DIR,
+    TRACING,
     TRANSPORT,
     LogLevel,
     SharedFlag,
@@ -29,6 +31,7 @@ from epp.common.sockets import listen
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK, Options, Transport
+from epp.config.tracing import tracing_from
 from epp.config.watched_file import WatchedFile
 from epp.gateway.certificate import Certificate
 from epp.gateway.envoy_process import EnvoyProcess
@@ -65,6 +68,7 @@ class Flags:
     state_dir: Annotated[Path | None, shared(STATE_DIR)] = STATE_DIR.default
     shutdown_timeout: Annotated[float, shared(SHUTDOWN_TIMEOUT)] = SHUTDOWN_TIMEOUT.default
     transport: Annotated[Transport, shared(TRANSPORT)] = TRANSPORT.default
+    tracing: Annotated[bool, Parameter(help=TRACING.help)] = TRACING.default
     log_level: Annotated[LogLevel, shared(LOG_LEVEL)] = LOG_LEVEL.default
 
 
@@ -134,6 +138,7 @@ def _options(flags: Flags, host: str, needs_keys: bool) -> Options:
         transport=flags.transport,
         state_dir=flags.state_dir,
         public_address=join_address(host, flags.port) if flags.port else None,
+        tracing=tracing_from(os.environ) if flags.tracing else None,
         shutdown_delay_s=0.2,  # Envoy is told at once, and stops taking requests.
         shutdown_timeout_s=flags.shutdown_timeout,
     )

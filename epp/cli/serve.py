@@ -1,6 +1,7 @@
 """`epp serve`: the picker alone."""
 
 import logging
+import os
 from argparse import Namespace
 
 import uvloop
@@ -20,6 +21,7 @@ from epp.config.documents import read_text
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK, Options, Tls
+from epp.config.tracing import tracing_from
 from epp.engines.metrics import ENGINES
 from epp.picker import Picker
 from routing.config.schema import to_plain
@@ -84,6 +86,7 @@ def options_from(flags: Namespace, config: Config) -> Options:
         leader_election=elects and on_kubernetes,
         leader_service=flags.leader_service if on_kubernetes else None,
         state_dir=flags.state_dir,
+        tracing=tracing_from(os.environ) if flags.tracing else None,
         shutdown_delay_s=flags.shutdown_delay,
         shutdown_timeout_s=flags.shutdown_timeout,
     )

@@ -62,6 +62,7 @@ SHUTDOWN_TIMEOUT = SharedFlag(
     Duration.parse,
     "TIME",
 )
+TRACING = SharedFlag("--tracing", True, "Send spans to the collector in $OTEL_EXPORTER_OTLP_ENDPOINT, if that is set.")
 LOG_LEVEL: SharedFlag[LogLevel] = SharedFlag(
     "--log-level", "info", "The lowest level that is logged.", choices=get_args(LogLevel)
 )

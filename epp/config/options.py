@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from epp.config.tracing import Tracing
+
 Transport = Literal["h2", "grpcio"]
 LOOPBACK = "127.0.0.1"
 
@@ -38,6 +40,7 @@ class Options:
     public_address: str | None = None  # The gateway's, unless the system chose its port.
     gateway: bool = False  # The proxy is the Envoy of `epp gateway`.
     keys_required: bool = False  # A reload that drops `apiKeysFile` then admits nobody.
+    tracing: Tracing | None = None
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.
     shutdown_delay_s: float = 5.0
     shutdown_timeout_s: float = 120.0

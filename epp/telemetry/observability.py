@@ -1,4 +1,4 @@
-"""All that watches the picker, put together: the scraper, the metrics port and the admin port."""
+"""All that watches the picker, put together: the scraper, the metrics port, the admin port and tracing."""
 
 import asyncio
 import random
@@ -65,6 +65,16 @@ class Observability:
         publish_process(metrics, events, budget, self._lag)
         metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self.scraper.failures.items, ("pool",))
 
+        self._tracer = None
+        if options.tracing:
+            from epp.telemetry.tracing.tracer import open_tracer
+
+            self._tracer = open_tracer(options.tracing, router.clock)
+        if self._tracer:
+            events.begin_trace = self._tracer.begin
+            router.observers.append(self._tracer)
+            self._tracer.publish(metrics)
+
         self.admin = AdminServer(options)
         access = access or AccessProblems()
         self._status = Status(router, self.scraper, access, self._counts, self._decisions, self.admin.notes, is_ready)
@@ -91,6 +101,8 @@ class Observability:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.scraper.run())
             tasks.create_task(self._lag.run())
+            if self._tracer:
+                tasks.create_task(self._tracer.run())
 
     async def _report(self, _: Request) -> object:
         return self._status.report()
@@ -101,7 +113,7 @@ class Observability:
         raise HTTPException(
             404,
             f"This picker has no such request in progress or among the last {REMEMBERED_DECISIONS:,}. "
-            "The id is the x-request-id header; with several replicas, ask each.",
+            "The id is the x-request-id header, or a trace id; with several replicas, ask each.",
         )
 
 

@@ -1,4 +1,4 @@
-"""The one record of a request, which metrics, explanations, capture and rollouts all read.
+"""The one record of a request, which metrics, explanations, capture, tracing and rollouts all read.
 
 It holds no header, key or text of a prompt, so keeping it keeps no credential alive.
 """
@@ -12,6 +12,7 @@ from routing.model.outcome import Cost, Outcome, Refusal
 from routing.model.placement import Choice, Narrowing, Placement
 from routing.model.prompt import Prompt
 from routing.model.request import Ticket
+from routing.model.trace import Trace
 from routing.model.views import EndpointView
 
 MAX_TEXT = 256  # Characters of anything that a client wrote.
@@ -46,6 +47,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     arrived_at_s: float
     waited_for: str | None
     decided_at_s: float
+    trace: Trace | None = None
     refusal: Refusal | None = None
     choice: Choice | None = None
     endpoint: EndpointView | None = None  # The one that serves, which the proxy may have taken in place of the choice.
@@ -90,6 +92,7 @@ class RequestRecord(Struct, eq=False, gc=False):
             arrived_at_s=ticket.arrived_at_s,
             waited_for=waited_for,
             decided_at_s=now_s,
+            trace=request.trace,
         )
 
     def end_unserved(self, refusal: Refusal | None) -> "RequestRecord":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from routing.model.prompt import NO_PROMPT, Prompt
+from routing.model.trace import Trace
 
 DEFAULT_TENANT = "default-flow"  # The Go EPP's name for it.
 
@@ -36,6 +37,7 @@ class Request(Struct, frozen=True, gc=False):
     priority: int | None = None  # Wins over the objective's.
     may_be_held: bool = True  # By the policy's choice.
     proxy_waits: bool = True  # False where the proxy's message timeout would fail a held request.
+    trace: Trace | None = None  # Only while tracing is on.
 
 
 class Ticket(Struct, frozen=True, eq=False, gc=False):

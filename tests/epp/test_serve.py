@@ -186,11 +186,11 @@ def test_help_needs_no_command_line_framework():
 
 
 def test_flags_with_no_meaning_are_logged_once():
-    command = [*EPP, *QUIET.split(), "--endpoint", "127.0.0.1:1", "--tracing=true", "--refresh-metrics-interval", "1s"]
+    command = [*EPP, *QUIET.split(), "--endpoint", "127.0.0.1:1", "--enable-pprof", "--refresh-metrics-interval", "1s"]
     with running(
         [*command, "--zap-encoder", "json", "--config-text", "pools: [{name: a, metrics: {enabled: false}}]"]
     ) as picker:
-        picker.until(lambda: "--tracing" in picker.output)
+        picker.until(lambda: "--enable-pprof" in picker.output)
         [line] = [json.loads(line) for line in picker.output.splitlines() if "Ignoring" in line]
     assert "--refresh-metrics-interval" in line["message"]
 

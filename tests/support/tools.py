@@ -16,6 +16,7 @@ PACKAGES = {
     "etcd": "etcd",
     "helm": "kubernetes-helm>=4",
     "kube-apiserver": "kubernetes-server=1.34",
+    "otel-tui": "otel-tui=0.7",
     "prometheus": "prometheus",
     "valkey-server": "valkey-server",
 }

@@ -50,7 +50,7 @@ def explain(request_id: str, /, *, json: Json = False, admin: Admin = THIS_MACHI
     Parameters
     ----------
     request_id
-        The request's x-request-id. `epp status` lists recent ones.
+        The request's x-request-id, or its trace id. `epp status` lists recent ones.
     """
     why = admin.call("GET", f"/api/explain?{urlencode({'id': request_id}, errors='replace')}")
     if json:

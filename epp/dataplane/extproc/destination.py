@@ -30,6 +30,10 @@ def destination_of(
     headers = _retry_headers(offer) if len(offer.endpoints) > 1 else {}
     if names.REQUEST_ID not in request.headers:
         headers[names.REQUEST_ID] = request.id
+    if trace := request.trace:
+        headers["traceparent"] = trace.traceparent
+        if not trace.parent_id:  # A `tracestate` belongs to the trace that it came with.
+            withheld = (*withheld, "tracestate")
     if prefiller := reservation.record.prefill_on:
         headers[names.PREFILLER] = prefiller.address
     if encoders := reservation.record.encode_on:

@@ -1,8 +1,9 @@
 """What exchanges report to telemetry. The router reports the rest, to its own observers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from routing.model.trace import Trace
 from routing.scheduling.reservation import Reservation
 
 
@@ -20,6 +21,7 @@ OpenTap = Callable[[Reservation, bytes], Tap | None]  # Given the request's body
 class Events:
     def __init__(self) -> None:
         self.open_streams = 0
+        self.begin_trace: Callable[[Mapping[str, str]], Trace] | None = None  # Given the request's headers.
         self._open_tap: OpenTap | None = None
 
     def capture_with(self, open_tap: OpenTap | None) -> None:

@@ -183,6 +183,8 @@ class Exchange:
         self._state = _State.READING
         request, key = self._authenticator.identify(names.request_in(message, self._settings.tenant_headers))
         self._caller = Caller(key, self._authenticator.salt_of(key)) if key else None
+        if begin_trace := self._events.begin_trace:
+            request = replace(request, trace=begin_trace(request.headers))
         self._request = request
         self._api = api_of(request.path)
         headers = request.headers

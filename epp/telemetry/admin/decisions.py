@@ -1,11 +1,13 @@
 """The records of recent requests, which are put into words only when asked for."""
 
+import re
 from collections import deque
 from itertools import islice
 from typing import Any
 
 from routing.model.observers import RequestObserver
 from routing.model.record import MAX_TEXT, RequestRecord
+from routing.model.request import Request
 from routing.router import Router
 
 REMEMBERED_DECISIONS = 4096
@@ -22,16 +24,21 @@ class Decisions(RequestObserver):
         self._ended.append(record)
 
     def find(self, request_id: str) -> RequestRecord | None:
-        """A client may use one id twice: a request in progress comes first, then the last to end."""
+        """By its own id or its trace's. Several may match: one in progress comes first, then the last to end."""
         request_id = request_id[:MAX_TEXT]
+        trace_id = int(request_id, 16) if re.fullmatch("[0-9a-fA-F]{32}", request_id) else None
+
+        def matches(request: Request | RequestRecord) -> bool:
+            return request.id[:MAX_TEXT] == request_id or bool(request.trace and request.trace.trace_id == trace_id)
+
         for pool in self._router.pools.values():
             for submission in pool.queue:
-                if submission.ticket.request.id[:MAX_TEXT] == request_id:
+                if matches(submission.ticket.request):
                     return submission.record(self._router.clock())
             for record in pool.running:
-                if record.id == request_id:
+                if matches(record):
                     return record
-        return next((record for record in reversed(self._ended) if record.id == request_id), None)
+        return next(filter(matches, reversed(self._ended)), None)
 
     def latest(self, count: int) -> list[RequestRecord]:
         """Of those that have ended, the last first."""
@@ -42,7 +49,8 @@ def summary(record: RequestRecord) -> dict[str, Any]:
     refusal = record.refusal
     return {
         "id": record.id,
-        "state": _state(record),
+        "trace_id": record.trace and record.trace.id,
+        "state": state_of(record),
         "status": record.outcome and record.outcome.status,
         "refusal": refusal and f"{refusal.reason.code}: {refusal.message}",
         "model": record.model,
@@ -57,7 +65,7 @@ def summary(record: RequestRecord) -> dict[str, Any]:
     }
 
 
-def _state(record: RequestRecord) -> str:
+def state_of(record: RequestRecord) -> str:
     if record.refusal:
         return "refused"
     if not record.choice:

@@ -32,6 +32,8 @@ def _request_facts(record: RequestRecord, brief: Mapping[str, Any], now_s: float
         result += f" after {seconds(record.duration_s)}"
     yield "Result", f"{result}, {brief['refusal']}" if record.refusal else result
     yield "Arrived", f"{seconds(now_s - record.arrived_at_s)} ago, with a prompt of {record.prompt_bytes:,} bytes"
+    if record.trace:
+        yield "Trace", record.trace.id + ("" if record.trace.sampled else ", not sampled")
     rewritten = f", sent as {record.target_model}" if record.target_model != record.model else ""
     yield "Model", (record.model or "none named") + rewritten
     yield "Tenant", f"{record.tenant}, priority {record.priority}"
@@ -44,10 +46,8 @@ def _request_facts(record: RequestRecord, brief: Mapping[str, Any], now_s: float
 
 def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterator[Fact]:
     choice = record.choice
-    for step in (*record.narrowed, *(choice.narrowed if choice else ())):
-        remaining = set(step.after)
-        if left_out := [endpoint for endpoint in step.before if endpoint not in remaining]:
-            yield "Left out", f"{step.why}: {_names(left_out)}"
+    for who_and_why in left_out(record):
+        yield "Left out", who_and_why
     if not choice or not record.endpoint:
         return
     yield "Chosen", f"{choice.ranked[0].name}, by {choice.by}"
@@ -68,6 +68,14 @@ def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterato
 
 def _tokens(reported: int, estimated: int) -> str:
     return f"{estimated:,} (estimated)" if estimated else f"{reported:,}"
+
+
+def left_out(record: RequestRecord) -> Iterator[str]:
+    """Each reason for which endpoints were no candidates, with their names."""
+    for step in (*record.narrowed, *(record.choice.narrowed if record.choice else ())):
+        remaining = set(step.after)
+        if endpoints := [endpoint for endpoint in step.before if endpoint not in remaining]:
+            yield f"{step.why}: {_names(endpoints)}"
 
 
 def _names(endpoints: Sequence[EndpointView]) -> str:

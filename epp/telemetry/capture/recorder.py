@@ -237,6 +237,7 @@ def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:
         tenant=record.tenant,
         key_name=record.key_name,
         request_bytes=record.body_bytes,
+        trace_id=record.trace.id if record.trace else None,
         client_address=record.source_address,
         session=record.session_hash,
         priority=record.priority,

@@ -42,6 +42,7 @@ class Access(_Record):
     model: str
     tenant: str
     request_bytes: int
+    trace_id: str | None = None
     client_address: str | None = None
     session: str | None = None  # A hash of the caller's key.
     priority: int = 0

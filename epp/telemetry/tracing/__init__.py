@@ -1,0 +1,1 @@
+"""OpenTelemetry. It is imported only when a collector is named."""

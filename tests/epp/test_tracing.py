@@ -1,0 +1,59 @@
+"""Which `OTEL_*` variables turn tracing on, and which requests are sampled."""
+
+import time
+
+import pytest
+
+from epp.config.tracing import Tracing, tracing_from
+from epp.telemetry.tracing.tracer import open_tracer
+
+NAMED = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4317"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        ({"OTEL_SERVICE_NAME": "epp", "OTEL_EXPORTER_OTLP_ENDPOINT": " "}, None),
+        (NAMED | {"OTEL_SDK_DISABLED": "True"}, None),
+        (NAMED | {"OTEL_TRACES_EXPORTER": "none"}, None),
+        (NAMED, Tracing()),
+        (NAMED | {"OTEL_TRACES_EXPORTER": "console, otlp"}, Tracing()),
+        ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "http://127.0.0.1:4317"}, Tracing()),
+        (NAMED | {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}, Tracing("http/protobuf")),
+        (NAMED | {"OTEL_BSP_MAX_QUEUE_SIZE": "10"}, Tracing(max_queued_spans=10, max_batch_spans=10)),
+    ],
+)
+def test_tracing_is_on_only_where_a_collector_is_named(variables, expected, caplog):
+    assert (tracing_from(variables), caplog.text) == (expected, "")
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "otlp"}, "no collector is named"),
+        (NAMED | {"OTEL_TRACES_EXPORTER": "zipkin"}, "only otlp"),
+        (NAMED | {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "Use grpc or http/protobuf"),
+        (NAMED | {"OTEL_BSP_SCHEDULE_DELAY": "5s"}, "OTEL_BSP_SCHEDULE_DELAY is '5s'"),
+    ],
+)
+def test_a_variable_that_cannot_be_followed_is_named_and_leaves_tracing_off(variables, cause, caplog):
+    assert tracing_from(variables) is None
+    assert cause in caplog.text
+
+
+def test_so_is_one_that_the_sdk_refuses(monkeypatch, caplog):
+    for name, value in (NAMED | {"OTEL_EXPORTER_OTLP_COMPRESSION": "zip"}).items():
+        monkeypatch.setenv(name, value)
+    assert open_tracer(Tracing(), time.monotonic) is None
+    assert "Tracing is off" in caplog.text
+    assert "OTEL_EXPORTER_OTLP_COMPRESSION" in caplog.text
+
+
+@pytest.mark.parametrize(("sampler", "follows_client"), [("parentbased_traceidratio", True), ("traceidratio", False)])
+def test_the_sampler_is_the_one_that_the_variables_name(monkeypatch, sampler, follows_client):
+    for name, value in (NAMED | {"OTEL_TRACES_SAMPLER": sampler, "OTEL_TRACES_SAMPLER_ARG": "0.25"}).items():
+        monkeypatch.setenv(name, value)
+    tracer = open_tracer(Tracing(), time.monotonic)
+    assert sum(tracer.begin({}).sampled for _ in range(4000)) == pytest.approx(1000, abs=200)
+    assert tracer.begin({"traceparent": f"00-{'f' * 32}-{'1' * 16}-01"}).sampled == follows_client
