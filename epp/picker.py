@@ -73,7 +73,7 @@ class Picker:
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
         self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy, time.time)
-        self._settings = ExchangeSettings(config, options.gateway)
+        self._settings = ExchangeSettings(config, options.gateway, options.envoy_token)
         self.models = Models(self.router, options.gateway, self._settings.upstreams.problems)
 
         # What a request passes through.

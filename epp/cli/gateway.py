@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -109,7 +110,12 @@ async def run_gateway(
         options = _options(flags, host, needs_keys)
     secret_source = CONFIG_SOURCE if certificate else None
     listener = Listener(
-        host, port, secret_source=secret_source, trusted_proxies=flags.trusted_proxies, all_paths=flags.all_paths
+        host,
+        port,
+        secret_source=secret_source,
+        trusted_proxies=flags.trusted_proxies,
+        all_paths=flags.all_paths,
+        token=options.envoy_token,
     )
     picker = Picker(options, config)
     running = Gateway(picker, envoy, listener, certificate)
@@ -134,6 +140,7 @@ def _options(flags: Flags, host: str, needs_keys: bool) -> Options:
         admin_port_was_asked_for=flags.admin_port is not None,
         admin_token=admin_token_from_environment(),
         gateway=True,
+        envoy_token=secrets.token_hex(16),
         keys_required=needs_keys,
         transport=flags.transport,
         state_dir=flags.state_dir,

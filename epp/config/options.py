@@ -1,6 +1,6 @@
 """How the process listens and stops. Unlike the configuration, these are fixed at start-up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -39,6 +39,7 @@ class Options:
     state_dir: Path | None = None
     public_address: str | None = None  # The gateway's, unless the system chose its port.
     gateway: bool = False  # The proxy is the Envoy of `epp gateway`.
+    envoy_token: str | None = field(default=None, repr=False)  # Only a proxy that shows it gets servers' keys.
     keys_required: bool = False  # A reload that drops `apiKeysFile` then admits nobody.
     tracing: Tracing | None = None
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.

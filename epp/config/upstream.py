@@ -7,6 +7,8 @@ from routing.config.schema import Name, Settings, matching
 
 class Upstream(Settings, frozen=True):
     api_key_file: Name | None = None
+    # Under `epp serve`, whoever can call the ext-proc port can then read the key.
+    key_to_remote_proxies: bool = False
     scheme: Literal["http", "https"] = "http"  # Of endpoints that are not written as a URL, such as pods.
     # The Host, and the name to verify, of endpoints that are known only by their IP address.
     server_name: Annotated[str, matching("[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}", "a host name")] | None = None

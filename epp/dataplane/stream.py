@@ -2,14 +2,20 @@
 
 from typing import Protocol
 
+# Not all of 127.0.0.0/8: Istio's sidecar passes other pods' connections on from 127.0.0.6.
+LOCAL_PEERS = ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+
 
 class Stream(Protocol):
-    """One gRPC stream, as a transport offers it. Neither method may block, raise or call back into the handler."""
+    """One gRPC stream, as a transport offers it. No method may block, raise or call back into the handler."""
 
     def send(self, message: bytes) -> None: ...
 
     def finish(self) -> None:
         """Ends the stream with OK, after all that was sent."""
+
+    def is_local(self) -> bool:
+        """Whether the proxy called from one of LOCAL_PEERS."""
 
 
 class ProtocolError(Exception):

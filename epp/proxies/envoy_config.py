@@ -169,6 +169,11 @@ def _strip_steering_headers() -> Json:
     return extension("strip", "http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
 
 
+def _show_token(token: str | None) -> list[Json]:
+    kind = "http.early_header_mutation.header_mutation.v3.HeaderMutation"
+    return [extension("token", kind, mutations=[{"append": set_header(names.ENVOY_TOKEN, token)}])] if token else []
+
+
 def _skipped_on_bad_http(ext_proc: Json) -> Json:
     """Envoy answers a request that it cannot parse and closes at once, before the picker could hand the answer back."""
 
@@ -193,6 +198,7 @@ class Listener:
     secret_source: Json | None = None  # For TLS: where Envoy gets the secret named `public`.
     trusted_proxies: int = 0
     all_paths: bool = False
+    token: str | None = None  # For the picker, with each request.
     idle_timeout_s: int = 3600  # A long reply that is not streamed is silent until it is whole.
 
     def route_config(self, to_models: list[Json]) -> Json:
@@ -202,7 +208,13 @@ class Listener:
             "domains": ["*"],
             "routes": [_health(), _refuse_websocket(), *refusals, *to_models],
             # The next hop may be another gateway, or a sidecar that would obey these.
-            "request_headers_to_remove": [names.POOL, names.DESTINATION, names.OWN_ENVOY, "x-envoy-external-address"],
+            "request_headers_to_remove": [
+                names.POOL,
+                names.DESTINATION,
+                names.OWN_ENVOY,
+                names.ENVOY_TOKEN,
+                "x-envoy-external-address",
+            ],
         }
         return {"name": "public", "virtual_hosts": [host]}
 
@@ -250,7 +262,7 @@ class Listener:
             always_set_request_id_in_response=True,
             request_headers_timeout="60s",
             stream_idle_timeout=f"{self.idle_timeout_s}s",
-            early_header_mutation_extensions=[_strip_steering_headers()],
+            early_header_mutation_extensions=[_strip_steering_headers(), *_show_token(self.token)],
             **routes,
             http_filters=[
                 _skipped_on_bad_http(self._ext_proc()),

@@ -64,6 +64,9 @@ COMPARISONS: dict[str, tuple[Setup, Setup | None]] = {
 class _Nowhere:
     def send(self, message: bytes) -> None: ...
 
+    def is_local(self) -> bool:
+        return True
+
     def finish(self) -> None:
         raise RuntimeError("the picker refused a benchmark request")
 

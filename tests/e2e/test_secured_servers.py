@@ -10,7 +10,7 @@ import pytest
 from tests.support.certificates import write_pair
 from tests.support.processes import EPP, until
 from tests.support.secured_servers import SecuredServer, started
-from tests.support.stack import H2C, chat_body, gateway, stack
+from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of, stack
 
 CHAT = "/chat/completions"
 IN_TURN = {"metrics": {"enabled": False}, "traffic": {"algorithm": "RoundRobin"}}
@@ -186,3 +186,31 @@ def test_a_resend_over_tls_verifies_its_own_servers_name(fleet):
     dead.kill()
     assert [fleet.front.chat(model="names").status_code for _ in range(6)] == [200] * 6
     assert (by_address.server_names, same_name.server_names) == ({None}, {"localhost"})
+
+
+def test_a_pool_that_gains_tls_after_envoy_was_rendered_is_not_reached_in_the_clear():
+    with started({"plain": SecuredServer(["demo"])}) as servers:
+        plain = servers["plain"]
+        with stack({"name": "a", "endpoints": [plain.url()]}) as front:
+            front.configure({"name": "a", "endpoints": [f"https://{plain.address}"]})
+            until(lambda: front.chat().status_code == 503)
+            plain.seen.clear()
+            assert front.chat().status_code == 503
+            assert not plain.last(CHAT)
+
+
+def test_another_gateway_with_tls_and_a_key_is_a_pool(tmp_path):
+    pair = write_pair(tmp_path / "inner")
+    create = [*EPP, "keys", "create", "outer", "--file", tmp_path / "keys.yaml"]
+    (tmp_path / "inner.key").write_bytes(subprocess.run(create, check=True, capture_output=True).stdout)
+    tls = ["--tls-cert", pair / "tls.crt", "--tls-key", pair / "tls.key"]
+    upstream = {"apiKeyFile": str(tmp_path / "inner.key"), "caFile": str(pair / "tls.crt")}
+    with (
+        model_servers() as servers,
+        gateway(pool_of(servers), flags=tls, apiKeysFile=str(tmp_path / "keys.yaml")) as inner,
+        gateway({"name": "east", "endpoints": [f"https://localhost:{inner.port}"], "upstream": upstream}) as outer,
+    ):
+        assert outer.chat(stream=True).text.endswith("[DONE]\n\n")
+        until(lambda: outer.client.get("/v1/models").json()["data"][0]["id"] == "demo")
+        until(lambda: outer.admin("status")["pools"][0]["endpoints"][0]["health"] == "healthy")
+        assert "authorization" not in servers[0].received[0].headers

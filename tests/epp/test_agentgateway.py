@@ -97,5 +97,10 @@ def test_what_agentgateway_cannot_follow_is_refused(rendered):
     pool = {"name": "a", "endpoints": []}
     with pytest.raises(ConfigError, match="Remove `fallbacks`"):
         rendered({"pools": [pool], "fallbacks": 1})
+    for endpoint in "https://gpu-1", "http://gpu-1/llm/v1":
+        with pytest.raises(ConfigError, match="no TLS or base path"):
+            rendered({"pools": [pool | {"endpoints": [endpoint]}]})
+    with pytest.raises(ConfigError, match="the same `apiKeyFile`"):
+        rendered({"pools": [pool, pool | {"name": "b", "models": ["b"], "upstream": {"apiKeyFile": "b.key"}}]})
     with pytest.raises(ConfigError, match="one `appProtocol`"):
         rendered({"pools": [pool, pool | {"name": "b", "models": ["b"], "appProtocol": "kubernetes.io/h2c"}]})

@@ -53,6 +53,9 @@ class Call:
         assert not self.finished
         self.replies.append(extproc.Reply(message))
 
+    def is_local(self):
+        return True
+
     def finish(self):
         self.finished = True
 

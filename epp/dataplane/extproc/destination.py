@@ -7,6 +7,7 @@ from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upstreams import CLIENT_CREDENTIALS
 from epp.dataplane.local_replies import header_safe
+from epp.dataplane.stream import Stream
 from routing.health.resending import Offer
 from routing.scheduling.reservation import Reservation
 
@@ -19,7 +20,11 @@ class Destination(NamedTuple):
 
 
 def destination_of(
-    reservation: Reservation, settings: ExchangeSettings, withheld: Collection[str], content_length: int | None
+    reservation: Reservation,
+    settings: ExchangeSettings,
+    withheld: Collection[str],
+    content_length: int | None,
+    proxy: Stream,
 ) -> Destination:
     """`content_length` replaces the request's, if it has one. The `withheld` headers go no further."""
     request = reservation.ticket.request
@@ -46,14 +51,15 @@ def destination_of(
     if server := upstreams.server_of(reservation.endpoint):
         if server.credentials.api_key:
             withheld = (*withheld, *CLIENT_CREDENTIALS)
-        if not settings.gateway:
-            headers |= upstreams.headers_under_serve(server, is_own_envoy)
-            if server.has_tls and is_own_envoy:
-                headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)] + names.TLS_CLUSTER_SUFFIX
+            if not is_own_envoy and upstreams.may_have_key(server, request, proxy):
+                headers["authorization"] = f"Bearer {server.credentials.api_key}"
+        if server.has_tls and is_own_envoy and not settings.gateway:
+            headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)] + names.TLS_CLUSTER_SUFFIX
+            headers[names.SERVER_NAME] = server.authority
     unwanted = names.CONTROL.union(withheld) if withheld else names.CONTROL
     remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
     addresses = ",".join([endpoint.address for endpoint in offer.endpoints])
-    servers = upstreams.metadata(offer.endpoints) if is_own_envoy else b""
+    servers = upstreams.metadata(offer.endpoints, request, proxy) if is_own_envoy else b""
     return Destination(addresses, list(headers.items()), remove, servers)
 
 

@@ -333,7 +333,7 @@ class Exchange:
         withheld = self._caller.withheld(self._request.headers) if self._caller else []
         if self._wants_usage:  # The usage in a compressed reply could not be read.
             withheld.append("accept-encoding")
-        destination = destination_of(reservation, self._settings, withheld, length)
+        destination = destination_of(reservation, self._settings, withheld, length, self._stream)
         if not duplex and ended_by == "request_body":
             send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None))
         elif duplex or ended_by == "request_headers":

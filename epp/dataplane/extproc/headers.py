@@ -18,6 +18,7 @@ SUBSET = "x-gateway-destination-endpoint-subset"
 PREFILLER = "x-prefiller-host-port"
 ENCODERS = "x-encoder-hosts-ports"
 POOL = "x-epp-pool"
+ENVOY_TOKEN = "x-epp-token"  # The gateway's Envoy shows it, since other users of the machine can call our port too.
 SERVER_NAME = "x-epp-server-name"  # For the Envoy of `epp render envoy`: the SNI, and the name to verify.
 TLS_CLUSTER_SUFFIX = "-tls"  # That Envoy has a cluster for each pool with TLS, which POOL names.
 UPSTREAM_NAMESPACE = "epp.upstream"  # Metadata that only an Envoy of ours takes, and never sends back.
@@ -46,6 +47,7 @@ STEERING = (
     SUBSET,
     POOL,
     SERVER_NAME,
+    ENVOY_TOKEN,
     OWN_ENVOY,
     PREFILLER,
     "x-data-parallel-host-port",

@@ -43,6 +43,7 @@ class Relay:
     ) -> None:
         """`asked_for_usage` says that we did and the client did not."""
         self._settings = settings
+        self._stream = stream
         self._send = stream.send
         self._reservation = reservation
         self._api = api
@@ -90,7 +91,7 @@ class Relay:
             self._report_attempts(message, served)
         written = headers.get(":status", "")
         status = int(written[:3]) if written.isdecimal() else 200
-        if self._settings.upstreams.refuses_our_key(reservation, status):
+        if self._settings.upstreams.refuses_our_key(reservation, status, self._stream):
             self._answer_instead(KEY_REFUSED)
             return
         self._content_type = headers.get("content-type", "")

@@ -10,11 +10,11 @@ OWN_ENVOY_FALLBACKS = 2  # Other proxies may take only one address.
 
 
 class ExchangeSettings:
-    def __init__(self, config: Config, gateway: bool = False) -> None:
+    def __init__(self, config: Config, gateway: bool = False, envoy_token: str | None = None) -> None:
         self.gateway = gateway  # The proxy is our own Envoy, which is also told the pool's cluster and the model.
         self.envoy_clusters: dict[str, str] = {}  # By pool.
         self.salts_cache: dict[str, bool] = {}  # By pool.
-        self.upstreams = Upstreams()
+        self.upstreams = Upstreams(envoy_token)
         self._stream_usage: dict[str, bool | None] = {}  # By pool.
         self.configure(config, config.pools)
 

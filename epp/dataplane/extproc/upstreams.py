@@ -1,10 +1,10 @@
 """What a proxy needs, beside an address, to reach a server: its name, its base path and its key.
 
 An Envoy of ours gets them as metadata, by address, and applies them anew at each attempt. So a key goes only to the
-servers that it was read for. Another proxy may send a request anywhere, or in the clear. It gets a key only if every
-server has that same one, over plain HTTP.
+servers that it was read for. Whoever plays a proxy's part can read a key, and `may_have_key` says who may.
 """
 
+import hmac
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -12,13 +12,14 @@ from weakref import WeakKeyDictionary
 
 from google.protobuf.struct_pb2 import Struct
 
-from epp.common.problems import ProblemLatch
 from epp.dataplane.auth.keys import KEY_HEADERS
 from epp.dataplane.extproc import headers as names
+from epp.dataplane.stream import Stream
 from epp.upstream.access import AccessProblems
 from epp.upstream.server import Server
 from routing.model.endpoint import Endpoint
 from routing.model.outcome import Reason, Refusal
+from routing.model.request import Request
 from routing.model.views import EndpointView
 from routing.scheduling.reservation import Reservation
 
@@ -33,23 +34,28 @@ log = logging.getLogger(__name__)
 
 class _Known(NamedTuple):
     server: Server
-    metadata: bytes  # A Struct with one field. Several, joined, are one Struct.
+    # Each is a Struct with one field. Several, joined, are one Struct.
+    with_key: bytes
+    without_key: bytes
 
 
 class Upstreams:
-    def __init__(self) -> None:
+    def __init__(self, envoy_token: str | None = None) -> None:
+        self._envoy_token = (envoy_token or "").encode()
         self.problems = AccessProblems()
         # An endpoint that has left keeps its entry for as long as a request holds it.
         self._known: WeakKeyDictionary[EndpointView, _Known] = WeakKeyDictionary()
         self._shared_key: str | None = None
-        self._withholding = ProblemLatch()
+        self._logged: set[str] = set()
 
     def commit(self, servers: Mapping[Endpoint, Server]) -> None:
         for endpoint, server in servers.items():
             if server.is_bare:
                 self._known.pop(endpoint, None)
             elif self.server_of(endpoint) != server:
-                self._known[endpoint] = _Known(server, _metadata(server))
+                self._known[endpoint] = _Known(
+                    server, _metadata(server, server.credentials.api_key), _metadata(server, None)
+                )
         keys = {None if server.has_tls else server.credentials.api_key for server in servers.values()}
         self._shared_key = keys.pop() if len(keys) == 1 else None
 
@@ -58,10 +64,11 @@ class Upstreams:
         known = self._known.get(endpoint)
         return known.server if known else None
 
-    def metadata(self, endpoints: Iterable[EndpointView]) -> bytes:
+    def metadata(self, endpoints: Iterable[EndpointView], request: Request, proxy: Stream) -> bytes:
         if not self._known:
             return b""
-        return b"".join([known.metadata for endpoint in endpoints if (known := self._known.get(endpoint))])
+        known = filter(None, map(self._known.get, endpoints))
+        return b"".join(k.with_key if self.may_have_key(k.server, request, proxy) else k.without_key for k in known)
 
     def with_tls_like(self, first: EndpointView) -> Callable[[EndpointView], bool] | None:
         """For the Envoy of `epp render envoy`, which settles a request's TLS and SNI before its first attempt."""
@@ -75,23 +82,21 @@ class Upstreams:
         wanted = tls_name(first)
         return lambda endpoint: tls_name(endpoint) == wanted
 
-    def headers_under_serve(self, server: Server, is_own_envoy: bool) -> dict[str, str]:
-        key = server.credentials.api_key
-        if key and self._is_shared(server):
-            return {"authorization": f"Bearer {key}"}
-        if key and not is_own_envoy and self._withholding.update("withheld"):
-            log.warning(
-                "This proxy is not from `epp render envoy`, so it must add the servers' key itself. "
-                "The picker does so only where every server has the same key, over plain HTTP"
-            )
-        return {names.SERVER_NAME: server.authority} if server.has_tls and is_own_envoy else {}
+    def may_have_key(self, server: Server, request: Request, proxy: Stream) -> bool:
+        """Whether the server has a key, and this proxy is to be handed it."""
+        if not server.credentials.api_key:
+            return False
+        if not (objection := self._objection(server, request, proxy)):
+            return True
+        if objection not in self._logged:
+            self._logged.add(objection)
+            log.warning("A proxy is not handed the servers' key, so it must add that itself: %s", objection)
+        return False
 
-    def refuses_our_key(self, reservation: Reservation, status: int) -> bool:
+    def refuses_our_key(self, reservation: Reservation, status: int, proxy: Stream) -> bool:
         """Given the response's status. Also notes the attempts before the last."""
         server = self.server_of(reservation.endpoint)
-        if not server or not server.credentials.api_key:
-            return False
-        if names.OWN_ENVOY not in reservation.ticket.request.headers and not self._is_shared(server):
+        if not server or not self.may_have_key(server, reservation.ticket.request, proxy):
             return False
         record = reservation.record
         attempts = (*zip(record.failed_on, record.failed_with, strict=True), (reservation.endpoint, status))
@@ -102,14 +107,24 @@ class Upstreams:
             self.problems.admitted(reservation.endpoint)
         return status == 401
 
-    def _is_shared(self, server: Server) -> bool:
-        return not server.has_tls and server.credentials.api_key == self._shared_key
+    def _objection(self, server: Server, request: Request, proxy: Stream) -> str | None:
+        if self._envoy_token:
+            shown = request.headers.get(names.ENVOY_TOKEN, "").encode()
+            return None if hmac.compare_digest(shown, self._envoy_token) else "it is not the gateway's Envoy"
+        if not (server.credentials.settings.key_to_remote_proxies or proxy.is_local()):
+            return "it does not call over loopback. See `upstream.keyToRemoteProxies`"
+        # Another proxy may send a request to a server that we did not name, or in the clear.
+        if names.OWN_ENVOY not in request.headers and (
+            server.has_tls or server.credentials.api_key != self._shared_key
+        ):
+            return "it is not from `epp render envoy`, and not every server has this key over plain HTTP"
+        return None
 
 
-def _metadata(server: Server) -> bytes:
+def _metadata(server: Server, key: str | None) -> bytes:
     """As the script in `epp.proxies.addressing` reads it."""
     fields = {"scheme": server.scheme, "authority": server.authority, "api": server.api_path, "root": server.root}
-    if key := server.credentials.api_key:
+    if key:
         fields["authorization"] = f"Bearer {key}"
     table = Struct()
     table.update({server.address: fields})

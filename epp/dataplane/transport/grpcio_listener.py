@@ -4,13 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from urllib.parse import unquote
 
 import grpc
 
 from epp.common.errors import ConfigError
 from epp.common.sockets import listen
 from epp.config.options import Tls
-from epp.dataplane.stream import Stream
+from epp.dataplane.stream import LOCAL_PEERS, Stream
 from epp.dataplane.transport import calls
 from epp.dataplane.transport.calls import Handler, Methods, PortLimits, PortUsage, Status, close_handler, report
 from epp.dataplane.transport.tls import Certificate
@@ -58,7 +59,7 @@ class GrpcioListener:
         messages: AsyncIterator[bytes],
         context: grpc.aio.ServicerContext[bytes, bytes],
     ) -> None:
-        stream = _GrpcioStream(self._usage)
+        stream = _GrpcioStream(self._usage, context.peer)
         reading = asyncio.create_task(stream.read(open_handler, messages))
         try:
             status, detail = await stream.write(context)
@@ -70,8 +71,9 @@ class GrpcioListener:
 
 
 class _GrpcioStream:
-    def __init__(self, usage: PortUsage) -> None:
+    def __init__(self, usage: PortUsage, peer: Callable[[], str]) -> None:
         self._usage = usage
+        self._peer = peer
         self._queue: deque[bytes] = deque()
         self._outcome: tuple[Status, str] | None = None
         self._writable = asyncio.Event()
@@ -87,6 +89,10 @@ class _GrpcioStream:
     def finish(self, outcome: tuple[Status, str] = (Status.OK, "")) -> None:
         self._outcome = self._outcome or outcome
         self._writable.set()
+
+    def is_local(self) -> bool:
+        address = unquote(self._peer()).partition(":")[2]  # It is written like ipv6:%5B::1%5D:41000.
+        return address.rpartition(":")[0].strip("[]") in LOCAL_PEERS
 
     def drop(self) -> None:
         self.finish()

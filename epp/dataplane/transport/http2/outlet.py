@@ -4,6 +4,7 @@ import asyncio
 from collections import OrderedDict
 from typing import Protocol
 
+from epp.dataplane.stream import LOCAL_PEERS
 from epp.dataplane.transport.http2.frames import DEFAULT_WINDOW_BYTES
 
 # Queued bodies are written round robin, SHARE_BYTES from each and at most TURN_BYTES in one turn of the event loop,
@@ -17,10 +18,11 @@ class Backlog(Protocol):
 
 
 class Outlet:
-    __slots__ = ("_transport", "flush_due", "paused", "pieces", "turns", "window")
+    __slots__ = ("_transport", "flush_due", "is_local", "paused", "pieces", "turns", "window")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
+        self.is_local = (transport.get_extra_info("peername") or [""])[0] in LOCAL_PEERS
         transport.set_write_buffer_limits(2 * TURN_BYTES)
         self.pieces: list[bytes | memoryview] = []
         self.window = DEFAULT_WINDOW_BYTES

@@ -91,6 +91,9 @@ class H2Stream:
         if not outlet.flush_due:
             outlet.flush_soon()
 
+    def is_local(self) -> bool:
+        return self._outlet.is_local
+
     def finish(self) -> None:
         if self._handler:
             self._handler = None

@@ -1,0 +1,135 @@
+"""Who is handed a pool's key, and which servers it is for. The test plays the proxy's part."""
+
+import asyncio
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from epp.config.model import Config
+from epp.config.options import Options
+from epp.picker import Picker
+from loadtest.harness.ports import free_port
+from routing.config.schema import from_plain
+from tests.support import extproc
+from tests.support.exchange import Call
+from tests.support.observed import ANY_PORTS, eventually, started
+from tests.support.picker_client import exchange, plain_channel
+
+OWN_ENVOY = {"x-epp-envoy": "1"}
+
+
+@pytest.fixture
+def pool(tmp_path):
+    def pool(name, key=None, scheme="http", **upstream):
+        if key:
+            (tmp_path / f"{key}.key").write_text(key)
+            upstream["apiKeyFile"] = str(tmp_path / f"{key}.key")
+        endpoints = [f"{scheme}://127.0.0.1:{free_port()}"]
+        unscraped = {"metrics": {"enabled": False}}
+        return {"name": name, "models": [name], "endpoints": endpoints, "upstream": upstream, **unscraped}
+
+    return pool
+
+
+def config_of(*pools):
+    return from_plain({"pools": pools}, Config)
+
+
+def running(*pools, **options):
+    return started(Picker(Options(**ANY_PORTS, **options), config_of(*pools)))
+
+
+def request(headers):
+    return extproc.request_headers(headers=headers), extproc.request_body(extproc.chat_body(model="a"))
+
+
+def routed(picker, headers):
+    call = Call(picker.open_exchange)
+    [reply, *_] = call.say(*request(headers))
+    call.exchange.close()
+    return reply
+
+
+def keys_for_envoy(reply):
+    return {address: server.get("authorization") for address, server in reply.metadata["epp.upstream"].items()}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "other_key", "sent"),
+    [("http", "one", "Bearer one"), ("http", "two", None), ("http", None, None), ("https", "one", None)],
+)
+async def test_another_proxy_gets_a_key_only_if_it_cannot_go_astray(pool, scheme, other_key, sent, caplog):
+    async with running(pool("a", "one", scheme), pool("b", other_key)) as picker:
+        replies = [routed(picker, {"authorization": "Bearer theirs", "x-api-key": "theirs"}) for _ in range(2)]
+    assert replies[0].headers.get("authorization") == sent
+    assert replies[0].removed == (["x-api-key"] if sent else ["authorization", "x-api-key"])
+    assert "epp.upstream" not in replies[0].metadata
+    assert caplog.text.count("must add that itself") == (0 if sent else 1)
+
+
+@pytest.mark.parametrize("headers", [{}, OWN_ENVOY, OWN_ENVOY | {"x-epp-token": "é"}])
+async def test_the_gateway_hands_keys_to_its_own_envoy_alone(pool, headers):
+    async with running(pool("a", "engine-secret"), gateway=True, envoy_token="random") as picker:
+        assert b"engine-secret" not in bytes(routed(picker, headers).message)
+        reply = routed(picker, OWN_ENVOY | {"x-epp-token": "random"})
+    assert keys_for_envoy(reply) == {reply.destination: "Bearer engine-secret"}
+    assert "x-epp-token" in reply.removed
+
+
+@asynccontextmanager
+async def relayed(port, source):
+    """Gives a port whose connections go on to `port` from the address `source`."""
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+        writer.close()
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port, local_addr=(source, 0))
+        await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
+
+    listener = await asyncio.start_server(relay, "127.0.0.1", 0)
+    try:
+        yield listener.sockets[0].getsockname()[1]
+    finally:
+        listener.close()
+
+
+@pytest.mark.parametrize("transport", ["h2", "grpcio"])
+@pytest.mark.parametrize(
+    ("source", "allowed", "is_handed"),
+    [("127.0.0.1", False, True), ("127.0.0.6", False, False), ("127.0.0.6", True, True)],
+)
+async def test_a_proxy_elsewhere_gets_no_key_unless_that_is_allowed(pool, transport, source, allowed, is_handed):
+    def first_replies(port):
+        with plain_channel(port) as channel:
+            for headers in {}, OWN_ENVOY:
+                with exchange(channel, *request(headers)) as (_, replies):
+                    yield next(replies)
+
+    async with (
+        running(pool("a", "engine-secret", keyToRemoteProxies=allowed), transport=transport) as picker,
+        relayed(picker.server.port, source) as port,
+    ):
+        replies = await asyncio.to_thread(list, first_replies(port))
+    assert [b"engine-secret" in bytes(reply.message) for reply in replies] == [is_handed] * 2
+
+
+async def test_a_reload_that_names_other_servers_and_another_key_never_mixes_them(pool, tmp_path, caplog):
+    old, new = pool("a", "old"), pool("a", "new")
+    old_address, new_address = (each["endpoints"][0].removeprefix("http://") for each in (old, new))
+    (tmp_path / "new.key").unlink()
+    async with running(old) as picker:
+        picker.reload(config_of(new | {"models": ["a", "reloaded"]}))
+        await eventually(lambda: "reloaded" in picker.router.pools["a"].settings.models)
+        assert keys_for_envoy(routed(picker, OWN_ENVOY)) == {old_address: "Bearer old"}
+        await eventually(lambda: "new.key: No such file" in caplog.text)
+        (tmp_path / "new.key").write_text("new")
+        await eventually(lambda: new_address in picker.router.pools["a"].endpoints)
+        assert keys_for_envoy(routed(picker, OWN_ENVOY)) == {new_address: "Bearer new"}
+
+        picker.reload(config_of({"name": "a", "endpointsFile": str(tmp_path / "absent"), "upstream": old["upstream"]}))
+        await eventually(lambda: not picker.router.pools["a"].settings.models)
+        assert keys_for_envoy(routed(picker, OWN_ENVOY)) == {new_address: "Bearer new"}
