@@ -23,6 +23,7 @@ from epp.dataplane.auth.keys_file import KeyFollower
 from epp.dataplane.bodies.reader import BodyReader, body_thread
 from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.extproc.second_pass import SecondPasses
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget
 from epp.dataplane.transport.server import ExtProcServer
@@ -80,6 +81,7 @@ class Picker:
         self.authenticator = Authenticator()
         self._keys = KeyFollower(self.authenticator, config.api_keys_file, options.keys_required)
         self._budget = BodyBudget(config.limits, time.monotonic, self._unsent_bytes)
+        self._second_passes = SecondPasses(self.router, config.limits)
         self._events = Events()
         body_reader = body_reader or BodyReader(body_thread())
         self.open_exchange = partial(
@@ -87,6 +89,7 @@ class Picker:
             self.router,
             self.authenticator,
             self._budget,
+            self._second_passes,
             body_reader,
             self._events,
             self._settings,
@@ -211,6 +214,7 @@ class Picker:
     def _commit(self, fleet: Fleet) -> None:
         pools = fleet.pools.values()
         self._budget.configure(fleet.config.limits)
+        self._second_passes.configure(fleet.config.limits)
         self._settings.configure(fleet.config, [pool.config for pool in pools])
         self.router.update([PoolSnapshot(pool.config, pool.endpoints) for pool in pools], fleet.config.tenants)
         self._settings.upstreams.commit(

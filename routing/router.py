@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
 
+from msgspec.structs import replace
+
 from routing.admission.quotas import Quotas
 from routing.admission.submission import Submission
 from routing.affinity.stored_responses import NO_SUCH_RESPONSE, StoredResponses
@@ -13,6 +15,7 @@ from routing.model.outcome import Reason, Refusal
 from routing.model.request import Request, Ticket
 from routing.policies.interface import PolicyFactory
 from routing.policies.registry import BUILT_IN_POLICIES
+from routing.scheduling.fallbacks import Fallbacks
 from routing.scheduling.pool import Pending, Pool, PoolSnapshot
 from routing.scheduling.reservation import Reservation
 
@@ -35,6 +38,7 @@ class Router:
         self.pools: dict[str, Pool] = {}
         self.quotas = Quotas(clock, unix_time or clock)
         self.responses = StoredResponses()
+        self.fallbacks = Fallbacks(self.pools, self.responses)
         self.observers: list[RequestObserver] = []
         self.body_fields: frozenset[str] = frozenset()  # Those that hold callers' keys.
         self._new_pool = partial(
@@ -45,6 +49,7 @@ class Router:
             find_policy=find_policy,
             observers=self.observers,
             responses=self.responses,
+            other_pools=self.fallbacks,
         )
         self._attempt_observers: list[AttemptObserver] = []
         self._pool_of_model: dict[str, Pool] = {}
@@ -58,8 +63,8 @@ class Router:
 
     def update(self, snapshots: Sequence[PoolSnapshot], tenants: Sequence[Tenant] = ()) -> None:
         """Swaps in the whole configuration. A pool that keeps its name keeps what it has learned."""
-        earlier = self.pools
-        self.pools = {}
+        earlier = dict(self.pools)
+        self.pools.clear()
         for snapshot in snapshots:
             if not (pool := earlier.pop(snapshot.settings.name, None)):
                 pool = self._new_pool(snapshot.settings)
@@ -83,9 +88,25 @@ class Router:
         charge = self.quotas.admit(request)
         if isinstance(charge, Refusal):
             return self._refused(Ticket.unread(request, now_s, pool.name), charge, on_decided)
-        submission: Pending = Submission(pool.ticket_for(request, now_s), charge, on_decided)
+        ticket = pool.ticket_for(request, now_s)
+        if request.previous_response_id and pool.settings.fallback_to:
+            ticket = self.fallbacks.following_response(ticket)
+            pool = self.pools[str(ticket.pool)]
+        submission: Pending = Submission(ticket, charge, on_decided)
         pool.queue.admit(submission)
         return submission
+
+    def may_fall_back(self, ticket: Ticket) -> bool:
+        pool = self.pools.get(str(ticket.pool))
+        return bool(pool and pool.may_fall_back(ticket) and self.fallbacks.would_take(ticket))
+
+    def resubmit(self, submission: Pending, on_decided: Callable[[Reservation | Refusal], None]) -> None:
+        """For what `Fallbacks.take_back` gave, once the proxy is ready to send it again."""
+        submission.on_decided = on_decided
+        if pool := self.pools.get(str(submission.ticket.pool)):
+            pool.queue.admit(submission)
+        else:
+            self._refuse_as_removed(submission)
 
     def refusal_of_body(self, request: Request) -> Refusal | None:
         """What an API key's request would get whatever its body says, so that the body need not be read."""
@@ -95,11 +116,12 @@ class Router:
         """Records a request that was refused before it could be submitted."""
         self._refused(Ticket.unread(request, self.clock()), refusal, None)
 
-    def cancel(self, submission: Pending) -> None:
-        """The client left. Harmless once the request is decided."""
+    def cancel(self, submission: Pending, refusal: Refusal | None = None) -> None:
+        """With no refusal, the client left. Harmless once the request is decided."""
         if submission.on_decided:
-            self.pools[str(submission.ticket.pool)].queue.discard(submission)
-            submission.end_unserved(None, self.clock(), self.observers)
+            if pool := self.pools.get(str(submission.ticket.pool)):
+                pool.queue.discard(submission)
+            submission.end_unserved(refusal, self.clock(), self.observers)
 
     def pool_for(self, request: Request) -> Pool | None:
         if request.model:
@@ -135,12 +157,15 @@ class Router:
             removed.queue.discard(submission)
             ticket = submission.ticket
             if pool := self.pool_for(ticket.request):
-                submission.ticket = pool.ticket_for(ticket.request, ticket.arrived_at_s)
+                submission.ticket = replace(pool.ticket_for(ticket.request, ticket.arrived_at_s), passed=ticket.passed)
                 pool.queue.admit(submission)
             else:
-                refusal = Refusal(Reason.NO_ENDPOINTS, f"Pool {removed.name} was removed.", retry_after_s=1)
-                submission.end_unserved(refusal, self.clock(), self.observers)
+                self._refuse_as_removed(submission)
         removed.update(PoolSnapshot(removed.settings, ()))
+
+    def _refuse_as_removed(self, submission: Pending) -> None:
+        refusal = Refusal(Reason.NO_ENDPOINTS, f"Pool {submission.ticket.pool} was removed.", retry_after_s=1)
+        submission.end_unserved(refusal, self.clock(), self.observers)
 
     def _refused(
         self, ticket: Ticket, refusal: Refusal, on_decided: Callable[[Reservation | Refusal], None] | None

@@ -14,6 +14,7 @@ from epp.config.scrape import AppProtocol, Port, Scrape
 from epp.config.store import Store
 from epp.config.upstream import Upstream
 from routing.config.pool import PoolSettings, Tenant
+from routing.config.pool_links import check_links
 from routing.config.schema import HeaderName, Name, Quantity, Settings
 from routing.model.address import BaseUrl, join_address, split_address
 
@@ -159,9 +160,13 @@ class Config(Settings, frozen=True):
     def __post_init__(self) -> None:
         _refuse_repeats("pool", [pool.name for pool in self.pools])
         _refuse_repeats("tenant", [tenant.name for tenant in self.tenants])
-        _refuse_repeats("model", [model for pool in self.pools for model in set(pool.models)])
+        check_links(self.pools)
         if len(unlimited := [pool.name for pool in self.pools if not pool.models]) > 1:
             raise ValueError(f"only one pool can take any model: give `models` to {' or '.join(unlimited)}")
+
+    @property
+    def falls_back(self) -> bool:
+        return any(pool.fallback_to for pool in self.pools)
 
 
 def _refuse_repeats(what: str, names: list[str], advice: str = "keep one") -> None:

@@ -22,6 +22,7 @@ from epp.common.errors import ConfigError
 from epp.common.http_port import serving_on
 from epp.gateway.xds import XdsServer, xds_cluster
 from epp.proxies.messages import Json
+from epp.proxies.second_pass import is_notice_of_filter
 
 POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0
@@ -105,8 +106,9 @@ class EnvoyProcess:
             protocol = asyncio.StreamReaderProtocol(lines)
             await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, process.stderr)
             async for line in lines:
-                self._last_lines.append(line.decode(errors="replace").strip())
-                log.warning("%s", self._last_lines[-1])
+                if not is_notice_of_filter(text := line.decode(errors="replace").strip()):
+                    self._last_lines.append(text)
+                    log.warning("%s", text)
             status = await asyncio.to_thread(process.wait)
             raise ConfigError(f"Envoy ended with status {status}. {' '.join(self._last_lines)}".strip())
         finally:

@@ -53,11 +53,11 @@ class Gateway:
     async def _publish_routes(self, fleet: Fleet) -> None:
         """They change with the body limit, up to which Envoy keeps a request for a retry."""
         to_pool = envoy_config.forward(int(fleet.config.limits.max_body_bytes), cluster_header=POOL)
-        routes = typed("config.route.v3.RouteConfiguration", **self._listener.route_config([to_pool]))
-        self._envoy.xds.publish("routes", [routes])
+        routes = self._listener.route_config([to_pool], fleet.config.falls_back)
+        self._envoy.xds.publish("routes", [typed("config.route.v3.RouteConfiguration", **routes)])
 
     def _bootstrap(self) -> Json:
         routes = {"rds": {"route_config_name": "public", "config_source": CONFIG_SOURCE}}
-        listener = self._listener.serving(routes)
+        listener = self._listener.serving(routes, restarts=True)
         to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
         return envoy_config.bootstrap(listener, [to_picker]) | {"dynamic_resources": {"cds_config": CONFIG_SOURCE}}

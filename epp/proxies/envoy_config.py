@@ -6,7 +6,7 @@ from typing import Literal
 
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc import headers as names
-from epp.proxies import retries
+from epp.proxies import retries, second_pass
 from epp.proxies.error_replies import MAX_HEADERS, local_reply_config
 from epp.proxies.messages import Json, extension, members, metadata_key, set_header, socket_address, typed
 from epp.proxies.upstream_tls import transport_socket
@@ -161,11 +161,11 @@ def _refuse_other_paths() -> list[Json]:
     return [_answer(one_model, 404, ask_picker_first=True), _answer({"prefix": "/", "headers": none_of_them}, 404)]
 
 
-def _strip_steering_headers() -> Json:
+def _strip_steering_headers(restarts: bool) -> Json:
     """Envoy itself removes only some `x-envoy` headers, and only from clients that it takes for external."""
     mutations: list[Json] = [{"remove": name} for name in (*names.STEERING, *names.MODEL_REWRITE, names.MODEL_NAME)]
     mutations.append({"remove_on_match": {"key_matcher": {"prefix": "x-envoy-"}}})
-    mutations.append({"append": {"header": {"key": names.OWN_ENVOY, "value": "1"}}})
+    mutations.append({"append": {"header": {"key": names.OWN_ENVOY, "value": names.CAN_RESTART if restarts else "1"}}})
     return extension("strip", "http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
 
 
@@ -201,9 +201,9 @@ class Listener:
     token: str | None = None  # For the picker, with each request.
     idle_timeout_s: int = 3600  # A long reply that is not streamed is silent until it is whole.
 
-    def route_config(self, to_models: list[Json]) -> Json:
+    def route_config(self, to_models: list[Json], falls_back: bool = False) -> Json:
         refusals = [] if self.all_paths else _refuse_other_paths()
-        host = {
+        host: Json = {
             "name": "models",
             "domains": ["*"],
             "routes": [_health(), _refuse_websocket(), *refusals, *to_models],
@@ -216,11 +216,17 @@ class Listener:
                 "x-envoy-external-address",
             ],
         }
+        if falls_back:
+            host["routes"].insert(0, second_pass.route())
+            host["typed_per_filter_config"] = second_pass.ENABLED
         return {"name": "public", "virtual_hosts": [host]}
 
-    def serving(self, routes: Json, original_dst: bool = False) -> Json:
-        """`routes` is the connection manager's `route_config` or `rds`. `original_dst` is their clusters' kind."""
-        chain: Json = {"filters": [self._connection_manager(routes, original_dst)]}
+    def serving(self, routes: Json, original_dst: bool = False, restarts: bool = False) -> Json:
+        """`routes` is the connection manager's `route_config` or `rds`. `original_dst` is their clusters' kind.
+
+        `restarts` is for routes that fall back, or that may come to.
+        """
+        chain: Json = {"filters": [self._connection_manager(routes, original_dst, restarts)]}
         if self.secret_source:
             secret = {"name": "public", "sds_config": self.secret_source}
             context = {"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]}
@@ -234,7 +240,7 @@ class Listener:
         listener["connection_balance_config"] = {"exact_balance": {}}  # Or one worker may get every connection.
         return listener
 
-    def _connection_manager(self, routes: Json, original_dst: bool) -> Json:
+    def _connection_manager(self, routes: Json, original_dst: bool, restarts: bool) -> Json:
         router = extension(
             "router",
             "filters.http.router.v3.Router",
@@ -262,9 +268,10 @@ class Listener:
             always_set_request_id_in_response=True,
             request_headers_timeout="60s",
             stream_idle_timeout=f"{self.idle_timeout_s}s",
-            early_header_mutation_extensions=[_strip_steering_headers(), *_show_token(self.token)],
+            early_header_mutation_extensions=[_strip_steering_headers(restarts), *_show_token(self.token)],
             **routes,
             http_filters=[
+                *(second_pass.filters() if restarts else []),
                 _skipped_on_bad_http(self._ext_proc()),
                 *([retries.start_of_list()] if original_dst else []),
                 router,
@@ -279,7 +286,9 @@ class Listener:
             grpc_service={"envoy_grpc": {"cluster_name": PICKER}},
             failure_mode_allow=False,
             # Envoy otherwise lets no processor set an `x-envoy` header.
-            mutation_rules={"allow_expression": {"regex": "|".join(retries.PICKER_HEADERS)}},
+            mutation_rules={
+                "allow_expression": {"regex": "|".join((*retries.PICKER_HEADERS, second_pass.PICKER_HEADERS))}
+            },
             message_timeout="30s",  # The default is 200 ms. Full-duplex mode has none, so requests can be held.
             processing_mode={
                 "request_header_mode": "SEND",
@@ -294,6 +303,8 @@ class Listener:
             response_attributes=["response.code_details"],  # `via_upstream`, unless the reply is Envoy's own.
             metadata_options={
                 "forwarding_namespaces": {"untyped": [names.LB_NAMESPACE]},
-                "receiving_namespaces": {"untyped": [names.LB_NAMESPACE, names.UPSTREAM_NAMESPACE]},
+                "receiving_namespaces": {
+                    "untyped": [names.LB_NAMESPACE, names.UPSTREAM_NAMESPACE, names.RETRIES_NAMESPACE]
+                },
             },
         )

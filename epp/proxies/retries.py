@@ -15,9 +15,7 @@ POLICY = {
     "num_retries": 0,  # The picker raises it to the number of its fallbacks, so Envoy never chooses by itself.
     "retry_back_off": {"base_interval": "0.001s"},
 }
-# Dynamic metadata that only Envoy reads. What is under `envoy.lb` goes to the picker again with every token.
-_OWN_NAMESPACE = "epp.retries"
-NEXT_ADDRESS = metadata_key(_OWN_NAMESPACE, "next")
+NEXT_ADDRESS = metadata_key(names.RETRIES_NAMESPACE, "next")
 _PAUSE = "_pause"  # No pool can have this name.
 
 # Envoy resends only until its router has seen a response's headers, and vLLM sends a stream's headers while the request
@@ -41,8 +39,8 @@ function envoy_on_response(handle)
   if failed then
     local earlier = lb["$error_statuses"]
     metadata:set("$lb", "$error_statuses", (earlier and earlier .. "," or "") .. served .. "=" .. status)
-  elseif lb["$destination"]:find(served .. ",", 1, true) then  -- Another endpoint is left to try.
-    hold_headers_until_body(handle)
+  elseif lb["$destination"]:find(served .. ",", 1, true) or (metadata:get("$own") or {})["$may_fall_back"] then
+    hold_headers_until_body(handle)  -- Another endpoint or pool is left to try.
   end
 end
 """
@@ -105,7 +103,8 @@ def _lua(name: str, script: str) -> Json:
         destination=names.DESTINATION,
         served=names.SERVED,
         error_statuses=names.ERROR_STATUSES,
-        own=_OWN_NAMESPACE,
+        own=names.RETRIES_NAMESPACE,
+        may_fall_back=names.MAY_FALL_BACK,
         pause=_PAUSE,
         server_name=names.SERVER_NAME,
         upstream=names.UPSTREAM_NAMESPACE,

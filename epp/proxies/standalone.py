@@ -1,7 +1,8 @@
 """`epp render envoy`: one static file for an Envoy that the user runs beside `epp serve`.
 
 Such an Envoy is never told of changes, so it connects to whatever addresses the picker names. All that it takes from
-the configuration is the body limit, which protocol each endpoint speaks, and the names of each pool's TLS files.
+the configuration is the body limit, which protocol each endpoint speaks, the names of each pool's TLS files, and
+whether any pool falls back.
 """
 
 import re
@@ -37,7 +38,9 @@ def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protoc
     routes.append(envoy.forward(limit, cluster=_CLUSTERS[usual]))
     clusters = [envoy.original_dst_cluster(_CLUSTERS[spoken], spoken) for spoken in sorted({usual, *listed.values()})]
     clusters += [_tls_cluster(pool, protocol) for pool in (config.pools if config else ()) if pool.uses_tls]
-    public = listener.serving({"route_config": listener.route_config(routes)}, original_dst=True)
+    falls_back = bool(config and config.falls_back)
+    route_config = listener.route_config(routes, falls_back)
+    public = listener.serving({"route_config": route_config}, original_dst=True, restarts=falls_back)
     if listener.body_mode == "BUFFERED":
         public["per_connection_buffer_limit_bytes"] = limit
     return envoy.bootstrap(public, [to_picker, *clusters])

@@ -166,6 +166,11 @@ class Queue(Settings, frozen=True):
     hold_buffered: bool = False
 
 
+class Fallback(Settings, frozen=True):
+    pool: PoolName
+    model: Name | None = None  # Absent: the same name, or else that pool's only model.
+
+
 class PoolSettings(Settings, frozen=True):
     name: PoolName
     models: tuple[Name, ...] = ()
@@ -177,6 +182,7 @@ class PoolSettings(Settings, frozen=True):
     kv_offload: KvOffload = KvOffload()
     warm_up: Duration = Duration(30)
     rollout: Rollout | None = None
+    fallback_to: tuple[Fallback, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rollout and self.traffic.split:

@@ -7,11 +7,12 @@ import hashlib
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from routing.model.outcome import Cost, Outcome, Refusal
 from routing.model.placement import Choice, Narrowing, Placement
 from routing.model.prompt import Prompt
-from routing.model.request import Ticket
+from routing.model.request import Passed, Ticket
 from routing.model.trace import Trace
 from routing.model.views import EndpointView
 
@@ -48,6 +49,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     waited_for: str | None
     decided_at_s: float
     trace: Trace | None = None
+    passed: Sequence[Passed] = ()  # The pools that it fell back from, the client's own first.
     refusal: Refusal | None = None
     choice: Choice | None = None
     endpoint: EndpointView | None = None  # The one that serves, which the proxy may have taken in place of the choice.
@@ -93,6 +95,7 @@ class RequestRecord(Struct, eq=False, gc=False):
             waited_for=waited_for,
             decided_at_s=now_s,
             trace=request.trace,
+            passed=ticket.passed and [_shortened(passed) for passed in ticket.passed],
         )
 
     def end_unserved(self, refusal: Refusal | None) -> "RequestRecord":
@@ -101,6 +104,11 @@ class RequestRecord(Struct, eq=False, gc=False):
         self.outcome = Outcome(refusal.status if refusal else None)
         self.ended_at_s = self.decided_at_s
         return self
+
+    @property
+    def started_before(self) -> bool:
+        """Observers have been told that it started in an earlier pool, whose servers failed it."""
+        return bool(self.passed) and any(passed.failures for passed in self.passed)
 
     @property
     def waited_s(self) -> float:
@@ -114,6 +122,10 @@ class RequestRecord(Struct, eq=False, gc=False):
     @property
     def duration_s(self) -> float | None:
         return None if self.ended_at_s is None else self.ended_at_s - self.arrived_at_s
+
+
+def _shortened(passed: Passed) -> Passed:
+    return replace(passed, model=passed.model[:MAX_TEXT], target_model=passed.target_model[:MAX_TEXT])
 
 
 def _short_hash(text: str) -> str:

@@ -33,11 +33,32 @@ class Request(Struct, frozen=True, gc=False):
     tenant: str = DEFAULT_TENANT
     authenticated: bool = False  # The tenant is an API key's, not the client's own word.
     key_name: str = ""  # Of that API key.
+    allowed_models: tuple[str, ...] | None = None  # By its API key. None: all.
     objective: str | None = None
     priority: int | None = None  # Wins over the objective's.
     may_be_held: bool = True  # By the policy's choice.
     proxy_waits: bool = True  # False where the proxy's message timeout would fail a held request.
     trace: Trace | None = None  # Only while tracing is on.
+
+
+class FailedAttempt(Struct, frozen=True, gc=False):
+    endpoint: str  # Its name.
+    side: str | None
+    status: int | None  # None: it gave no answer.
+
+
+class Passed(Struct, frozen=True, gc=False):
+    """A pool that a request has left for another."""
+
+    pool: str
+    model: str
+    target_model: str
+    reason: str  # The code of the pool's refusal, `servers_failed` or `previous_response_id`.
+    failures: tuple[FailedAttempt, ...] = ()
+
+    @classmethod
+    def by(cls, ticket: "Ticket", reason: str, failures: tuple[FailedAttempt, ...] = ()) -> "Passed":
+        return cls(str(ticket.pool), ticket.request.model, ticket.model, reason, failures)
 
 
 class Ticket(Struct, frozen=True, eq=False, gc=False):
@@ -53,6 +74,7 @@ class Ticket(Struct, frozen=True, eq=False, gc=False):
     hash_key: str | None = None
     caller_key: str | None = None
     new_cookies: tuple[str, ...] = ()  # Values for `set-cookie`.
+    passed: tuple[Passed, ...] = ()  # If it fell back. `request` then names the model as this pool knows it.
 
     @classmethod
     def unread(cls, request: Request, now_s: float, pool: str | None = None) -> "Ticket":

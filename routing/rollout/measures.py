@@ -81,6 +81,10 @@ class Measures(RequestObserver):
 
     def ended(self, record: RequestRecord) -> None:
         outcome = record.outcome
+        for passed in record.passed:  # Another pool hid these failures from the client.
+            for failure in passed.failures if passed.pool == self._pool_name else ():
+                if tally := self._tallies.get(failure.side or ""):
+                    tally.errors += 1
         if record.pool != self._pool_name or record.bodyless or not record.endpoint or not outcome:
             return
         for endpoint in record.failed_on:  # The proxy's retry hid these failures from the client.

@@ -66,9 +66,13 @@ class Eligibility:
 
     def can_serve(self, endpoint: Endpoint, ticket: Ticket) -> bool:
         """Whether it is worth keeping a request on this endpoint's side of a split."""
+        is_unlisted = self._health.missing_models.is_unlisted
+        return self.works(endpoint, ticket) and not is_unlisted(ticket.model, endpoint.address)
+
+    def works(self, endpoint: Endpoint, ticket: Ticket) -> bool:
+        """Or is due a probe."""
         now_s = self._clock()
-        works = self._health.admits(endpoint, ticket, now_s) and not endpoint.health.is_refusing(now_s)
-        return works and not self._health.missing_models.is_unlisted(ticket.model, endpoint.address)
+        return self._health.admits(endpoint, ticket, now_s) and not endpoint.health.is_refusing(now_s)
 
     def has_slot(self, endpoint: EndpointView) -> bool:
         limit = self._settings.limits.max_concurrent_requests

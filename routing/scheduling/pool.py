@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
+from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -19,7 +20,7 @@ from routing.kv_cache.prefix_index import PrefixIndex
 from routing.model.endpoint import Attempt, Endpoint, EndpointSpec
 from routing.model.load import Load
 from routing.model.observers import AttemptObserver, RequestObserver, tell, tell_ended
-from routing.model.outcome import Refusal
+from routing.model.outcome import Reason, Refusal
 from routing.model.placement import UNPLACED, Choice, Placement
 from routing.model.record import RequestRecord
 from routing.model.request import Request, Ticket
@@ -34,6 +35,15 @@ from routing.scheduling.shedding import shed
 from routing.scheduling.stages import Stages
 
 Pending = Submission[Reservation]
+
+
+class OtherPools(Protocol):
+    """Those that a request may fall back to."""
+
+    def would_take(self, ticket: Ticket) -> bool: ...
+
+    def take(self, submission: Pending, reason: str) -> bool:
+        """False if none of them can."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +80,7 @@ class Pool:
         find_policy: Callable[[str], PolicyFactory],
         observers: Sequence[RequestObserver],
         responses: StoredResponses,
+        other_pools: OtherPools,
     ) -> None:
         self.name = settings.name
         self.settings = settings
@@ -86,6 +97,7 @@ class Pool:
         self.adapters: frozenset[str] = frozenset()  # LoRA adapters that its endpoints list beside its models.
         self._find_policy = find_policy
         self._observers = observers
+        self._other_pools = other_pools
         self._attempt_observers: Sequence[AttemptObserver] = ()
         self._steered: Split | None = None
         self._keeps_billing_line = False  # As the engine that was scraped last does.
@@ -150,6 +162,27 @@ class Pool:
         if endpoint in self.members:
             self.health.reached(endpoint, reachable)
 
+    # What `Fallbacks` asks of a pool.
+
+    def may_fall_back(self, ticket: Ticket) -> bool:
+        """A quick first look. A request that has fallen back may have more of an earlier pool's list to try."""
+        return bool(self.settings.fallback_to or ticket.passed)
+
+    def may_pass_on(self, ticket: Ticket) -> bool:
+        """Not a request that only one endpoint can serve, nor one that would crash the next pool's servers too."""
+        if ticket.request.previous_response_id or self.is_pinned(ticket):
+            return False
+        crashed = self.health.quarantined.addresses(ticket, self.clock())
+        # If the servers that never got the prompt are down as well, it was not the cause.
+        return not crashed or self._is_failing(ticket, apart_from=crashed)
+
+    def is_worth_trying(self, ticket: Ticket) -> bool:
+        return not self._is_failing(ticket) if self.members.in_service else self.settings.queue.empty_pool_timeout > 0
+
+    def _is_failing(self, ticket: Ticket, apart_from: Collection[str] = ()) -> bool:
+        works = self._eligibility.works
+        return not any(e.address not in apart_from and works(e, ticket) for e in self.members.in_service)
+
     # What the wait queue asks of its pool. See `Gate`.
 
     @property
@@ -173,6 +206,10 @@ class Pool:
         self.health.review()
         if submission.placement is UNPLACED and (refusal := shed(self._view, ticket, self.members.in_service)):
             return Placement(refusal)
+        # With nowhere else to go, a failing endpoint is still better than none.
+        may_leave = self.health.troubled and self.members.in_service and self.may_fall_back(ticket)
+        if may_leave and self._is_failing(ticket) and self._other_pools.would_take(ticket):
+            return Placement(Refusal(Reason.NO_ENDPOINTS, f"Every endpoint of pool {self.name} is failing.", 1))
         submission.placement = self._placer.place(ticket, submission.placement, may_hold and ticket.request.may_be_held)
         return submission.placement
 
@@ -193,7 +230,11 @@ class Pool:
         submission.decide(reservation)
 
     def refuse(self, submission: Pending, refusal: Refusal) -> None:
-        submission.end_unserved(refusal, self.clock(), self._observers)
+        reason = refusal.reason
+        is_pools_trouble = reason.status in (429, 503) and reason is not Reason.QUARANTINED
+        may_leave = is_pools_trouble and self.may_fall_back(submission.ticket)
+        if not (may_leave and self._other_pools.take(submission, reason.code)):
+            submission.end_unserved(refusal, self.clock(), self._observers)
 
     def _ended(self, record: RequestRecord) -> None:
         del self.running[record]
@@ -207,4 +248,6 @@ class Pool:
         self._eligibility = Eligibility(self.settings, self.members, self.health, self.clock)
         self._placer = Placer(self._view, self.members, self._eligibility, self.affinities, policy)
         self._stages = Stages(self._view, self.members, self._eligibility, self._stage_policy)
-        self._parts = PoolParts(self.clock, self.members, self.bookings, self.health, self._placer, policy, self._ended)
+        self._parts = PoolParts(
+            self.clock, self.members, self.bookings, self.health, self._placer, policy, self._ended, self.running.pop
+        )

@@ -3,23 +3,36 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 from routing.admission.estimate import cost_of
 from routing.admission.quotas import Charge
 from routing.health.pool_health import Failure, PoolHealth
 from routing.health.resending import Offer
 from routing.model.endpoint import Attempt, Endpoint
-from routing.model.health import Verdict
+from routing.model.health import Verdict, verdict_of_status
+from routing.model.observers import PASSED_OVER
 from routing.model.outcome import Allowance, Outcome
 from routing.model.placement import Choice
 from routing.model.record import RequestRecord
-from routing.model.request import Ticket
+from routing.model.request import FailedAttempt, Passed, Ticket
 from routing.model.views import EndpointView
 from routing.policies.interface import Policy
 from routing.scheduling.bookings import Bookings
 from routing.scheduling.members import Members
 from routing.scheduling.placer import Placer
 from routing.scheduling.stages import NO_HELPERS, Helpers
+
+FALLBACK_POOL = "x-epp-fallback-pool"
+FALLBACK_REASON = "x-epp-fallback-reason"
+
+
+class LastFailure(NamedTuple):
+    """How the last attempt of an offer ended."""
+
+    status: int | None  # None: the endpoint gave no answer.
+    never_connected: bool = False
+    refuses_our_key: bool = False  # The pool's own, not a client's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +46,7 @@ class PoolParts:
     placer: Placer
     policy: Policy
     on_ended: Callable[[RequestRecord], None]
+    on_passed_on: Callable[[RequestRecord], None]
 
 
 class Reservation:
@@ -80,12 +94,17 @@ class Reservation:
             spares = filter(reachable, self._parts.placer.spares(self.ticket, self.record.side, helpers))
             endpoints = [*endpoints, *islice((spare for spare in spares if spare not in endpoints), missing)]
         offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends else Offer(endpoints)
+        if self.record.started_before:  # It may be why a server of the earlier pool went down.
+            offer = offer._replace(after_reset=False, first_byte_timeout_s=None)
         self._offered = offer.endpoints
         return offer
 
     def response_headers(self) -> list[tuple[str, str]]:
-        cookies = [("set-cookie", cookie) for cookie in self.ticket.new_cookies]
-        return [*cookies, *self._parts.policy.response_headers(self._attempt.endpoint)]
+        ticket = self.ticket
+        headers = [("set-cookie", cookie) for cookie in ticket.new_cookies]
+        if ticket.passed:
+            headers += [(FALLBACK_POOL, str(ticket.pool)), (FALLBACK_REASON, ticket.passed[0].reason)]
+        return [*headers, *self._parts.policy.response_headers(self._attempt.endpoint)]
 
     def allowance(self) -> Allowance | None:
         """What the tenant has left, after what is set aside for this request."""
@@ -152,6 +171,24 @@ class Reservation:
         else:
             record.cost = cost_of(self.ticket.request, outcome, had_first_token)
         self._parts.on_ended(record)
+
+    def pass_on(self, last: LastFailure) -> tuple[Passed, Charge | None]:
+        """In place of `release`, for a request that goes on to another pool. It has not ended, and is still charged."""
+        parts = self._parts
+        record = self.record
+        tried = [*zip(record.failed_on, record.failed_with, strict=True), (self.endpoint, last.status)]
+        if last.never_connected:  # No request can be the cause of that, so it counts although it failed everywhere.
+            for endpoint, status in tried:
+                if status is None and isinstance(endpoint, Endpoint) and endpoint in parts.members:
+                    parts.health.judge(endpoint, Verdict.FAILED)
+        elif verdict := verdict_of_status(last.status) if last.status else Verdict.FAILED:
+            self.answered(verdict)
+        record.outcome = PASSED_OVER
+        self._release_helpers()
+        parts.bookings.release(self._attempt, PASSED_OVER)
+        parts.on_passed_on(record)
+        failures = (FailedAttempt(endpoint.name, parts.members.side_of(endpoint), status) for endpoint, status in tried)
+        return Passed.by(self.ticket, "servers_failed", tuple(failures)), self._charge
 
     def _release_helpers(self) -> None:
         attempts = self._helpers.attempts

@@ -7,6 +7,7 @@ from epp.dataplane.auth.keys import Authenticator
 from epp.dataplane.bodies.reader import BodyReader
 from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.exchange import Exchange
+from epp.dataplane.extproc.second_pass import SecondPasses
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget
 from routing.config.schema import from_plain
@@ -25,13 +26,14 @@ class Desk:
         self.config = from_plain(plain, Config)
         self.authenticator = Authenticator()
         self.budget = BodyBudget(self.config.limits, self.fleet.router.clock)
+        self.second_passes = SecondPasses(self.fleet.router, self.config.limits)
         self.reader = BodyReader()
         self.events = Events()
         self.settings = ExchangeSettings(self.config)
         self.reservations = self.fleet.router.granted
 
     def open_exchange(self, stream):
-        parts = self.authenticator, self.budget, self.reader, self.events, self.settings
+        parts = self.authenticator, self.budget, self.second_passes, self.reader, self.events, self.settings
         return Exchange(self.fleet.router, *parts, None, stream)
 
     def open(self, *messages):

@@ -71,6 +71,7 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
         "requests": f"{pool['in_flight']} in flight, {waiting}, {pool['finished']} finished, {pool['refused']} refused",
         "lately": f"{percent(pool['expected_cached'])} expected cache hits, "
         f"median first token {seconds(pool['median_ttft_s'])} with the wait",
+        **({"fell back": f"{pool['fell_back']} to other pools"} if pool.get("fell_back") else {}),
         **({"split": ", ".join(sides)} if sides else {}),
         **pool["notes"],
     }

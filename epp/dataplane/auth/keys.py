@@ -111,4 +111,4 @@ class Authenticator:
             objective=None,
             model_override=None,
         )
-        return request, key
+        return (replace(request, allowed_models=key.models) if key and key.models else request), key

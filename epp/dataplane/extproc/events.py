@@ -14,6 +14,9 @@ class Tap(Protocol):
 
     def close(self, content_type: str) -> None: ...
 
+    def discard(self) -> None:
+        """In place of `close`: the client will get another response."""
+
 
 OpenTap = Callable[[Reservation, bytes], Tap | None]  # Given the request's body. None: this one is not captured.
 

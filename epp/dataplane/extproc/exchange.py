@@ -43,6 +43,7 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
     ProcessingRequest,
 )
 from epp.dataplane.extproc.relay import Relay
+from epp.dataplane.extproc.second_pass import NOT_KEPT, Original, SecondPasses, over_first_pass
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget, Upload
 from epp.dataplane.local_replies import LocalReply, refused
@@ -51,7 +52,7 @@ from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.request import Request
 from routing.router import Router
 from routing.scheduling.pool import Pending
-from routing.scheduling.reservation import Reservation
+from routing.scheduling.reservation import LastFailure, Reservation
 
 _UNSUPPORTED_MODE = Refusal(
     Reason.UNSUPPORTED_BODY_MODE,
@@ -91,6 +92,7 @@ class Exchange:
         router: Router,
         authenticator: Authenticator,
         budget: BodyBudget,
+        second_passes: SecondPasses,
         reader: BodyReader,
         events: Events,
         settings: ExchangeSettings,
@@ -100,6 +102,7 @@ class Exchange:
         self._router = router
         self._authenticator = authenticator
         self._budget = budget
+        self._second_passes = second_passes
         self._reader = reader
         self._events = events
         self._settings = settings
@@ -119,6 +122,8 @@ class Exchange:
         self._submission: Pending | None = None
         self._reservation: Reservation | None = None
         self._relay: Relay | None = None
+        self._original: Original | None = None  # Kept until the response, if it may need a second pass.
+        self._restarted: Request | None = None  # In a second pass, the request as the proxy now has it.
         events.opened()
 
     def receive(self, data: bytes) -> None:
@@ -143,6 +148,7 @@ class Exchange:
             self._on_body(message, kind, message.request_body.body or large_piece)
         elif kind.startswith("response_") and relay:
             relay.receive(message, kind)
+            self._drop_original()
         elif kind == "response_headers" or (kind.startswith("response_") and self._state is _State.OVERTAKEN):
             self._hand_back(message, kind)
         else:
@@ -157,6 +163,7 @@ class Exchange:
 
     def _let_go(self) -> None:
         self._upload.drop()
+        self._drop_original()
         if self._relay:
             self._relay.close()
         elif self._reservation:
@@ -181,7 +188,11 @@ class Exchange:
 
     def _on_headers(self, message: ProcessingRequest) -> None:
         self._state = _State.READING
-        request, key = self._authenticator.identify(names.request_in(message, self._settings.tenant_headers))
+        request = names.request_in(message, self._settings.tenant_headers)
+        if request.path == names.SECOND_PASS_PATH and names.SECOND_PASS in request.headers:
+            self._begin_second_pass(request)
+            return
+        request, key = self._authenticator.identify(request)
         self._caller = Caller(key, self._authenticator.salt_of(key)) if key else None
         if begin_trace := self._events.begin_trace:
             request = replace(request, trace=begin_trace(request.headers))
@@ -224,6 +235,8 @@ class Exchange:
             return
         if (subset := names.subset_hint(message)) is not None:
             self._request = replace(self._request, subset=subset)
+        if self._restarted:
+            piece = b""  # The client's own body stands in for the proxy's copy.
         is_first_piece = piece and not self._upload.size_bytes
         if refusal := (is_first_piece and self._router.refusal_of_body(self._request)) or self._upload.add(piece):
             self._turn_away(refusal)
@@ -271,6 +284,8 @@ class Exchange:
         )
         if denial:
             self._turn_away(denial)
+        elif self._submission:
+            self._router.resubmit(self._submission, self._on_decided)
         else:
             self._submission = self._router.submit(self._request, self._on_decided)
 
@@ -325,7 +340,7 @@ class Exchange:
         send = self._stream.send
         ended_by = self._ended_by
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
-        changed = pieces[0] is not original
+        changed = pieces[0] is not original or self._restarted is not None
         size_bytes = sum(map(len, pieces))
         if changed and (not duplex or size_bytes <= MAX_CHUNK_BYTES):  # A small copy costs less than another message.
             pieces = [b"".join(pieces)]
@@ -334,10 +349,13 @@ class Exchange:
         if self._wants_usage:  # The usage in a compressed reply could not be read.
             withheld.append("accept-encoding")
         destination = destination_of(reservation, self._settings, withheld, length, self._stream)
+        if self._restarted:
+            destination = over_first_pass(destination, self._request.headers, self._restarted.headers)
+        more = self._prepare_second_pass(self._relay, reservation, original)
         if not duplex and ended_by == "request_body":
-            send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None))
+            send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None) + more)
         elif duplex or ended_by == "request_headers":
-            send(replies.routed("request_headers", *destination))
+            send(replies.routed("request_headers", *destination) + more)
             for piece in pieces:
                 for reply in streamed_replies(
                     REQUEST_BODY_REPLY, piece, piece is pieces[-1] and ended_by == "request_body"
@@ -346,9 +364,53 @@ class Exchange:
         if ended_by == "request_trailers":
             send(replies.UNCHANGED[ended_by])
 
+    def _prepare_second_pass(self, relay: Relay, reservation: Reservation, body: bytes) -> bytes:
+        """Gives what to add to the reply. Envoy starts a request again only once."""
+        can_restart = body and self._request.headers.get(names.OWN_ENVOY) == names.CAN_RESTART and not self._restarted
+        if not (can_restart and self._router.may_fall_back(reservation.ticket)):
+            return b""
+        self._original = Original(self._request, body, self._caller)
+        self._second_passes.keep(self._original)
+        relay.on_failure = partial(self._ask_for_second_pass, reservation, self._original)
+        return replies.MAY_FALL_BACK_METADATA
+
+    def _ask_for_second_pass(self, reservation: Reservation, original: Original, failure: LastFailure) -> bool:
+        if original.body is None or not (submission := self._router.fallbacks.take_back(reservation, failure)):
+            return False
+        self._state = _State.OVERTAKEN
+        self._original = self._submission = self._reservation = self._relay = None
+        self._stream.send(replies.second_pass(self._second_passes.expect(original, submission)))
+        return True
+
+    def _begin_second_pass(self, restarted: Request) -> None:
+        if not (expected := self._second_passes.claim(restarted.headers[names.SECOND_PASS])):
+            self._request = restarted
+            self._turn_away(NOT_KEPT)
+            return
+        original = expected.original
+        self._restarted = restarted
+        self._submission = expected.submission
+        self._request = original.request
+        self._caller = original.caller
+        self._api = api_of(original.request.path)
+        body = original.body
+        self._second_passes.drop(original)
+        if refusal := NOT_KEPT if body is None else self._upload.add(body):
+            self._turn_away(refusal)
+        elif self._request_mode != FULL_DUPLEX_STREAMED:
+            self._stream.send(replies.UNCHANGED["request_headers"])
+
+    def _drop_original(self) -> None:
+        if self._original:
+            self._second_passes.drop(self._original)
+            self._original = None
+
     def _turn_away(self, refusal: Refusal) -> None:
-        """For a request that the router has not been given."""
-        self._router.turn_away(self._request, refusal)
+        """For a request that is in no pool's hands."""
+        if self._submission:
+            self._router.cancel(self._submission, refusal)
+        else:
+            self._router.turn_away(self._request, refusal)
         self._refuse(refusal)
 
     def _refuse(self, refusal: Refusal) -> None:

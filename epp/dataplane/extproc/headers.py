@@ -28,8 +28,14 @@ RETRY_ON = "x-envoy-retry-on"
 RETRIABLE_STATUS_CODES = "x-envoy-retriable-status-codes"
 FIRST_BYTE_TIMEOUT_MS = "x-envoy-upstream-rq-per-try-timeout-ms"
 OWN_ENVOY = "x-epp-envoy"  # An Envoy that we configured adds it, to say that it can resend.
+CAN_RESTART = "restarts"  # Its value, if that Envoy can also begin a second pass.
 # Metadata from such an Envoy: ADDRESS=STATUS for each attempt that got 400 or more.
 ERROR_STATUSES = "x-epp-error-statuses"
+RETRIES_NAMESPACE = "epp.retries"  # Metadata that only Envoy reads. `envoy.lb` comes back with every token.
+MAY_FALL_BACK = "may_fall_back"  # In that namespace.
+# On a response it asks for a second pass. In that namespace, and then on the request, it holds the token.
+SECOND_PASS = "x-epp-second-pass"
+SECOND_PASS_PATH = "/_second_pass"
 REQUEST_ID = "x-request-id"
 TEST_SELECTION = "test-epp-endpoint-selection"
 TEST_SERVED = "x-conformance-test-served-endpoint"
@@ -49,6 +55,7 @@ STEERING = (
     SERVER_NAME,
     ENVOY_TOKEN,
     OWN_ENVOY,
+    SECOND_PASS,
     PREFILLER,
     "x-data-parallel-host-port",
     ENCODERS,

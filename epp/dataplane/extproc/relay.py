@@ -1,6 +1,7 @@
 """The response half of an exchange: hands each piece back at once, and shows it to whoever is watching."""
 
 import re
+from collections.abc import Callable
 
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.model_name import NameRestorer
@@ -24,10 +25,11 @@ from epp.dataplane.local_replies import header_safe, refused
 from epp.dataplane.rate_limits import rate_limit_headers
 from epp.dataplane.stream import Stream
 from routing.model.outcome import Outcome, Refusal
-from routing.scheduling.reservation import Reservation
+from routing.scheduling.reservation import LastFailure, Reservation
 
 _ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
 _NOT_CONNECTED = re.compile("connection_failure|connection_timeout|overflow|refused_stream")  # Envoy's reset reasons.
+_NO_ANSWER = ("upstream_reset", "upstream_per_try_timeout", "no_healthy_upstream")  # How Envoy's details begin.
 
 
 class Relay:
@@ -58,6 +60,8 @@ class Relay:
         self._ended = False
         # Whether chunks can take the fast path, `echo`. Those of a stream that is renamed or captured cannot.
         self.echoes = False
+        # Offered a failure before the client is. If it takes it, the relay is done and sends nothing.
+        self.on_failure: Callable[[LastFailure], bool] | None = None
 
     def echo(self, chunk: bytes) -> None:
         if shown := self._remover.feed(chunk) if self._remover else chunk:
@@ -91,7 +95,13 @@ class Relay:
             self._report_attempts(message, served)
         written = headers.get(":status", "")
         status = int(written[:3]) if written.isdecimal() else 200
-        if self._settings.upstreams.refuses_our_key(reservation, status, self._stream):
+        refuses_our_key = self._settings.upstreams.refuses_our_key(reservation, status, self._stream)
+        failure = _last_failure(message, status, refuses_our_key) if self.on_failure and status >= 400 else None
+        if failure and self.on_failure and self.on_failure(failure):
+            if self._tap:
+                self._tap.discard()
+            return
+        if refuses_our_key:
             self._answer_instead(KEY_REFUSED)
             return
         self._content_type = headers.get("content-type", "")
@@ -168,3 +178,11 @@ class Relay:
             self._reservation.release(Outcome())
         if self._tap:
             self._tap.close(self._content_type)
+
+
+def _last_failure(message: ProcessingRequest, status: int, refuses_our_key: bool) -> LastFailure | None:
+    details = names.response_code_details(message)
+    if details == "via_upstream":
+        return LastFailure(status, refuses_our_key=refuses_our_key)
+    never_connected = details == "no_healthy_upstream" or bool(_NOT_CONNECTED.search(details))
+    return LastFailure(None, never_connected) if details.startswith(_NO_ANSWER) else None

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from epp.dataplane.extproc.ext_proc_pb2 import HeaderMutation, ProcessingResponse
-from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE, UPSTREAM_NAMESPACE
+from epp.dataplane.extproc.headers import (
+    DESTINATION,
+    LB_NAMESPACE,
+    MAY_FALL_BACK,
+    RETRIES_NAMESPACE,
+    SECOND_PASS,
+    UPSTREAM_NAMESPACE,
+)
 from epp.dataplane.local_replies import LocalReply
 
 Headers = Sequence[tuple[str, str]]
@@ -28,6 +35,13 @@ def routed(
     if servers:
         reply.dynamic_metadata.fields[UPSTREAM_NAMESPACE].struct_value.MergeFromString(servers)
     return _with(reply, phase, headers, remove, body)
+
+
+def second_pass(token: str) -> bytes:
+    """A reply to the response's headers, which has our Envoy start the request again."""
+    reply = ProcessingResponse()
+    reply.dynamic_metadata.update({RETRIES_NAMESPACE: {SECOND_PASS: token}})
+    return _with(reply, "response_headers", [(SECOND_PASS, "1")], (), None)
 
 
 def immediate(local: LocalReply) -> bytes:
@@ -68,6 +82,10 @@ def _mutate(mutation: HeaderMutation, headers: Headers, remove: Sequence[str]) -
         mutation.remove_headers.extend(remove)
 
 
+# Added to the end of a serialized reply, it merges with it.
+MAY_FALL_BACK_METADATA = ProcessingResponse(
+    dynamic_metadata={RETRIES_NAMESPACE: {MAY_FALL_BACK: True}}
+).SerializeToString()
 UNCHANGED = {
     phase: proceed(phase) for phase in ("request_headers", "request_body", "response_headers", "response_body")
 }

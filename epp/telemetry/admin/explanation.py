@@ -37,6 +37,9 @@ def _request_facts(record: RequestRecord, brief: Mapping[str, Any], now_s: float
     rewritten = f", sent as {record.target_model}" if record.target_model != record.model else ""
     yield "Model", (record.model or "none named") + rewritten
     yield "Tenant", f"{record.tenant}, priority {record.priority}"
+    for passed in record.passed:
+        failures = "".join(f"; {each.endpoint} gave {each.status or 'no answer'}" for each in passed.failures)
+        yield "Fell back", f"from pool {passed.pool} and model {passed.model or 'none'}: {passed.reason}{failures}"
     if record.pool:
         yield "Pool", record.pool
     if record.side is not None:

@@ -57,6 +57,7 @@ class Status:
             "in_flight": pool.bookings.count,
             "finished": counts.finished,
             "refused": counts.refusals.total(),
+            "fell_back": counts.fallbacks.total(),
             "waiting": len(pool.queue),
             "held_by_choice": pool.queue.held_by_choice,
             "longest_wait_s": now_s - oldest.ticket.arrived_at_s if oldest else None,

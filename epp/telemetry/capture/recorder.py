@@ -181,6 +181,9 @@ class _Tap:
         if self.wants_output and self.hold(len(kept := chunk[: self.limit - len(self.output)])):
             self.output += kept
 
+    def discard(self) -> None:
+        self.all_held.give_back(self.held_bytes)
+
     def close(self, content_type: str) -> None:
         self.all_held.give_back(self.held_bytes)
         if self.dropped:
@@ -247,6 +250,9 @@ def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:
         pool=record.pool,
         total_seconds=round(duration_s, 6),
     )
+    if record.passed:
+        access.fell_back_from = record.passed[0].pool
+        access.requested_model = record.passed[0].model
     if record.endpoint and (outcome := record.outcome):
         access.endpoint = record.endpoint.address
         access.side = record.side

@@ -64,6 +64,8 @@ class Access(_Record):
     estimated_output_tokens: int = 0
     key_name: str = ""
     prompt: PromptHashes | None = None
+    fell_back_from: str | None = None  # The pool that the client's own model chose.
+    requested_model: str | None = None  # That model, if it fell back.
 
 
 class Payload(_Record):

@@ -63,6 +63,7 @@ class PoolCounts:
         self.without_key = {"prefix": 0, "hash": 0}
         self.served_elsewhere = {"fallback": 0, "not_offered": 0}
         self.empty_side = 0
+        self.fallbacks: Counter[tuple[str, str]] = Counter()  # By the next pool, and the reason.
         self.sides: defaultdict[str, SideCounts] = defaultdict(SideCounts)
         self.picks: dict[EndpointView, defaultdict[str, int]] = {}  # Then by target model.
 
@@ -93,9 +94,11 @@ class RequestCounts(RequestObserver):
         flow = self.flows.of(record)
         pool_name = record.pool or ""
         pool = self.pools[pool_name]
-        flow.request_bytes.observe(record.body_bytes)
         if record.endpoint and (picks := pool.picks.get(record.endpoint)) is not None:
             picks[flow.target_model] += 1
+        if record.started_before:
+            return
+        flow.request_bytes.observe(record.body_bytes)
         if record.waited_for:
             flow.waits_s[pool_name, "Dispatched"].observe(record.waited_s)
         else:
@@ -114,16 +117,26 @@ class RequestCounts(RequestObserver):
 
     def ended(self, record: RequestRecord) -> None:
         flow = self.flows.of(record)
+        if record.passed:
+            self._count_fallbacks(record)
         if record.choice and record.outcome:
             self._count_served(flow, record, record.outcome)
             return
-        flow.unbooked_requests += 1
+        flow.unbooked_requests += not record.started_before
         wait_outcome = "EvictedContextCancelled"
         if refusal := record.refusal:
             self._count_refusal(flow, record, refusal)
             wait_outcome = _WAIT_OUTCOMES.get(refusal.reason, "EvictedOther")
         if record.waited_for:
             flow.waits_s[record.pool or "", wait_outcome].observe(record.waited_s)
+
+    def _count_fallbacks(self, record: RequestRecord) -> None:
+        next_pools = [*(passed.pool for passed in record.passed[1:]), record.pool or ""]
+        for passed, next_pool in zip(record.passed, next_pools, strict=True):
+            pool = self.pools[passed.pool]
+            pool.fallbacks[next_pool, passed.reason] += 1
+            for failure in passed.failures:
+                pool.sides[failure.side or ""].failures["server_error"] += 1
 
     def _count_served(self, flow: Flow, record: RequestRecord, outcome: Outcome) -> None:
         pool = self.pools[record.pool or ""]

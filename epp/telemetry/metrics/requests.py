@@ -136,6 +136,12 @@ def _publish_pools(metrics: Metrics, counts: RequestCounts) -> None:
         ("pool", "by"),
     )
     metrics.counter(
+        "epp_fallbacks_total",
+        "Finished requests that left a pool for another.",
+        lambda: {(name, *key): n for name, pool in counts.pools.items() for key, n in pool.fallbacks.items()},
+        ("pool", "to_pool", "reason"),
+    )
+    metrics.counter(
         "epp_empty_side_total",
         "Requests whose own side could not serve them.",
         lambda: {(name,): pool.empty_side for name, pool in counts.pools.items()},
