@@ -32,11 +32,11 @@ from epp.discovery.models import Models
 from epp.discovery.reconciler import Reconciler
 from epp.discovery.resolver import Resolver
 from epp.discovery.sources import Sources
-from epp.rollouts.file_store import FileStore, default_state_dir
 from epp.rollouts.service import Rollouts
-from epp.rollouts.store import StateStore
+from epp.state.file_store import FileStore, default_state_dir
 from epp.state.keeper import StateKeeper
 from epp.state.picker_file import PickerFile, file_name
+from epp.state.store import StateStore
 from epp.telemetry.capture.recorder import Recorder
 from epp.telemetry.observability import Observability
 from routing.router import Router
@@ -235,7 +235,7 @@ class Picker:
         if pool.on_kubernetes:
             return self.cluster.rollout_store(pool)
         if self._replication:
-            from epp.replicas.rollout_store import ValkeyStore
+            from epp.replicas.valkey_store import ValkeyStore
 
             return ValkeyStore(self._replication.client, self._replication.store, pool.name)
         return FileStore(self._state_dir, pool.name)

@@ -1,11 +1,11 @@
-"""A pool's rollout state in a ConfigMap, whose `resourceVersion` makes the compare-and-swap."""
+"""A document in a ConfigMap, whose `resourceVersion` makes the compare-and-swap."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from epp.kube.api import Api, ApiError, Fields, Kind
 from epp.kube.objects import Version
-from epp.rollouts.store import Stored, StoreError
+from epp.state.store import Stored, StoreError
 
 KEY = "state.json"
 
@@ -18,15 +18,15 @@ class _ConfigMap(Fields, frozen=True):
 CONFIG_MAPS = Kind("v1", "configmaps", _ConfigMap)
 
 
-def config_map_name(pool: str) -> str:
-    return f"{pool}-rollout-state"
+def config_map_name(pool: str, kind: str = "rollout") -> str:
+    return f"{pool}-{kind}-state"
 
 
 class ConfigMapStore:
-    def __init__(self, api: Api, namespace: str, pool: str) -> None:
+    def __init__(self, api: Api, namespace: str, pool: str, kind: str = "rollout") -> None:
         self._api = api
         self._namespace = namespace
-        self._name = config_map_name(pool)
+        self._name = config_map_name(pool, kind)
         self.location = f"ConfigMap {namespace}/{self._name}"
 
     async def load(self) -> Stored | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 from epp.common.problems import ProblemLatch
 from epp.rollouts.saved_state import SavedState
-from epp.rollouts.store import StateStore, StoreError
+from epp.state.store import StateStore, StoreError
 from routing.config.pool import Split
 from routing.config.rollout import Canary, Rollout
 from routing.model.endpoint import EndpointSpec

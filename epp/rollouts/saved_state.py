@@ -1,61 +1,10 @@
-"""A rollout's state as it is stored: JSON that names its format. What cannot be read is never written over."""
+"""A rollout's state as it is stored."""
 
-import asyncio
-from collections.abc import Awaitable
-from typing import TypeVar
-
-import msgspec
-
-from epp.rollouts.store import StateStore, StoreError
+from epp.state.saved_document import SavedDocument
 from routing.rollout.state_machine import State
 
-FORMAT_VERSION = 1
-STORE_TIMEOUT_S = 5.0
 
-T = TypeVar("T")
-
-
-class _Envelope(msgspec.Struct):
-    version: int
-    state: msgspec.Raw = msgspec.Raw(b"null")
-
-
-class SavedState:
-    def __init__(self, store: StateStore) -> None:
-        self._store = store
-        self._version: str | None = None
-        self.state: State | None = None  # As last loaded or saved.
-
-    async def load(self) -> None:
-        stored = await self._ask(self._store.load())
-        self.state = self._decode(stored.content) if stored else None
-        self._version = stored.version if stored else None
-
-    async def save(self, state: State) -> bool:
-        """False if another replica has saved since `load`."""
-        content = msgspec.json.format(msgspec.json.encode({"version": FORMAT_VERSION, "state": state})).decode()
-        if won := await self._ask(self._store.save(content + "\n", self._version)):
-            self.state = state
-        return won
-
-    async def _ask(self, request: Awaitable[T]) -> T:
-        try:
-            async with asyncio.timeout(STORE_TIMEOUT_S):
-                return await request
-        except (StoreError, TimeoutError) as cause:
-            raise self._error(str(cause) or f"no answer in {STORE_TIMEOUT_S:g}s") from cause
-
-    def _decode(self, content: str) -> State:
-        try:
-            envelope = msgspec.json.decode(content, type=_Envelope)
-            if envelope.version > FORMAT_VERSION:
-                raise self._error(f"a newer release wrote it, in format {envelope.version}. Run that release")
-            return msgspec.json.decode(envelope.state, type=State)
-        except msgspec.DecodeError as cause:
-            raise self._error(
-                f"it is damaged ({cause}). Restore it, or remove the endpoints of any revision that was rolled back "
-                "and then delete it"
-            ) from None
-
-    def _error(self, problem: str) -> StoreError:
-        return StoreError(f"{self._store.location}: {problem.rstrip('.')}.")
+class SavedState(SavedDocument[State]):
+    kind = State
+    format_version = 1
+    if_damaged = "Restore it, or remove the endpoints of any revision that was rolled back and then delete it"

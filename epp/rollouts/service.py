@@ -14,7 +14,7 @@ from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool
 from epp.rollouts.runner import Runner
-from epp.rollouts.store import StateStore, StoreError
+from epp.state.store import StateStore, StoreError
 from epp.telemetry.admin.server import AdminServer
 from epp.telemetry.metrics.page import Metrics
 from routing.config.roles import admitted

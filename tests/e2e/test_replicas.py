@@ -8,8 +8,8 @@ import pytest
 
 from epp.config.store import Store
 from epp.replicas.client import connect
-from epp.replicas.rollout_store import ValkeyStore
-from epp.rollouts.store import StoreError
+from epp.replicas.valkey_store import ValkeyStore
+from epp.state.store import StoreError
 from loadtest.harness.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import in_a_loop, until

@@ -13,7 +13,7 @@ from epp.kube.access import MetricsGuard
 from epp.kube.api import RETRIES, ApiError
 from epp.kube.config_map_store import ConfigMapStore
 from epp.kube.objects import PODS
-from epp.rollouts.store import StoreError
+from epp.state.store import StoreError
 from tests.support.certificates import write_pair
 from tests.support.kube import MAY_READ_METRICS
 

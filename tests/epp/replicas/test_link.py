@@ -21,9 +21,9 @@ from epp.picker import Picker
 from epp.replicas import replication_client as link_module
 from epp.replicas.client import connect
 from epp.replicas.replication_client import ReplicationClient
-from epp.replicas.rollout_store import ValkeyStore
+from epp.replicas.valkey_store import ValkeyStore
 from epp.rollouts.saved_state import SavedState
-from epp.rollouts.store import StoreError
+from epp.state.store import StoreError
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
 from tests.support.exchange import Desk

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from epp.rollouts import runner
-from epp.rollouts.file_store import FileStore
-from epp.rollouts.store import StoreError
+from epp.state.file_store import FileStore
+from epp.state.store import StoreError
 from routing.model.outcome import Outcome
 from routing.rollout import state_machine as rollout
 from tests.support.rollouts import ALL, analysed, canary

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from epp.rollouts.file_store import FileStore, default_state_dir
 from epp.rollouts.saved_state import SavedState
-from epp.rollouts.store import StoreError
+from epp.state.file_store import FileStore, default_state_dir
+from epp.state.store import StoreError
 
 VERSION_1 = (Path(__file__).parents[1] / "stored_formats/rollout_state_v1.json").read_bytes()
 

@@ -10,7 +10,7 @@ from epp.common.errors import ConfigError
 from epp.config.model import Config
 from epp.config.options import Options
 from epp.picker import Picker
-from epp.rollouts.file_store import FileStore
+from epp.state.file_store import FileStore
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
 from tests.support import observed

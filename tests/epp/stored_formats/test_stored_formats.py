@@ -14,8 +14,8 @@ import yaml
 from epp.config.loading import read_config
 from epp.dataplane.auth.keys import Keyring
 from epp.dataplane.auth.keys_file import parse_keys, parse_keys_file
-from epp.rollouts.file_store import FileStore
 from epp.rollouts.saved_state import SavedState
+from epp.state.file_store import FileStore
 from epp.state.picker_file import PickerFile, SavedResponse
 from epp.telemetry.capture.reader import read_capture
 from epp.telemetry.capture.records import Access, Event

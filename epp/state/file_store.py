@@ -1,4 +1,4 @@
-"""A rollout's state in a file, which is whole and on the disk at every moment. Processes may share one."""
+"""A document in a file, which is whole and on the disk at every moment. Processes may share one."""
 
 import asyncio
 import fcntl
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from epp.common.files import TEXT_ENCODING, replace_file
-from epp.rollouts.store import Stored, StoreError
+from epp.state.store import Stored, StoreError
 
 T = TypeVar("T")
 
@@ -24,8 +24,8 @@ def default_state_dir(config_file: Path | None, grpc_port: int) -> Path:
 
 
 class FileStore:
-    def __init__(self, folder: Path, pool: str) -> None:
-        self._path = folder / f"rollout-{pool}.json"
+    def __init__(self, folder: Path, name: str, kind: str = "rollout") -> None:
+        self._path = folder / f"{kind}-{name}.json"
         self.location = str(self._path)
         self._thread = ThreadPoolExecutor(1)  # Its own, so that a disk that hangs holds up nothing else.
 

@@ -1,4 +1,4 @@
-"""A pool's rollout state in the store, so that replicas off Kubernetes run one rollout between them."""
+"""A document in the store, so that replicas have one rollout, and one set of drains, between them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from valkey import ValkeyError
 
 from epp.config.store import Store
 from epp.replicas.client import Client
-from epp.rollouts.store import Stored, StoreError
+from epp.state.store import Stored, StoreError
 
 _COMPARE_AND_SWAP = """
 if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end
@@ -16,9 +16,9 @@ return 1
 
 
 class ValkeyStore:
-    def __init__(self, client: Client, store: Store, pool: str) -> None:
+    def __init__(self, client: Client, store: Store, name: str, kind: str = "rollout") -> None:
         self._client = client
-        self._key = f"epp:{store.group}:rollout:{pool}"
+        self._key = f"epp:{store.group}:{kind}:{name}"
         self.location = f"key {self._key} at {store.url}"
 
     async def load(self) -> Stored | None:

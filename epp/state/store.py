@@ -1,4 +1,4 @@
-"""Where one pool's rollout state is kept. Replicas agree by compare-and-swap: whoever saves first has decided."""
+"""Where a rollout's state or the drains are kept. Replicas agree by compare-and-swap: whoever saves first decides."""
 
 from dataclasses import dataclass
 from typing import Protocol
