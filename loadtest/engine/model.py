@@ -30,6 +30,7 @@ class Profile(Settings, frozen=True):
     decode_attention_ns: Cost = 43.5  # For each context token of a decoding request.
     kv_cache_tokens: Size = 466_944
     offload_tokens: Annotated[int, Meta(ge=0)] = 0  # Further cache, which running requests cannot use.
+    offload_token_us: Cost = 0.0  # For each token that is loaded from it. The step waits for the load.
     step_tokens: Size = 8192
     max_running: Size = 256
     # Parsing, rendering and tokenizing, before a request is queued. These are measured on timed vLLM.
@@ -78,6 +79,7 @@ class Job:
     prompt_tokens: int
     output_tokens: int
     owner: Any = None  # The caller's own.
+    session: str | None = None  # Its KV events carry this.
     cached_tokens: int = 0  # On the GPU or offloaded, at its first admission. A reply's usage reports this.
     preemptions: int = 0
     # The rest is the engine's own.
@@ -127,13 +129,14 @@ class Engine:
         self._gpu_hit_tokens = 0
         self._offload_hit_tokens = 0
         self._preemptions = 0
-        self._cache = KvCache(profile.kv_cache_tokens, profile.offload_tokens, block_tokens)
+        self.cache = KvCache(profile.kv_cache_tokens, profile.offload_tokens, block_tokens)
         self._step = 0
         self._context_tokens = 0  # Of all decoding jobs.
         self._endings: list[tuple[int, int, Job]] = []  # A heap of last steps. Entries outlive aborts and preemptions.
         self._serials = count()
         # The run of steps under way.
         self._chunks: dict[Job, int] = {}  # The tokens to prefill for each job.
+        self._loaded_tokens = 0  # From the offload cache, for the jobs that it admitted.
         self._left_waiting = 0  # Jobs that were in the queue when it began.
         self._steps = 0
         self._first_step_s = 0.0
@@ -171,6 +174,7 @@ class Engine:
         while self._spare_tokens() < 0:
             self._preempt_newest()
         decoding = len(self.decoding)
+        self._loaded_tokens = 0
         self._chunks = self._schedule(self.profile.step_tokens - decoding)
         self._left_waiting = len(self.waiting)
         if not self._chunks:  # A decode step is short, so the stats need not wait for the end of a whole run of them.
@@ -184,12 +188,13 @@ class Engine:
             self._steps = 0
             return None
         self._first_step_s = self.slowdown * self.profile.forward_pass_s(tokens, attention, self._context_tokens)
+        self._first_step_s += self.profile.offload_token_us * 1e-6 * self._loaded_tokens
         self._growth_s = self.slowdown * self.profile.decode_attention_ns * 1e-9 * decoding
         if self._chunks:
             self._steps = 1
         else:  # Until a reply ends, or the cache is full.
             next_ending, _, _ = self._endings[0]
-            self._steps = min(next_ending - self._step, self._cache.free_tokens // decoding)
+            self._steps = min(next_ending - self._step, self.cache.free_tokens // decoding)
         if max_steps:
             self._steps = min(self._steps, max_steps)
         return self._seconds_for(self._steps)
@@ -217,7 +222,7 @@ class Engine:
                     progress.started.append(job)
         self._chunks = {}
         self._context_tokens += generated
-        self._cache.grow(generated)
+        self.cache.grow(generated)
         self.generation_tokens_total += generated
         while self._endings and self._endings[0][0] <= self._step:
             last_step, _, job = heapq.heappop(self._endings)
@@ -229,7 +234,7 @@ class Engine:
 
     def _update_stats(self) -> None:
         # vLLM allocates a prompt's blocks chunk by chunk, and counts blocks that are merely cached as free.
-        used_tokens = self._cache.used_tokens
+        used_tokens = self.cache.used_tokens
         for job in self.prefilling:
             used_tokens -= job.prefill_tokens - job.prefilled_tokens
         self.stats = Stats(
@@ -247,7 +252,7 @@ class Engine:
 
     def _spare_tokens(self) -> int:
         """The room that is left once each running job has its next token."""
-        return self._cache.free_tokens - self.running_requests
+        return self.cache.free_tokens - self.running_requests
 
     def _schedule(self, budget: int) -> dict[Job, int]:
         chunks: dict[Job, int] = {}
@@ -262,10 +267,11 @@ class Engine:
         if not self.waiting or self.running_requests >= self.profile.max_running:
             return False
         job = self.waiting[0]
-        if self._cache.room_needed(job.blocks, job.prefill_tokens) >= self._spare_tokens():
+        if self.cache.room_needed(job.blocks, job.prefill_tokens) >= self._spare_tokens():
             return False
-        hits = self._cache.admit(job.blocks, job.prefill_tokens)
+        hits = self.cache.admit(job.blocks, job.prefill_tokens, job.session)
         job.prefilled_tokens = hits.gpu_tokens + hits.offload_tokens
+        self._loaded_tokens += hits.offload_tokens
         if not job.preemptions:  # vLLM leaves later admissions out of its counters and of the usage.
             job.cached_tokens = job.prefilled_tokens
             self._queried_tokens += job.prompt_tokens
@@ -299,5 +305,6 @@ class Engine:
             self.prefilling.remove(job)
             self._chunks.pop(job, None)
             computed_tokens = job.prefilled_tokens
-        self._cache.release(job.blocks, job.prefill_tokens, generated - job.earlier_output_tokens, computed_tokens)
+        grown_tokens = generated - job.earlier_output_tokens
+        self.cache.release(job.blocks, job.prefill_tokens, grown_tokens, computed_tokens, job.session)
         job.earlier_output_tokens = generated

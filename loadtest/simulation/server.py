@@ -75,6 +75,7 @@ class Server:
             prompt_tokens_total=engine.prompt_tokens_total,
             cache_queried_tokens_total=stats.cache_queried_tokens_total if cache else None,
             cache_hit_tokens_total=stats.cache_hit_tokens_total if cache else None,
+            external_hit_tokens_total=stats.offload_hit_tokens_total if cache else None,
         )
 
     def _enqueue(self, job: Job) -> None:

@@ -23,6 +23,19 @@ class Counted(NamedTuple):
     expected_hit_bytes: int
     tokens: float
     hit_tokens: float | None
+    # The same, with what lower tiers added.
+    expected_reach_bytes: int = 0
+    reach_tokens: float | None = None
+
+
+class Surprise(NamedTuple):
+    """Bytes that hit beyond what was expected, or 0 if noise could explain it."""
+
+    gpu_bytes: float = 0
+    all_tiers_bytes: float = 0
+
+
+_NO_SURPRISE = Surprise()
 
 
 class Calibration:
@@ -36,20 +49,29 @@ class Calibration:
         plausible_tokens = min(output_tokens, 10 * self.reply_tokens + 100)  # One outlier must not set the mean.
         self.reply_tokens += (plausible_tokens - self.reply_tokens) / MEMORY_REPLIES
 
-    def compare(self, counted: Counted) -> float:
-        """Learns bytes per token. Gives the bytes that hit beyond what was expected, or 0 if noise could explain it."""
+    def compare(self, counted: Counted) -> Surprise:
+        """Also learns bytes per token."""
         size_bytes = counted.size_bytes
         if size_bytes < MIN_PROMPT_BYTES * counted.prompts or not could_be_same_text(size_bytes, counted.tokens):
-            return 0
+            return _NO_SURPRISE
         tolerance_bytes = TOLERANCE * size_bytes
         sizes_agree = abs(counted.tokens * self.bytes_per_token - size_bytes) < tolerance_bytes
         kept = MEMORY_TOKENS / (MEMORY_TOKENS + size_bytes / self.bytes_per_token)
         self._tokens = self._tokens * kept + counted.tokens
         self._bytes = self._bytes * kept + size_bytes
         self.bytes_per_token = self._bytes / self._tokens
-        if counted.hit_tokens is None or not sizes_agree:
+        if not sizes_agree:
+            return _NO_SURPRISE
+        return Surprise(
+            self._surprise(counted, counted.hit_tokens, counted.expected_hit_bytes),
+            self._surprise(counted, counted.reach_tokens, counted.expected_reach_bytes),
+        )
+
+    def _surprise(self, counted: Counted, hit_tokens: float | None, expected_bytes: int) -> float:
+        if hit_tokens is None:
             return 0
-        surprise_bytes = min(1, counted.hit_tokens / counted.tokens) * size_bytes - counted.expected_hit_bytes
+        tolerance_bytes = TOLERANCE * counted.size_bytes
+        surprise_bytes = min(1, hit_tokens / counted.tokens) * counted.size_bytes - expected_bytes
         # Engines also hit on their own earlier reply, and on blocks smaller than ours.
         unseen_bytes = counted.prompts * (LARGE_BLOCK_BYTES + 2 * self.reply_tokens * self.bytes_per_token)
         return 0 if -tolerance_bytes < surprise_bytes < tolerance_bytes + unseen_bytes else surprise_bytes
@@ -57,5 +79,8 @@ class Calibration:
 
 def corrected_scale(capacity_scale: float, capacity_bytes: int, surprise_bytes: float) -> float:
     """Moves a cache's size by half of the bytes that hit or missed unexpectedly."""
-    scale = capacity_scale + surprise_bytes / max(1, capacity_bytes) / 2
-    return min(MAX_CAPACITY_SCALE, max(MIN_CAPACITY_SCALE, scale))
+    return plausible_scale(capacity_scale + surprise_bytes / max(1, capacity_bytes) / 2)
+
+
+def plausible_scale(capacity_scale: float) -> float:
+    return min(MAX_CAPACITY_SCALE, max(MIN_CAPACITY_SCALE, capacity_scale))

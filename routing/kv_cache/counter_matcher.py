@@ -17,6 +17,7 @@ _NO_COUNTERS = Load(0, 0)
 class _Sent(NamedTuple):
     size_bytes: int
     cached_bytes: int
+    reach_bytes: int
 
 
 class CounterMatcher:
@@ -49,16 +50,21 @@ class CounterMatcher:
         prompts = [self._uncounted.popleft() for _ in range(counted)]
         if not tokens or overflowed or endpoint.foreign_requests:
             return None
+        hit_tokens = _rise(earlier.cache_hit_tokens_total, load.cache_hit_tokens_total)
+        loaded_tokens = _rise(earlier.external_hit_tokens_total, load.external_hit_tokens_total)
         return Counted(
             prompts=len(prompts),
             size_bytes=sum(prompt.size_bytes for prompt in prompts),
             expected_hit_bytes=sum(prompt.cached_bytes for prompt in prompts),
             tokens=tokens,
-            hit_tokens=_rise(earlier.cache_hit_tokens_total, load.cache_hit_tokens_total),
+            hit_tokens=hit_tokens,
+            expected_reach_bytes=sum(prompt.reach_bytes for prompt in prompts),
+            reach_tokens=None if hit_tokens is None or loaded_tokens is None else hit_tokens + loaded_tokens,
         )
 
     def _expect(self, attempt: AttemptView) -> None:
-        self._uncounted.append(_Sent(attempt.ticket.request.prompt.size_bytes, attempt.cached_bytes))
+        size_bytes = attempt.ticket.request.prompt.size_bytes
+        self._uncounted.append(_Sent(size_bytes, attempt.cached_bytes, attempt.hit.size_bytes))
 
 
 def _rise(earlier: float | None, later: float | None) -> float | None:

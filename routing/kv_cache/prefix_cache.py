@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from routing.kv_cache.anchors import Anchors
+
 
 @dataclass(slots=True, eq=False)
 class Run:
@@ -20,6 +22,7 @@ class Run:
     users: int = 0
     used_at_s: float = 0.0
     reused: bool = False  # By a request other than the one that added it.
+    parent: int | None = None  # The block before its first.
 
 
 class PrefixCache:
@@ -30,6 +33,7 @@ class PrefixCache:
         self.blocks = 0
         self.idle: OrderedDict[Run, None] = OrderedDict()  # The next to be evicted comes first.
         self.run_from: dict[int, Run] = {}  # By the hash of its first block.
+        self.anchors: Anchors | None = None  # Where the engine's KV events are followed, they overrule the sizes.
         self._size_of = size_of
 
     def match(self, chain: list[int]) -> tuple[int, int]:
@@ -39,6 +43,8 @@ class PrefixCache:
             held = _end_of_match(run, chain)
             if run.users:
                 pinned = held
+        if self.anchors and held > pinned:
+            return max(pinned, self.anchors.not_evicted(chain, held)), pinned
         return held, pinned
 
     def pin(self, chain: list[int], size: int) -> int:
@@ -54,7 +60,9 @@ class PrefixCache:
             head.reused = True
         held_size = self._size_of(held)
         if held < len(chain):
-            self.run_from[chain[held]] = Run(held, chain[held:], self._size_of(len(chain)) - held_size, users=1)
+            new = Run(held, chain[held:], self._size_of(len(chain)) - held_size, users=1)
+            new.parent = chain[held - 1] if held else None
+            self.run_from[chain[held]] = new
         self.pinned_size += size - self._size_of(pinned)
         self.size += size - held_size
         self.blocks += len(chain) - held
@@ -76,6 +84,7 @@ class PrefixCache:
         start_size = self._size_of(start)
         end = self._blocks_within(written_size, start, len(chain))
         freed = Run(start, chain[start:end], max(0, written_size - start_size), used_at_s=now_s)
+        freed.parent = chain[start - 1] if start else None
         self.pinned_size -= size - start_size
         self.size -= size - start_size - freed.size
         self.blocks -= len(chain) - end
@@ -89,20 +98,53 @@ class PrefixCache:
         evicted: list[int] = []
         while self.idle and (self.size > capacity or self.blocks > max_blocks):
             run = next(iter(self.idle))
+            if self.anchors and self.blocks <= max_blocks and run.blocks and self.anchors.is_held(run.blocks[0]):
+                break
             start_size = self._size_of(run.start)
             left = int(max(0, run.size - max(0, self.size - capacity))) if self.blocks <= max_blocks else 0
             kept = self._blocks_within(start_size + left, run.start, run.start + len(run.blocks)) - run.start
             if kept < len(run.blocks):
                 left = self._size_of(run.start + kept) - start_size
-                if not kept:
-                    del self.run_from[run.blocks[0]]
-                evicted += run.blocks[kept:]
-                self.blocks -= len(run.blocks) - kept
-                del run.blocks[kept:]
-            self.size -= run.size - left
-            run.size = left
-            if not left:
-                del self.idle[run]
+            evicted += self._shorten(run, kept, left)
+        return evicted
+
+    def sweep(self, anchors: Anchors) -> list[int]:
+        """Frees the idle blocks that the engine has evicted, and those with no anchor that stood just before them."""
+        evicted: list[int] = []
+        unanchored: list[Run] = []
+        needed: set[int | None] = set()  # By runs that stay. A run always stands before the one that it hangs from.
+        for run in list(self.idle):
+            if not run.blocks or run.blocks[0] not in anchors.of:
+                unanchored.append(run)
+                continue
+            kept = anchors.not_evicted(run.blocks, len(run.blocks))
+            if kept == len(run.blocks):
+                needed.update([older.parent for older in unanchored])
+                needed.add(run.parent)
+            else:
+                for older in unanchored:
+                    evicted += self._cut(older, 0, needed)
+                evicted += self._cut(run, kept, needed)
+            unanchored.clear()
+        return evicted
+
+    def _cut(self, run: Run, kept: int, needed: set[int | None]) -> list[int]:
+        is_needed = not needed.isdisjoint(run.blocks[kept:])
+        if kept or is_needed:
+            needed.add(run.parent)
+        return [] if is_needed else self._shorten(run, kept, self._size_of(run.start + kept) - self._size_of(run.start))
+
+    def _shorten(self, run: Run, kept: int, size: int) -> list[int]:
+        """Leaves an idle run with `kept` blocks and that size. Gives the blocks that went."""
+        evicted = run.blocks[kept:]
+        if evicted and not kept:
+            del self.run_from[run.blocks[0]]
+        del run.blocks[kept:]
+        self.blocks -= len(evicted)
+        self.size -= run.size - size
+        run.size = size
+        if not size:
+            del self.idle[run]
         return evicted
 
     def _blocks_within(self, size: int, least: int, most: int) -> int:
@@ -116,6 +158,8 @@ class PrefixCache:
         if size == run.size:
             return run
         head = self.run_from[run.blocks[0]] = Run(run.start, run.blocks[: at - run.start], size, run.users)
+        head.parent = run.parent
+        run.parent = head.blocks[-1]
         run.blocks = run.blocks[at - run.start :]
         run.start = at
         run.size -= size

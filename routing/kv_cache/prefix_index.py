@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+from routing.kv_cache.anchors import BlockHash
 from routing.kv_cache.prefix_cache import PrefixCache
 from routing.model.outcome import Outcome
 from routing.model.prompt import bytes_in, could_be_same_text
@@ -27,13 +28,23 @@ class EndpointCache(PrefixCache):
         self.bit = bit  # Stands for the endpoint in a mask of holders.
         self.capacity_bytes = DEFAULT_CAPACITY_BYTES
         self.capacity_scale = 1.0  # How many times larger than that its hits show it to be.
+        self.has_fixed_scale = False
+        self.has_evicted = False
         self.pins: dict[AttemptView, _Pin] = {}
+        self.offload: EndpointCache | None = None
+
+    def anchor(self, chain: list[int], first: int, hashes: list[BlockHash]) -> None:
+        """Ties the chain's blocks from `first` on to these blocks of the engine, as far as the chain is held."""
+        if self.anchors:
+            held, _ = self.match(chain)
+            self.anchors.of.update(zip(chain[first:held], hashes, strict=False))
 
 
 class PrefixIndex:
     def __init__(self, max_blocks: int = MAX_BLOCKS) -> None:
         self.caches: dict[EndpointView, EndpointCache] = {}
         self._max_blocks = max_blocks
+        self._fixed_scale: float | None = None
         self._endpoint_of: dict[int, EndpointView] = {}
         # Block hash to a mask of holders. Only a large pool asks who holds a prompt, so a small one keeps none.
         self._holders: dict[int, int] | None = None
@@ -44,7 +55,16 @@ class PrefixIndex:
     def add(self, endpoint: EndpointView) -> None:
         bit = next(1 << n for n in count(max(0, len(self.caches) - 1)) if 1 << n not in self._endpoint_of)
         self._endpoint_of[bit] = endpoint
-        self.caches[endpoint] = EndpointCache(bit)
+        cache = self.caches[endpoint] = EndpointCache(bit)
+        cache.capacity_scale = self._fixed_scale or 1.0
+        cache.has_fixed_scale = bool(self._fixed_scale)
+
+    def fix_scale(self, scale: float | None) -> None:
+        """Takes each cache to be this many times its reported size, whatever its hits show. None: learn it."""
+        self._fixed_scale = scale
+        for cache in self.caches.values():
+            cache.capacity_scale = scale or cache.capacity_scale
+            cache.has_fixed_scale = bool(scale)
 
     def remove(self, endpoint: EndpointView) -> None:
         self.forget(endpoint)
@@ -56,7 +76,19 @@ class PrefixIndex:
         while cache.pins:
             _, pin = cache.pins.popitem()
             cache.unpin(pin.blocks, pin.size_bytes, pin.size_bytes)
-        self._drop(cache, cache.evict(0))
+        self._drop(cache, cache.evict(0, max_blocks=-1))
+
+    def forget_idle(self, endpoint: EndpointView) -> None:
+        """The endpoint's cache was emptied. Requests in flight will fill it again."""
+        cache = self.caches[endpoint]
+        self._drop(cache, cache.evict(0, max_blocks=-1))
+
+    def sweep(self, endpoint: EndpointView) -> bool:
+        """Drops what the engine's events show to be gone. Says whether there was any."""
+        cache = self.caches[endpoint]
+        evicted = cache.sweep(cache.anchors) if cache.anchors else []
+        self._drop(cache, evicted)
+        return bool(evicted)
 
     def best_holders(self, blocks: list[int]) -> Iterator[EndpointView]:
         """The endpoints that hold any of the chain, longest match first."""
@@ -117,14 +149,20 @@ class PrefixIndex:
         self._shrink(cache)
 
     def _pin(self, cache: EndpointCache, blocks: list[int], size_bytes: int) -> int:
+        not_evicted = cache.match(blocks)[0] if cache.anchors else 0
         held = cache.pin(blocks, size_bytes)
         self._hold(cache, blocks[held:])
+        if cache.anchors:  # What the engine had evicted is now on its way back.
+            cache.anchors.drop(blocks[not_evicted:held])
+            held = not_evicted
         self._shrink(cache)
         return held
 
     def _shrink(self, cache: EndpointCache) -> None:
         capacity_bytes = cache.capacity_bytes * cache.capacity_scale
-        self._drop(cache, cache.evict(capacity_bytes, self._max_blocks // len(self.caches)))
+        if evicted := cache.evict(capacity_bytes, self._max_blocks // len(self.caches)):
+            cache.has_evicted = True
+            self._drop(cache, evicted)
 
     def _hold(self, cache: EndpointCache, blocks: list[int]) -> None:
         if (holders := self._holders) is not None:
@@ -132,6 +170,8 @@ class PrefixIndex:
                 holders[block] = holders[block] | cache.bit if block in holders else cache.bit
 
     def _drop(self, cache: EndpointCache, blocks: list[int]) -> None:
+        if cache.anchors:
+            cache.anchors.drop(blocks)
         if (holders := self._holders) is not None:
             for block in blocks:
                 if others := holders.pop(block) ^ cache.bit:

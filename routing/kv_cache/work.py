@@ -16,4 +16,4 @@ def prefill_work(tokens: float, cached_tokens: float) -> float:
 
 def work_of(attempt: AttemptView, bytes_per_token: float) -> float:
     tokens = attempt.ticket.request.prompt.size_bytes / bytes_per_token
-    return prefill_work(tokens, attempt.cached_bytes / bytes_per_token)
+    return prefill_work(tokens, attempt.hit.size_bytes / bytes_per_token) + attempt.hit.load_work

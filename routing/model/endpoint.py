@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from routing.model.address import BaseUrl, split_address
 from routing.model.health import Health
+from routing.model.hit import NO_HIT, Hit
 from routing.model.load import STALE_AFTER_S, Load
 from routing.model.request import Ticket
 
@@ -34,6 +35,8 @@ class Attempt:
     from_replica: bool = False
     cached_bytes: int = 0
     first_token_at_s: float | None = None
+    hit: Hit = NO_HIT
+    pull_from: "Endpoint | None" = None
 
     @property
     def uncached_bytes(self) -> int:

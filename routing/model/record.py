@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from routing.model.hit import NO_HIT, Hit
 from routing.model.outcome import Cost, Outcome, Refusal
 from routing.model.placement import Choice, Narrowing, Placement
 from routing.model.prompt import Prompt
@@ -58,7 +59,8 @@ class RequestRecord(Struct, eq=False, gc=False):
     left_the_offer: bool = False  # The proxy used an endpoint that it was not offered.
     prefill_on: EndpointView | None = None
     encode_on: Sequence[EndpointView] = ()
-    cached_bytes: int = 0
+    hit: Hit = NO_HIT
+    pull_from: EndpointView | None = None
     first_token_at_s: float | None = None
     ended_at_s: float | None = None
     outcome: Outcome | None = None  # None while it waits or runs.
@@ -109,6 +111,11 @@ class RequestRecord(Struct, eq=False, gc=False):
     def started_before(self) -> bool:
         """Observers have been told that it started in an earlier pool, whose servers failed it."""
         return bool(self.passed) and any(passed.failures for passed in self.passed)
+
+    @property
+    def cached_bytes(self) -> int:
+        """Expected, in any tier, as engines count it in a response's usage."""
+        return self.hit.size_bytes
 
     @property
     def waited_s(self) -> float:

@@ -27,6 +27,7 @@ class Request(Struct, frozen=True, gc=False):
     body_fields: Mapping[str, str] = {}  # Those named in `Router.body_fields`.
     source_address: str | None = None
     session: str | None = None
+    engine_session: str | None = None  # The client's own session id, as the engine will read it.
     previous_response_id: str | None = None
     subset: frozenset[str] | None = None  # `host:port`, or a bare host for all its ports.
     model_override: str | None = None

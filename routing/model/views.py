@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
+from routing.model.hit import Hit
 from routing.model.load import Load
 from routing.model.request import Ticket
 
@@ -74,7 +75,15 @@ class AttemptView(Protocol):
 
     @property
     def cached_bytes(self) -> int:
-        """How much of the prompt the endpoint was expected to hold."""
+        """How much of the prompt the endpoint was expected to hold on its GPU."""
+
+    @property
+    def hit(self) -> Hit:
+        """That, and what it was expected to load from elsewhere."""
+
+    @property
+    def pull_from(self) -> EndpointView | None:
+        """The peer from which it is told to load the prefix."""
 
     @property
     def uncached_bytes(self) -> int: ...

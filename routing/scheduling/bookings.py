@@ -43,6 +43,7 @@ class Bookings:
         attempt.endpoint.first_token(attempt, self._clock())
         if attempt.endpoint in self._cache.of:
             self._health.first_token(attempt)
+            self._cache.learn_from_first_token(attempt)
         tell(self._observers, "first_token", attempt)
         self._on_room()
 
@@ -58,7 +59,8 @@ class Bookings:
 
     def _add(self, attempt: Attempt) -> None:
         self.count += 1
-        attempt.cached_bytes = self._cache.pin(attempt)
+        attempt.hit = self._cache.pin(attempt)
+        attempt.cached_bytes = attempt.hit.cached_bytes
         attempt.endpoint.add(attempt)
         if attempt.ticket.request.bodyless:  # It takes no GPU, so it teaches nothing.
             return

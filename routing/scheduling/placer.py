@@ -129,7 +129,7 @@ class Placer:
     def _shortlist(self, ticket: Ticket, group: Group, candidates: list[Endpoint]) -> Sequence[EndpointView]:
         if len(candidates) <= SHORTLIST_SIZE:
             return candidates
-        return group.shortlist(candidates, self._pool.cache.best_holders(ticket.blocks), self._pool.rng)
+        return group.shortlist(candidates, self._pool.cache.best_holders_in_any_tier(ticket.blocks), self._pool.rng)
 
     def _ask_policy(self, query: Query) -> Choice | Hold | Refusal:
         try:

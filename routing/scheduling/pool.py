@@ -29,6 +29,7 @@ from routing.policies.scored.policy import Scored
 from routing.scheduling.bookings import Bookings
 from routing.scheduling.eligibility import Eligibility
 from routing.scheduling.members import Members
+from routing.scheduling.peer_pull import pull_source
 from routing.scheduling.placer import Placer
 from routing.scheduling.reservation import PoolParts, Reservation
 from routing.scheduling.shedding import shed
@@ -220,6 +221,9 @@ class Pool:
         endpoint = self.endpoints[choice.ranked[0].address]
         attempt = Attempt(ticket, endpoint, side, now_s)
         helpers = self._stages.helpers_for(attempt)
+        if self.settings.kv_offload.peer_pull:
+            computing = helpers.computing(attempt)
+            computing.pull_from = pull_source(self.cache, self.members, computing.endpoint, ticket)
         self.bookings.book(attempt)
         for helper in helpers.attempts:
             self.bookings.book(helper)
@@ -243,7 +247,7 @@ class Pool:
     def _assemble(self) -> None:
         """Makes the parts that hold nothing but the current settings and policy."""
         policy = self._policy
-        self.cache.fix_scale(policy.capacity_scale)
+        self.cache.configure(self.settings, policy.capacity_scale)
         self.bookings.report_to((policy, self.affinities, *self._attempt_observers))
         self._eligibility = Eligibility(self.settings, self.members, self.health, self.clock)
         self._placer = Placer(self._view, self.members, self._eligibility, self.affinities, policy)

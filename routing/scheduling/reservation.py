@@ -72,13 +72,21 @@ class Reservation:
         self._offered = choice.ranked  # What the proxy may try, in order.
         record.choice = choice
         record.endpoint = attempt.endpoint
-        record.cached_bytes = attempt.cached_bytes
+        record.hit = attempt.hit
+        record.pull_from = helpers.computing(attempt).pull_from
         record.prefill_on = helpers.prefiller
         record.encode_on = helpers.encoders
 
     @property
     def endpoint(self) -> Endpoint:
         return self._attempt.endpoint
+
+    @property
+    def stamp(self) -> str | None:
+        """The session id to send, if an engine's KV events are followed and the client gave none."""
+        if self.ticket.request.engine_session is not None:
+            return None
+        return self._attempt.hit.stamp or self._helpers.computing(self._attempt).hit.stamp
 
     def offer(
         self, count: int, resends: bool = False, reachable: Callable[[EndpointView], bool] | None = None
@@ -134,7 +142,7 @@ class Reservation:
             self._attempt = parts.bookings.move(self._attempt, served, parts.members.side_of(served))
             record.endpoint = served
             record.side = self._attempt.side
-            record.cached_bytes = self._attempt.cached_bytes
+            record.hit = self._attempt.hit
 
     def answered(self, verdict: Verdict) -> None:
         if verdict is Verdict.FAILED and self.record.failed_on:  # It failed everywhere, so it may be the cause.

@@ -10,6 +10,7 @@ from routing.config.scored import Scoring
 from routing.model.endpoint import Attempt, Endpoint
 from routing.model.prompt import MEDIA_BYTES, Prompt
 from routing.model.request import Ticket
+from routing.model.views import EndpointView
 from routing.policies.interface import PoolView
 from routing.policies.scored.policy import Scored
 from routing.policies.signals import Signals
@@ -24,6 +25,10 @@ class Helpers(NamedTuple):
     encoders: Sequence[Endpoint] = ()
     prefiller: Endpoint | None = None
     attempts: Sequence[Attempt] = ()  # One on each. They end at the first token.
+
+    def computing(self, decode: Attempt) -> Attempt:
+        """The attempt that computes the prompt."""
+        return self.attempts[-1] if self.prefiller else decode
 
 
 NO_HELPERS = Helpers()
@@ -71,7 +76,9 @@ class Stages:
         pool = self._pool
         usable = self._eligibility.usable(decode.ticket, self._members.fit_for(decode.side, stage))
         is_sampled = len(usable) > SHORTLIST_SIZE and not scoring.needs_every_endpoint
-        shortlist = stage.shortlist(usable, pool.cache.best_holders(ticket.blocks), pool.rng) if is_sampled else usable
+        shortlist: Sequence[EndpointView] = usable
+        if is_sampled:
+            shortlist = stage.shortlist(usable, pool.cache.best_holders_in_any_tier(ticket.blocks), pool.rng)
         if not usable or not (choice := self._policy.blend(ticket, shortlist, scoring, decode.endpoint)):
             return []
         best = (self._members.by_address[endpoint.address] for endpoint in choice.ranked[:count])

@@ -31,6 +31,7 @@ class _Fields(SteeringFields, gc=False):
     max_completion_tokens: Raw = ABSENT
     max_output_tokens: Raw = ABSENT
     user: Raw = ABSENT
+    session_id: Raw = ABSENT
     prompt_cache_key: Raw = ABSENT
     previous_response_id: Raw = ABSENT
     cache_salt: Raw = ABSENT
@@ -192,9 +193,17 @@ def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: 
         may_store=request.may_store and small_value(fields.store) is not False,
         max_output_tokens=_token_limit(limit),
         session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
+        engine_session=_engine_session(request, fields),
         previous_response_id=request.previous_response_id or _text(fields.previous_response_id),
         body_fields=_wanted(body, wanted_fields) if wanted_fields else request.body_fields,
     )
+
+
+def _engine_session(request: Request, fields: _Fields) -> str | None:
+    """vLLM takes the body's, then the header's, and then one among `vllm_xargs`. Empty: there may be such a one."""
+    if not (fields.session_id or fields.vllm_xargs):
+        return request.engine_session
+    return _text(fields.session_id) or request.engine_session or (None if is_empty(fields.vllm_xargs) else "")
 
 
 def _wanted(body: bytes, names: Collection[str]) -> dict[str, str]:

@@ -43,6 +43,10 @@ def destination_of(
         headers[names.PREFILLER] = prefiller.address
     if encoders := reservation.record.encode_on:
         headers[names.ENCODERS] = ",".join([encoder.address for encoder in encoders])
+    if peer := reservation.record.pull_from:
+        headers[names.KV_CACHE_SOURCE] = peer.address
+    if stamp := reservation.stamp:
+        headers[names.SESSION_ID] = stamp
     if settings.gateway:
         headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
         headers[names.MODEL_NAME] = header_safe(request.model)

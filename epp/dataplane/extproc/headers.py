@@ -17,6 +17,8 @@ SERVED = "x-gateway-destination-endpoint-served"
 SUBSET = "x-gateway-destination-endpoint-subset"
 PREFILLER = "x-prefiller-host-port"
 ENCODERS = "x-encoder-hosts-ports"
+KV_CACHE_SOURCE = "x-kv-cache-source-host-port"
+SESSION_ID = "x-session-id"
 POOL = "x-epp-pool"
 ENVOY_TOKEN = "x-epp-token"  # The gateway's Envoy shows it, since other users of the machine can call our port too.
 SERVER_NAME = "x-epp-server-name"  # For the Envoy of `epp render envoy`: the SNI, and the name to verify.
@@ -59,7 +61,7 @@ STEERING = (
     PREFILLER,
     "x-data-parallel-host-port",
     ENCODERS,
-    "x-kv-cache-source-host-port",
+    KV_CACHE_SOURCE,
 )
 LATENCY_TARGETS = ("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms")
 CONTROL = frozenset((*STEERING, *OBJECTIVE, *TENANT, *MODEL_REWRITE, *LATENCY_TARGETS, DROPPED_REASON))
@@ -116,7 +118,8 @@ def request_from(
         subset=subset,
         # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
         source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
-        session=get("x-session-id") or get("x-claude-code-session-id") or _codex_session(headers),
+        session=get(SESSION_ID) or get("x-claude-code-session-id") or _codex_session(headers),
+        engine_session=get(SESSION_ID) or None,
         previous_response_id=stored_response_id(path),
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
         tenant=next(filter(None, map(get, tenant_headers)), DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],

@@ -61,6 +61,7 @@ def summary(record: RequestRecord) -> dict[str, Any]:
         # From the pick, as a policy predicts it.
         "ttft_s": None if record.first_token_at_s is None else record.first_token_at_s - record.decided_at_s,
         "expected_cached": record.cached_bytes / record.prompt_bytes if record.choice and record.prompt_bytes else None,
+        "expected_cached_is_known": record.hit.is_known,
         "cached": _cached_share(record),
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from epp.telemetry.admin.decisions import summary
 from epp.telemetry.admin.words import number, percent, seconds
+from routing.model.hit import Source
 from routing.model.record import RequestRecord
 from routing.model.views import EndpointView
 
@@ -63,7 +64,11 @@ def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterato
     if record.prefill_on:
         yield "Prefill on", record.prefill_on.name
     yield "First token", f"predicted {seconds(choice.expected_ttft_s)}, observed {seconds(brief['ttft_s'])}"
-    yield "Cache hit", f"predicted {percent(brief['expected_cached'])}, observed {percent(brief['cached'])}"
+    basis = "known from KV events" if record.hit.is_known else "estimated"
+    yield "Cache hit", f"predicted {percent(brief['expected_cached'])} ({basis}), observed {percent(brief['cached'])}"
+    for source, size_bytes in record.hit.loads.items():
+        origin = record.pull_from.name if source is Source.PEER and record.pull_from else source.value
+        yield "Loaded", f"{percent(size_bytes / record.prompt_bytes)} of the prompt, from {origin}"
     if cost := record.cost:
         input_tokens = _tokens(cost.input_tokens, cost.estimated_input_tokens)
         yield "Tokens", f"input {input_tokens}, output {_tokens(cost.output_tokens, cost.estimated_output_tokens)}"

@@ -50,7 +50,7 @@ async def test_an_explanation_has_the_side_the_excluded_the_figures_and_what_cam
         f"Left out: set aside for failing: {address(2)}",
         f"Chosen: {address(0)}, by LeastRequest",
         "First token: predicted -, observed 250 ms",
-        "Cache hit: predicted 50%, observed 45%",
+        "Cache hit: predicted 50% (estimated), observed 45%",
     ):
         assert fact in facts
     assert (why["columns"][1:], why["candidates"]) == (["requests"], [[address(0), "0"], [address(1), "1"]])

@@ -1,0 +1,268 @@
+"""Follows one engine's KV events. When a request ends, its prompt's blocks are anchored to the engine's."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from routing.bounded_dict import BoundedDict
+from routing.kv_cache.anchors import Anchors, BlockHash
+from routing.kv_cache.calibration import TOLERANCE, Calibration
+from routing.kv_cache.events.alignment import Alignment
+from routing.kv_cache.events.changes import Medium, Removed, Stored
+from routing.kv_cache.events.engine_blocks import GpuBlocks, OffloadedBlocks, Origin
+from routing.kv_cache.events.trails import Trail, Trails, stamp_of
+from routing.kv_cache.prefix_index import EndpointCache
+from routing.model.hit import Hit
+from routing.model.outcome import Outcome
+from routing.model.prompt import LARGE_BLOCK_BYTES, bytes_in
+from routing.model.views import AttemptView
+
+LATE_EVENTS_S = 0.5  # A request's last events may come this long after its response.
+SILENT_REQUESTS = 3  # In a row that had blocks to store, and brought no event. After them the events count as lost.
+MAX_TAILS = 4096
+MAX_BLOCKS_SCALE = 4  # An engine that announces this many times its cache's size is not telling of its evictions.
+MAX_OFFLOADED_BLOCKS = 2_000_000  # In each lower tier.
+
+
+class _Tail(NamedTuple):
+    """Engine blocks that follow the last block of ours that a prompt matches, and that it is likely to hit too."""
+
+    hashes: list[BlockHash]
+    start_bytes: float
+    before_reply: int  # How many of them are not of a reply.
+
+
+class _TailKey(NamedTuple):
+    last_block: int
+    turn_key: int | None  # The prompt that the tail ends. None: the tail is of a prefix that prompts share.
+
+
+@dataclass(slots=True, eq=False)
+class _Watched:
+    """An attempt, and what was known when it was booked."""
+
+    attempt: AttemptView
+    stamp: str
+    matched: int  # Blocks of ours.
+    anchored: int  # Of those, known to be held.
+    tail: _Tail | None
+    outcome: Outcome | None = None
+    ended_at_s: float = 0.0
+    tied_leaf: BlockHash | None = None
+
+
+class EventTracker:
+    def __init__(self, cache: EndpointCache, calibration: Calibration, on_silence: Callable[[], None]) -> None:
+        self.heard_at_s: float | None = None  # None until the first events, and once they have stopped.
+        self._cache = cache
+        self._calibration = calibration
+        self._on_silence = on_silence
+        self._gpu = GpuBlocks()
+        self._offloaded: dict[Medium, OffloadedBlocks] = {}
+        self._lower_caches: dict[Medium, EndpointCache] = {}
+        self._block_tokens = 0
+        self._trails = Trails()
+        self._tails: BoundedDict[_TailKey, _Tail] = BoundedDict(MAX_TAILS)
+        self._replies_hit = True  # Chat templates may drop or rewrite a reply when it comes back as history.
+        self._running: dict[AttemptView, _Watched] = {}
+        self._ended: deque[_Watched] = deque()
+        self._silent_requests = 0
+        cache.anchors = Anchors(self._gpu.parents.__contains__)
+
+    @property
+    def blocks(self) -> int:
+        return len(self._gpu) + sum(map(len, self._offloaded.values()))
+
+    @property
+    def gpu_blocks(self) -> int:
+        return len(self._gpu)
+
+    @property
+    def block_bytes(self) -> float:
+        return self._block_tokens * self._calibration.bytes_per_token
+
+    def follow_tier(self, medium: Medium, cache: EndpointCache) -> None:
+        """The model of a lower tier includes what the tiers above it hold."""
+        if self._lower_caches.get(medium) is not cache:
+            self._lower_caches[medium] = cache
+            gpu = self._gpu.parents
+            cpu = self._offloaded.setdefault(Medium.CPU, OffloadedBlocks()).counts
+            own = self._offloaded.setdefault(medium, OffloadedBlocks()).counts
+            cache.anchors = Anchors(lambda block: block in own or block in gpu or block in cpu)
+
+    def stop(self) -> None:
+        for cache in self._cache, *self._lower_caches.values():
+            cache.anchors = None
+
+    def start_over(self) -> None:
+        """Events were missed, or the cache was emptied. Until blocks are tied again, the estimate stands alone."""
+        self._gpu.clear()
+        for tier in self._offloaded.values():
+            tier.clear()
+        for cache in self._cache, *self._lower_caches.values():
+            if cache.anchors:
+                cache.anchors.of.clear()
+        self._trails = Trails()
+        self._tails.clear()
+
+    def apply(self, change: Stored | Removed, now_s: float) -> None:
+        if change.medium is not Medium.GPU:
+            if (tier := self._offloaded.get(change.medium)) is not None:
+                (tier.store if isinstance(change, Stored) else tier.remove)(change.hashes)
+        elif isinstance(change, Removed):
+            self._gpu.remove(change.hashes)
+        else:
+            self._block_tokens = change.block_tokens
+            self._gpu.store(change.hashes, change.parent)
+            self._trails.extend(change, now_s)
+
+    def heard(self, now_s: float) -> None:
+        """Call it before each batch, which may evict what a request that has ended stored."""
+        self.heard_at_s = now_s
+        self._close_ended(now_s)
+
+    def check_size(self) -> None:
+        gpu_bytes = self._cache.capacity_bytes * max(1, self._cache.capacity_scale)
+        is_gpu_overfull = len(self._gpu) * self.block_bytes > MAX_BLOCKS_SCALE * gpu_bytes
+        if is_gpu_overfull or any(len(tier) > MAX_OFFLOADED_BLOCKS for tier in self._offloaded.values()):
+            self.start_over()
+
+    def drop_evicted_tails(self) -> None:
+        for key in [key for key, tail in self._tails.items() if tail.hashes[0] not in self._gpu.parents]:
+            del self._tails[key]
+
+    def booked(self, attempt: AttemptView) -> Hit:
+        """Call it before the prompt is pinned."""
+        self._close_ended(attempt.booked_at_s)
+        ticket = attempt.ticket
+        prompt = ticket.request.prompt
+        matched, _ = self._cache.match(ticket.blocks)
+        anchored = self._cache.anchors.known_held(ticket.blocks, matched) if self._cache.anchors else 0
+        cached_bytes: float = bytes_in(matched)
+        tail = None
+        if matched:
+            last_block = ticket.blocks[matched - 1]
+            tail = self._tails.get(_TailKey(last_block, prompt.previous_turn_key))
+            tail = tail or self._tails.get(_TailKey(last_block, None))
+        if tail:
+            wanted = tail.hashes if self._replies_hit else tail.hashes[: tail.before_reply]
+            held = len([*takewhile(self._gpu.parents.__contains__, wanted)])
+            cached_bytes = max(cached_bytes, tail.start_bytes + held * self.block_bytes)
+        stamp = stamp_of(ticket)
+        # A stored response puts tokens before the prompt that the request does not show.
+        if ticket.blocks and not ticket.request.previous_response_id:
+            self._running[attempt] = _Watched(attempt, stamp, matched, anchored, tail)
+        is_known = self.heard_at_s is not None and anchored == matched
+        return Hit(min(prompt.size_bytes, int(cached_bytes)), is_known=is_known, stamp=stamp if ticket.blocks else None)
+
+    def released(self, attempt: AttemptView, outcome: Outcome, now_s: float) -> None:
+        """Call it once the prompt is unpinned."""
+        watched = self._running.pop(attempt, None)
+        was_prefilled = outcome.fulfilled or attempt.is_prefill or attempt.first_token_at_s is not None
+        if watched and was_prefilled and not outcome.turned_down:
+            watched.outcome = outcome
+            watched.ended_at_s = now_s
+            self._ended.append(watched)
+            self._tie(watched, outcome)
+        self._close_ended(now_s)
+
+    def _close_ended(self, now_s: float) -> None:
+        ended = self._ended
+        while ended and now_s - ended[0].ended_at_s > LATE_EVENTS_S:
+            watched = ended.popleft()
+            assert watched.outcome
+            self._tie(watched, watched.outcome)
+            self._trails.stamped.pop(watched.stamp, None)
+            self._check_heard(watched.attempt, watched.outcome)
+        if not ended:
+            oldest = next(iter(self._running), None)
+            self._trails.forget_before(oldest.booked_at_s if oldest else now_s)
+
+    def _check_heard(self, attempt: AttemptView, outcome: Outcome) -> None:
+        if self.heard_at_s is not None and self.heard_at_s >= attempt.booked_at_s:
+            self._silent_requests = 0
+        elif outcome.fulfilled and attempt.uncached_bytes > LARGE_BLOCK_BYTES + self.block_bytes:
+            self._silent_requests += 1
+            if self._silent_requests >= SILENT_REQUESTS:
+                self._silent_requests = 0
+                self.heard_at_s = None
+                self.start_over()
+                self._on_silence()
+
+    def _tie(self, watched: _Watched, outcome: Outcome) -> None:
+        """Does nothing twice, unless more of the request's blocks have been announced."""
+        stamped = self._trails.stamped.get(watched.stamp)
+        trail = stamped or (self._claim(watched.attempt, outcome) if watched.tied_leaf is None else None)
+        if not trail or trail.leaf == watched.tied_leaf or not self._cache.anchors:
+            return
+        watched.tied_leaf = trail.leaf
+        ticket = watched.attempt.ticket
+        size_bytes = ticket.request.prompt.size_bytes
+        anchor = self._cache.anchors.of.get(ticket.blocks[watched.anchored - 1]) if watched.anchored else None
+        reply_tokens = min(outcome.output_tokens, trail.tokens)
+        # No token is shorter than a byte, so a longer chain is not this prompt's.
+        path = self._gpu.path_to(trail.leaf, anchor, (size_bytes + reply_tokens) // self._block_tokens + 2)
+        if not path.hashes:
+            return
+        reply_blocks = reply_tokens / self._block_tokens
+        alignment = Alignment.of(path, watched.anchored, size_bytes, reply_blocks, self.block_bytes)
+        misfit_bytes = abs(alignment.block_bytes - self.block_bytes) * alignment.prompt_blocks
+        if stamped or misfit_bytes <= 2 * TOLERANCE * size_bytes + self.block_bytes:
+            first = 0 if path.origin is Origin.PROMPT_START else watched.anchored
+            self._anchor(watched, trail, alignment, first)
+
+    def _claim(self, attempt: AttemptView, outcome: Outcome) -> Trail | None:
+        usage = outcome.usage
+        request = attempt.ticket.request
+        bytes_per_token = self._calibration.bytes_per_token
+        prompt_tokens = usage.input_tokens or request.prompt.size_bytes / bytes_per_token
+        if usage.input_tokens and usage.cached_tokens is not None and not self._offloaded:
+            new_tokens = prompt_tokens - usage.cached_tokens
+            tolerance_tokens: float = self._block_tokens
+        else:  # Blocks that come from a lower tier count as cached, and are stored on the GPU too.
+            new_tokens = prompt_tokens * attempt.uncached_bytes / max(1, request.prompt.size_bytes)
+            tolerance_tokens = TOLERANCE * new_tokens + LARGE_BLOCK_BYTES / bytes_per_token
+        tokens = new_tokens + outcome.output_tokens
+        return self._trails.claim(request.engine_session, attempt.booked_at_s, tokens, tolerance_tokens)
+
+    def _anchor(self, watched: _Watched, trail: Trail, alignment: Alignment, first: int) -> None:
+        """Anchors the prompt's blocks from `first` on, in each tier."""
+        ticket = watched.attempt.ticket
+        blocks = ticket.blocks
+        hashes = alignment.hashes
+        places = alignment.places(first, len(blocks))
+        shared = watched.matched - first
+        if (fork := alignment.fork(trail.last_hit, watched.matched)) is not None and shared >= 0:
+            # A prefix that prompts share must not depend on a block of one of them, nor the other way round.
+            own = min(fork + 1, len(hashes) - 1)
+            places = [min(place, fork) for place in places[:shared]] + [max(place, own) for place in places[shared:]]
+            if watched.matched:
+                after = places[shared - 1] + 1 if shared else 0
+                shared_tail = _Tail(hashes[after : fork + 1], bytes_in(watched.matched), fork + 1 - after)
+                self._remember_tail(_TailKey(blocks[watched.matched - 1], None), shared_tail)
+        self._cache.anchor(blocks, first, [hashes[place] for place in places])
+        for medium, cache in self._lower_caches.items():
+            # A tier may announce only the last block of each chunk.
+            counts = self._offloaded[medium].counts
+            announced = [place for place, block in enumerate(hashes) if block in counts]
+            at = (bisect_left(announced, place) for place in places)
+            nearest = (announced[n] if n < len(announced) else place for n, place in zip(at, places, strict=True))
+            cache.anchor(blocks, first, [hashes[place] for place in nearest])
+
+        after = places[-1] + 1 if places else 0
+        prompt = ticket.request.prompt
+        before_end = alignment.prompt_blocks - after
+        turn_tail = _Tail(hashes[after:], prompt.size_bytes - before_end * self.block_bytes, max(0, int(before_end)))
+        self._remember_tail(_TailKey(blocks[-1], prompt.turn_key), turn_tail)
+        earlier = watched.tail
+        if earlier and len(earlier.hashes) > earlier.before_reply + 1 and trail.last_hit in earlier.hashes:
+            self._replies_hit = earlier.hashes.index(trail.last_hit) > earlier.before_reply
+
+    def _remember_tail(self, key: _TailKey, tail: _Tail) -> None:
+        if tail.hashes:
+            self._tails.remember(key, tail)
+        else:
+            self._tails.pop(key, None)

@@ -1,0 +1,23 @@
+"""Names the peer from which an endpoint should load a prompt's prefix, where llm-d's sidecar can arrange that."""
+
+from itertools import islice
+
+from routing.kv_cache.cache_model import CacheModel
+from routing.model.endpoint import Endpoint
+from routing.model.request import Ticket
+from routing.scheduling.group import SHORTLIST_HOLDERS
+from routing.scheduling.members import Members
+
+
+def pull_source(cache: CacheModel, members: Members, endpoint: Endpoint, ticket: Ticket) -> Endpoint | None:
+    """`endpoint` is the one that computes the prompt."""
+    side = members.side_of(endpoint)
+
+    def can_serve(peer: Endpoint) -> bool:
+        # Another revision's KV cache may not fit this engine.
+        return peer.address != endpoint.address and not peer.health.ejected and members.side_of(peer) == side
+
+    holders = (members.by_address[holder.address] for holder in cache.best_holders_in_any_tier(ticket.blocks))
+    peers = list(islice(filter(can_serve, holders), SHORTLIST_HOLDERS))
+    source = cache.pull_source(endpoint, ticket, peers)
+    return next((peer for peer in peers if peer is source), None)
