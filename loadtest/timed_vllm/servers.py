@@ -1,6 +1,7 @@
 """Starts timed vLLM servers on loopback."""
 
 import os
+import ssl
 import subprocess
 import tempfile
 import time
@@ -58,8 +59,18 @@ def context_window(profile: Profile) -> int:
 
 
 @contextmanager
-def timed_vllm(installation: Installation, ports: Sequence[int], profile: Profile, model: str) -> Iterator[Fleet]:
-    """A server on each port, where 0 is any free one. Entered once all are healthy."""
+def timed_vllm(
+    installation: Installation,
+    ports: Sequence[int],
+    profile: Profile,
+    model: str,
+    flags: Sequence[str] = (),
+    tls: ssl.SSLContext | None = None,
+) -> Iterator[Fleet]:
+    """A server on each port, where 0 is any free one. Entered once all are healthy.
+
+    `flags` are for vLLM. If they turn TLS on, `tls` is how a client reaches it.
+    """
     if profile.offload_tokens:
         raise ConfigError("timed vLLM has no offload cache. Leave `offloadTokens` out of the engine file.")
     installation.check()
@@ -80,11 +91,11 @@ def timed_vllm(installation: Installation, ports: Sequence[int], profile: Profil
         log = stack.enter_context(log_file.open("ab"))
         servers = {}
         for port in ports:
-            command = _command(installation, port, profile, model, lost_time_file)
+            command = [*_command(installation, port, profile, model, lost_time_file), *flags]
             server = child(command, stdout=log, stderr=log, env=environment, cwd=folder)
             servers[f"{LOOPBACK}:{port}"] = stack.enter_context(server)
         deadline_s = time.monotonic() + START_TIMEOUT_S
-        if not all(_becomes_healthy(address, process, deadline_s) for address, process in servers.items()):
+        if not all(_becomes_healthy(address, tls, process, deadline_s) for address, process in servers.items()):
             raise ConfigError(f"vLLM did not start:\n{log_file.read_text(errors='replace')[-3000:]}")
         yield Fleet(list(servers), lost_time_file)
 
@@ -115,11 +126,13 @@ def _command(installation: Installation, port: int, profile: Profile, model: str
     ]
 
 
-def _becomes_healthy(address: str, process: "subprocess.Popen[bytes]", deadline_s: float) -> bool:
-    with httpx.Client(trust_env=False) as client:
+def _becomes_healthy(
+    address: str, tls: ssl.SSLContext | None, process: "subprocess.Popen[bytes]", deadline_s: float
+) -> bool:
+    with httpx.Client(trust_env=False, verify=tls or True) as client:
         while time.monotonic() < deadline_s and process.poll() is None:
             with suppress(httpx.TransportError):
-                if client.get(f"http://{address}/health").is_success:
+                if client.get(f"{'https' if tls else 'http'}://{address}/health").is_success:
                     return True
             time.sleep(0.2)
     return False
