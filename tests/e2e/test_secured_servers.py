@@ -60,6 +60,9 @@ def fleet(request, tmp_path_factory):
     add("rotated", {}, ("127.0.0.1", {}), key="old-secret")
     add("paths", {}, ("localhost", {"api": "/a/v1"}), ("127.0.0.1", {"api": "/b/v1"}), key="paths-secret", **IN_TURN)
     add("names", trusting, by_name, ("127.0.0.1", {"pair": private}), by_name, **IN_TURN)
+    for name, spare in ("to-open", "open"), ("to-provider", "provider"):
+        first = ("localhost", {"pair": private, "api": "/first/v1"})
+        add(name, trusting, first, key="first-secret", fallbackTo=[{"pool": spare, "model": spare}])
 
     create = [*EPP, "keys", "create", "web", "--file", folder / "keys.yaml"]
     key = subprocess.run(create, check=True, capture_output=True, text=True).stdout.strip()
@@ -102,11 +105,13 @@ def test_a_provider_with_no_metrics_is_a_healthy_pool_that_is_left_in_peace(flee
     until(lambda: status_of(fleet, "provider")["health"] == "healthy")
     engine = fleet.servers["engine"]
     earlier, scrapes = len(server.seen), len(engine.seen)
+    failures = fleet.front.metric("epp_scrape_failures_total", pool="provider")
     until(lambda: len(engine.seen) > scrapes + 3)
     assert len(server.seen) <= earlier + 2  # A minute may have ended meanwhile.
     assert status_of(fleet, "provider")["scrape_problem"] is None
-    assert fleet.front.metric("epp_scrape_failures_total", pool="provider") == 0
-    assert fleet.front.picker.output.count(f":{server.port}/") == 1
+    assert fleet.front.metric("epp_scrape_failures_total", pool="provider") == failures
+    [line] = [line for line in fleet.front.picker.output.splitlines() if "was 404" in line]
+    assert "Pool provider is taken for a provider" in line
 
 
 def test_a_pool_with_no_key_gets_none(fleet):
@@ -144,6 +149,7 @@ def test_a_refused_key_is_shown_and_not_blamed_on_the_client_until_the_file_has_
     assert (refused.status_code, refused.json()["error"]["code"]) == (502, "upstream_key_refused")
     assert "old-secret" not in refused.text
     status = [*EPP, "status", "--admin-port", str(front.admin_port)]
+    until(lambda: status_of(fleet, "rotated")["health"] == "key refused")
     shown = subprocess.run(status, check=True, capture_output=True, text=True).stdout
     assert "key refused" in shown
     assert f"it answered 401 to the key in {fleet.folder / 'rotated.key'}" in shown
@@ -161,7 +167,7 @@ def test_a_renewed_authority_counts_without_a_restart(fleet):
     replace_text(fleet.folder / "renewed.crt", "\ufeff" + (fleet.folder / "private/tls.crt").read_text())
     until(lambda: status_of(fleet, "renewed")["running"] is not None)
     # The rendered Envoy reads the file only as it starts.
-    assert fleet.front.chat(model="renewed").status_code == (200 if fleet.is_gateway else 503)
+    until(lambda: fleet.front.chat(model="renewed").status_code == (200 if fleet.is_gateway else 503))
 
 
 def test_a_resent_request_has_the_name_and_the_path_of_its_new_server(fleet):
@@ -186,6 +192,21 @@ def test_a_resend_over_tls_verifies_its_own_servers_name(fleet):
     dead.kill()
     assert [fleet.front.chat(model="names").status_code for _ in range(6)] == [200] * 6
     assert (by_address.server_names, same_name.server_names) == ({None}, {"localhost"})
+
+
+@pytest.mark.parametrize(
+    ("spare", "key", "failure"), [("open", None, "reset"), ("provider", "Bearer provider-secret", "unauthorized")]
+)
+def test_a_request_that_falls_back_carries_nothing_of_its_first_server(fleet, spare, key, failure):
+    first, second = fleet.servers[f"to-{spare}"], fleet.servers[spare]
+    first.fail(failure, marker="hello")
+    response = fleet.front.chat(model=f"to-{spare}")
+    assert (response.status_code, response.headers["x-epp-fallback-pool"]) == (200, spare)
+    assert first.last(CHAT).headers["authorization"] == "Bearer first-secret"
+    seen = second.last(CHAT)
+    assert (seen.path, seen.headers.get("authorization")) == (second.api + CHAT, key)
+    assert seen.headers["host"] == (f"localhost:{second.port}" if key else f"127.0.0.1:{fleet.front.port}")
+    assert not [name for name in seen.headers if name.startswith("x-epp")]
 
 
 def test_a_pool_that_gains_tls_after_envoy_was_rendered_is_not_reached_in_the_clear():

@@ -76,6 +76,16 @@ async def test_the_gateway_hands_keys_to_its_own_envoy_alone(pool, headers):
     assert "x-epp-token" in reply.removed
 
 
+async def test_a_key_that_a_client_brings_for_one_pool_does_not_fall_back_with_it(pool):
+    theirs = OWN_ENVOY | {"authorization": "Bearer for-a", "x-api-key": "for-a"}
+    first = pool("a") | {"fallbackTo": [{"pool": "b", "model": "b"}]}
+    async with running(first, pool("b")) as picker:
+        assert routed(picker, theirs).removed == ["x-epp-envoy"]
+        picker.reload(config_of(first | {"endpoints": []}, pool("b")))
+        await eventually(lambda: not picker.router.pools["a"].endpoints)
+        assert routed(picker, theirs).removed == ["authorization", "x-api-key", "x-epp-envoy"]
+
+
 @asynccontextmanager
 async def relayed(port, source):
     """Gives a port whose connections go on to `port` from the address `source`."""
