@@ -92,6 +92,8 @@ class PoolConfig(PoolSettings, frozen=True):
     upstream: Upstream = Upstream()
     metrics: Scrape = Scrape()
     kv_events: KvEvents = KvEvents()
+    # Requests go to this port of the chosen host, where llm-d's sidecar passes them on to the chosen port.
+    primary_port: Port | None = None
     cache_salt: bool = True  # With API keys. False is for servers that refuse a field they do not know.
     stream_usage: bool | None = None  # Ask for the usage of streams. Absent: where there are API keys or tenants.
 
@@ -106,6 +108,8 @@ class PoolConfig(PoolSettings, frozen=True):
             schemes.add(self.upstream.scheme)
         if self.upstream.sets_tls and schemes == {"http"}:
             raise ValueError("`upstream` has TLS settings, but no endpoint is `https://`. Add `upstream.scheme: https`")
+        if self.primary_port and (self.upstream != Upstream() or "https" in schemes):
+            raise ValueError("`primaryPort` is for a sidecar that needs no TLS and no key: remove it or those")
         counted = self.queue.saturation.concurrent_requests or self.queue.saturation.concurrent_tokens
         if self.queue.flow_control and not self.metrics.enabled and not counted:
             raise ValueError(

@@ -8,7 +8,7 @@ from routing.config.schema import Count, Duration, HeaderName, Name, Positive, S
 
 Scorer = Literal[
     "queue", "kvCache", "prefix", "lora", "coldSpread", "activeRequests", "runningRequests", "tokenLoad", "loadAware",
-    "session", "media", "topology",
+    "session", "media", "topology", "tieredPrefix",
 ]  # fmt: skip
 Picker = Literal["MaxScore", "WeightedRandom", "Random"]
 Level = Literal["host", "rack", "zone", "region"]  # Nearest first.
@@ -23,6 +23,7 @@ class PrefixAffinity(Settings, frozen=True, tag=True):
     exploration: Fraction = 0
     max_penalty: Duration = Duration(18)  # 0: no backlog is too long.
     prefill_tokens_per_second: AboveZero = 15928
+    offloaded_weight: Fraction = 0
 
 
 class Below(Settings, frozen=True, tag=True):
@@ -64,6 +65,7 @@ class Scoring(Settings, frozen=True):
     picker: Picker = "MaxScore"
     # The parameters of single scorers.
     affinity_margin: Count = 8
+    offloaded_weight: Fraction = 0  # What a token in CPU memory counts for, beside one on the GPU.
     match_length_weight: Fraction = 0
     match_length_scale_tokens: Positive = 8192
     idle_requests: Count = 0

@@ -54,14 +54,21 @@ class Signals:
 
     @cached_property
     def matched_share(self) -> list[float]:
-        """How much of the prompt each holds, from 0 to 1."""
-        hashed_bytes = bytes_in(len(self.ticket.blocks)) or 1
-        return [held / hashed_bytes for held in self._held_bytes]
+        """How much of the prompt each holds on its GPU, from 0 to 1."""
+        return self.matched_share_with(0)
 
     @cached_property
     def uncached_tokens(self) -> list[float]:
+        return self.uncached_tokens_with(0)
+
+    def matched_share_with(self, offloaded_weight: float) -> list[float]:
+        """What an endpoint holds only in a tier below its GPU counts at that weight."""
+        hashed_bytes = bytes_in(len(self.ticket.blocks)) or 1
+        return [held / hashed_bytes for held in self._weighted_bytes(offloaded_weight)]
+
+    def uncached_tokens_with(self, offloaded_weight: float) -> list[float]:
         size_bytes = self.ticket.request.prompt.size_bytes
-        return [max(0, size_bytes - held) / self._bytes_per_token for held in self._held_bytes]
+        return [max(0, size_bytes - held) / self._bytes_per_token for held in self._weighted_bytes(offloaded_weight)]
 
     @property
     def prompt_tokens(self) -> float:
@@ -70,6 +77,16 @@ class Signals:
     @cached_property
     def _held_bytes(self) -> list[int]:
         return [self._cache.held_bytes(endpoint, self.ticket.blocks) for endpoint in self.endpoints]
+
+    @cached_property
+    def _reachable_bytes(self) -> list[int]:
+        return [self._cache.reachable_bytes(endpoint, self.ticket.blocks) for endpoint in self.endpoints]
+
+    def _weighted_bytes(self, offloaded_weight: float) -> Sequence[float]:
+        if not offloaded_weight:
+            return self._held_bytes
+        tiers = zip(self._held_bytes, self._reachable_bytes, strict=True)
+        return [held + offloaded_weight * (reachable - held) for held, reachable in tiers]
 
     def _counts(self, scraped: list[int | None]) -> list[float]:
         known = [

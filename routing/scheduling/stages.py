@@ -67,7 +67,8 @@ class Stages:
         if not decode.ticket.request.body_bytes:
             return []
         alone = Signals(self._pool, decode.ticket, [decode.endpoint])
-        if alone.prompt_tokens < prefill.min_prompt_tokens or alone.uncached_tokens[0] < prefill.min_uncached_tokens:
+        [uncached_tokens] = alone.uncached_tokens_with(prefill.scored.offloaded_weight)
+        if alone.prompt_tokens < prefill.min_prompt_tokens or uncached_tokens < prefill.min_uncached_tokens:
             return []
         return self._attempts(decode, decode.ticket, self._members.prefillers, prefill.scored, 1)
 

@@ -2,99 +2,33 @@
 
 Collected only when $GO_EPP is the path of its binary. It listens on every interface, so it needs a network of its own:
 
-    GO_EPP=PATH unshare -rn sh -c 'ip link set lo up && .venv/bin/pytest tests/e2e/test_go_epp.py -rP'
+    GO_EPP=PATH unshare -rn sh -c 'ip link set lo up && .venv/bin/pytest tests/e2e/test_go_epp*.py -rP'
 """
 
 import json
-import os
 import random
 import re
 import subprocess
-import threading
 import time
-from collections import Counter, defaultdict
-from contextlib import ExitStack, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections import defaultdict
+from contextlib import ExitStack
 
 import httpx
-import psutil
 import pytest
 
 from loadtest.harness.ports import free_port
 from tests.support import extproc, go_configs
-from tests.support.go_configs import plugin
+from tests.support.beside_go import BINARY, OURS, both, engines_with, picker, request, scraped
 from tests.support.observed import Page
-from tests.support.picker_client import exchange, plain_channel
-from tests.support.processes import EPP, listens, running, until
+from tests.support.processes import EPP, until
 
-BINARY = os.environ.get("GO_EPP")
 __test__ = bool(BINARY)
-OURS = [*EPP, "--host=127.0.0.1", "--admin-port=off"]
+ROLE = "llm-d.ai/role"
 ROUNDS, PROMPTS_PER_ROUND = 12, 5
 PROMPT_BYTES = 8000
 # By the Go EPP's own scores: the best must lead by this much. The pickers cut prompts into blocks of different sizes.
 CLEAR = 0.25
 CLEAR_TOKENS = 400 / 4_194_304
-
-
-class Engine(ThreadingHTTPServer):
-    """Publishes whatever load the script says. Each picker scrapes a path of its own, so that reads can be counted."""
-
-    def __init__(self, host, role):
-        super().__init__((host, 0), _Metrics)
-        self.host, self.role, self.address = host, role, f"{host}:{self.server_port}"
-        self.report(0, 0, "")
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def report(self, waiting, kv_use, adapters):
-        lora = f'max_lora="2",running_lora_adapters="{adapters}",waiting_lora_adapters=""'
-        gauges = {"num_requests_waiting": waiting, "num_requests_running": 0, "kv_cache_usage_perc": kv_use}
-        lines = [f"# TYPE vllm:{name} gauge\nvllm:{name} {value}\n" for name, value in gauges.items()]
-        self.page = "".join([*lines, f"# TYPE vllm:lora_requests_info gauge\nvllm:lora_requests_info{{{lora}}} 1\n"])
-        self.reads = Counter()
-
-
-class _Metrics(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.reads[self.path] += 1
-        page = self.server.page.encode()
-        self.wfile.write(
-            b"HTTP/1.0 200 OK\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n\r\n%s" % (len(page), page)
-        )
-
-
-@contextmanager
-def picker(name, command, config, folder, metrics_port=None):
-    assert [nic for nic, state in psutil.net_if_stats().items() if state.isup] == ["lo"], __doc__
-    files = plugin("file-discovery", path=str(folder / "endpoints.json"))
-    own = [entry for entry in config["plugins"] if entry["type"] != "metrics-data-source"]
-    config = config | {
-        "plugins": [*own, files, plugin("metrics-data-source", path=f"/{name}")],
-        "dataLayer": {"discovery": {"pluginRef": "file-discovery"}},
-    }
-    flags = ["--pool-name=local", "--secure-serving=false", "--tracing=false", "--emit-endpoint-scores", "--v=0"]
-    flags.append("--allow-experimental-plugins")
-    ports = ["--grpc-port", port := free_port(), "--grpc-health-port", free_port()]
-    ports += ["--metrics-port", metrics_port or free_port(), "--metrics-endpoint-auth=false"]
-    with running([*command, *flags, *ports, "--config-text", json.dumps(config)]) as process:
-        process.until(lambda: listens(port))
-        with plain_channel(port) as channel:
-            yield channel
-
-
-@contextmanager
-def request(channel, prompt, on=None, answer=b"{}"):
-    """Yields the pick. The request has no answer until the block ends."""
-    subset = on and [on.address]
-    body = json.dumps({"model": "sql", "prompt": prompt}).encode()
-    messages = (
-        extproc.request_headers("/v1/completions", {"x-request-id": os.urandom(8).hex()}),
-        extproc.request_body(body, subset=subset),
-    )
-    with exchange(channel, *messages) as (say, replies):
-        yield next(replies)
-        say(extproc.response_headers(content_type="application/json"), extproc.response_body(answer, end=True))
-        assert any(reply.kind == "response_body" for reply in replies)
 
 
 def pick(channel, history, held, prompt):
@@ -112,12 +46,12 @@ def pick(channel, history, held, prompt):
 def report_loads(engines, rng):
     prefill_ranks = rng.sample(range(3), 3)  # The Go EPP does not publish these scores, so the margin is built in.
     for engine in engines:
-        if engine.role == "prefill":
+        if engine.labels[ROLE] == "prefill":
             rank = prefill_ranks.pop()
             engine.report(4 * rank, 0.3 * rank, "")
         else:
             engine.report(rng.choice([0, 0, 2, 5, 20]), rng.randrange(100) / 100, rng.choice(["sql", "a", "a,b"]))
-    until(lambda: all(engine.reads[path] >= 2 for engine in engines for path in ("/go", "/ours")))
+    scraped(engines)
 
 
 @pytest.mark.parametrize(
@@ -144,17 +78,7 @@ def test_both_choose_the_same_endpoint_wherever_the_margin_is_clear(name, holds,
     def text(size):
         return rng.randbytes(size // 2).hex()
 
-    with ExitStack() as stack:
-        engines = [stack.enter_context(Engine(f"127.0.0.{n + 2}", role)) for n, role in enumerate(roles)]
-        for engine in engines:
-            stack.callback(engine.shutdown)
-        listed = [
-            {"name": e.host, "address": e.host, "port": str(e.server_port), "labels": {"llm-d.ai/role": e.role}}
-            for e in engines
-        ]
-        (tmp_path / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
-        go = stack.enter_context(picker("go", [BINARY], config, tmp_path))
-        ours = stack.enter_context(picker("ours", OURS, config, tmp_path))
+    with engines_with(tmp_path, *({ROLE: role} for role in roles)) as engines, both(config, tmp_path) as (go, ours):
         for _ in range(ROUNDS):
             report_loads(engines, rng)
             for _ in range(PROMPTS_PER_ROUND):
@@ -215,10 +139,7 @@ def test_metrics_that_both_have_share_their_labels_buckets_and_counts(tmp_path):
                 found[sample.name].add((labels, sample.labels.get("le")))
         return found
 
-    with Engine("127.0.0.2", "decode") as engine, ExitStack() as stack:
-        stack.callback(engine.shutdown)
-        listed = [{"name": "a", "address": engine.host, "port": str(engine.server_port)}]
-        (tmp_path / "endpoints.json").write_text(json.dumps({"endpoints": listed}))
+    with engines_with(tmp_path, {}) as [engine]:
         go, ours = page_of("go", [BINARY]), page_of("ours", OURS)
     theirs, mine = shapes(go), shapes(ours)
     assert len(mine) > 60

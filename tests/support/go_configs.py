@@ -102,3 +102,20 @@ def with_prefill_profile(members, *plugins):
         *plugins,
         profiles={"prefill": {"prefill-filter": None, **members}, "decode": {"decode-filter": None, "queue-scorer": 1}},
     )
+
+
+TIERED = go_config(
+    plugin("approx-prefix-cache-producer", "gpu"),
+    plugin("approx-prefix-cache-producer", "cpu", autoTune=False, lruCapacityPerServer=1000),
+    plugin("prefix-cache-scorer", "on-gpu", prefixMatchInfoProducerName="gpu"),
+    plugin("prefix-cache-scorer", "on-cpu", prefixMatchInfoProducerName="cpu"),
+    profiles={"default": {"on-gpu": 1, "on-cpu": 1, "queue-scorer": 0.5}},
+)
+
+
+def precise(**parameters):
+    return go_config(
+        plugin("precise-prefix-cache-producer", "events", **parameters),
+        plugin("prefix-cache-scorer", prefixMatchInfoProducerName="events"),
+        profiles={"default": {"prefix-cache-scorer": 1}},
+    )

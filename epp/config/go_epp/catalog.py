@@ -2,10 +2,14 @@
 
 from routing.config.scored import Picker, Scorer
 
+ESTIMATED_PRODUCER = "approx-prefix-cache-producer"
+PRECISE_PRODUCER = "precise-prefix-cache-producer"
+PRECISE_SCORER = "precise-prefix-cache-scorer"  # An older plugin, which is the producer and a scorer in one.
 SCORERS: dict[str, Scorer] = {
     "queue-scorer": "queue",
     "kv-cache-utilization-scorer": "kvCache",
     "prefix-cache-scorer": "prefix",
+    PRECISE_SCORER: "prefix",
     "lora-affinity-scorer": "lora",
     "no-hit-lru-scorer": "coldSpread",
     "active-request-scorer": "activeRequests",
@@ -32,7 +36,7 @@ LABEL_FILTERS = (
 DETECTORS = ("utilization-detector", "concurrency-detector")
 FILTERS = ("prefix-cache-affinity-filter", "utilization-filter", "topology-affinity-filter", *DETECTORS)
 SPLITTING_HANDLERS = ("disagg-profile-handler", "pd-profile-handler")
-HANDLERS = ("single-profile-handler", *SPLITTING_HANDLERS)
+HANDLERS = ("single-profile-handler", "data-parallel-profile-handler", *SPLITTING_HANDLERS)
 DECIDERS = ("always-disagg-pd-decider", "prefix-based-pd-decider")
 MEDIA_DECIDER = "always-disagg-multimodal-decider"
 FAIRNESS = ("global-strict-fairness-policy", "round-robin-fairness-policy")
@@ -40,13 +44,15 @@ PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser", "sglanghttp-p
 CONFORMANCE = ("header-based-testing-filter", "destination-endpoint-served-verifier")
 # The picker has these functions built in, so their parameters are ignored.
 BUILT_IN = (
-    "approx-prefix-cache-producer", "inflight-load-producer", "token-producer", "disagg-headers-handler",
+    ESTIMATED_PRODUCER, "inflight-load-producer", "token-producer", "disagg-headers-handler",
     "prefill-header-handler", "fcfs-ordering-policy", "endpoint-notification-source", *PARSERS,
 )  # fmt: skip
 
 # The parameters that each type of plugin takes. A type that is not listed takes none.
 PARAMETERS = {
-    "prefix-cache-scorer": "matchLengthWeight matchLengthScaleTokens",
+    "prefix-cache-scorer": "matchLengthWeight matchLengthScaleTokens prefixMatchInfoProducerName",
+    **dict.fromkeys([PRECISE_PRODUCER, PRECISE_SCORER], "kvEventsConfig indexerConfig"),
+    "p2p-source-producer": "minCachedTokenDelta",
     "active-request-scorer": "idleThreshold maxBusyScore",
     "token-load-scorer": "queueThresholdTokens",
     "load-aware-scorer": "threshold",
@@ -56,7 +62,7 @@ PARAMETERS = {
     "by-label-selector": "matchLabels matchExpressions",
     "label-selector-filter": "matchLabels matchExpressions",
     "prefix-cache-affinity-filter": "affinityThreshold explorationProbability maxTTFTPenaltyMs ttftSource "
-    "peakPrefillThroughput",
+    "peakPrefillThroughput prefixMatchInfoProducerName",
     "utilization-filter": "conditions fallbackOnEmpty",
     "utilization-detector": "queueDepthThreshold kvCacheUtilThreshold headroom",
     "concurrency-detector": "concurrencyMode maxConcurrency maxTokenConcurrency headroom",
@@ -64,6 +70,7 @@ PARAMETERS = {
     "disagg-profile-handler": "profiles deciders stageOrder decodeProfile prefillProfile prefillDeciderPluginName "
     "deciderPluginName encodeProfile encodeDeciderPluginName",
     "pd-profile-handler": "decodeProfile prefillProfile deciderPluginName threshold primaryPort",
+    "data-parallel-profile-handler": "primaryPort",
     "prefix-based-pd-decider": "nonCachedTokens promptTokens",
     "agent-identity": "additionalSessionHeaders",
     "probabilistic-admitter": "queueDepthThreshold kvCacheUtilThreshold power k",
@@ -80,16 +87,14 @@ PASSED_OVER = {
     "lruCapacityPerServer", "lruSize", "prefixPluginName", "prefixPluginType", "prefixMatchInfoProducerName",
     "inFlightLoadProducerName", "latencyPredictionInfoProducerName", "profileName", "requestTimeout", "interval",
     "metricsStalenessThreshold", "watchFile", "defaultEngine", "engineLabelKey", "producerName",
-    "topologyProducerName",
+    "topologyProducerName", "tokenProcessorConfig", "speculativeIndexing", "speculativeTTL", "prefillProfileName",
 }  # fmt: skip
 KNOWN = {*SCORERS, *LABEL_FILTERS, *HANDLERS, *DECIDERS, MEDIA_DECIDER, *FAIRNESS, *CONFORMANCE, *BUILT_IN, *PARAMETERS}
 
 _AUTO = "the Auto algorithm, which predicts latency with no sidecar"
 _BY_LABEL = "label-selector-filter"
 NEAREST = {
-    "precise-prefix-cache-producer": "approx-prefix-cache-producer",
     "burst-prefix-cache-producer": "approx-prefix-cache-producer",
-    "precise-prefix-cache-scorer": "prefix-cache-scorer",
     **dict.fromkeys(["dcgm-data-source", "dcgm-extractor", "endpoint-attribute-scorer"], "kv-cache-utilization-scorer"),
     **dict.fromkeys(["header-profile-handler", "header-label-affinity-scorer"], _BY_LABEL),
     **dict.fromkeys(["eviction-priority-then-time-ordering", "eviction-sheddable-filter"], "utilization-detector"),
@@ -104,7 +109,6 @@ NEAREST = {
     **dict.fromkeys(["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser, which routes on load"),
     **dict.fromkeys(["context-length-aware", "endpoint-attribute-filter"], _BY_LABEL),
     "program-aware-fairness": "round-robin-fairness-policy",
-    "data-parallel-profile-handler": "single-profile-handler, with each rank as one of the pool's targetPorts",
     "local-syncer": "`store` in our own format",
 }
 # The Go EPP adds these by default, so a file may name them without declaring them.

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from epp.config.documents import At
@@ -17,9 +17,11 @@ class Plugin:
     parameters: dict[str, Any]
     blockers: Blockers
     at: At
+    asked_for: set[str] = field(default_factory=set)
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         """A parameter as `kind`, or the default if it is absent or faulty. A key with dots leads into nested ones."""
+        self.asked_for.add(key)
         if self.parameters:
             with self.blockers.noting():
                 return self.blockers.document.get(kind, (*self.at, "parameters", *key.split(".")), default)
@@ -75,7 +77,8 @@ class Plugins:
 
     def passed_over(self) -> Iterator[str]:
         for name, plugin in self.by_name.items():
-            yield from (f"{name}.{key}" for key in plugin.parameters if key not in _parameters_of(plugin))
+            used = {*_parameters_of(plugin), *plugin.asked_for}
+            yield from (f"{name}.{key}" for key in plugin.parameters if key not in used)
 
 
 def _parameters_of(plugin: Plugin) -> list[str]:

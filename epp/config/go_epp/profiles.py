@@ -10,10 +10,12 @@ from epp.config.go_epp.document import Profile
 from epp.config.go_epp.flow_control import shedding_of
 from epp.config.go_epp.plugins import Plugin, Plugins
 from epp.config.go_epp.scoring import Members, endpoints_picked, scoring_of
+from epp.config.scrape import Port
 from routing.config.pool import Traffic
 from routing.config.roles import DECODE_ROLE, ENCODE_ROLE, PREFILL_ROLE, Encode, LabelRule, Prefill
 from routing.config.schema import Count, Name
 
+_PRIMARY_PORT = 8000
 _ROLES = {"decode-filter": DECODE_ROLE, "prefill-filter": PREFILL_ROLE, "encode-filter": ENCODE_ROLE}
 
 
@@ -36,6 +38,13 @@ def traffic_of(plugins: Plugins, profiles: tuple[Profile, ...]) -> tuple[Traffic
     return traffic, endpoints_picked(plugins, main)
 
 
+def primary_port_of(plugins: Plugins) -> int | None:
+    for handler in plugins.of_type("data-parallel-profile-handler", "pd-profile-handler"):
+        usual = None if handler.type == "pd-profile-handler" else _PRIMARY_PORT
+        return handler.get("primaryPort", Port) if handler.get("primaryPort", int) else usual
+    return None
+
+
 def _members(plugins: Plugins, profiles: tuple[Profile, ...]) -> dict[str, Members]:
     members: dict[str, Members] = {}
     for number, profile in enumerate(profiles):
@@ -51,8 +60,6 @@ def _members(plugins: Plugins, profiles: tuple[Profile, ...]) -> dict[str, Membe
 
 
 def _check_order(handler: Plugin) -> None:
-    if handler.get("primaryPort", int):
-        handler.block("not supported: list each rank's port among the pool's targetPorts", "primaryPort")
     if re.sub("[-_]", "", handler.get("stageOrder", str, "")).lower() not in ("", "decodefirst", "decode"):
         handler.block("not supported: the decoder is always chosen first. Write decode-first", "stageOrder")
 

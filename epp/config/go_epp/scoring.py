@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from epp.config.go_epp.caches import reading_of
 from epp.config.go_epp.catalog import DETECTORS, FILTERS, PICKERS, SCORERS
 from epp.config.go_epp.flow_control import saturation_of
 from epp.config.go_epp.plugins import Plugin, Plugins
@@ -52,11 +53,17 @@ def scoring_of(plugins: Plugins, members: Members) -> Scoring:
     parameters = _producer_parameters(plugins)
     for plugin, weight in members:
         if scorer := SCORERS.get(plugin.type):
+            if scorer == "prefix":
+                reading = reading_of(plugins, plugin)
+                if reading.is_second_tier:
+                    scorer = "tieredPrefix"
+                else:
+                    parameters["offloaded_weight"] = reading.offloaded_weight
             if scorer in weights:
                 plugin.block(f"a profile can have only one {plugin.type}. Add their weights together")
             weights[scorer] = weight
             parameters |= _scorer_parameters(plugin)
-    filters = tuple(_filter(plugin) for plugin, _ in members if plugin.type in FILTERS)
+    filters = tuple(_filter(plugins, plugin) for plugin, _ in members if plugin.type in FILTERS)
     picker = _picker(plugins, members)
     # With no scorer every endpoint ties.
     picks = "Random" if not weights else PICKERS[picker.type] if picker else "MaxScore"
@@ -80,6 +87,8 @@ def _producer_parameters(plugins: Plugins) -> dict[str, Any]:
     if extractor := plugins.only("topology-extractor"):
         labels = extractor.given(host=("hostname", str), rack=("rack", str), zone=("zone", str), region=("region", str))
         parameters["topology_labels"] = TopologyLabels(**{level: key for level, key in labels.items() if key})
+    if counter := next(iter(plugins.of_type("inflight-load-producer")), None):
+        parameters["offloaded_weight"] = reading_of(plugins, counter).offloaded_weight
     if producer := plugins.only("mm-embeddings-cache-producer"):
         size_mib = producer.get("cacheSizeInMBPerServer", int) or producer.get("cacheSizeInMB", int, 0)
         if size_mib > 0:
@@ -108,14 +117,14 @@ def _session(scorer: Plugin) -> Session:
     return Session(sources[0].header if sources else "x-session-id", "Id")
 
 
-def _filter(plugin: Plugin) -> Filter:
+def _filter(plugins: Plugins, plugin: Plugin) -> Filter:
     if plugin.type in DETECTORS:
         return _below_saturation(plugin)
     if plugin.type == "utilization-filter":
         return _below_conditions(plugin)
     if plugin.type == "topology-affinity-filter":
         return Near(plugin.get("minAffinity", Literal["", Level]) or "host")
-    return _prefix_affinity(plugin)
+    return _prefix_affinity(plugins, plugin)
 
 
 def _below_saturation(detector: Plugin) -> Below:
@@ -135,10 +144,11 @@ def _below_conditions(plugin: Plugin) -> Below:
     return Below(**limits, if_none="KeepAll" if plugin.get("fallbackOnEmpty", bool) else "Refuse")
 
 
-def _prefix_affinity(plugin: Plugin) -> PrefixAffinity:
+def _prefix_affinity(plugins: Plugins, plugin: Plugin) -> PrefixAffinity:
     plugin.get("ttftSource", Literal["prefillThroughput"])
     older = plugin.blockers.document.data["apiVersion"].startswith("inference.networking")  # It had other defaults.
     return PrefixAffinity(
+        offloaded_weight=reading_of(plugins, plugin).offloaded_weight,
         exploration=plugin.get("explorationProbability", Fraction, 0.01 if older else 0),
         max_penalty=Duration(plugin.get("maxTTFTPenaltyMs", Weight, 5000 if older else 18000) / 1000),
         **plugin.given(

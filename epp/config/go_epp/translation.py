@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from epp.config.documents import Document
 from epp.config.go_epp.blockers import Blockers
+from epp.config.go_epp.caches import kv_events_of, kv_offload_of
 from epp.config.go_epp.catalog import CONFORMANCE, PARSERS
 from epp.config.go_epp.document import DataLayer, EndpointPickerConfig, unsupported_keys
 from epp.config.go_epp.flow_control import queue_of
 from epp.config.go_epp.plugins import Plugin, Plugins
-from epp.config.go_epp.profiles import traffic_of
+from epp.config.go_epp.profiles import primary_port_of, traffic_of
 from epp.config.scrape import Port
 from routing.config.schema import HeaderName, Name, to_plain
 
@@ -50,6 +51,9 @@ def translate(document: Document, pool_name: str, metrics_flags: Mapping[str, An
         "name": pool_name,
         "traffic": to_plain(traffic),
         "queue": to_plain(queue_of(plugins, config)),
+        "kvEvents": to_plain(kv_events_of(plugins)),
+        "kvOffload": to_plain(kv_offload_of(plugins)),
+        "primaryPort": primary_port_of(plugins),
         "metrics": _metrics(plugins, config, metrics_flags),
     }
     discovery = (config.data or config.data_layer).discovery

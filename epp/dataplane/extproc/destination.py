@@ -9,6 +9,7 @@ from epp.dataplane.extproc.upstreams import CLIENT_CREDENTIALS
 from epp.dataplane.local_replies import header_safe
 from epp.dataplane.stream import Stream
 from routing.health.resending import Offer
+from routing.model.address import join_address
 from routing.scheduling.reservation import Reservation
 
 
@@ -31,7 +32,10 @@ def destination_of(
     is_own_envoy = names.OWN_ENVOY in request.headers
     upstreams = settings.upstreams
     reachable = None if settings.gateway else upstreams.with_tls_like(reservation.endpoint)
-    offer = reservation.offer(1 + settings.fallbacks_for(is_own_envoy), is_own_envoy, reachable)
+    primary_port = settings.primary_ports.get(str(reservation.ticket.pool))
+    # Another host's sidecar would refuse the header that names the rank, so there can be no fallback.
+    fallbacks = 0 if primary_port else settings.fallbacks_for(is_own_envoy)
+    offer = reservation.offer(1 + fallbacks, is_own_envoy, reachable)
     headers = _retry_headers(offer) if len(offer.endpoints) > 1 else {}
     if names.REQUEST_ID not in request.headers:
         headers[names.REQUEST_ID] = request.id
@@ -47,6 +51,8 @@ def destination_of(
         headers[names.KV_CACHE_SOURCE] = peer.address
     if stamp := reservation.stamp:
         headers[names.SESSION_ID] = stamp
+    if primary_port:
+        headers[names.RANK_ADDRESS] = reservation.endpoint.address
     if settings.gateway:
         headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
         headers[names.MODEL_NAME] = header_safe(request.model)
@@ -65,6 +71,8 @@ def destination_of(
     unwanted = names.CONTROL.union(withheld) if withheld else names.CONTROL
     remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
     addresses = ",".join([endpoint.address for endpoint in offer.endpoints])
+    if primary_port:
+        addresses = join_address(reservation.endpoint.host, primary_port)
     servers = upstreams.metadata(offer.endpoints, request, proxy) if is_own_envoy else b""
     return Destination(addresses, list(headers.items()), remove, servers)
 

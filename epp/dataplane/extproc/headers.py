@@ -19,6 +19,7 @@ PREFILLER = "x-prefiller-host-port"
 ENCODERS = "x-encoder-hosts-ports"
 KV_CACHE_SOURCE = "x-kv-cache-source-host-port"
 SESSION_ID = "x-session-id"
+RANK_ADDRESS = "x-data-parallel-host-port"
 POOL = "x-epp-pool"
 ENVOY_TOKEN = "x-epp-token"  # The gateway's Envoy shows it, since other users of the machine can call our port too.
 SERVER_NAME = "x-epp-server-name"  # For the Envoy of `epp render envoy`: the SNI, and the name to verify.
@@ -59,7 +60,7 @@ STEERING = (
     OWN_ENVOY,
     SECOND_PASS,
     PREFILLER,
-    "x-data-parallel-host-port",
+    RANK_ADDRESS,
     ENCODERS,
     KV_CACHE_SOURCE,
 )

@@ -91,7 +91,8 @@ class Relay:
         ticket = reservation.ticket
         headers = names.read_headers(message.response_headers)
         served = names.served_endpoint(message)
-        if served and served != reservation.endpoint.address:
+        names_only_the_host = self._settings.primary_ports.get(str(ticket.pool))
+        if served and served != reservation.endpoint.address and not names_only_the_host:
             self._report_attempts(message, served)
         written = headers.get(":status", "")
         status = int(written[:3]) if written.isdecimal() else 200

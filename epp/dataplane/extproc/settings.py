@@ -14,6 +14,7 @@ class ExchangeSettings:
         self.gateway = gateway  # The proxy is our own Envoy, which is also told the pool's cluster and the model.
         self.envoy_clusters: dict[str, str] = {}  # By pool.
         self.salts_cache: dict[str, bool] = {}  # By pool.
+        self.primary_ports: dict[str, int | None] = {}  # By pool.
         self.upstreams = Upstreams(envoy_token)
         self._stream_usage: dict[str, bool | None] = {}  # By pool.
         self.configure(config, config.pools)
@@ -28,6 +29,7 @@ class ExchangeSettings:
         # A removed pool keeps its entry: a request that it took may not be forwarded yet.
         self.envoy_clusters |= {pool.name: pool.envoy_cluster for pool in pools}
         self.salts_cache |= {pool.name: pool.cache_salt for pool in pools}
+        self.primary_ports |= {pool.name: pool.primary_port for pool in pools}
         self._stream_usage |= {pool.name: pool.stream_usage for pool in pools}
         self._has_tenants = bool(config.tenants)
 

@@ -37,7 +37,7 @@ def _below(signals: Signals, limits: Below) -> list[bool]:
 
 
 def _prefix_affinity(signals: Signals, affinity: PrefixAffinity, rng: Random) -> list[bool]:
-    sticky = [share >= affinity.threshold for share in signals.matched_share]
+    sticky = [share >= affinity.threshold for share in signals.matched_share_with(affinity.offloaded_weight)]
     if any(sticky) and rng.random() >= affinity.exploration:
         extra_tokens = min(compress(signals.pending_tokens, sticky)) - min(signals.pending_tokens)
         if not affinity.max_penalty or extra_tokens / affinity.prefill_tokens_per_second <= affinity.max_penalty:

@@ -63,11 +63,19 @@ def active_requests(signals: Signals, settings: Scoring, memory: Memory) -> list
 
 
 def token_load(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
-    tokens = zip(signals.pending_tokens, signals.uncached_tokens, strict=True)
+    tokens = zip(signals.pending_tokens, signals.uncached_tokens_with(settings.offloaded_weight), strict=True)
     return [1 - min(1, (pending + uncached) / settings.full_tokens) for pending, uncached in tokens]
 
 
 def prefix(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
+    return _prefix_scores(signals, settings, settings.offloaded_weight)
+
+
+def tiered_prefix(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
+    return _prefix_scores(signals, settings, offloaded_weight=1)
+
+
+def _prefix_scores(signals: Signals, settings: Scoring, offloaded_weight: float) -> list[float]:
     # An endpoint that is much busier than the rest earns nothing for its prefix. The Go EPP has no such bound, so there
     # a hot prefix (weight 3) outweighs the longest queue (weight 2). The bound also follows the least busy endpoint,
     # or many holders of a prefix would starve a new endpoint that holds nothing.
@@ -77,7 +85,7 @@ def prefix(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
     length = signals.prompt_tokens / settings.match_length_scale_tokens
     return [
         (1 - weight) * share + weight * min(1, share * length) ** 2 if requests <= bound else 0
-        for share, requests in zip(signals.matched_share, active, strict=True)
+        for share, requests in zip(signals.matched_share_with(offloaded_weight), active, strict=True)
     ]
 
 
@@ -122,6 +130,7 @@ SCORERS: dict[Scorer, Callable[[Signals, Scoring, Memory], list[float]]] = {
     "queue": queue,
     "kvCache": kv_cache,
     "prefix": prefix,
+    "tieredPrefix": tiered_prefix,
     "lora": lora,
     "coldSpread": cold_spread,
     "activeRequests": active_requests,

@@ -12,7 +12,7 @@ def desk_for():
     def desk_for(go_config, specs=2, **settings):
         config = to_plain(translated(go_config))
         [pool] = config["pools"]
-        blocks = {"traffic": pool["traffic"], "queue": pool["queue"], "objectives": {"batch": -1}}
-        return Desk(specs, config, **blocks | settings)
+        blocks = {block: pool[block] for block in ("traffic", "queue", "kvOffload")}
+        return Desk(specs, config, objectives={"batch": -1}, **blocks | settings)
 
     return desk_for

@@ -1,8 +1,10 @@
-"""Encode stages, topology and media: what each plugin does to picks."""
+"""Encode stages, topology, media and ranks: what each plugin does to picks."""
 
 import pytest
 
+from routing.model.endpoint import EndpointSpec
 from routing.model.health import Verdict
+from routing.model.load import Load
 from tests.support import extproc
 from tests.support.extproc import chat_body, with_images
 from tests.support.go_configs import ENCODE_PREFILL_DECODE, MEDIA_AFFINITY, go_config, plugin, with_prefill_profile
@@ -10,6 +12,7 @@ from tests.support.routing import address, endpoints
 
 ENCODERS = "x-encoder-hosts-ports"
 PREFILLER = "x-prefiller-host-port"
+RANK = "x-data-parallel-host-port"
 ROLE = "llm-d.ai/role"
 LEVELS = {
     "host": "kubernetes.io/hostname",
@@ -129,3 +132,30 @@ def test_the_topology_extractor_names_the_labels(desk_for):
     specs = endpoints(1, node="a") + endpoints(1, 1, node="a", **{ROLE: "prefill"})
     desk = desk_for(config, specs + endpoints(9, 2, node="b", **{ROLE: "prefill"}))
     assert {pick(desk, "Hello").headers[PREFILLER] for _ in range(5)} == {address(1)}
+
+
+@pytest.mark.parametrize(
+    ("handler", "port"),
+    [
+        (plugin("data-parallel-profile-handler"), 8000),
+        (plugin("data-parallel-profile-handler", primaryPort=9000), 9000),
+        (plugin("pd-profile-handler", primaryPort=8000, threshold=10**6), 8000),
+    ],
+)
+def test_a_rank_is_reached_through_its_hosts_primary_port_and_keeps_its_own_load_and_cache(desk_for, handler, port):
+    blend = {"queue-scorer": 1, "prefix-cache-scorer": 3}
+    profiles = {"decode": blend} | ({"prefill": {}} if handler["type"] == "pd-profile-handler" else {})
+    ranks = [EndpointSpec(f"127.0.0.{host}:{8000 + rank}") for host in (1, 2) for rank in (0, 1)]
+    desk = desk_for(go_config(handler, profiles=profiles), ranks)
+    for endpoint in desk.fleet.pool.endpoints.values():
+        desk.fleet.pool.scraped(endpoint, Load(0 if endpoint.address == "127.0.0.2:8001" else 9, 0))
+    call = desk.post(chat_body("x" * 1000), headers={"x-epp-envoy": "1", RANK: "127.0.0.2:8000"})
+    reply = call.replies[0]
+    assert (reply.destination, reply.headers[RANK], RANK in reply.removed) == (
+        f"127.0.0.2:{port}",
+        "127.0.0.2:8001",
+        False,
+    )
+    call.say(extproc.response_headers(served=reply.destination))
+    record = desk.reservations[0].record
+    assert (record.endpoint.address, record.left_the_offer) == ("127.0.0.2:8001", False)

@@ -211,9 +211,11 @@ def test_top_level_settings_follow_their_plugins():
 
 def test_ignored_parameters_are_logged_once(caplog):
     with caplog.at_level(logging.INFO):
-        translated(go_config(plugin("approx-prefix-cache-producer", "index", autoTune=False, blockSizeTokens=64)))
+        translated(
+            go_config(plugin("approx-prefix-cache-producer", "index", maxPrefixTokensToMatch=9, blockSizeTokens=64))
+        )
     [line] = caplog.messages
-    assert line.endswith("index.autoTune, index.blockSizeTokens")
+    assert line.endswith("index.maxPrefixTokensToMatch, index.blockSizeTokens")
 
 
 @pytest.mark.parametrize(
@@ -223,7 +225,10 @@ def test_ignored_parameters_are_logged_once(caplog):
             go_config("queue-scorer", "latency-scorer"),
             r"epp.yaml:5: plugins\[1]: .*latency-scorer .*nearest is the Auto",
         ),
-        (go_config("precise-prefix-cache-producer"), "nearest is approx-prefix-cache-producer"),
+        (go_config("burst-prefix-cache-producer"), "nearest is approx-prefix-cache-producer"),
+        (go_config(plugin("prefix-cache-scorer", prefixMatchInfoProducerName="x")), "no plugin is named x"),
+        (go_config(plugin("precise-prefix-cache-producer", kvEventsConfig={"zmqEndpoint": "ipc://a"})), "like tcp://"),
+        (go_config("prefix-cache-scorer", plugin("prefix-cache-scorer", "again")), "Add their weights together"),
         (go_config("queu-scorer"), "queu-scorer is not supported. The nearest is queue-scorer"),
         (go_config(version="llm-d.ai/v2"), "Use one of: .*llm-d.ai/v1"),
         (go_config("queue-scorer", "queue-scorer"), "its own `name`"),
