@@ -74,7 +74,7 @@ class Picker:
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
         self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy, time.time)
-        self._settings = ExchangeSettings(config, options.gateway, options.envoy_token)
+        self._settings = ExchangeSettings(config, options.gateway, options.envoy_token, options.allow_origins)
         self.models = Models(self.router, options.gateway, self._settings.upstreams.problems)
 
         # What a request passes through.
@@ -93,7 +93,7 @@ class Picker:
             body_reader,
             self._events,
             self._settings,
-            self.models.answer if options.gateway else None,
+            self.models.answer if options.gateway else self.models.answer_unless_a_server_can,
         )
         self.server = ExtProcServer(options, self.open_exchange, self.is_ready)
 

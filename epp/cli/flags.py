@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Any, Literal
@@ -175,6 +176,7 @@ def _protection(parser: GoFlags) -> None:
     )
     add("--metrics-cert-dir", type=Path, metavar="DIR", help="serve metrics over TLS, with this tls.crt and tls.key")
     add("--metrics-client-ca-file", type=Path, metavar="FILE", help="and ask for a client certificate from this CA")
+    _add_shared(partial(add, action="append"), shared_flags.ALLOW_ORIGIN)
     add("--admin-token-file", type=Path, metavar="FILE", help=f"the admin port's token (or ${ADMIN_TOKEN_VARIABLE})")
 
 

@@ -23,6 +23,17 @@ def shared(flag: SharedFlag[Any], more_help: str = "") -> Parameter:
     return Parameter(flag.name, help=help, converter=lambda _, tokens: flag.parse(tokens[0].value))
 
 
+def shared_repeated(flag: SharedFlag[None]) -> Parameter:
+    """For a field that is a tuple."""
+    return Parameter(
+        flag.name,
+        help=flag.help,
+        converter=lambda _, tokens: tuple(flag.parse(token.value) for token in tokens),
+        negative=(),
+        show_default=False,
+    )
+
+
 def shared_port(flag: SharedFlag[int | None]) -> Parameter:
     """For a field whose default is None."""
     return shared(flag, f"Default: {flag.default}, or any free port if that is taken.")

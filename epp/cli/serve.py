@@ -86,6 +86,7 @@ def options_from(flags: Namespace, config: Config) -> Options:
         leader_election=elects and on_kubernetes,
         leader_service=flags.leader_service if on_kubernetes else None,
         state_dir=flags.state_dir,
+        allow_origins=tuple(flags.allow_origin or ()),
         tracing=tracing_from(os.environ) if flags.tracing else None,
         shutdown_delay_s=flags.shutdown_delay,
         shutdown_timeout_s=flags.shutdown_timeout,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, Literal, TypeVar, get_args
 
+from epp.config.cors import parse_origin
 from epp.config.options import Options, Transport
 from routing.config.schema import Duration
 
@@ -61,6 +62,13 @@ SHUTDOWN_TIMEOUT = SharedFlag(
     "How long open requests may run after SIGTERM or Ctrl-C: seconds, or like 5m.",
     Duration.parse,
     "TIME",
+)
+ALLOW_ORIGIN: SharedFlag[None] = SharedFlag(
+    "--allow-origin",
+    None,
+    "With no API keys, a site whose pages may use the models, like https://chat.example. Repeat it for each.",
+    parse_origin,
+    "ORIGIN",
 )
 TRACING = SharedFlag("--tracing", True, "Send spans to the collector in $OTEL_EXPORTER_OTLP_ENDPOINT, if that is set.")
 LOG_LEVEL: SharedFlag[LogLevel] = SharedFlag(

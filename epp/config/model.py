@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from epp.config.capture import DataCapture
+from epp.config.cors import Cors
 from epp.config.kv_events import KvEvents
 from epp.config.policies import find_policy
 from epp.config.scrape import AppProtocol, Port, Scrape
@@ -151,6 +152,7 @@ class Config(Settings, frozen=True):
     tenants: tuple[Tenant, ...] = ()
     tenant_headers: tuple[HeaderName, ...] = ()  # The first that is there names the tenant, if no fairness id does.
     api_keys_file: Name | None = None
+    cors: Cors = Cors()
     limits: BodyLimits = BodyLimits()
     store: Store | None = None
     data_capture: DataCapture | None = None

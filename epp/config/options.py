@@ -41,6 +41,7 @@ class Options:
     gateway: bool = False  # The proxy is the Envoy of `epp gateway`.
     envoy_token: str | None = field(default=None, repr=False)  # Only a proxy that shows it gets servers' keys.
     keys_required: bool = False  # A reload that drops `apiKeysFile` then admits nobody.
+    allow_origins: tuple[str, ...] = ()  # Besides `cors.allowOrigins`.
     tracing: Tracing | None = None
     # After SIGTERM: how long new streams are still taken while the proxy notices, and how long open ones may run.
     shutdown_delay_s: float = 5.0

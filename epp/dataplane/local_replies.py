@@ -33,6 +33,10 @@ class LocalReply:
     headers: tuple[tuple[str, str], ...] = ()
 
 
+def is_anthropic(request: Request) -> bool:
+    return "/v1/messages" in request.path or "anthropic-version" in request.headers
+
+
 def openai_error(status: int, code: str, message: str) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
@@ -61,7 +65,7 @@ def refused(refusal: Refusal, request: Request) -> LocalReply:
     if refusal.reason is Reason.UNKNOWN_MODEL and request.model:
         headers += [("x-kaito-error-source", "gateway"), ("x-kaito-requested-model", header_safe(request.model))]
     code = refusal.reason.code
-    if "/v1/messages" in request.path or "anthropic-version" in request.headers:
+    if is_anthropic(request):
         body = anthropic_error(refusal.status, code, refusal.message, request.id)
         headers.append(("request-id", request.id))
     else:

@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
 from urllib.parse import unquote
 
 import msgspec
+from msgspec.structs import replace
 
 from epp.common.problems import ProblemLatch
 from epp.dataplane.auth.keys import ApiKey
-from epp.dataplane.local_replies import LocalReply
+from epp.dataplane.local_replies import LocalReply, is_anthropic
 from epp.discovery.fleet import Fleet, ListedPool
+from epp.discovery.model_cards import Card, anthropic_page, cards_in
 from epp.discovery.model_lists import ModelLists
 from epp.upstream.access import AccessProblems
 from routing.model.endpoint import Endpoint
 from routing.model.outcome import Reason, Refusal
+from routing.model.request import Request
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -24,24 +28,6 @@ POLL_S = 5.0
 ASKED_PER_POLL = 8  # In each pool, in turn. A large pool's servers are much alike.
 
 log = logging.getLogger(__name__)
-
-
-class Card(msgspec.Struct, frozen=True):
-    id: str
-    created: int | None = None
-    owned_by: str | None = None
-    root: str | None = None
-    parent: str | None = None  # An adapter's base model.
-    max_model_len: int | None = None
-
-    def shown(self) -> dict[str, object]:
-        """Without `root`, which is often a path on the server."""
-        card = {"id": self.id, "object": "model", "created": self.created or 0, "owned_by": self.owned_by or "epp"}
-        return card | {"parent": self.parent, "max_model_len": self.max_model_len}
-
-
-class _Cards(msgspec.Struct):
-    data: list[Card]
 
 
 class Models:
@@ -78,16 +64,31 @@ class Models:
                 async with asyncio.timeout(self._poll_s):
                     await self._changed.wait()
 
-    def answer(self, path: str, key: ApiKey | None) -> LocalReply | Refusal | None:
+    def answer(self, request: Request, key: ApiKey | None) -> LocalReply | Refusal | None:
         """To `/v1/models` or `/v1/models/NAME`. A model that the key may not use looks like one that does not exist."""
         if not self._offered and len(self._router.pools) == 1 and key is None:
             return None  # Servers that want a key of their own list nothing to us, but will to a client that brings it.
-        cards = {name: card.shown() for name, card in self._offered.items() if key is None or key.allows(name)}
-        if not (name := unquote(path.removeprefix("/v1/models").removeprefix("/"))):
-            return LocalReply(200, "model_list", msgspec.json.encode({"object": "list", "data": [*cards.values()]}))
-        if name not in cards:
-            return Refusal(Reason.UNKNOWN_MODEL, f"The model {name[:200]!r} does not exist. See /v1/models.")
-        return LocalReply(200, "model", msgspec.json.encode(cards[name]))
+        cards = {name: card for name, card in self._offered.items() if key is None or key.allows(name)}
+        if name := _model_in(request.path):
+            if not (card := cards.get(name)):
+                return Refusal(Reason.UNKNOWN_MODEL, f"The model {name[:200]!r} does not exist. See /v1/models.")
+            entry = card.for_anthropic() if is_anthropic(request) else card.for_openai()
+            return LocalReply(200, "model", msgspec.json.encode(entry))
+        if is_anthropic(request):
+            page = anthropic_page([*cards.values()], request.headers.get(":path", "").partition("?")[2])
+        else:
+            page = {"object": "list", "data": [card.for_openai() for card in cards.values()]}
+        return page if isinstance(page, Refusal) else LocalReply(200, "model_list", msgspec.json.encode(page))
+
+    def answer_unless_a_server_can(self, request: Request, key: ApiKey | None) -> LocalReply | Refusal | None:
+        """For `epp serve`, which stands in for a picker that passes every request on."""
+        pool = self._router.pool_for(request)
+        if pool and not (key and key.models):
+            has_told_us = any(self._listed.get(endpoint) for endpoint in pool.endpoints.values())
+            wants_its_list = len(self._router.pools) == 1 and not (is_anthropic(request) or _model_in(request.path))
+            if wants_its_list or not has_told_us:
+                return None
+        return self.answer(request, key) if self._router.pools else None
 
     async def _poll(self, pool: Pool, listed: ListedPool) -> None:
         if not (listed.config.metrics.enabled or self._asks_every_pool):
@@ -97,7 +98,7 @@ class Models:
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
         answers = await asyncio.gather(*(self._lists.fetch(endpoint, listed.server(endpoint.spec)) for endpoint in due))
-        for endpoint, cards in zip(due, map(_cards_in, answers), strict=True):
+        for endpoint, cards in zip(due, map(cards_in, answers), strict=True):
             earlier = self._listed.pop(endpoint, [])
             self._listed[endpoint] = earlier if cards is None else cards
 
@@ -109,7 +110,8 @@ class Models:
         mixed = []
         for pool in pools:
             lists = [self._listed[e] for e in pool.endpoints.values() if self._listed.get(e)]
-            offered = _offered_by(pool, {card.id: card for card in chain(*lists)})
+            listed = _by_name(chain(*lists))
+            offered = [_with_usable_context(card, pool, listed) for card in _offered_by(pool, listed)]
             known = {
                 e.address: {card.id for card in self._listed[e]} for e in pool.endpoints.values() if self._listed.get(e)
             }
@@ -119,6 +121,28 @@ class Models:
                 mixed.append(pool.name)
         for name in self._mixed_pools.update(*mixed):
             log.warning("Pool %s's servers have no model in common. Give each model a pool with `models`", name)
+
+
+def _model_in(path: str) -> str:
+    return unquote(path.removeprefix("/v1/models").removeprefix("/"))
+
+
+def _by_name(cards: Iterable[Card]) -> dict[str, Card]:
+    """Where servers differ, the shortest context counts: a request may go to any of them."""
+    listed: dict[str, Card] = {}
+    for card in cards:
+        earlier = listed.get(card.id)
+        if not earlier or (card.context_tokens or math.inf) <= (earlier.context_tokens or math.inf):
+            listed[card.id] = card
+    return listed
+
+
+def _with_usable_context(card: Card, pool: Pool, listed: dict[str, Card]) -> Card:
+    """An adapter has its base model's, and a name that is rewritten the shortest of its targets'."""
+    rule = pool.rewrites.rule_for(card.id)
+    targets = [listed[name] for name in (+rule.weights if rule else [card.id]) if name in listed]
+    lengths = [one.context_tokens or listed.get(one.parent or "", one).context_tokens for one in targets]
+    return replace(card, context_tokens=min(filter(None, lengths), default=None))
 
 
 def _have_none_in_common(lists: list[list[Card]]) -> bool:
@@ -138,9 +162,3 @@ def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:
 
     served = {weights_of(name) for name in chain(models, *(rule.weights for rule in rules.values()))}
     return named + [card for card in listed.values() if card.parent and weights_of(card.parent) in served]
-
-
-def _cards_in(page: bytes) -> list[Card] | None:
-    with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        return msgspec.json.decode(page, type=_Cards).data
-    return None

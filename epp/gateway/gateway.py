@@ -11,7 +11,7 @@ from epp.gateway.clusters import Clusters
 from epp.gateway.envoy_process import EnvoyProcess
 from epp.gateway.xds import CONFIG_SOURCE
 from epp.picker import Picker
-from epp.proxies import envoy_config
+from epp.proxies import cors, envoy_config
 from epp.proxies.envoy_config import Listener
 from epp.proxies.messages import Json, typed
 from routing.model.address import join_address
@@ -51,9 +51,10 @@ class Gateway:
             await self._envoy.close_port()
 
     async def _publish_routes(self, fleet: Fleet) -> None:
-        """They change with the body limit, up to which Envoy keeps a request for a retry."""
+        """They change with the body limit, up to which Envoy keeps a request for a retry, and with the origins."""
         to_pool = envoy_config.forward(int(fleet.config.limits.max_body_bytes), cluster_header=POOL)
-        routes = self._listener.route_config([to_pool], fleet.config.falls_back)
+        origins = cors.allowed_origins(fleet.config, self.picker.options.allow_origins)
+        routes = self._listener.route_config([to_pool], fleet.config.falls_back, origins)
         self._envoy.xds.publish("routes", [typed("config.route.v3.RouteConfiguration", **routes)])
 
     def _bootstrap(self) -> Json:

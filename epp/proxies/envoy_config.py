@@ -1,12 +1,12 @@
 """Envoy's configuration, as plain data: the parts that the gateway and `epp render envoy` share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc import headers as names
-from epp.proxies import retries, second_pass
+from epp.proxies import cors, retries, second_pass
 from epp.proxies.error_replies import MAX_HEADERS, local_reply_config
 from epp.proxies.messages import Json, extension, members, metadata_key, set_header, socket_address, typed
 from epp.proxies.upstream_tls import transport_socket
@@ -201,12 +201,14 @@ class Listener:
     token: str | None = None  # For the picker, with each request.
     idle_timeout_s: int = 3600  # A long reply that is not streamed is silent until it is whole.
 
-    def route_config(self, to_models: list[Json], falls_back: bool = False) -> Json:
+    def route_config(self, to_models: list[Json], falls_back: bool = False, origins: Collection[str] = ()) -> Json:
         refusals = [] if self.all_paths else _refuse_other_paths()
+        answers = [_health(), _refuse_websocket(), *refusals]
         host: Json = {
             "name": "models",
             "domains": ["*"],
-            "routes": [_health(), _refuse_websocket(), *refusals, *to_models],
+            "routes": [*cors.for_pages(_answer(cors.PREFLIGHT, 200), answers, origins), *answers, *to_models],
+            "typed_per_filter_config": cors.filter_policy(origins),
             # The next hop may be another gateway, or a sidecar that would obey these.
             "request_headers_to_remove": [
                 names.POOL,
@@ -214,11 +216,12 @@ class Listener:
                 names.OWN_ENVOY,
                 names.ENVOY_TOKEN,
                 "x-envoy-external-address",
+                "origin",  # It has been checked. A gateway behind this one may have no keys, and would refuse it.
             ],
         }
         if falls_back:
             host["routes"].insert(0, second_pass.route())
-            host["typed_per_filter_config"] = second_pass.ENABLED
+            host["typed_per_filter_config"] |= second_pass.ENABLED
         return {"name": "public", "virtual_hosts": [host]}
 
     def serving(self, routes: Json, original_dst: bool = False, restarts: bool = False) -> Json:
@@ -272,6 +275,7 @@ class Listener:
             **routes,
             http_filters=[
                 *(second_pass.filters() if restarts else []),
+                cors.http_filter(),
                 _skipped_on_bad_http(self._ext_proc()),
                 *([retries.start_of_list()] if original_dst else []),
                 router,

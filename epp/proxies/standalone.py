@@ -1,8 +1,8 @@
 """`epp render envoy`: one static file for an Envoy that the user runs beside `epp serve`.
 
 Such an Envoy is never told of changes, so it connects to whatever addresses the picker names. All that it takes from
-the configuration is the body limit, which protocol each endpoint speaks, the names of each pool's TLS files, and
-whether any pool falls back.
+the configuration is the body limit, which protocol each endpoint speaks, the names of each pool's TLS files,
+the allowed origins, and whether any pool falls back.
 """
 
 import re
@@ -14,6 +14,7 @@ from epp.common.errors import ConfigError
 from epp.config.model import BodyLimits, Config, PoolConfig
 from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc.headers import DESTINATION, LB_NAMESPACE, POOL, SERVER_NAME, TLS_CLUSTER_SUFFIX
+from epp.proxies import cors
 from epp.proxies import envoy_config as envoy
 from epp.proxies.envoy_config import Listener
 from epp.proxies.messages import Json
@@ -38,8 +39,9 @@ def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protoc
     routes.append(envoy.forward(limit, cluster=_CLUSTERS[usual]))
     clusters = [envoy.original_dst_cluster(_CLUSTERS[spoken], spoken) for spoken in sorted({usual, *listed.values()})]
     clusters += [_tls_cluster(pool, protocol) for pool in (config.pools if config else ()) if pool.uses_tls]
+    origins = cors.allowed_origins(config) if config else ()
     falls_back = bool(config and config.falls_back)
-    route_config = listener.route_config(routes, falls_back)
+    route_config = listener.route_config(routes, falls_back, origins)
     public = listener.serving({"route_config": route_config}, original_dst=True, restarts=falls_back)
     if listener.body_mode == "BUFFERED":
         public["per_connection_buffer_limit_bytes"] = limit

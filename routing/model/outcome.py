@@ -81,6 +81,7 @@ class Reason(Enum):
     INVALID_KEY = "invalid_api_key", 401
     MODEL_NOT_ALLOWED = "model_not_allowed", 403
     FIELD_NOT_ALLOWED = "field_not_allowed", 403
+    ORIGIN_NOT_ALLOWED = "origin_not_allowed", 403
     UNKNOWN_MODEL = "model_not_found", 404
     UNKNOWN_RESPONSE = "response_not_found", 404
     TOO_LARGE = "request_too_large", 413

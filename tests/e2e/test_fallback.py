@@ -82,14 +82,17 @@ def test_the_next_pool_gets_the_clients_own_request_and_the_client_is_told(front
     front = front_for(*dead)
     requests_before = front.metric("llm_d_epp_request_total") or 0
     body = chat_body(padding="x" * 9_000_000)
-    response = front.client.post(f"{CHAT}?trace=1", json=body, headers={"x-mine": "kept"})
+    response = front.client.post(
+        f"{CHAT}?trace=1", json=body, headers={"x-mine": "kept", "origin": "https://chat.test"}
+    )
     assert (response.status_code, response.json()["model"]) == (200, "small")
     assert response.headers["x-epp-fallback-pool"] == "spare"
     assert response.headers["x-epp-fallback-reason"] == "servers_failed"
+    assert response.headers["access-control-allow-origin"] == "https://chat.test"
     [received] = spare.received
     assert json.loads(received.body) == body | {"model": "small"}  # Without the first pool's salt.
     assert received.headers["x-mine"] == "kept"
-    assert not [name for name in received.headers if name.startswith(("x-epp", "x-envoy", "authorization"))]
+    assert not [name for name in received.headers if name.startswith(("x-epp", "x-envoy", "authorization", "origin"))]
 
     why = until(lambda: (why := front.admin("explain", id=response.headers["x-request-id"]))["status"] and why)
     assert all(f"{address} gave no answer" in dict(why["facts"])["Fell back"] for address in dead)

@@ -4,7 +4,7 @@ It decides once and finishes once. However the stream ends, `close` cancels the 
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from functools import partial
 from typing import TypeVar
@@ -12,6 +12,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
+from epp.dataplane.auth import origins
 from epp.dataplane.auth.caller import Caller
 from epp.dataplane.auth.keys import INVALID_KEY, ApiKey, Authenticator
 from epp.dataplane.bodies.apis import Api, api_of
@@ -71,8 +72,8 @@ _OWN_FAULT = Refusal(Reason.PICKER_FAULT, "A fault in the picker; see its log.")
 _NO_REQUEST = Request()
 _WHOLE_RESPONSE = FULL_DUPLEX_STREAMED, STREAMED, BUFFERED  # The modes in which every byte can be read and changed.
 
-# Given the path and the caller's key. None leaves the answer to a model server.
-ListModels = Callable[[str, ApiKey | None], LocalReply | Refusal | None]
+# Given the request and the caller's key. None leaves the answer to a model server.
+ListModels = Callable[[Request, ApiKey | None], LocalReply | Refusal | None]
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -117,6 +118,7 @@ class Exchange:
         self._salt: Edit | None = None
         self._usage_option: Edit | None = None
         self._wants_usage = False
+        self._cors_headers: replies.Headers = ()  # For whatever answers a page that is allowed.
         self._upload = Upload(budget)
         self._ended_by = ""  # The kind of message that ended the request.
         self._submission: Pending | None = None
@@ -182,7 +184,8 @@ class Exchange:
                 self._stream.send(reply)
         else:
             last = kind == "response_trailers" or message.response_headers.end_of_stream
-            self._stream.send(replies.UNCHANGED[kind])
+            own = self._cors_headers if kind == "response_headers" else ()
+            self._stream.send(replies.proceed(kind, own) if own else replies.UNCHANGED[kind])
         if last or self._response_mode != FULL_DUPLEX_STREAMED:
             self._finish()
 
@@ -200,13 +203,12 @@ class Exchange:
         self._api = api_of(request.path)
         headers = request.headers
         declared_bytes = headers.get("content-length", "")
-        if self._authenticator.wants_key and not key:
+        if "origin" in headers and (answer := self._meet_page(headers)):
+            self._answer_or_turn_away(answer)
+        elif self._authenticator.wants_key and not key:
             self._turn_away(INVALID_KEY)
-        elif self._list_models and _asks_for_models(request) and (models := self._list_models(request.path, key)):
-            if isinstance(models, Refusal):
-                self._turn_away(models)
-            else:
-                self._answer(models)
+        elif self._list_models and _asks_for_models(request) and (models := self._list_models(request, key)):
+            self._answer_or_turn_away(models)
         elif self._request_mode == NONE:
             if key and not key.steer and not request.bodyless:
                 self._turn_away(_BODY_UNSEEN)
@@ -226,6 +228,14 @@ class Exchange:
             self._stream.send(replies.UNCHANGED["request_headers"])  # The body comes only after this.
         elif self._request_mode != FULL_DUPLEX_STREAMED:
             self._turn_away(_UNSUPPORTED_MODE)
+
+    def _meet_page(self, headers: Mapping[str, str]) -> LocalReply | Refusal | None:
+        """None lets the request go on."""
+        origin = headers["origin"]
+        if self._authenticator.wants_key or origins.is_allowed(origin, self._settings.origins):
+            self._cors_headers = origins.readable_by(origin)
+            return origins.preflight_answer(headers)
+        return origins.refusal_of_origin(headers, proxy_may_allow=names.OWN_ENVOY not in headers)
 
     def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
@@ -337,6 +347,7 @@ class Exchange:
         self._relay = Relay(
             self._settings, self._stream, reservation, self._api, self._response_mode, tap, asked_for_usage
         )
+        self._relay.added_headers = self._cors_headers
         send = self._stream.send
         ended_by = self._ended_by
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
@@ -393,6 +404,8 @@ class Exchange:
         self._request = original.request
         self._caller = original.caller
         self._api = api_of(original.request.path)
+        if "origin" in self._request.headers:
+            self._meet_page(self._request.headers)  # For the response's headers. The first pass let it in.
         body = original.body
         self._second_passes.drop(original)
         if refusal := NOT_KEPT if body is None else self._upload.add(body):
@@ -404,6 +417,12 @@ class Exchange:
         if self._original:
             self._second_passes.drop(self._original)
             self._original = None
+
+    def _answer_or_turn_away(self, answer: LocalReply | Refusal) -> None:
+        if isinstance(answer, Refusal):
+            self._turn_away(answer)
+        else:
+            self._answer(answer)
 
     def _turn_away(self, refusal: Refusal) -> None:
         """For a request that is in no pool's hands."""
@@ -417,7 +436,7 @@ class Exchange:
         self._answer(refused(refusal, self._request))
 
     def _answer(self, reply: LocalReply) -> None:
-        self._stream.send(replies.immediate(reply))
+        self._stream.send(replies.immediate(reply, self._cors_headers))
         self._finish()
 
     def _finish(self) -> None:

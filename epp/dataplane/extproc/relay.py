@@ -62,6 +62,7 @@ class Relay:
         self.echoes = False
         # Offered a failure before the client is. If it takes it, the relay is done and sends nothing.
         self.on_failure: Callable[[LastFailure], bool] | None = None
+        self.added_headers: replies.Headers = ()
 
     def echo(self, chunk: bytes) -> None:
         if shown := self._remover.feed(chunk) if self._remover else chunk:
@@ -126,7 +127,7 @@ class Relay:
     def _answer_instead(self, refusal: Refusal) -> None:
         """The server's own words would blame the client's key, and may repeat ours."""
         self._watch = ResponseWatch(self._reservation, self._api, refusal.status, event_stream=False)
-        self._send(replies.immediate(refused(refusal, self._reservation.ticket.request)))
+        self._send(replies.immediate(refused(refusal, self._reservation.ticket.request), self.added_headers))
         self._end(complete=True)
 
     def _report_attempts(self, message: ProcessingRequest, served: str) -> None:
@@ -139,6 +140,7 @@ class Relay:
 
     def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
         own = self._reservation.response_headers()
+        own += self.added_headers
         if allowance := self._reservation.allowance():
             own += rate_limit_headers(allowance)
         if self._settings.reveal_endpoint:

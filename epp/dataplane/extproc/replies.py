@@ -44,12 +44,14 @@ def second_pass(token: str) -> bytes:
     return _with(reply, "response_headers", [(SECOND_PASS, "1")], (), None)
 
 
-def immediate(local: LocalReply) -> bytes:
+def immediate(local: LocalReply, added_headers: Headers = ()) -> bytes:
     reply = ProcessingResponse()
     reply.immediate_response.status.code = local.status
     reply.immediate_response.body = local.body
     reply.immediate_response.details = local.code
-    _mutate(reply.immediate_response.headers, (("content-type", "application/json"), *local.headers), ())
+    _mutate(
+        reply.immediate_response.headers, (("content-type", "application/json"), *local.headers, *added_headers), ()
+    )
     return reply.SerializeToString()
 
 
@@ -76,7 +78,7 @@ def _mutate(mutation: HeaderMutation, headers: Headers, remove: Sequence[str]) -
         option = mutation.set_headers.add()
         option.header.key = name
         option.header.raw_value = value.encode()
-        if name == "set-cookie":  # The model server's cookies stay. Every other header is overwritten.
+        if name in ("set-cookie", "vary"):  # The model server's values stay. Every other header is overwritten.
             option.append.value = True
     if remove:
         mutation.remove_headers.extend(remove)

@@ -10,7 +10,10 @@ OWN_ENVOY_FALLBACKS = 2  # Other proxies may take only one address.
 
 
 class ExchangeSettings:
-    def __init__(self, config: Config, gateway: bool = False, envoy_token: str | None = None) -> None:
+    def __init__(
+        self, config: Config, gateway: bool = False, envoy_token: str | None = None, allow_origins: Collection[str] = ()
+    ) -> None:
+        self._flags_origins = allow_origins
         self.gateway = gateway  # The proxy is our own Envoy, which is also told the pool's cluster and the model.
         self.envoy_clusters: dict[str, str] = {}  # By pool.
         self.salts_cache: dict[str, bool] = {}  # By pool.
@@ -24,6 +27,7 @@ class ExchangeSettings:
         self._fallbacks = config.fallbacks
         self.reveal_endpoint = config.reveal_endpoint
         self.ignore_subset_hint = config.ignore_subset_hint
+        self.origins = config.cors.origins.union(self._flags_origins)
         self.conformance = config.conformance
         self.tenant_headers = (*TENANT, *(name.lower() for name in config.tenant_headers))
         # A removed pool keeps its entry: a request that it took may not be forwarded yet.

@@ -45,7 +45,7 @@ async def polling():
 
 
 def listed(context):
-    return [card["id"] for card in json.loads(context.list_models("/v1/models", None).body)["data"]]
+    return [card["id"] for card in json.loads(context.list_models(Request(path="/v1/models"), None).body)["data"]]
 
 
 async def comes_to_list(context, names):
@@ -80,7 +80,7 @@ async def test_every_server_gets_its_turn_though_the_first_are_dead(polling):
 
 
 async def test_a_lone_pool_that_tells_nothing_answers_the_client_itself(polling):
-    assert (await polling(also=[f"127.0.0.1:{free_port()}"])).list_models("/v1/models", None) is None
+    assert (await polling(also=[f"127.0.0.1:{free_port()}"])).list_models(Request(path="/v1/models"), None) is None
 
 
 @pytest.mark.parametrize(("is_gateway", "names"), [(True, ["base", "sql"]), (False, ["base"])])
