@@ -23,6 +23,7 @@ from tests.support.stack import gateway, model_servers, pool_of, stack
 from tests.support.tools import program
 
 CLIENT_SPAN = "b7ad6b7169203331"
+UNSCRAPED = {"metrics": {"enabled": False}}  # So that only an attempt can show that it is dead.
 SERVER_KIND = 2
 ERROR = 2
 SLACK_NS = 10**9  # The picker may be preempted between its readings of two clocks.
@@ -53,15 +54,18 @@ def front(request, collector, servers, tmp_path_factory):
         "OTEL_RESOURCE_ATTRIBUTES": "k8s.pod.name=epp-0",
         "OTEL_EXPORTER_OTLP_HEADERS": "x-team=search,Authorization: Bearer mistyped-secret",
     }
+    dead = f"127.0.0.1:{free_port()}"
     folder = tmp_path_factory.mktemp("capture")
     with start(
         pool_of(servers[:1], "chat", models=["chat"]),
         pool_of(servers[1:2], "narrow", models=["narrow"], limits={"maxConcurrentRequests": 1, "maxQueueSize": 1}),
         pool_of(servers[2:], "pair", models=["pair"], traffic={"algorithm": "RoundRobin"}),
+        {"name": "dead", "models": ["dead"], "endpoints": [dead], "fallbackTo": [{"pool": "chat"}], **UNSCRAPED},
         {"name": "empty", "models": ["empty"], "endpoints": []},
         dataCapture={"directory": str(folder), "loadBalancer": {"enabled": True}},
         env=collector.environment(protocol, **variables),
     ) as front:
+        front.dead = dead
         front.access_log = lambda: "".join(file.read_text() for file in folder.glob("alb/*.jsonl"))
         yield front
 
@@ -160,6 +164,15 @@ def test_each_attempt_is_listed(front, collector, servers):
     busy.fail(None)
     span = collector.span(busy.received[0].headers["traceparent"].split("-")[1])
     assert span.attributes["epp.attempts"] == [f"{busy.address}: 429", f"{working.address}: 200"]
+
+
+def test_a_request_that_falls_back_is_still_one_span(front, collector, servers):
+    front.chat(model="dead").raise_for_status()
+    _, trace_id, span_id, _ = servers[0].received[-1].headers["traceparent"].split("-")
+    span = collector.span(trace_id)
+    assert (span.id, span.parent_id, span.attributes["gen_ai.request.model"]) == (span_id, "", "dead")
+    assert span.attributes["epp.fell_back_from"] == ["dead: servers_failed"]
+    assert span.attributes["epp.attempts"] == [f"{front.dead}: no answer", f"{servers[0].address}: 200"]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,10 @@ import pytest
 
 from epp.config.tracing import Tracing, tracing_from
 from epp.telemetry.tracing.tracer import open_tracer
+from loadtest.harness.ports import free_port
 
-NAMED = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4317"}
+COLLECTOR = f"http://127.0.0.1:{free_port()}"  # Nothing here sends to it.
+NAMED = {"OTEL_EXPORTER_OTLP_ENDPOINT": COLLECTOR}
 
 
 @pytest.mark.parametrize(
@@ -19,7 +21,7 @@ NAMED = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4317"}
         (NAMED | {"OTEL_TRACES_EXPORTER": "none"}, None),
         (NAMED, Tracing()),
         (NAMED | {"OTEL_TRACES_EXPORTER": "console, otlp"}, Tracing()),
-        ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "http://127.0.0.1:4317"}, Tracing()),
+        ({"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": COLLECTOR}, Tracing()),
         (NAMED | {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}, Tracing("http/protobuf")),
         (NAMED | {"OTEL_BSP_MAX_QUEUE_SIZE": "10"}, Tracing(max_queued_spans=10, max_batch_spans=10)),
     ],

@@ -61,7 +61,7 @@ def _request(record: RequestRecord) -> Attributes:
         "client.address": record.source_address,
         "gen_ai.operation.name": _OPERATIONS.get(api_of(record.path.rstrip("/"))),
         "gen_ai.request.id": record.id,
-        "gen_ai.request.model": record.model or None,
+        "gen_ai.request.model": (record.passed[0].model if record.passed else record.model) or None,
         "gen_ai.request.stream": record.streamed or None,
         "target_model": record.target_model or None,  # This name and the next are the Go EPP's.
         "request_prio": record.priority,
@@ -76,19 +76,27 @@ def _placement(record: RequestRecord) -> Attributes:
         "epp.wait.seconds": record.waited_s if record.waited_for else None,
         "epp.wait.reason": record.waited_for,
         "epp.pick.left_out": list(left_out(record)) or None,
+        "epp.fell_back_from": [f"{passed.pool}: {passed.reason}" for passed in record.passed] or None,
+        "epp.attempts": [f"{name}: {status or 'no answer'}" for name, status in _attempts(record)] or None,
     }
     if not (record.choice and record.endpoint):
         return attributes
-    tried = [*record.failed_on, record.endpoint]
-    statuses = [*record.failed_with, record.outcome.status if record.outcome else None]
     return attributes | {
         "epp.pick.by": record.choice.by,
         "epp.pick.candidates": _candidates(record.choice),
         "epp.pick.expected_ttft_seconds": record.choice.expected_ttft_s,
         "epp.endpoint": record.endpoint.name,
         "epp.prefill_endpoint": record.prefill_on.name if record.prefill_on else None,
-        "epp.attempts": [f"{one.name}: {status or 'no answer'}" for one, status in zip(tried, statuses, strict=True)],
     }
+
+
+def _attempts(record: RequestRecord) -> Iterator[tuple[str, int | None]]:
+    """Each endpoint that was tried, in any pool, and its status."""
+    for passed in record.passed:
+        yield from ((failure.endpoint, failure.status) for failure in passed.failures)
+    yield from zip((endpoint.name for endpoint in record.failed_on), record.failed_with, strict=True)
+    if record.endpoint and record.outcome:
+        yield record.endpoint.name, record.outcome.status
 
 
 def _candidates(choice: Choice) -> list[str]:
