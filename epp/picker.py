@@ -29,6 +29,7 @@ from epp.dataplane.extproc.upload import BodyBudget
 from epp.dataplane.transport.server import ExtProcServer
 from epp.discovery.fleet import Fleet, Source
 from epp.discovery.models import Models
+from epp.discovery.ranks import Ranks
 from epp.discovery.reconciler import Reconciler
 from epp.discovery.resolver import Resolver
 from epp.discovery.sources import Sources
@@ -98,6 +99,7 @@ class Picker:
         self.server = ExtProcServer(options, self.open_exchange, self.is_ready)
 
         # Telemetry and rollouts.
+        ranks = Ranks()
         self.observability = Observability(
             options,
             config,
@@ -108,6 +110,7 @@ class Picker:
             self.is_ready,
             lambda token: self.cluster.may_read_metrics(token),
             self._settings.upstreams.problems,
+            ranks=ranks,
         )
         self.admin = self.observability.admin
         self.metrics = self.observability.metrics
@@ -118,7 +121,7 @@ class Picker:
 
         # Reloads. The router commits first, since the others read its pools.
         sources = Sources(lambda pool: self.cluster.watch_pool(pool), Resolver())
-        self.reconciler = Reconciler(config, source or sources.watch)
+        self.reconciler = Reconciler(config, source or sources.watch, ranks)
         self.reconciler.on_prepare(rollouts.prepare)
         self.reconciler.on_prepare(recorder.prepare)
         for commit in self._commit, rollouts.commit, recorder.commit, self.models.commit, self.observability.commit:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from routing.admission.quotas import Charge
 from routing.affinity.stored_responses import REMEMBERED_RESPONSES, StoredResponse
 from routing.bounded_dict import BoundedDict
-from routing.model.endpoint import Attempt
+from routing.model.endpoint import Attempt, with_rank
 from routing.model.observers import AttemptObserver
 from routing.model.outcome import Outcome
 from routing.model.prompt import Prompt
@@ -26,6 +26,7 @@ from routing.scheduling.pool import Pool
 
 HEARTBEAT_S = 1.0
 LAPSE_AFTER_S = 5.0
+RANKS_FOUND_WITHIN_S = 60.0
 RETOLD_IDS_A_BATCH = 250  # Bounds how long a peer takes to apply one.
 REMEMBERED_UNLISTED = 16  # Endpoints that a peer booked before we knew them. Once one is listed, we ask again.
 
@@ -54,11 +55,13 @@ class Booked(_Event):
     writes_text: bool = True
     background: bool = False
     previous_response_id: str | None = None
+    rank: int | None = None
 
 
 class Moved(_Event):
     attempt: int
     endpoint: str
+    rank: int | None = None
 
 
 class FirstToken(_Event):
@@ -71,10 +74,11 @@ class Issued(_Event):
     model: str
     response_id: str
     owner: str | None = None
+    rank: int | None = None
 
     @classmethod
     def of(cls, response_id: str, stored: StoredResponse) -> "Issued":
-        return cls(stored.pool, stored.address, stored.model, response_id, stored.owner)
+        return cls(stored.pool, stored.address, stored.model, response_id, stored.owner, stored.rank)
 
 
 class Released(_Event):
@@ -132,6 +136,9 @@ class Replication(AttemptObserver):
         self._unlisted: BoundedDict[tuple[str, str], None] = BoundedDict(REMEMBERED_UNLISTED)  # Pools and addresses.
         self._ids_to_retell: deque[str] = deque(maxlen=REMEMBERED_RESPONSES)
         self._has_asked_for_ids = False
+        # A new replica reads old batches before its first scrapes have shown it the servers' ranks.
+        self._on_unknown_ranks: dict[tuple[str, str], list[Booked]] = {}  # By pool and endpoint id.
+        self._ranks_due_s = router.clock() + RANKS_FOUND_WITHIN_S
         router.observe_attempts(self)
 
     def take_batch(self) -> Batch:
@@ -141,6 +148,7 @@ class Replication(AttemptObserver):
         if any(self._pool_with(*where) for where in self._unlisted):
             self._unlisted.clear()
             self._tell(Hello())
+        self._touch_found_ranks()
         events = self._pending
         self._pending = []
         return Batch(self.name, next(self._sequence), events + self._retold())
@@ -172,7 +180,9 @@ class Replication(AttemptObserver):
             elif isinstance(event, Booked) and (pool := self._pool_of(event)):
                 ticket = self._ticket(event)
                 pool.affinities.remember_draws(ticket, event.side)
-                pool.cache.touch(pool.endpoints[event.endpoint], ticket.blocks, self._router.clock())
+                if not self._touch(event):
+                    where = event.pool, with_rank(event.endpoint, event.rank)
+                    self._on_unknown_ranks.setdefault(where, []).append(event)
 
     def booked(self, attempt: AttemptView) -> None:
         # A bodyless request takes no GPU, and a peer would learn false speeds from it.
@@ -183,7 +193,7 @@ class Replication(AttemptObserver):
     def moved(self, earlier: AttemptView, attempt: AttemptView) -> None:
         if earlier in self._own:
             self._own[attempt] = self._own.pop(earlier)
-            self._tell(Moved(self._own[attempt], attempt.endpoint.address))
+            self._tell(Moved(self._own[attempt], attempt.endpoint.address, attempt.endpoint.rank))
 
     def first_token(self, attempt: AttemptView) -> None:
         if attempt in self._own:
@@ -200,6 +210,20 @@ class Replication(AttemptObserver):
         self._pending.append(event)
         if len(self._pending) == 1:
             self._on_pending()
+
+    def _touch(self, event: Booked) -> bool:
+        """Says whether the event's own endpoint is known, and so has been credited with its prompt."""
+        pool = self._router.pools.get(event.pool)
+        if pool and (endpoint := pool.endpoints.get(with_rank(event.endpoint, event.rank))):
+            pool.cache.touch(endpoint, array("Q", event.blocks).tolist(), self._router.clock())
+            return True
+        return False
+
+    def _touch_found_ranks(self) -> None:
+        for where, events in list(self._on_unknown_ranks.items()):
+            if self._touch(events[0]) or self._router.clock() > self._ranks_due_s:
+                for event in self._on_unknown_ranks.pop(where)[1:]:
+                    self._touch(event)
 
     def _retold(self) -> list[Issued]:
         waiting = self._ids_to_retell
@@ -232,6 +256,7 @@ class Replication(AttemptObserver):
                 writes_text=request.writes_text,
                 background=request.background,
                 previous_response_id=request.previous_response_id,
+                rank=attempt.endpoint.rank,
             )
         )
 
@@ -243,7 +268,7 @@ class Replication(AttemptObserver):
                 remote.pool.bookings.first_token(remote.attempt)
             case Moved() if (remote := peer.attempts.get(event.attempt)) and not _has_begun(remote):
                 pool = remote.pool
-                if served := pool.endpoints.get(event.endpoint):
+                if served := pool.members.nearest(event.endpoint, event.rank):
                     remote.attempt = pool.bookings.move(remote.attempt, served, pool.members.side_of(served))
             case Released() if remote := peer.attempts.pop(event.attempt, None):
                 remote.pool.bookings.release(remote.attempt, event.outcome)
@@ -264,14 +289,15 @@ class Replication(AttemptObserver):
 
     def _book(self, pool: Pool, event: Booked) -> _Remote:
         ticket = self._ticket(event)
-        endpoint = pool.endpoints[event.endpoint]
+        endpoint = pool.members.nearest(event.endpoint, event.rank)
+        assert endpoint
         attempt = Attempt(ticket, endpoint, event.side, ticket.arrived_at_s, event.is_prefill, from_replica=True)
         pool.bookings.book(attempt)
         charge = None if event.is_prefill else self._router.quotas.charge(ticket.request)
         return _Remote(pool, attempt, charge)
 
     def _remember_response(self, event: Issued) -> None:
-        stored = StoredResponse(event.pool, event.endpoint, event.model, event.owner)
+        stored = StoredResponse(event.pool, event.endpoint, event.model, event.owner, event.rank)
         if stored != self._router.responses.find(event.response_id):
             self._router.responses.remember(event.response_id, stored)
 
@@ -306,7 +332,7 @@ class Replication(AttemptObserver):
 
     def _pool_with(self, name: str, address: str) -> Pool | None:
         pool = self._router.pools.get(name)
-        return pool if pool and address in pool.endpoints else None
+        return pool if pool and pool.members.at(address) else None
 
     def _drop(self, name: str) -> None:
         if peer := self.peers.pop(name, None):

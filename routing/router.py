@@ -127,7 +127,7 @@ class Router:
         if request.model:
             return self._pool_of_model.get(request.model) or self._adapter_pool(request.model) or self._catch_all
         if stored := self.responses.find(request.previous_response_id):
-            holders = (pool for pool in self.pools.values() if stored.address in pool.endpoints)  # It may be renamed.
+            holders = (pool for pool in self.pools.values() if pool.members.at(stored.address))  # It may be renamed.
             if pool := self.pools.get(stored.pool) or next(holders, None):
                 return pool
         return self._catch_all or (next(iter(self.pools.values())) if len(self.pools) == 1 else None)

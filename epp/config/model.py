@@ -92,6 +92,7 @@ class PoolConfig(PoolSettings, frozen=True):
     app_protocol: AppProtocol = "http"
     upstream: Upstream = Upstream()
     metrics: Scrape = Scrape()
+    data_parallel: bool = True  # Each rank that a port's metrics show is an endpoint.
     kv_events: KvEvents = KvEvents()
     # Requests go to this port of the chosen host, where llm-d's sidecar passes them on to the chosen port.
     primary_port: Port | None = None

@@ -96,7 +96,8 @@ class Models:
                 self._listed.pop(endpoint, None)
             return
         turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
-        due = sorted(pool.endpoints.values(), key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
+        servers = (endpoint for endpoint in pool.endpoints.values() if not endpoint.rank_index)
+        due = sorted(servers, key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
         answers = await asyncio.gather(*(self._lists.fetch(endpoint, listed.server(endpoint.spec)) for endpoint in due))
         for endpoint, cards in zip(due, map(cards_in, answers), strict=True):
             earlier = self._listed.pop(endpoint, [])

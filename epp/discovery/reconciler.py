@@ -16,6 +16,7 @@ from epp.common.errors import ConfigError
 from epp.common.problems import ProblemLatch
 from epp.config.model import Config, PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool, Listing, Source
+from epp.discovery.ranks import Ranks
 from epp.discovery.secured import with_credentials
 
 RETRY_S = 2.0
@@ -49,13 +50,15 @@ class _Serving:
 
 
 class Reconciler:
-    def __init__(self, config: Config, source: Source) -> None:
+    def __init__(self, config: Config, source: Source, ranks: Ranks | None = None) -> None:
         self.config = config  # The latest, which may not be committed yet.
         self.synced = asyncio.Event()  # The first fleet is committed.
         self._source = source
         self._followers: dict[str, _Follower] = {}
         self._serving: dict[str, _Serving] = {}
         self._changed = asyncio.Event()
+        self._ranks = ranks or Ranks()
+        self._ranks.on_change = self._changed.set
         self._preparers: list[Callable[[Fleet], Awaitable[None]]] = []
         self._committers: list[Callable[[Fleet], None]] = []
 
@@ -126,7 +129,7 @@ class Reconciler:
         self._serving = serving
         for name in self._followers.keys() - serving.keys() - {pool.name for pool in config.pools}:
             self._followers.pop(name).task.cancel()
-        pools = {name: pool.merged() for name, pool in serving.items()}
+        pools = self._ranks.split({name: pool.merged() for name, pool in serving.items()})
         return Fleet(config, pools, is_first=not self.synced.is_set(), is_complete=is_complete)
 
     def _last_known(self, pool: PoolConfig) -> _Serving | None:

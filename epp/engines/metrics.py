@@ -1,16 +1,22 @@
 """Reads a `Load` from a model server's metrics. The engine is recognised by the name of its queue's gauge.
 
-A new engine is an entry in `ENGINES`. A new figure is a field of `MetricNames`, a line in `read_load` and a field of
+A new engine is an entry in `ENGINES`. A new figure is a field of `MetricNames`, a line in `_figures` and a field of
 `Load`.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import astuple, replace
 
 from epp.engines.series import MetricsPage, Sample, Selector
 from routing.config.schema import Name, Settings
+from routing.model.endpoint import rank_from
 from routing.model.load import Load
+
+MAX_RANKS = 128  # Behind one port. A server with more is taken whole.
+
+Series = Callable[[str | None], list[Sample]]
 
 
 class MetricNames(Settings, frozen=True):
@@ -34,9 +40,11 @@ class MetricNames(Settings, frozen=True):
     awake: Name | None = None  # 0 while the engine sleeps.
     # A metric's series are summed. Those with the same value of this label count once, at their largest.
     rank_label: Name | None = None
+    data_parallel_label: Name | None = None  # It numbers the ranks that a request can name.
     also_queued: tuple[Name, ...] = ()  # Other queues, which only some deployments have.
     counts_at_finish: bool = False  # See `Load`, for this and those below.
     keeps_billing_line: bool = False
+    may_omit_ranks: bool = False
     # The CPU tier's size is the first found of: a count of tokens, a label that counts tokens, one that counts blocks.
     offload_tokens: Name | None = None
     offload_info: Name | None = None
@@ -65,6 +73,7 @@ _VLLM = MetricNames(
     cache_hit_tokens="vllm:prefix_cache_hits_total",
     lora_info="vllm:lora_requests_info",
     awake="vllm:engine_sleep_state{sleep_state=awake}",
+    data_parallel_label="engine",
     offload_info="vllm:kv_offload_config_info",
     offload_blocks_info="vllm:simple_kv_offload_info{backend=cpu}",
     external_hit_tokens=("vllm:external_prefix_cache_hits_total",),
@@ -84,6 +93,8 @@ _SGLANG = MetricNames(
     cache_hit_tokens="sglang:cached_tokens_total",
     # SGLang may repeat a gauge for each tensor-parallel rank and each priority. The largest of a rank is its total.
     rank_label="dp_rank",
+    data_parallel_label="dp_rank",
+    may_omit_ranks=True,
     # Where a disaggregated request waits for its peer, or for room for the blocks that it will be sent.
     also_queued=(
         "sglang:num_prefill_bootstrap_queue_reqs",
@@ -140,9 +151,43 @@ class ScrapeError(Exception):
 def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
     page = MetricsPage(text)
     names = _recognise(page, (*custom, *ENGINES))
+    if names.running and not page.samples(names.running):
+        raise ScrapeError(f"the page has {names.queued} but no {names.running}")
+    # vLLM leaves a series behind for each set of adapters that it has had. The value is a timestamp.
+    lora = page.largest(names.lora_info)
+    whole = _figures(names, page.samples, page.samples, lora)
+    label = names.data_parallel_label
+    if not label or not (numbers := _rank_numbers(page, names, label)):
+        return whole
+
+    def of_rank(number: int) -> Load:
+        def own(metric: str | None) -> list[Sample]:
+            return page.grouped(metric, label).get(str(number), [])
+
+        def own_or_shared(metric: str | None) -> list[Sample]:
+            return own(metric) or page.grouped(metric, label).get("", [])
+
+        return _figures(names, own, own_or_shared, lora, len(numbers))
+
+    ranks = {number: of_rank(number) for number in numbers}
+    return dataclasses.replace(whole, ranks=ranks, may_omit_ranks=names.may_omit_ranks)
+
+
+def _rank_numbers(page: MetricsPage, names: MetricNames, label: str) -> range:
+    """Empty unless there are several in a row. SGLang reports a rank's cache at once, and its queue only later."""
+    written = {*page.grouped(names.queued, label), *page.grouped(names.kv_cache_tokens, label)}
+    if not 1 < len(written) <= MAX_RANKS:
+        return range(0)
+    first = min(rank_from(each) or 0 for each in written)
+    numbers = range(first, first + len(written))
+    return numbers if written == set(map(str, numbers)) else range(0)
+
+
+def _figures(names: MetricNames, own: Series, own_or_shared: Series, lora: Sample, ranks: int = 1) -> Load:
+    """Of a whole server, or of one of its `ranks`. What shows a restart or sleep may have no rank in its labels."""
 
     def per_rank(metric: str | None) -> list[float]:
-        samples = page.samples(metric)
+        samples = own(metric)
         if not names.rank_label:
             return [sample.value for sample in samples]
         largest: dict[str, float] = {}
@@ -151,48 +196,45 @@ def read_load(text: bytes, custom: Sequence[MetricNames] = ()) -> Load:
             largest[rank] = max(sample.value, largest.get(rank, 0))
         return list(largest.values())
 
-    def counter(*metrics: str | None) -> float | None:
-        samples = [sample for metric in metrics for sample in page.samples(metric)]
+    def counter(*metrics: str | None, series: Series = own) -> float | None:
+        samples = [sample for metric in metrics for sample in series(metric)]
         return sum(sample.value for sample in samples) if samples else None
 
     running = per_rank(names.running)
     usage = per_rank(names.kv_cache_usage)
-    if names.running and not running:
-        raise ScrapeError(f"the page has {names.queued} but no {names.running}")
-    caches = page.samples(names.cache_info)
+    caches = own(names.cache_info)
     cache_tokens = (
         sum(per_rank(names.kv_cache_tokens))
         # With data parallelism, each of vLLM's series has its own engine's tokens, but all engines' total of blocks.
         or sum(_count(info, "kv_cache_size_tokens") for info in caches)
         or sum(_count(info, names.block_size_label) * _count(info, names.block_count_label) for info in caches[:1])
+        // ranks
         or max(per_rank(names.block_size), default=0) * sum(per_rank(names.block_count))
     )
     offload_tokens = (
         sum(per_rank(names.offload_tokens))
-        or sum(_count(info, names.offload_tokens_label) for info in page.samples(names.offload_info))
-        or sum(_count(info, names.offload_blocks_label) for info in page.samples(names.offload_blocks_info))
+        or sum(_count(info, names.offload_tokens_label) for info in own(names.offload_info))
+        or sum(_count(info, names.offload_blocks_label) for info in own(names.offload_blocks_info))
         * sum(_count(info, names.block_size_label) for info in caches[:1])
     )
     hits = counter(names.cache_hit_tokens)
     external_hits = counter(*names.external_hit_tokens)
     if hits and external_hits and names.hits_include_external:
         hits -= external_hits
-    # vLLM leaves a series behind for each set of adapters that it has had. The value is a timestamp.
-    lora = page.largest(names.lora_info)
     return Load(
         queued_requests=int(sum(sum(per_rank(queue)) for queue in (names.queued, *names.also_queued))),
         running_requests=int(sum(running)),
         kv_cache_used_fraction=min(1.0, sum(usage) / len(usage)) if usage else None,
         kv_cache_tokens=int(cache_tokens) or None,
-        prompt_tokens_total=counter(names.prompt_tokens),
+        prompt_tokens_total=counter(names.prompt_tokens, series=own_or_shared),
         generated_tokens_total=counter(names.generated_tokens),
         cache_queried_tokens_total=counter(names.cache_queried_tokens),
         cache_hit_tokens_total=hits,
-        process_started_at=counter("process_start_time_seconds"),
+        process_started_at=counter("process_start_time_seconds", series=own_or_shared),
         running_adapters=_adapters(lora, "running_lora_adapters"),
         waiting_adapters=_adapters(lora, "waiting_lora_adapters"),
         max_adapters=_count(lora, "max_lora"),
-        asleep=counter(names.awake) == 0,
+        asleep=counter(names.awake, series=own_or_shared) == 0,
         counts_at_finish=names.counts_at_finish,
         offload_tokens=int(offload_tokens) or None,
         external_hit_tokens_total=external_hits,

@@ -48,18 +48,30 @@ class Selector:
 class MetricsPage:
     def __init__(self, text: bytes) -> None:
         self._text = b"\n" + text + b"\n"
+        self._samples: dict[str, list[Sample]] = {}
+        self._groups: dict[tuple[str | None, str], dict[str, list[Sample]]] = {}
 
     def samples(self, written: str | None) -> list[Sample]:
         """Leaves out values that no count or ratio can have, such as NaN."""
         if not written:
             return []
+        if written in self._samples:
+            return self._samples[written]
         selector = Selector.parse(written)
-        samples = []
+        samples = self._samples[written] = []
         for line in islice(self._lines(selector.name), MAX_SERIES):
             sample = Sample(line["labels"] or b"", _value(line))
             if sample.value >= 0 and all(sample.label(name) == value for name, value in selector.labels):
                 samples.append(sample)
         return samples
+
+    def grouped(self, written: str | None, label: str) -> dict[str, list[Sample]]:
+        """By the label's value."""
+        if (written, label) not in self._groups:
+            groups = self._groups[written, label] = {}
+            for sample in self.samples(written):
+                groups.setdefault(sample.label(label), []).append(sample)
+        return self._groups[written, label]
 
     def largest(self, written: str | None) -> Sample:
         """The series with the largest value. To be cheap with no MAX_SERIES, it ignores the selector's labels."""

@@ -62,6 +62,21 @@ local function advance_in_list(handle)
   if comma then metadata:set("$own", "next", list:match("[^,]*", comma + 1)) end
 end
 """
+# The picker names the first attempt's rank itself. It lists them only where a fallback's differs.
+_NAME_RANK = """
+local function name_rank(handle)
+  local headers = handle:headers()
+  local ranks = headers:get("$ranks")
+  if not ranks then return end
+  local lb = handle:streamInfo():dynamicMetadata():get("$lb")
+  local next_rank = (ranks .. ","):gmatch("([^,]*),")
+  headers:remove("$rank")
+  for address in lb["$destination"]:gmatch("[^,]+") do
+    local rank = next_rank()
+    if address == lb["$served"] and rank and rank ~= "" then headers:add("$rank", rank) end
+  end
+end
+"""
 
 
 def start_of_list() -> Json:
@@ -73,6 +88,7 @@ def attempt_filters(original_dst: bool) -> list[Json]:
     """The router's upstream HTTP filters, which Envoy runs anew for each attempt."""
     steps = {"advance_in_list": _ADVANCE_IN_LIST} if original_dst else {}
     steps["address_server"] = ADDRESS_SERVER
+    steps["name_rank"] = _NAME_RANK
     calls = " ".join(f"{name}(handle)" for name in steps)
     script = f"{''.join(steps.values())}function envoy_on_request(handle) {calls} end{_WATCH_RESPONSE}"
     return [_lua("attempt", script), extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec")]
@@ -106,6 +122,8 @@ def _lua(name: str, script: str) -> Json:
         own=names.RETRIES_NAMESPACE,
         may_fall_back=names.MAY_FALL_BACK,
         pause=_PAUSE,
+        rank=names.RANK,
+        ranks=names.RANKS,
         server_name=names.SERVER_NAME,
         upstream=names.UPSTREAM_NAMESPACE,
     )

@@ -17,6 +17,7 @@ from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.upload import BodyBudget
 from epp.dataplane.transport.tls import server_context
 from epp.discovery.fleet import Fleet
+from epp.discovery.ranks import Ranks
 from epp.discovery.scrape.scraper import Scraper
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS, Decisions
 from epp.telemetry.admin.explanation import explanation
@@ -45,13 +46,14 @@ class Observability:
         is_ready: Callable[[], bool],
         check_token: TokenCheck | None = None,
         access: AccessProblems | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """`check_token` is asked only with `Options.metrics_auth`."""
         self._options = options
         self._router = router
         self._fleet = Fleet(config)
         self._check_token = check_token or _nobody_can_check
-        self.scraper = Scraper(router, random.Random())
+        self.scraper = Scraper(router, random.Random(), ranks=ranks)
         self._lag = LoopLag()
         self._counts = RequestCounts(router, Flows(router, authenticator))
         self._decisions = Decisions(router)

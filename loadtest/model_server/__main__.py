@@ -19,6 +19,7 @@ def main(
     speed: Annotated[float, ABOVE_ZERO] = 1,
     engine: str = DEFAULT_ENGINE,
     flush_ms: Annotated[float, FROM_ZERO] = 0,
+    ranks: Annotated[int, ABOVE_ZERO] = 1,
 ) -> None:
     """Run a simulated model server on each loopback port, and print its address.
 
@@ -34,13 +35,17 @@ def main(
         8b-h100, 70b-4xa100, or a YAML file of your own constants.
     flush_ms
         Write tokens only this often, which costs less CPU.
+    ranks
+        Data-parallel engines behind each port.
     """
     profile = read_profile(engine)
 
     async def serve() -> None:
         async with AsyncExitStack() as servers:
             for port in ports or [0]:
-                server = ModelServer([model], profile=profile, speed=speed, flush_s=flush_ms / 1e3, port=port)
+                server = ModelServer(
+                    [model], profile=profile, speed=speed, flush_s=flush_ms / 1e3, port=port, ranks=range(ranks)
+                )
                 await servers.enter_async_context(server.running())
                 print(server.address, flush=True)
             await asyncio.Event().wait()

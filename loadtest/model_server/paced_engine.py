@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from loadtest.engine.api_server import ApiServer
 from loadtest.engine.model import Engine, Job, Profile
@@ -11,14 +11,20 @@ BLOCK_TOKENS = 16  # vLLM's default.
 
 
 class PacedEngine(Engine):
-    def __init__(self, profile: Profile, speed: float, flush_s: float) -> None:
+    def __init__(self, profile: Profile, speed: float, flush_s: float, rank: int = 0, ranks: int = 1) -> None:
         super().__init__(profile, BLOCK_TOKENS)
         self.started_at = time.time()
+        self.rank = rank
+        self._ranks = ranks
         self._speed = speed
         self._flush_s = flush_s
         self._has_work = asyncio.Event()
         self._api_server = ApiServer(profile)
         self._tokenizing: dict[Job, asyncio.TimerHandle] = {}
+
+    @property
+    def load(self) -> int:
+        return len(self._tokenizing) + self.stats.waiting_requests + self.stats.running_requests
 
     def submit(self, blocks: list[int], prompt_tokens: int, output_tokens: int) -> Job:
         job = Job(blocks, prompt_tokens, output_tokens, owner=asyncio.Event())
@@ -65,8 +71,7 @@ class PacedEngine(Engine):
                     job.owner.set()
             self._has_work.clear()
 
-    def metrics_page(self, model: str, asleep: bool = False, kv_cache_used: float | None = None) -> str:
-        """`kv_cache_used` is reported in place of the true fraction."""
+    def samples(self, model: str, asleep: bool, kv_cache_used: float | None) -> list[tuple[str, str, float]]:
         stats = self.stats
         # The offload cache is asked only for what the GPU lacks.
         gpu_misses = stats.cache_queried_tokens_total - stats.cache_hit_tokens_total
@@ -83,15 +88,32 @@ class PacedEngine(Engine):
             "external_prefix_cache_hits_total": stats.offload_hit_tokens_total,
         }
         escaped = model.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
-        blocks = self.profile.kv_cache_tokens // BLOCK_TOKENS
-        cache = f'block_size="{BLOCK_TOKENS}",enable_prefix_caching="True",engine="0",num_gpu_blocks="{blocks}"'
-        samples = [
-            ("process_start_time_seconds", "", self.started_at),
-            *((f"vllm:{name}", f'{{engine="0",model_name="{escaped}"}}', value) for name, value in series.items()),
-            ("vllm:engine_sleep_state", f'{{engine="0",model_name="{escaped}",sleep_state="awake"}}', not asleep),
+        blocks = self.profile.kv_cache_tokens // BLOCK_TOKENS * self._ranks  # vLLM gives each rank the total.
+        cache = (
+            f'block_size="{BLOCK_TOKENS}",enable_prefix_caching="True",engine="{self.rank}",num_gpu_blocks="{blocks}"'
+        )
+        return [
+            *(
+                (f"vllm:{name}", f'{{engine="{self.rank}",model_name="{escaped}"}}', value)
+                for name, value in series.items()
+            ),
+            (
+                "vllm:engine_sleep_state",
+                f'{{engine="{self.rank}",model_name="{escaped}",sleep_state="awake"}}',
+                not asleep,
+            ),
             ("vllm:cache_config_info", f"{{{cache}}}", 1),
         ]
-        return "".join(
-            f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n{name}{labels} {float(value)}\n"
-            for name, labels, value in samples
-        )
+
+
+def metrics_page(
+    engines: Sequence[PacedEngine], model: str, asleep: bool = False, kv_cache_used: float | None = None
+) -> str:
+    """`kv_cache_used` is reported in place of the true fraction."""
+    lines = {"process_start_time_seconds": f"process_start_time_seconds {engines[0].started_at}\n"}
+    for engine in engines:
+        for name, labels, value in engine.samples(model, asleep, kv_cache_used):
+            lines[name] = lines.get(name, "") + f"{name}{labels} {float(value)}\n"
+    return "".join(
+        f"# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n{series}" for name, series in lines.items()
+    )

@@ -28,11 +28,12 @@ from loadtest.engine.model import Job, Profile
 from loadtest.harness.ports import free_port
 from loadtest.model_server import replies
 from loadtest.model_server.faults import REFUSALS, Condition, Fault, Metrics
-from loadtest.model_server.paced_engine import PacedEngine
+from loadtest.model_server.paced_engine import PacedEngine, metrics_page
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
 from loadtest.workloads.prompts import BYTES_PER_TOKEN, reply_text
 from routing.bounded_dict import BoundedDict
 from routing.model.address import join_address
+from routing.model.endpoint import rank_from
 
 DEFAULT_MODEL = "demo"
 DEFAULT_OUTPUT_TOKENS = 16
@@ -75,10 +76,12 @@ class ModelServer:
         record: int = 0,
         tls: ssl.SSLContext | None = None,
         middleware: Sequence[Middleware] = (),
+        ranks: range = range(1),
     ) -> None:
         """`speed` is simulated seconds to a real one. The last `record` requests are kept in `received`.
 
         With `flush_s`, tokens between the first and the last are written that often, which costs less CPU.
+        `ranks` numbers the data-parallel engines behind the port.
         """
         self.models = list(models)
         self.adapters = list(adapters)
@@ -87,8 +90,9 @@ class ModelServer:
         self.crashed = False
         self.received: deque[Received] = deque(maxlen=record)  # All but health checks, scrapes and model lists.
         self.open_requests = 0
-        self._new_engine = partial(PacedEngine, profile or Profile(), speed, flush_s)
-        self.engine = self._new_engine()  # Set its `slowdown` to make it slow.
+        self._new_engine = partial(PacedEngine, profile or Profile(), speed, flush_s, ranks=len(ranks))
+        self.engines = [self._new_engine(rank) for rank in ranks]
+        self.live_ranks = len(ranks)  # Lower it to scale down. As in vLLM, the metrics still show them all.
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._tls = tls
         self._rng = random.Random(0)
@@ -112,6 +116,11 @@ class ModelServer:
         return join_address(self.host, self.port)
 
     @property
+    def engine(self) -> PacedEngine:
+        """The first rank's. Set its `slowdown` to make it slow."""
+        return self.engines[0]
+
+    @property
     def fault(self) -> Fault | None:
         return self._condition.fault
 
@@ -121,7 +130,7 @@ class ModelServer:
         Requests that the last fault was holding up go on.
         """
         self._condition.over.set()
-        self._condition = Condition(fault, share, marker, metrics, self.engine.metrics_page(self.models[0]))
+        self._condition = Condition(fault, share, marker, metrics, metrics_page(self.engines, self.models[0]))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["ModelServer"]:
@@ -130,18 +139,19 @@ class ModelServer:
         connected = partial(self._connected, worker)
         self._listener = await asyncio.start_server(connected, self.host, self.port, backlog=4096, ssl=self._tls)
         self.crashed = False
-        engine = asyncio.create_task(self.engine.run())
+        engines = [asyncio.create_task(engine.run()) for engine in self.engines]
         try:
             yield self
         finally:
             self._close_sockets()
-            engine.cancel()
+            for engine in engines:
+                engine.cancel()
             await worker.terminated.set()
             if self._connections:
                 await asyncio.wait(self._connections, timeout=1)
             for stuck in self._connections:
                 stuck.cancel()
-            self.engine = self._new_engine()
+            self.engines = [self._new_engine(engine.rank) for engine in self.engines]
             self._stored.clear()
 
     def _close_sockets(self) -> None:
@@ -186,7 +196,9 @@ class ModelServer:
             page = condition.frozen_page
         else:
             kv_cache_used = 0.99 if self.fault == "kv_cache_full" else None
-            page = self.engine.metrics_page(self.models[0], asleep=self.fault == "asleep", kv_cache_used=kv_cache_used)
+            page = metrics_page(
+                self.engines, self.models[0], asleep=self.fault == "asleep", kv_cache_used=kv_cache_used
+            )
         return PlainTextResponse(page, media_type="text/plain; version=0.0.4")
 
     async def _list_models(self, _: Request) -> Response:
@@ -229,42 +241,54 @@ class ModelServer:
         if fault == "hang" or (fault == "asleep" and not streamed):
             await _unless_client_leaves(request, asyncio.create_task(condition.over.wait()))
         shape = _REPLIES[request.scope["path"]]
-        headers = {"x-served-by": self.address}
+        engine = self._engine_for(request)
+        headers = {"x-served-by": self.address, "x-served-by-rank": str(engine.rank)}
         media_type = "text/event-stream" if streamed else "application/json"
         if fault in ("hang_after_headers", "reset_after_headers") or (fault == "asleep" and streamed):
-            return _Stream(self._body_after_fault(shape, body, condition), headers, media_type)
-        job, reply = self._submit(shape, body)
+            return _Stream(self._body_after_fault(engine, shape, body, condition), headers, media_type)
+        job, reply = self._submit(engine, shape, body)
         if streamed:
-            chunks = self._stream(job, reply, fault, condition.over)
-            return _Stream(chunks, headers, media_type, ended=partial(self.engine.abort, job))
+            chunks = self._stream(engine, job, reply, fault, condition.over)
+            return _Stream(chunks, headers, media_type, ended=partial(engine.abort, job))
         try:
-            await _unless_client_leaves(request, asyncio.create_task(self._finish(job)))
+            await _unless_client_leaves(request, asyncio.create_task(self._finish(engine, job)))
         finally:
-            self.engine.abort(job)
+            engine.abort(job)
         reply.cached_tokens = job.cached_tokens
         if fault == "cut":
             return _Stream(_first_half(msgspec.json.encode(reply.whole())), headers, media_type)
         return _json(reply.whole(), headers=headers)
 
+    def _engine_for(self, request: Request) -> PacedEngine:
+        """As vLLM chooses: by the header's place among the port's ranks, or else by load."""
+        live = self.engines[: self.live_ranks]
+        if (index := rank_from(request.headers.get("x-data-parallel-rank", ""))) is None:
+            return min(self._rng.sample(live, len(live)), key=lambda engine: engine.load) if live[1:] else live[0]
+        if index >= len(live):
+            raise _RefusedError(400, f"data_parallel_rank {index} is out of range [0, {len(live)}).")
+        return live[index]
+
     async def _body_after_fault(
-        self, shape: type[replies.Reply], body: dict[str, Any], condition: Condition
+        self, engine: PacedEngine, shape: type[replies.Reply], body: dict[str, Any], condition: Condition
     ) -> AsyncIterator[bytes]:
         """The headers have gone out. The engine does not see the request, or report it, until the fault is over."""
         if condition.fault == "reset_after_headers":
             raise ConnectionAbortedError
         await condition.over.wait()
-        job, reply = self._submit(shape, body)
+        job, reply = self._submit(engine, shape, body)
         try:
             if body.get("stream"):
-                async for chunk in self._stream(job, reply, None, condition.over):
+                async for chunk in self._stream(engine, job, reply, None, condition.over):
                     yield chunk
             else:
-                await self._finish(job)
+                await self._finish(engine, job)
                 yield msgspec.json.encode(reply.whole())
         finally:
-            self.engine.abort(job)
+            engine.abort(job)
 
-    def _submit(self, shape: type[replies.Reply], body: dict[str, Any]) -> tuple[Job, replies.Reply]:
+    def _submit(
+        self, engine: PacedEngine, shape: type[replies.Reply], body: dict[str, Any]
+    ) -> tuple[Job, replies.Reply]:
         model = body.get("model") or self.models[0]
         if model not in self.models and model not in self.adapters:
             raise _RefusedError(404, f"The model `{model}` does not exist.")
@@ -278,7 +302,7 @@ class ModelServer:
             # The reply is cached too. One that is longer than the cache is about to be refused.
             with_reply = text + reply_text(min(output_tokens, self.engine.profile.kv_cache_tokens)).encode()
             blocks = block_hashes(with_reply, f"{model} {body.get('cache_salt')}")
-            job = self.engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), output_tokens)
+            job = engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), output_tokens)
         except (TypeError, ValueError) as cause:
             raise _RefusedError(400, str(cause)) from None
         with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
@@ -287,15 +311,15 @@ class ModelServer:
             self._stored.remember(reply.id, (with_reply, reply))
         return job, reply
 
-    async def _finish(self, job: Job) -> None:
-        async for _ in self.engine.tokens(job):
+    async def _finish(self, engine: PacedEngine, job: Job) -> None:
+        async for _ in engine.tokens(job):
             pass
 
     async def _stream(
-        self, job: Job, reply: replies.Reply, fault: Fault | None, fault_over: asyncio.Event
+        self, engine: PacedEngine, job: Job, reply: replies.Reply, fault: Fault | None, fault_over: asyncio.Event
     ) -> AsyncIterator[bytes]:
         yield reply.greeting()
-        async for positions in self.engine.tokens(job):
+        async for positions in engine.tokens(job):
             reply.cached_tokens = job.cached_tokens
             yield (b"" if positions.start else reply.opening()) + b"".join(map(reply.token, positions))
             if fault == "cut":

@@ -31,7 +31,7 @@ def _by_attempts(limits: Saturation, endpoints: Sequence[EndpointView], bytes_pe
     requests = sum(len(endpoint.attempts) for endpoint in endpoints)
     tokens = sum(endpoint.pending_bytes for endpoint in endpoints) / bytes_per_token
     fullest = max(requests / (limits.concurrent_requests or inf), tokens / (limits.concurrent_tokens or inf))
-    return fullest / len(endpoints)
+    return fullest / sum(not endpoint.rank_index for endpoint in endpoints)  # The limits are a whole server's.
 
 
 def by_scrapes(limits: Saturation, endpoints: Sequence[EndpointView], held_for_each: float, now_s: float) -> float:

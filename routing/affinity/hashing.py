@@ -49,7 +49,7 @@ class HashRings:
             yield endpoints[at]
 
     def _build(self, ring: int) -> tuple[Sequence[int], list[Endpoint]]:
-        at = {xxh3_64_intdigest(endpoint.address.encode(), ring): endpoint for endpoint in self._endpoints}
+        at = {xxh3_64_intdigest(endpoint.id.encode(), ring): endpoint for endpoint in self._endpoints}
         points = sorted(at)
         self._rings[ring] = array("Q", points), [at[point] for point in points]
         return self._rings[ring]

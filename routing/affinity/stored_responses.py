@@ -19,12 +19,13 @@ class StoredResponse(Struct, frozen=True, gc=False):
     address: str
     model: str
     owner: str | None = None  # The tenant of the API key that it was made with, if any.
+    rank: int | None = None  # Only a hint, so it is not saved.
 
     @classmethod
     def issued_by(cls, attempt: AttemptView) -> "StoredResponse":
         ticket = attempt.ticket
         owner = ticket.request.tenant if ticket.request.authenticated else None
-        return cls(str(ticket.pool), attempt.endpoint.address, ticket.model, owner)
+        return cls(str(ticket.pool), attempt.endpoint.address, ticket.model, owner, attempt.endpoint.rank)
 
 
 class StoredResponses:

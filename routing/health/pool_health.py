@@ -1,7 +1,7 @@
 """Judges a pool's endpoints by their answers, their progress and their own reports, and against each other."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from routing.bounded_dict import BoundedDict
 from routing.health.failed_prompts import REMEMBERED_PROMPTS, FailedPrompts
@@ -30,10 +30,16 @@ class Failure(NamedTuple):
     status: int | None  # None: it gave no answer.
 
 
+class Serving(Protocol):
+    @property
+    def in_service(self) -> Sequence[Endpoint]: ...
+
+    @property
+    def addresses_in_service(self) -> int: ...
+
+
 class PoolHealth:
-    def __init__(
-        self, clock: Callable[[], float], cache: CacheModel, in_service: Callable[[], Sequence[Endpoint]]
-    ) -> None:
+    def __init__(self, clock: Callable[[], float], cache: CacheModel, serving: Serving) -> None:
         self.troubled: set[Endpoint] = set()  # Those whose health needs a look; usually none.
         self.missing_models = MissingModels()
         self.to_avoid = FailedPrompts(RETRY_WINDOW_S)  # Where it got an error, or its client gave up waiting.
@@ -42,7 +48,7 @@ class PoolHealth:
         self.stalls = Stalls(cache)
         self._clock = clock
         self._cache = cache
-        self._in_service = in_service
+        self._serving = serving
         self._errors = Outliers(USUAL_ERROR_RATE)
         self._aborts = Outliers(USUAL_ABORT_RATE)
         self._aborted_turns: BoundedDict[int, None] = BoundedDict(REMEMBERED_PROMPTS)
@@ -78,11 +84,12 @@ class PoolHealth:
         troubled = self.troubled
         # When every fallback is in trouble too, the fleet is overloaded or down, and more tries would add to that.
         fallbacks_work = len(endpoints) > 1
-        working = len(self._in_service())
+        working = self._serving.addresses_in_service  # A rank that crashes takes its whole server down.
         if troubled:
             unfit = {e for e in troubled if e.health.ejected or e.health.is_busy(now_s)}
             fallbacks_work = not unfit.issuperset(endpoints[1:])
-            working -= sum(e.health.is_down for e in unfit if e is not attempt.endpoint)
+            down = {e.address for e in unfit if all(rank.health.is_down for rank in (e, *e.siblings))}
+            working -= len(down - {attempt.endpoint.address})
         if not fallbacks_work or not self.resend_budget.allows(request, now_s):
             return Offer(endpoints)
         statuses = self.resend_budget.statuses(request, now_s)
@@ -99,6 +106,9 @@ class PoolHealth:
         now_s = self._clock()
         if verdict is Verdict.NOT_FOUND:
             self.missing_models.not_found(ticket, endpoint.address, now_s)
+        elif verdict is Verdict.NO_SUCH_RANK:
+            endpoint.health.no_such_rank = True
+            self._update(endpoint, now_s)
         elif verdict is Verdict.SERVED:
             if not ticket.request.bodyless:  # A server whose engine is dead may still list its models.
                 self._served(attempt, now_s)
@@ -126,8 +136,9 @@ class PoolHealth:
             self.resend_budget.failed_everywhere(ticket.request, [failure.status for failure in everywhere], now_s)
             # They may all have gone down. Until a scrape can tell, the next request must not get the same ones.
             for endpoint in (failure.endpoint for failure in everywhere if failure.status is None):
-                endpoint.health.pause(now_s)
-                self._update(endpoint, now_s)
+                for rank in endpoint, *endpoint.siblings:
+                    rank.health.pause(now_s)
+                    self._update(rank, now_s)
             if last_reset and failures and failures[-1].status is None:
                 self.quarantined.note(ticket, [failure.endpoint.address for failure in everywhere], now_s)
 
@@ -147,6 +158,12 @@ class PoolHealth:
             self._aborts.failed(endpoint)
         if verdict is not Verdict.SERVED or endpoint in self.troubled:
             self._update(endpoint, now_s)
+        for sibling in endpoint.siblings:  # Whether a port answers at all is the same for all its ranks.
+            if verdict is Verdict.FAILED:
+                sibling.health.failed(now_s)
+                self._update(sibling, now_s)
+            elif verdict is Verdict.SERVED and sibling.health.port_answered():
+                self._update(sibling, now_s)
 
     def first_token(self, attempt: Attempt) -> None:
         """Or a whole reply that had none."""
@@ -159,10 +176,17 @@ class PoolHealth:
     def scraped(self, endpoint: Endpoint, load: Load, earlier: Load | None) -> None:
         now_s = self._clock()
         health = endpoint.health
-        if load.asleep or (earlier and load.follows_restart(earlier)):
+        has_restarted = bool(earlier and load.follows_restart(earlier))
+        if load.asleep or has_restarted:
             self._cache.forget(endpoint)
+        for rank in (endpoint, *endpoint.siblings) if has_restarted else ():  # An unused rank has no counter to fall.
+            rank.health.no_such_rank = False
+            self._update(rank, now_s)
         if earlier and shows_progress(load, earlier):
             self._progressed(endpoint, now_s)
+            # On some routes an engine ignores the rank that it is told, so this work may be booked on a sibling.
+            for sibling in endpoint.siblings if endpoint.foreign_requests else ():
+                self.stalls.progressed(sibling, now_s)
         is_idle = not (load.running_requests or endpoint.attempts)
         is_full = (load.kv_cache_used_fraction or 0) >= FULL_KV_CACHE
         health.kv_cache_stuck = is_full and (is_idle or health.kv_cache_stuck)
@@ -189,7 +213,7 @@ class PoolHealth:
             return
         self._next_review_s = now_s + REVIEW_EVERY_S
         self._awaits_comparison = False
-        for endpoint in self._in_service():
+        for endpoint in self._serving.in_service:
             is_overdue = not endpoint.health.stalled and self.stalls.is_overdue(endpoint, now_s)
             if is_overdue:
                 endpoint.health.stall(now_s)
@@ -226,9 +250,9 @@ class PoolHealth:
     def _succeeded(self, endpoint: Endpoint, now_s: float) -> None:
         for outliers in self._errors, self._aborts:
             # All endpoints fail some requests and this one serves others, so it is those requests that are at fault.
-            if endpoint in outliers and all(peer in outliers for peer in self._in_service()):
-                outliers.acquit(self._in_service())
-                for peer in self._in_service():
+            if endpoint in outliers and all(peer in outliers for peer in self._serving.in_service):
+                outliers.acquit(self._serving.in_service)
+                for peer in self._serving.in_service:
                     self._update(peer, now_s)
             outliers.succeeded(endpoint)
         if endpoint in self._failed_at_home and not any(o.has_doubts(endpoint) for o in (self._errors, self._aborts)):
@@ -247,7 +271,7 @@ class PoolHealth:
                 tenants.add(attempt.ticket.request.tenant)
 
     def _holds_most(self, endpoint: Endpoint, ticket: Ticket, held_bytes: int) -> bool:
-        peers = (peer for peer in self._in_service() if peer is not endpoint)
+        peers = (peer for peer in self._serving.in_service if peer is not endpoint)
         return held_bytes > 0 and all(self._cache.held_bytes(peer, ticket.blocks) < held_bytes for peer in peers)
 
     def _update(self, endpoint: Endpoint, now_s: float) -> None:

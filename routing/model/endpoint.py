@@ -4,7 +4,7 @@ The picker's own attempts are the fast signal of load. A scrape adds what they c
 unknown load is neither zero load nor full load.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from routing.model.address import BaseUrl, split_address
@@ -21,6 +21,22 @@ class EndpointSpec:
     name: str = ""
     incarnation: str = ""  # Changes when another process, with an empty cache, takes the address.
     url: BaseUrl | None = None
+    # Both are None unless several data-parallel ranks share the address. The first is the engine's number for the rank.
+    # The second is its place among them, which a request names: under vLLM's hybrid balancing, rank 4 may be the first.
+    rank: int | None = None
+    rank_index: int | None = None
+
+    @property
+    def id(self) -> str:
+        return with_rank(self.address, self.rank)
+
+
+def with_rank(name: str, rank: int | None) -> str:
+    return name if rank is None else f"{name}#{rank}"
+
+
+def rank_from(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +64,11 @@ class Endpoint:
 
     def __init__(self, spec: EndpointSpec, joined_at_s: float) -> None:
         self.spec = spec
+        self.id = spec.id
         self.address = spec.address
+        self.rank = spec.rank
+        self.rank_index = spec.rank_index
+        self.siblings: Sequence[Endpoint] = ()
         self.host, self.port = split_address(spec.address)
         self.joined_at_s = joined_at_s
         self.health = Health()
@@ -60,11 +80,11 @@ class Endpoint:
         self.scraped_at_s = float("-inf")
 
     def __repr__(self) -> str:
-        return f"Endpoint({self.address})"
+        return f"Endpoint({self.id})"
 
     @property
     def name(self) -> str:
-        return self.spec.name or self.address
+        return with_rank(self.spec.name or self.address, self.rank)
 
     @property
     def labels(self) -> Mapping[str, str]:

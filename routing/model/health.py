@@ -17,6 +17,7 @@ class Verdict(Enum):
     ABORTED = auto()  # The reply did not end. A proxy shows that alike whether the endpoint broke or the client left.
     UNANSWERED = auto()  # The client or the proxy dropped the request before any response.
     NOT_FOUND = auto()
+    NO_SUCH_RANK = auto()  # The server says that the rank we named is out of range.
 
 
 def verdict_of_status(status: int) -> Verdict | None:
@@ -39,6 +40,7 @@ class Health:
         "asleep",
         "busy_until_s",
         "kv_cache_stuck",
+        "no_such_rank",
         "outlier",
         "reachable",
         "stalled",
@@ -47,6 +49,7 @@ class Health:
     def __init__(self) -> None:
         self.reachable = True  # False while its own port refuses the scraper, whose next try is the probe.
         self.asleep = False  # As its metrics say.
+        self.no_such_rank = False  # A server that has shrunk still reports the ranks that it had.
         self.kv_cache_stuck = False  # Its metrics showed a full KV cache with no request to hold it.
         self.stalled = False  # It takes requests and makes no progress on them.
         self.outlier = False  # It fails or aborts far more requests than its peers do.
@@ -63,7 +66,12 @@ class Health:
     @property
     def is_down(self) -> bool:
         """Ejected for something that no request can have caused."""
-        return self._failures >= FAILURES_TO_EJECT or self.stalled or self.asleep or not self.reachable
+        return self._failures >= FAILURES_TO_EJECT or self.stalled or self._cannot_serve
+
+    @property
+    def _cannot_serve(self) -> bool:
+        """Only a scrape can show that this is over, so it gets no probe."""
+        return self.asleep or self.no_such_rank or not self.reachable
 
     @property
     def keeps_refusing(self) -> bool:
@@ -76,7 +84,7 @@ class Health:
         return now_s < self.busy_until_s
 
     def accepts(self, now_s: float) -> bool:
-        if self.asleep or not self.reachable or self.is_refusing(now_s):
+        if self._cannot_serve or self.is_refusing(now_s):
             return False
         return not self.ejected or now_s >= self._next_probe_s
 
@@ -90,6 +98,12 @@ class Health:
         self._busy_spells = 0
         self.busy_until_s = min(self.busy_until_s, now_s + FIRST_PAUSE_S)
         self._next_probe_s = now_s  # If it is still ejected, the next probe need not wait.
+
+    def port_answered(self) -> bool:
+        """Another rank at its address has served. Says whether that changes anything."""
+        had_failed = self._failures > 0
+        self._failures = 0
+        return had_failed
 
     def busy(self, now_s: float) -> None:
         if not self.is_busy(now_s):

@@ -1,6 +1,7 @@
 """What a model server reports of itself."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 STALE_AFTER_S = 10.0
 
@@ -30,6 +31,9 @@ class Load:
     offload_hit_tokens_total: float | None = None  # The part of those that came from CPU memory.
     offload_load_seconds_total: float | None = None  # Spent copying offloaded blocks to the GPU.
     keeps_billing_line: bool = False  # See `Prompt.billing_key`.
+    # Of a server with several data-parallel ranks: each one's own figures, in the order of the engine's numbers.
+    ranks: Mapping[int, "Load"] = field(default_factory=dict)
+    may_omit_ranks: bool = False  # The server may have more, on other nodes.
 
     @property
     def hit_rate(self) -> float | None:

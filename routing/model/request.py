@@ -30,6 +30,7 @@ class Request(Struct, frozen=True, gc=False):
     engine_session: str | None = None  # The client's own session id, as the engine will read it.
     previous_response_id: str | None = None
     subset: frozenset[str] | None = None  # `host:port`, or a bare host for all its ports.
+    rank_index: int | None = None  # The data-parallel rank that the client chose, if it may.
     model_override: str | None = None
     tenant: str = DEFAULT_TENANT
     authenticated: bool = False  # The tenant is an API key's, not the client's own word.

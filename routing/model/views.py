@@ -1,6 +1,6 @@
 """Endpoints and attempts as policies and observers see them: the live objects, with no way to change them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from routing.model.hit import Hit
@@ -10,7 +10,23 @@ from routing.model.request import Ticket
 
 class EndpointView(Protocol):
     @property
+    def id(self) -> str:
+        """Unique in its pool: the address, or `address#rank` for one of several data-parallel ranks behind it."""
+
+    @property
     def address(self) -> str: ...
+
+    @property
+    def rank(self) -> int | None:
+        """The engine's number for it, if the address has several."""
+
+    @property
+    def rank_index(self) -> int | None:
+        """Its place among those, from 0."""
+
+    @property
+    def siblings(self) -> Sequence["EndpointView"]:
+        """The other ranks at its address."""
 
     @property
     def host(self) -> str: ...

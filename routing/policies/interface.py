@@ -21,7 +21,7 @@ class PoolView(Protocol):
 
     @property
     def endpoints(self) -> Mapping[str, EndpointView]:
-        """By address. Not all are eligible for every request."""
+        """By `id`. Not all are eligible for every request."""
 
     @property
     def cache(self) -> CacheView: ...

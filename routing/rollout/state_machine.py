@@ -86,7 +86,8 @@ def _revision_label(settings: Rollout, endpoints: Sequence[EndpointSpec]) -> str
 
 
 def revisions(label: str, endpoints: Iterable[EndpointSpec]) -> Counter[str]:
-    return Counter(endpoint.labels.get(label, "") for endpoint in endpoints)
+    """A server counts once, so that finding its ranks adds no capacity."""
+    return Counter(endpoint.labels.get(label, "") for endpoint in endpoints if not endpoint.rank_index)
 
 
 def named(revision: str) -> str:

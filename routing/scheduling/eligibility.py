@@ -76,7 +76,12 @@ class Eligibility:
 
     def has_slot(self, endpoint: EndpointView) -> bool:
         limit = self._settings.limits.max_concurrent_requests
-        return limit is None or len(endpoint.attempts) < limit
+        if limit is None:
+            return True
+        in_flight = len(endpoint.attempts)
+        for sibling in endpoint.siblings:  # The limit is the server's.
+            in_flight += len(sibling.attempts)
+        return in_flight < limit
 
     def _filters(self, ticket: Ticket, may_probe: bool) -> Iterator[_Filter]:
         """In order, those that could leave anything out. Usually there are none."""
@@ -87,6 +92,9 @@ class Eligibility:
             message = f"No endpoint that serves pool {settings.name} is in the proxy's subset."
             refusal = Refusal(Reason.NO_ENDPOINTS, message, retry_after_s=1)
             yield _Filter("outside the subset", _Strength.FIRM, _where(partial(in_subset, request)), refusal)
+        if request.rank_index is not None:
+            is_named = _where(lambda e: e.rank_index in (None, request.rank_index))
+            yield _Filter("not the rank that the request names", _Strength.FIRM, is_named)
         health = self._health
         if crashed := health.quarantined.addresses(ticket, now_s):
             yield _Filter("in quarantine", _Strength.FIRM, _where(lambda e: e.address in crashed), _QUARANTINED)

@@ -14,10 +14,12 @@ def pull_source(cache: CacheModel, members: Members, endpoint: Endpoint, ticket:
     side = members.side_of(endpoint)
 
     def can_serve(peer: Endpoint) -> bool:
+        if peer.rank_index:  # The sidecar finds a peer by its port, and so reaches only the first rank there.
+            return False
         # Another revision's KV cache may not fit this engine.
         return peer.address != endpoint.address and not peer.health.ejected and members.side_of(peer) == side
 
-    holders = (members.by_address[holder.address] for holder in cache.best_holders_in_any_tier(ticket.blocks))
+    holders = (members.by_id[holder.id] for holder in cache.best_holders_in_any_tier(ticket.blocks))
     peers = list(islice(filter(can_serve, holders), SHORTLIST_HOLDERS))
     source = cache.pull_source(endpoint, ticket, peers)
     return next((peer for peer in peers if peer is source), None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from routing.affinity.affinities import Affinities
 from routing.config.pool import Split
 from routing.model.address import canonical
-from routing.model.endpoint import Endpoint
+from routing.model.endpoint import Endpoint, rank_from
 from routing.model.outcome import Refusal
 from routing.model.placement import Choice, Hold, Narrowing, Placement, Wait
 from routing.model.request import Ticket
@@ -42,6 +42,9 @@ class Placer:
         """`earlier` is the last answer for a request that waits."""
         members = self._members
         if pinned := self.pinned(ticket):
+            if len(pinned.ranked) > 1:  # It names a server, and the policy knows which rank has the prompt.
+                best = self._ask_policy(Query(ticket, pinned.ranked, members.side_of(pinned.ranked[0]), False, None))
+                pinned = Choice((best if isinstance(best, Choice) else pinned).ranked[:1], pinned.by)
             endpoint = pinned.ranked[0]
             has_room = ticket.request.bodyless or self._eligibility.has_slot(endpoint)
             return Placement(pinned if has_room else Wait.SLOT, members.side_of(endpoint), hold=earlier.hold)
@@ -76,17 +79,21 @@ class Placer:
         return Placement(result, side, side_was_empty, narrowed, earlier.hold)
 
     def pinned(self, ticket: Ticket) -> Choice | None:
+        """The endpoints that the request is tied to. They all have one address."""
         request = ticket.request
-        by_address = self._members.by_address
+        members = self._members
         for header in self._traffic.endpoint_override.headers if self._traffic.endpoint_override else ():
-            endpoint = by_address.get(canonical(request.headers.get(header.name.lower(), "")))
-            answers = endpoint and endpoint in self._members.answering and not endpoint.health.ejected
-            if endpoint and answers and in_subset(request, endpoint):
-                return Choice([endpoint], "endpointOverride")
+            address, _, rank = request.headers.get(header.name.lower(), "").partition("#")
+            named = members.at(canonical(address), rank_from(rank))
+            if fit := [e for e in named if e in members.answering and not e.health.ejected and in_subset(request, e)]:
+                return Choice(fit, "endpointOverride")
         # No other endpoint has the stored response, so neither weights nor health can overrule this.
         stored = self._affinities.responses.find(request.previous_response_id)
-        issuer = by_address.get(stored.address) if stored else None
-        return Choice([issuer], "previous_response_id") if issuer and in_subset(request, issuer) else None
+        if not stored or not (ranks := members.at(stored.address)) or not in_subset(request, ranks[0]):
+            return None
+        # Any rank behind the port can continue it, but only the issuer has it cached.
+        ranks = [endpoint for endpoint in ranks if not endpoint.health.ejected] or ranks
+        return Choice([endpoint for endpoint in ranks if endpoint.rank == stored.rank] or ranks, "previous_response_id")
 
     def spares(self, ticket: Ticket, side: str | None, helpers: Sequence[EndpointView]) -> Iterator[Endpoint]:
         """What a proxy may try once the ranking runs out: the request's own side, and then the others with weight."""

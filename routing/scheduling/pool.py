@@ -87,10 +87,10 @@ class Pool:
         self.settings = settings
         self.clock = clock
         self.members = Members()
-        self.endpoints = self.members.by_address
+        self.endpoints = self.members.by_id
         self.cache = CacheModel(PrefixIndex())
         self.affinities = Affinities(rng, responses)
-        self.health = PoolHealth(clock, self.cache, lambda: self.members.in_service)
+        self.health = PoolHealth(clock, self.cache, self.members)
         self.rewrites = Rewrites(())
         self.queue: WaitQueue[Reservation] = WaitQueue(settings, clock, wake_at, self)
         self.bookings = Bookings(clock, self.cache, self.health, self.queue.poke)
@@ -115,7 +115,7 @@ class Pool:
             self.rewrites = rewrites
             for submission in self.queue:
                 submission.ticket = self.affinities.rewritten(submission.ticket, rewrites)
-        turnover = self.members.replace({spec.address: spec for spec in snapshot.endpoints}, self.clock())
+        turnover = self.members.replace({spec.id: spec for spec in snapshot.endpoints}, self.clock())
         for endpoint in turnover.left:
             self.health.remove(endpoint)
             self.cache.remove(endpoint)
@@ -218,7 +218,7 @@ class Pool:
         ticket = submission.ticket
         side = submission.placement.side
         now_s = self.clock()
-        endpoint = self.endpoints[choice.ranked[0].address]
+        endpoint = self.endpoints[choice.ranked[0].id]
         attempt = Attempt(ticket, endpoint, side, now_s)
         helpers = self._stages.helpers_for(attempt)
         if self.settings.kv_offload.peer_pull:

@@ -1,8 +1,7 @@
 """One of this replica's requests, from its pick until its stream ends. Its holder reports how the response goes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from routing.admission.estimate import cost_of
@@ -93,19 +92,27 @@ class Reservation:
     ) -> Offer:
         """The chosen endpoint and its fallbacks, at most `count` in all.
 
-        `resends` says that the proxy can also go on from a server that has had the request. `reachable` says which
-        endpoints it can go on to, if not all.
+        `resends` says that the proxy can also go on from a server that has had the request, and name another rank
+        for each attempt. `reachable` says which endpoints it can go on to, if not all.
         """
-        endpoints: Sequence[EndpointView] = [*islice(filter(reachable, self.choice.ranked), count)]
-        if missing := count - len(endpoints):
-            helpers = [helper.endpoint for helper in self._helpers.attempts]
-            spares = filter(reachable, self._parts.placer.spares(self.ticket, self.record.side, helpers))
-            endpoints = [*endpoints, *islice((spare for spare in spares if spare not in endpoints), missing)]
+        rank_index = self.choice.ranked[0].rank_index
+        by_address: dict[str, EndpointView] = {}  # What fails one rank of a server fails the others.
+        for endpoint in filter(reachable, self._best_first()):
+            if resends or rank_index in (None, endpoint.rank_index):
+                by_address.setdefault(endpoint.address, endpoint)
+                if len(by_address) == count:
+                    break
+        endpoints = list(by_address.values())
         offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends else Offer(endpoints)
         if self.record.started_before:  # It may be why a server of the earlier pool went down.
             offer = offer._replace(after_reset=False, first_byte_timeout_s=None)
         self._offered = offer.endpoints
         return offer
+
+    def _best_first(self) -> Iterator[EndpointView]:
+        yield from self.choice.ranked
+        helpers = [helper.endpoint for helper in self._helpers.attempts]
+        yield from self._parts.placer.spares(self.ticket, self.record.side, helpers)
 
     def response_headers(self) -> list[tuple[str, str]]:
         ticket = self.ticket
@@ -128,11 +135,12 @@ class Reservation:
         if address == self._attempt.endpoint.address or record.outcome or record.first_token_at_s is not None:
             return
         parts = self._parts
-        served = parts.members.by_address.get(address)
+        rank = next((offered.rank for offered in self._offered if offered.address == address), None)
+        served = parts.members.nearest(address, rank)
         if served and served in self._offered:
             record.failed_on = self._offered[: self._offered.index(served)]
             record.failed_with = [failures.get(tried.address) for tried in record.failed_on]
-            members = filter(None, (parts.members.by_address.get(tried.address) for tried in record.failed_on))
+            members = filter(None, (parts.members.by_id.get(tried.id) for tried in record.failed_on))
             earlier = [Failure(endpoint, failures.get(endpoint.address)) for endpoint in members]
             last = Failure(served, failures[address]) if address in failures else None
             parts.health.resent(self.ticket, earlier, last, was_reset)

@@ -82,7 +82,7 @@ class Stages:
             shortlist = stage.shortlist(usable, pool.cache.best_holders_in_any_tier(ticket.blocks), pool.rng)
         if not usable or not (choice := self._policy.blend(ticket, shortlist, scoring, decode.endpoint)):
             return []
-        best = (self._members.by_address[endpoint.address] for endpoint in choice.ranked[:count])
+        best = (self._members.by_id[endpoint.id] for endpoint in choice.ranked[:count])
         return [
             Attempt(ticket, endpoint, decode.side, decode.booked_at_s, is_prefill=True)
             for endpoint in best

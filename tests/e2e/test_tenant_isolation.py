@@ -17,7 +17,6 @@ CHAT = "/v1/chat/completions"
 STEERING_HEADERS = {
     "x-vllm-priority": "-999",
     "x-data-parallel-rank": "1",
-    "x-data-parallel-host-port": "127.0.0.1:1",
     "x-override-priority": "999",
     "x-override-bootstrap-host": "127.0.0.1",
     "x-sgl-supernode-peer": "127.0.0.1:1",

@@ -3,6 +3,7 @@
 import logging
 import random
 from collections import Counter
+from dataclasses import replace
 
 from routing.config.pool import PoolSettings, Tenant
 from routing.config.schema import from_plain
@@ -37,6 +38,10 @@ def address(number):
 
 def endpoints(count, first=0, **labels):
     return [EndpointSpec(address(number), labels) for number in range(first, first + count)]
+
+
+def ranks_of(specs, count, first=0):
+    return [replace(spec, rank=first + index, rank_index=index) for spec in specs for index in range(count)]
 
 
 def text(seed, size=4096):

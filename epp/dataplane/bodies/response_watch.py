@@ -32,6 +32,8 @@ _NOBODY_THERE = re.compile(rb'^upstream (connect error|call failed)|^no healthy 
 # `response.failed` is left out of the match: it has no status, and repeats the client's own JSON.
 _ERROR_EVENT = re.compile(rb'(?:^|\n)(?:data: ?\{"error".*|event: ?error\r?\n.*|event: ?response\.failed\r?\n)')
 _ERROR_STATUS = re.compile(rb'"code": ?"?([45]\d\d)\b')
+# vLLM's and SGLang's words for a rank that they do not have.
+_NO_SUCH_RANK = re.compile(rb'"message": ?"(?:data_parallel_rank |routed_dp_rank=)(\d{1,9}) (?:is )?out of range')
 _LAST_EVENT = re.compile(
     rb"(?:^|\n)(?:data: ?\[DONE\]|event: ?(?:message_stop|response\.(?:completed|incomplete))\r?\n.*)\r?\n\r?\n"
 )
@@ -114,7 +116,17 @@ class ResponseWatch:
     def _verdict(self, status: int, complete: bool) -> Verdict | None:
         if status < 400:
             return Verdict.SERVED if complete else Verdict.ABORTED
+        if self._reservation.endpoint.rank_index and self._denies_rank():
+            return Verdict.NO_SUCH_RANK
         return Verdict.FAILED if status == 503 and _NOBODY_THERE.search(self._head) else verdict_of_status(status)
+
+    def _denies_rank(self) -> bool:
+        """Only the error's own message counts, since the rest of a reply may repeat the client's JSON."""
+        error = self._head
+        if self._event_stream:
+            error = event[0] if (event := _ERROR_EVENT.search(error)) else b""
+        denied = _NO_SUCH_RANK.match(error, error.find(b'"message"'))
+        return denied is not None and int(denied[1]) == self._reservation.endpoint.rank_index
 
     def _usage(self, tail: bytes, complete: bool) -> Usage:
         if self._event_stream:

@@ -53,6 +53,8 @@ def destination_of(
         headers[names.SESSION_ID] = stamp
     if primary_port:
         headers[names.RANK_ADDRESS] = reservation.endpoint.address
+    if request.rank_index is None:
+        headers |= _rank_headers(offer, is_own_envoy)
     if settings.gateway:
         headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
         headers[names.MODEL_NAME] = header_safe(request.model)
@@ -75,6 +77,14 @@ def destination_of(
         addresses = join_address(reservation.endpoint.host, primary_port)
     servers = upstreams.metadata(offer.endpoints, request, proxy) if is_own_envoy else b""
     return Destination(addresses, list(headers.items()), remove, servers)
+
+
+def _rank_headers(offer: Offer, is_own_envoy: bool) -> dict[str, str]:
+    ranks = ["" if endpoint.rank_index is None else str(endpoint.rank_index) for endpoint in offer.endpoints]
+    headers = {names.RANK: ranks[0]} if ranks[0] else {}
+    if is_own_envoy and len(set(ranks)) > 1:
+        headers[names.RANKS] = ",".join(ranks)
+    return headers
 
 
 def _retry_headers(offer: Offer) -> dict[str, str]:

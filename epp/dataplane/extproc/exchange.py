@@ -49,6 +49,7 @@ from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import BodyBudget, Upload
 from epp.dataplane.local_replies import LocalReply, refused
 from epp.dataplane.stream import ProtocolError, Stream
+from routing.model.endpoint import rank_from
 from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.request import Request
 from routing.router import Router
@@ -199,6 +200,8 @@ class Exchange:
         self._caller = Caller(key, self._authenticator.salt_of(key)) if key else None
         if begin_trace := self._events.begin_trace:
             request = replace(request, trace=begin_trace(request.headers))
+        if names.RANK in request.headers and (not key or key.steer):
+            request = replace(request, rank_index=rank_from(request.headers[names.RANK]))
         self._request = request
         self._api = api_of(request.path)
         headers = request.headers

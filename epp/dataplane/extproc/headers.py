@@ -20,6 +20,8 @@ ENCODERS = "x-encoder-hosts-ports"
 KV_CACHE_SOURCE = "x-kv-cache-source-host-port"
 SESSION_ID = "x-session-id"
 RANK_ADDRESS = "x-data-parallel-host-port"
+RANK = "x-data-parallel-rank"
+RANKS = "x-epp-ranks"  # For an Envoy of ours: the rank at each address of the destination, or nothing, with commas.
 POOL = "x-epp-pool"
 ENVOY_TOKEN = "x-epp-token"  # The gateway's Envoy shows it, since other users of the machine can call our port too.
 SERVER_NAME = "x-epp-server-name"  # For the Envoy of `epp render envoy`: the SNI, and the name to verify.
@@ -59,6 +61,7 @@ STEERING = (
     ENVOY_TOKEN,
     OWN_ENVOY,
     SECOND_PASS,
+    RANKS,
     PREFILLER,
     RANK_ADDRESS,
     ENCODERS,

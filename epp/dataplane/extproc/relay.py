@@ -144,7 +144,7 @@ class Relay:
         if allowance := self._reservation.allowance():
             own += rate_limit_headers(allowance)
         if self._settings.reveal_endpoint:
-            own.append(("x-epp-endpoint", self._reservation.endpoint.address))
+            own.append(("x-epp-endpoint", self._reservation.endpoint.id))
             if (side := self._reservation.record.side) is not None:
                 own.append(("x-epp-side", header_safe(side)))
         if self._settings.conformance:

@@ -78,6 +78,7 @@ class Status:
         return {
             "name": endpoint.name,
             "address": endpoint.address,
+            "rank": endpoint.rank,
             "side": split and endpoint.spec.labels.get(split.label),
             "health": (access and access.health) or _health(pool, endpoint, self.scraper.scrapes(endpoint), now_s),
             "scrape_problem": self.scraper.problem_of(endpoint),
@@ -94,6 +95,8 @@ class Status:
 def _health(pool: Pool, endpoint: Endpoint, is_scraped: bool, now_s: float) -> str:
     if not endpoint.health.reachable:
         return "unreachable"
+    if endpoint.health.no_such_rank:
+        return "no such rank"
     if endpoint.health.asleep:
         return "asleep"
     if endpoint.health.stalled:

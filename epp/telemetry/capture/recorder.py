@@ -255,6 +255,7 @@ def _access(record: RequestRecord, ended_at_unix_s: float) -> Access:
         access.requested_model = record.passed[0].model
     if record.endpoint and (outcome := record.outcome):
         access.endpoint = record.endpoint.address
+        access.rank = record.endpoint.rank
         access.side = record.side
         access.complete = outcome.complete
         access.wait_seconds = round(record.waited_s, 6)

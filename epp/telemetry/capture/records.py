@@ -52,6 +52,7 @@ class Access(_Record):
     refusal: str | None = None  # The error's code, where the picker itself answered.
     pool: str | None = None
     endpoint: str | None = None
+    rank: int | None = None
     side: str | None = None
     wait_seconds: float | None = None
     first_token_seconds: float | None = None

@@ -97,6 +97,6 @@ def _demand(pool: Pool) -> int:
 
 
 def _by_name(pool: Pool) -> dict[str, Endpoint]:
-    """Where endpoints share a name, as the addresses of one host may, all go by their addresses."""
+    """Where endpoints share a name, as the addresses of one host may, all go by their ids."""
     named = {endpoint.name: endpoint for endpoint in pool.endpoints.values()}
     return named if len(named) == len(pool.endpoints) else dict(pool.endpoints)

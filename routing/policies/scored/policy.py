@@ -81,10 +81,10 @@ class Scored(Policy):
         if "session" not in settings.weights or settings.session.carries != "Id" or attempt.is_prefill:
             return
         if session_id := attempt.ticket.request.headers.get(settings.session.header.lower()):
-            self._memory.sessions.remember(session_token(session_id), session_token(attempt.endpoint.address))
+            self._memory.sessions.remember(session_token(session_id), session_token(attempt.endpoint.id))
 
     def response_headers(self, endpoint: EndpointView) -> Sequence[tuple[str, str]]:
         settings = self._settings
         if "session" not in settings.weights or settings.session.carries != "Token":
             return ()
-        return [(settings.session.header.lower(), session_token(endpoint.address))]
+        return [(settings.session.header.lower(), session_token(endpoint.id))]

@@ -112,7 +112,7 @@ def cold_spread(signals: Signals, settings: Scoring, memory: Memory) -> list[flo
 def session(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
     sent = signals.ticket.request.headers.get(settings.session.header.lower(), "")
     token = sent if settings.session.carries == "Token" else memory.sessions.get(session_token(sent))
-    return [float(token == session_token(endpoint.address)) for endpoint in signals.endpoints]
+    return [float(token == session_token(endpoint.id)) for endpoint in signals.endpoints]
 
 
 def media(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:

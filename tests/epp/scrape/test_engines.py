@@ -50,7 +50,16 @@ def test_counts_are_added_and_ratios_averaged_across_engines():
         f'vllm:cache_config_info{{block_size="16",engine="{n}",num_gpu_blocks="200"}} 1\n'  # Of both engines.
         for n, waiting, used in [(0, 0, 0.25), (1, 30, 0.75)]
     )
-    assert load_of(page) == Load(30, 8, 0.5, 3200)
+    ranks = {0: Load(0, 4, 0.25, 1600), 1: Load(30, 4, 0.75, 1600)}
+    assert load_of(page) == Load(30, 8, 0.5, 3200, ranks=ranks)
+
+
+@pytest.mark.parametrize(
+    ("engines", "ranks"), [("0", []), ("3", []), ("4 5 6", [4, 5, 6]), ("10 9", [9, 10]), ("0 2", []), ("0 a", [])]
+)
+def test_ranks_are_several_engines_with_numbers_in_a_row(engines, ranks):
+    page = "".join(QUEUES.replace(" ", f'{{engine="{engine}"}} ') for engine in engines.split())
+    assert list(load_of(page).ranks) == ranks
 
 
 def test_vllms_own_count_of_cache_tokens_comes_before_its_blocks_which_mislead_for_hybrid_models():
@@ -81,7 +90,10 @@ sglang:cached_tokens_total{cache_source="device"} 200
 sglang:cached_tokens_total{cache_source="host"} 100
 """
     host = {"external_hit_tokens_total": 100, "offload_hit_tokens_total": 100}
-    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 200, counts_at_finish=True, keeps_billing_line=True, **host)
+    sglang = {"counts_at_finish": True, "keeps_billing_line": True}
+    # Its counters have no rank. A rank takes from them only the one that shows a restart.
+    ranks = {0: Load(3, 7, 0.5, 1000, 900, **sglang), 1: Load(5, 0, None, None, 900, **sglang)}
+    assert load_of(page) == Load(8, 7, 0.5, 1000, 900, 900, 200, **sglang, **host, ranks=ranks, may_omit_ranks=True)
 
 
 def test_sglangs_disaggregation_queues_count_as_waiting():
