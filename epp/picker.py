@@ -17,6 +17,7 @@ from epp.config.loading import current
 from epp.config.model import Config, PoolConfig
 from epp.config.options import Options
 from epp.config.policies import find_policy
+from epp.config.store import Store
 from epp.config.watched_file import WatchedFile
 from epp.dataplane.auth.keys import Authenticator
 from epp.dataplane.auth.keys_file import KeyFollower
@@ -40,6 +41,9 @@ from epp.state.picker_file import PickerFile, file_name
 from epp.state.store import StateStore
 from epp.telemetry.capture.recorder import Recorder
 from epp.telemetry.observability import Observability
+from epp.usage.ledger import Ledger
+from epp.usage.ledger_file import LedgerFile
+from epp.usage.service import LedgerService, no_ledger
 from routing.router import Router
 from routing.scheduling.pool import PoolSnapshot
 
@@ -136,6 +140,10 @@ class Picker:
             self.reconciler.on_prepare(keeper.prepare)
             self.reconciler.on_commit(keeper.commit)
             self.add_service(keeper.run)
+        if name := file_name(options, "usage"):
+            self._keep_ledger(LedgerFile(self._state_dir / name), config.store)
+        else:
+            self.admin.route("/api/usage", no_ledger)
 
         # Other replicas.
         self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None
@@ -230,6 +238,21 @@ class Picker:
         # Keys that a reload drops stay for as long as an endpoint that they guarded may serve.
         if fleet.is_complete and fleet.config is self.config:
             self._keys.follow(fleet.config.api_keys_file)
+
+    def _keep_ledger(self, file: LedgerFile, store: Store | None) -> None:
+        shared = None
+        if store:
+            from epp.replicas.client import connect
+            from epp.replicas.usage_store import ValkeyUsageStore
+
+            shared = ValkeyUsageStore(connect(store), store)
+        ledger = Ledger(file, time.time)
+        self.router.observers.append(ledger)
+        service = LedgerService(ledger, self.router.quotas, shared)
+        service.publish(self.admin, self.metrics)
+        self.reconciler.on_prepare(service.prepare)
+        self.reconciler.on_commit(service.commit)
+        self.add_service(service.run)
 
     def _unsent_bytes(self) -> int:
         return self.server.usage.unsent_bytes

@@ -54,7 +54,7 @@ TRANSPORT: SharedFlag[Transport] = SharedFlag(
     "--transport", DEFAULT_OPTIONS.transport, "What serves ext-proc.", choices=get_args(Transport)
 )
 STATE_DIR: SharedFlag[Path | None] = SharedFlag(
-    "--state-dir", None, "Where response ids, quota debts and rollouts outlast a restart.", Path, "DIR"
+    "--state-dir", None, "Where usage, response ids, quota debts and rollouts outlast a restart.", Path, "DIR"
 )
 SHUTDOWN_TIMEOUT = SharedFlag(
     "--shutdown-timeout",

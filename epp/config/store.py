@@ -4,6 +4,8 @@ import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
+from msgspec import Meta
+
 from routing.config.schema import Name, Settings, matching
 
 
@@ -12,6 +14,7 @@ class Store(Settings, frozen=True):
     group: Name  # It has no default, or two deployments on one store would share quotas and rollouts unasked.
     password_file: Name | None = None
     ca_file: Name | None = None
+    usage_days: Annotated[int, Meta(ge=31, le=36_500)] = 100  # Kept in the store. A budget needs a month.
 
     def __post_init__(self) -> None:
         parts = urlsplit(self.url)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
+from loadtest.bench.billed import check_billed
 from loadtest.bench.cases import Case
 from loadtest.bench.measures import Figures, Trial
 from loadtest.bench.subjects import can_run, started
@@ -13,7 +14,7 @@ from routing.model.address import split_address
 
 async def run_case(case: Case, programs: Mapping[str, str], seconds: float, seed: int) -> dict[str, Figures | str]:
     """Each subject's figures, or why it has none."""
-    upstream = Upstream()
+    upstream = Upstream(streams_usage=case.billed)
 
     @asynccontextmanager
     async def trial_of(name: str) -> AsyncIterator[Trial]:
@@ -51,7 +52,10 @@ async def _measure(trial: Trial, per_second: float | None, direct_port: int) -> 
     if trial.case.measure == "stall":
         return await trial.stall()
     if per_second is None:
-        return await trial.cpu()
+        figures = await trial.cpu()
+        if trial.case.billed and trial.subject.admin_port:
+            await check_billed(trial.subject.admin_port, trial.subject.metrics_port or 0, trial.finished)
+        return figures
     direct = await trial.time_to_first_byte(direct_port, per_second)
     routed = await trial.time_to_first_byte(trial.subject.port, per_second)
     return {f"added_{name}": routed[name] - direct[name] for name in routed} | {"per_second": per_second}

@@ -1,6 +1,6 @@
 """What `epp bench` can measure."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from loadtest.bench.bodies import TURNS_A_CONVERSATION
@@ -21,6 +21,7 @@ class Case:
     endpoints: int = 4
     tls: bool = False
     scraped: bool = False  # The metrics page is read ten times a second meanwhile.
+    billed: bool = False  # Ours has keys, salts, a quota, a budget, exact usage and tracing. A peer keeps its defaults.
     pool: dict[str, Any] = field(default_factory=dict)  # Settings of ours, so no peer runs this case.
 
 
@@ -48,6 +49,10 @@ HEADLINE = {
     "latency-400KB": Case("latency", 400 * KB, clients=8),
 }
 CASES = HEADLINE | {
+    "billed-1KB": Case(billed=True),
+    "billed-400KB": Case(body_bytes=400 * KB, clients=8, billed=True),
+    "billed-chunk": _chunks(256, billed=True),
+    "billed-agent": replace(_AGENT, billed=True),
     "1KB-alone": Case(clients=1),
     "1KB-tls": Case(tls=True),
     "1KB-scraped": Case(scraped=True),

@@ -19,12 +19,12 @@ from epp.picker import Picker
 from epp.telemetry.admin.decisions import Decisions
 from loadtest.bench.bodies import chat_bodies
 from loadtest.bench.cases import KB, MB
+from loadtest.bench.wire import API_KEY
 from loadtest.model_server.server import DEFAULT_MODEL
 from routing.config.schema import from_plain
 
 ROUNDS = 9
 WARM_UP_ROUNDS = 6  # Enough for keys to have reached nearly every hash ring.
-_KEY = "bench-key"
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,11 @@ def _requests(body_bytes: int, seed: int) -> Iterator[list[bytes]]:
     json = {"content-type": "application/json"}
     reply = HttpBody(body=b'{"text":"%s","usage":{"completion_tokens":60}}' % (b"token " * 60), end_of_stream=True)
     for number, body in zip(count(), chat_bodies(body_bytes, False, seed)):
-        own = {"x-request-id": f"{seed}-{number}", "content-length": str(len(body)), "authorization": f"Bearer {_KEY}"}
+        own = {
+            "x-request-id": f"{seed}-{number}",
+            "content-length": str(len(body)),
+            "authorization": f"Bearer {API_KEY}",
+        }
         messages = [
             ProcessingRequest(
                 request_headers=headers({":method": "POST", ":path": "/v1/chat/completions"} | json | own)
@@ -139,6 +143,6 @@ async def _running(setup: Setup) -> AsyncIterator[Picker]:
             tasks.create_task(picker.run())
             await picker.reconciler.synced.wait()
             if setup.keys:
-                picker.authenticator.use(Keyring([ApiKey("bench", hash_of(_KEY), models=(DEFAULT_MODEL,))]))
+                picker.authenticator.use(Keyring([ApiKey("bench", hash_of(API_KEY), models=(DEFAULT_MODEL,))]))
             yield picker
             picker.stopping.set()

@@ -136,7 +136,7 @@ class Trial:
                 await asyncio.sleep(0.1)
 
     def _bodies(self) -> Iterator[bytes]:
-        return chat_bodies(self.case.body_bytes, self.case.tokens > 0, self.seed, self.case.turns)
+        return chat_bodies(self.case.body_bytes, self.case.tokens > 0 or self.case.billed, self.seed, self.case.turns)
 
     async def _cores_over(self, seconds: float) -> list[float]:
         clocks = [_cpu_clock(process) for process in (self.subject.process, self.subject.envoy) if process]

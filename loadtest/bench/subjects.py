@@ -14,6 +14,7 @@ import psutil
 
 from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
+from loadtest.bench.billed import billing_settings, discarding_collector
 from loadtest.bench.cases import Case
 from loadtest.harness import peers
 from loadtest.harness.ports import free_port
@@ -31,6 +32,7 @@ class Subject:
     envoy: psutil.Process | None = None
     metrics_port: int | None = None
     ready_after_s: float | None = None
+    admin_port: int | None = None  # Of our own picker.
 
 
 def can_run(name: str, case: Case) -> bool:
@@ -50,32 +52,37 @@ def started(name: str, program: str, case: Case, endpoints: Sequence[str]) -> It
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         log = stack.enter_context((folder / "log").open("wb"))
         port, grpc_port, metrics_port = free_port(), free_port(), free_port()
-        if name == "go-epp":
+        admin_port = None if name == "go-epp" else free_port()
+        environment = None
+        if not admin_port:
             command = peers.go_epp_command(program, endpoints, folder, grpc_port, metrics_port, case.tls)
         else:
-            command = _our_command(name, case, endpoints, grpc_port, metrics_port)
+            config = {"pools": [{"name": "bench", "endpoints": endpoints, **case.pool}]}
+            if case.billed:
+                config |= billing_settings(folder)
+                environment = stack.enter_context(discarding_collector())
+            ports = {"grpc-port": grpc_port, "metrics-port": metrics_port, "admin-port": admin_port}
+            command = _our_command(name, case, {"config-text": json.dumps(config), "state-dir": folder, **ports})
         began_s = time.monotonic()
-        picker = stack.enter_context(child(command, stdout=log, stderr=log))
+        picker = stack.enter_context(child(command, stdout=log, stderr=log, env=environment))
         _wait_for(grpc_port, folder / "log")
         ready_after_s = time.monotonic() - began_s
         envoy = stack.enter_context(child(peers.envoy_command(port, grpc_port, case.tls), stdout=log, stderr=log))
         _wait_for(port, folder / "log")
-        yield Subject(port, psutil.Process(picker.pid), psutil.Process(envoy.pid), metrics_port, ready_after_s)
+        yield Subject(
+            port, psutil.Process(picker.pid), psutil.Process(envoy.pid), metrics_port, ready_after_s, admin_port
+        )
 
 
-def _our_command(name: str, case: Case, endpoints: Sequence[str], grpc_port: int, metrics_port: int) -> list[object]:
-    config = {"pools": [{"name": "bench", "endpoints": endpoints, **case.pool}]}
+def _our_command(name: str, case: Case, own_flags: dict[str, object]) -> list[object]:
     flags = {
         "host": LOOPBACK,
-        "config-text": json.dumps(config),
         "transport": "grpcio" if name == "epp-grpcio" else "h2",
         "secure-serving": str(case.tls).lower(),
-        "grpc-port": grpc_port,
         "grpc-health-port": free_port(),
-        "metrics-port": metrics_port,
-        "admin-port": free_port(),
         "shutdown-delay": 0,
         "shutdown-timeout": "1s",
+        **own_flags,
     }
     return [sys.executable, "-m", "epp", *(f"--{flag}={value}" for flag, value in flags.items())]
 

@@ -10,6 +10,7 @@ from typing import cast
 from epp.config.options import LOOPBACK
 from loadtest.model_server.server import DEFAULT_MODEL
 
+API_KEY = "bench-key"
 _CONTENT_LENGTH = re.compile(rb"(?i)\r\ncontent-length: *(\d+)")
 _LAST_CHUNK = b"0\r\n\r\n"
 _REPLY = {"id": "chatcmpl-" + "0" * 32, "created": 1798872715, "model": DEFAULT_MODEL}
@@ -44,6 +45,8 @@ def _metrics_page() -> str:
 _TOKEN = _event(json.dumps({**_REPLY, "object": "chat.completion.chunk", "choices": [_DELTA]}, separators=(",", ":")))
 _STREAM_START = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _STREAM_END = _event("[DONE]") + _LAST_CHUNK
+_COUNTS = {"prompt_tokens": 100_000, "total_tokens": 100_060, "completion_tokens": 60}
+_USAGE = _event(json.dumps({**_REPLY, "choices": [], "usage": _COUNTS}, separators=(",", ":")))
 _COMPLETION = _whole({**_REPLY, "object": "chat.completion", "choices": [_MESSAGE], "usage": {"completion_tokens": 60}})
 _PAGES = {
     b"/metrics": _whole(_metrics_page(), "text/plain; version=0.0.4"),
@@ -55,9 +58,14 @@ _NOT_FOUND = _whole({}, status="404 Not Found")
 
 
 class Upstream:
-    """Answers at once. With `tokens`, it streams that many instead, one to every open stream each `step_s`."""
+    """Answers at once. With `tokens`, it streams that many instead, one to every open stream each `step_s`.
 
-    def __init__(self) -> None:
+    With `streams_usage`, every reply is a stream that ends with its usage. One that is given at once has one token.
+    """
+
+    def __init__(self, streams_usage: bool = False) -> None:
+        self._ending = _USAGE + _STREAM_END if streams_usage else _STREAM_END
+        self._at_once = _STREAM_START + _TOKEN + self._ending if streams_usage else _COMPLETION
         self.tokens = 0
         self.step_s = 0.025
         self.tokens_sent = 0
@@ -79,7 +87,7 @@ class Upstream:
             transport.write(_STREAM_START)
             self.streams[transport] = self.tokens
         else:
-            transport.write(_COMPLETION)
+            transport.write(self._at_once)
 
     async def _step(self) -> None:
         while True:
@@ -88,7 +96,7 @@ class Upstream:
             for transport, left in list(self.streams.items()):
                 self.streams[transport] = left - 1
                 if not transport.is_closing():
-                    transport.write(_TOKEN if left > 1 else _TOKEN + _STREAM_END)
+                    transport.write(_TOKEN if left > 1 else _TOKEN + self._ending)
                 if left == 1 or transport.is_closing():
                     del self.streams[transport]
 
@@ -151,8 +159,8 @@ class Client(_Messages):
         self._done, self.first_byte_at_s = asyncio.get_running_loop().create_future(), 0.0
         head = (
             b"POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\naccept: */*\r\nuser-agent: epp-bench\r\n"
-            b"authorization: Bearer unused\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % len(body)
-        )
+            b"authorization: Bearer %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        ) % (API_KEY.encode(), len(body))
         self.transport.writelines([head, body])
         await self._done
 

@@ -3,8 +3,11 @@
 import asyncio
 import json
 import random
+import tempfile
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import httpx
 import uvloop
@@ -56,7 +59,9 @@ async def _run(traffic: bool, flags: Flags) -> None:
         servers = [await running.enter_async_context(ModelServer().running()) for _ in range(SERVERS)]
         endpoints = tuple(EndpointConfig(server.address, name=f"server-{n}") for n, server in enumerate(servers, 1))
         pool = PoolConfig("demo", (DEFAULT_MODEL,), endpoints=endpoints)
-        await run_gateway(Config((pool,), reveal_endpoint=True), flags, show)
+        # Simulated usage must not reach the ledger of a real gateway on the same port.
+        state_dir = flags.state_dir or Path(running.enter_context(tempfile.TemporaryDirectory()))
+        await run_gateway(Config((pool,), reveal_endpoint=True), replace(flags, state_dir=state_dir), show)
 
 
 def _introduction(gateway: Gateway) -> str:

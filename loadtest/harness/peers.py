@@ -89,7 +89,9 @@ def _ours(launch: Launch) -> Commands:
     flags = [f"--endpoint={endpoint}" for endpoint in launch.endpoints]
     flags += [f"--config-file={launch.program}"] if launch.program else []
     ports = [f"--port={launch.port}", "--admin-port=0", "--metrics-port=0"]
-    return [[sys.executable, "-m", "epp", "gateway", *flags, *ports, "--shutdown-timeout=1"]]
+    return [
+        [sys.executable, "-m", "epp", "gateway", *flags, *ports, f"--state-dir={launch.folder}", "--shutdown-timeout=1"]
+    ]
 
 
 def check_go_epp_is_confined() -> None:

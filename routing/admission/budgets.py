@@ -15,7 +15,8 @@ class Budget:
     def __init__(self, settings: BudgetSettings, unix_time: Callable[[], float]) -> None:
         self.settings = settings
         self._unix_time = unix_time
-        self._spent = 0
+        self._counted = 0  # The ledger's sum at the last recount, and this replica's requests since.
+        self._heard_of = 0  # Other replicas' requests since, until the ledger has them.
         self._set_aside = 0
         self._may_fall = False
         self._first_day = date.min
@@ -30,33 +31,42 @@ class Budget:
     @property
     def spent(self) -> int:
         self._seconds_left()
-        return self._spent
+        return self._counted + self._heard_of
 
     def allowance(self) -> Allowance:
-        reset_s = self._seconds_left()
-        return Allowance(self.settings.tokens, max(0, self.settings.tokens - self._spent - self._set_aside), reset_s)
+        limit_tokens = int(self.settings.tokens)
+        return Allowance(limit_tokens, max(0, limit_tokens - self.spent - self._set_aside), self._seconds_left())
 
     def refusal(self) -> Refusal | None:
-        reset_s = self._seconds_left()
-        if self._spent >= self.settings.tokens:
+        spent = self.spent
+        if spent >= self.settings.tokens:
             message = f"The tenant has used its budget of tokens for this {self.settings.per}."
-            return Refusal(Reason.BUDGET_EXCEEDED, message, reset_s, is_lasting=True)
-        return _ALL_SET_ASIDE if self._spent + self._set_aside >= self.settings.tokens else None
+            return Refusal(Reason.BUDGET_EXCEEDED, message, self._seconds_left(), is_lasting=True)
+        return _ALL_SET_ASIDE if spent + self._set_aside >= self.settings.tokens else None
 
     def set_aside(self, tokens: int) -> None:
         self._set_aside += tokens
 
-    def settle(self, set_aside: int, spent: int) -> None:
+    def settle(self, set_aside: int, spent: int, from_replica: bool) -> None:
         """A request counts in the period in which it ends, as it does in the ledger."""
         self._seconds_left()
         self._set_aside -= set_aside
-        self._spent += spent
+        if from_replica:
+            self._heard_of += spent
+        else:
+            self._counted += spent
 
-    def recount(self, first_day: date, spent: int) -> None:
-        """Takes the ledger's sum since `first_day`. That lags behind other replicas, so it only raises our own."""
-        if first_day == self.first_day:
-            self._spent = spent if self._may_fall else max(self._spent, spent)
-            self._may_fall = False
+    def recount(self, first_day: date, spent: int, has_replicas: bool) -> None:
+        """Takes the ledger's sum since `first_day`, which may lack a request that has only just ended.
+
+        `has_replicas` says that the ledger is up to date with the other replicas' ledgers.
+        """
+        if first_day != self.first_day:
+            return
+        self._counted = spent if self._may_fall else max(self._counted, spent)
+        self._may_fall = False
+        if has_replicas:
+            self._heard_of = 0
 
     def lost_tenants(self) -> None:
         """Some who shared this budget now have their own, so the next recount may lower what is spent."""
@@ -74,5 +84,6 @@ class Budget:
                 end = start + timedelta(days=1)
             self._first_day = start.date()
             self._ends_at_unix_s = end.timestamp()
-            self._spent = 0
+            self._counted = 0
+            self._heard_of = 0
         return self._ends_at_unix_s - now_unix_s

@@ -114,8 +114,11 @@ class _Limits:
 class Charge:
     """What a request was estimated to cost, until it is known."""
 
-    def __init__(self, limits: _Limits, buckets: Sequence[_Bucket], request: Request) -> None:
+    def __init__(
+        self, limits: _Limits, buckets: Sequence[_Bucket], request: Request, from_replica: bool = False
+    ) -> None:
         self._limits = limits
+        self._from_replica = from_replica
         self._buckets = buckets
         self._estimate = Estimate(request, limits.calibration)
         for bucket in buckets:
@@ -138,7 +141,7 @@ class Charge:
         for bucket in self._buckets:
             bucket.fill(self._estimate.tokens - tokens)
         if budget := self._limits.budget:
-            budget.settle(self._estimate.tokens, tokens)
+            budget.settle(self._estimate.tokens, tokens, self._from_replica)
 
 
 class Levels(Struct, frozen=True):
@@ -180,11 +183,11 @@ class Quotas:
         now_s = self._clock()
         return {name: account.allowance(now_s) for name, account in self._accounts.items()}
 
-    def recount(self, first_day: date, spent: Mapping[str, int]) -> None:
+    def recount(self, first_day: date, spent: Mapping[str, int], has_replicas: bool = True) -> None:
         """Gives the budgets whose period began on `first_day` what the ledger has since then, by tenant."""
         unlisted = sum(tokens for tenant, tokens in spent.items() if tenant == ANY_TENANT or tenant not in self._limits)
         for name, budget in self.budgets.items():
-            budget.recount(first_day, unlisted if name == ANY_TENANT else spent.get(name, 0))
+            budget.recount(first_day, unlisted if name == ANY_TENANT else spent.get(name, 0), has_replicas)
 
     def balances(self) -> dict[str, float]:
         self._refill()
@@ -233,7 +236,8 @@ class Quotas:
         if not (limits := self._limits_of(request)):
             return None
         account = limits.account
-        return Charge(limits, (account.buckets(self._clock()) or (account.own,)) if account else (), request)
+        buckets = (account.buckets(self._clock()) or (account.own,)) if account else ()
+        return Charge(limits, buckets, request, from_replica=True)
 
     def _limits_of(self, request: Request) -> _Limits | None:
         return self._limits.get(request.tenant) or self._limits.get(ANY_TENANT)

@@ -68,7 +68,7 @@ def test_response_ids_their_owners_and_debts_outlast_a_restart(config_file, stat
         assert client.respond("poor", "word " * 2000).status_code == 200
         ids = [client.respond("shop").json()["id"] for _ in range(40)]
         if stop == signal.SIGKILL:
-            path = until(lambda: next(state_home.rglob("*.sqlite3"), None))
+            path = until(lambda: next(state_home.rglob("picker-*.sqlite3"), None))
             until(lambda: ids[-1] in [saved.id for saved in PickerFile(path).responses(0, 100)])
         process.send_signal(stop)
         process.wait(60)

@@ -19,9 +19,9 @@ def test_bodies_are_json_of_about_the_size_asked_for_and_never_repeat(size):
 
 def test_the_pickers_cpu_is_given_beside_envoys(tmp_path):
     report = tmp_path / "bench.json"
-    subprocess.run([*EPP, "bench", "1KB", "chunk", "--seconds=0.5", f"--json={report}"], check=True, timeout=120)
+    subprocess.run([*EPP, "bench", "billed-1KB", "chunk", "--seconds=0.5", f"--json={report}"], check=True, timeout=120)
     cases = json.loads(report.read_text())["cases"]
-    assert list(cases) == ["1KB", "chunk"]
+    assert list(cases) == ["billed-1KB", "chunk"]
     assert all(case["epp"]["per_second"] > 0 and case["epp"]["envoy_cpu_us"] > 0 for case in cases.values())
 
 

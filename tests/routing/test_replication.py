@@ -35,6 +35,21 @@ def b():
     return Replica("b")
 
 
+@pytest.mark.parametrize(("has_replicas", "in_the_ledger"), [(True, 320), (False, 20)])
+def test_another_replicas_request_counts_against_a_budget_at_once_and_only_once(a, b, has_replicas, in_the_ledger):
+    for replica in a, b:
+        replica.update(tenants=[{"name": "team", "budget": {"tokens": 5000, "per": "day"}}])
+    a.reservation(chat(tenant="team")).release(Outcome(200, True, Usage(300, 0)))
+    b.reservation(chat(tenant="team")).release(Outcome(200, True, Usage(20, 0)))
+    quotas = b.router.quotas
+    budget = quotas.budgets["team"]
+    quotas.recount(budget.first_day, {"team": in_the_ledger}, has_replicas)  # The ledger may hear of it first.
+    exchange(a, b)
+    assert budget.spent >= 320
+    quotas.recount(budget.first_day, {"team": in_the_ledger}, has_replicas)
+    assert budget.spent == 320
+
+
 def test_replicas_share_reservations_prefixes_response_ids_and_quota(a, b):
     reservation = a.reservation(chat(text(1, 9000), tenant="team"))
     reservation.issued("resp_1")

@@ -1,34 +1,29 @@
 """`epp status` and `epp explain`."""
 
-from collections.abc import Iterable, Sequence
 from json import dumps
-from typing import Annotated, Any
+from typing import Any
 from urllib.parse import urlencode
 
-from cyclopts import Parameter
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from epp.cli.admin.client import THIS_MACHINE, Admin
-from epp.common.logs import printable
-from epp.telemetry.admin.words import UNKNOWN, number, percent, seconds
-
-Json = Annotated[bool, Parameter(negative=(), help="Print JSON.")]
-PIPE_WIDTH = 400  # So that grep finds a row on one line.
+from epp.cli.admin.tables import Json, open_console, table_of, text_of
+from epp.telemetry.admin.words import number, percent, seconds
 
 
 def status(*, json: Json = False, admin: Admin = THIS_MACHINE) -> None:
-    """Show a running picker's endpoints, queue and rollout."""
+    """Show a running picker's endpoints, queue and rollout, and its tenants' balances."""
     report = admin.call("GET", "/api/status")
     if json:
         print(dumps(report, indent=2))
         return
-    console = _console()
+    console = open_console()
     if not report["ready"]:
         console.print("Not ready\n", style="bold red")
     for pool in report["pools"]:
         _print_pool(console, pool)
+    if report.get("tenants"):
+        _print_tenants(console, report["tenants"], report["tenant_count"])
     rows = [
         [
             d["id"],
@@ -41,7 +36,7 @@ def status(*, json: Json = False, admin: Admin = THIS_MACHINE) -> None:
         for d in report["decisions"]
     ]
     if rows:
-        console.print(_table(["Recent requests", "Model", "Endpoint", "Waited", "First token", "Result"], rows))
+        console.print(table_of(["Recent requests", "Model", "Endpoint", "Waited", "First token", "Result"], rows))
 
 
 def explain(request_id: str, /, *, json: Json = False, admin: Admin = THIS_MACHINE) -> None:
@@ -56,10 +51,10 @@ def explain(request_id: str, /, *, json: Json = False, admin: Admin = THIS_MACHI
     if json:
         print(dumps(why, indent=2))
         return
-    console = _console()
-    console.print(_table(["Request", why["id"]], why["facts"]))
+    console = open_console()
+    console.print(table_of(["Request", why["id"]], why["facts"]))
     if why["candidates"]:
-        console.print("", _table(why["columns"], why["candidates"]))
+        console.print("", table_of(why["columns"], why["candidates"]))
 
 
 def _print_pool(console: Console, pool: dict[str, Any]) -> None:
@@ -76,7 +71,7 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
         **pool["notes"],
     }
     console.print(
-        _table([f"Pool {pool['name']}", f"{pool['algorithm']}, endpoints: {pool['endpoint_count']}"], facts.items())
+        table_of([f"Pool {pool['name']}", f"{pool['algorithm']}, endpoints: {pool['endpoint_count']}"], facts.items())
     )
     rows = [
         [
@@ -88,28 +83,32 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
         ]
         for e in pool["endpoints"]
     ]
-    console.print("", _table(["Endpoint", "Health", "In flight", "Running", "Queued", "KV", "Hits", "Picks"], rows))
+    console.print("", table_of(["Endpoint", "Health", "In flight", "Running", "Queued", "KV", "Hits", "Picks"], rows))
     for endpoint in pool["endpoints"]:
         if endpoint.get("access_problem"):
-            console.print(_text(f"Cannot use {endpoint['name']}: {endpoint['access_problem']}"), style="yellow")
+            console.print(text_of(f"Cannot use {endpoint['name']}: {endpoint['access_problem']}"), style="yellow")
         elif endpoint["scrape_problem"]:
-            console.print(_text(f"Cannot scrape {endpoint['name']}: {endpoint['scrape_problem']}"), style="yellow")
+            console.print(text_of(f"Cannot scrape {endpoint['name']}: {endpoint['scrape_problem']}"), style="yellow")
     console.print()
 
 
-def _console() -> Console:
-    return Console() if Console().is_terminal else Console(width=PIPE_WIDTH)
+def _print_tenants(console: Console, tenants: list[dict[str, Any]], count: int) -> None:
+    rows = []
+    for tenant in tenants:
+        quota = tenant["quota"]
+        budget = tenant["budget"]
+        budget_cells = [f"{_left(budget)} a {budget['per']}", _hours(budget["reset_s"])] if budget else [None, None]
+        rows.append([tenant["name"], quota and f"{_left(quota)} a minute", *budget_cells])
+    console.print(table_of(["Tenant", "Quota left", "Budget left", "Renews in"], rows))
+    if count > len(tenants):
+        console.print(f"These have the least left, of {count:,} tenants.")
+    console.print()
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for place, heading in enumerate(headings):
-        table.add_column(_text(heading), overflow="fold", no_wrap=place == 0)  # The first holds ids to copy.
-    for row in rows:
-        table.add_row(*map(_text, row))
-    return table
+def _left(allowance: dict[str, Any]) -> str:
+    return f"{allowance['remaining_tokens']:,} of {allowance['limit_tokens']:,}"
 
 
-def _text(text: str | None) -> Text:
-    """Never read as markup, since clients write some of it."""
-    return Text(printable(text or UNKNOWN))
+def _hours(time_s: float) -> str:
+    hours = time_s / 3600
+    return f"{hours:.1f} h" if hours < 48 else f"{hours / 24:.0f} days"

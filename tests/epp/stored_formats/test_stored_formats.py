@@ -19,6 +19,9 @@ from epp.state.file_store import FileStore
 from epp.state.picker_file import PickerFile, SavedResponse
 from epp.telemetry.capture.reader import read_capture
 from epp.telemetry.capture.records import Access, Event
+from epp.usage.ledger_file import LedgerFile
+from epp.usage.sharing import Position, Row
+from epp.usage.tally import Counts, Group
 from routing.admission.quotas import Levels
 from routing.config.schema import to_plain
 
@@ -79,6 +82,19 @@ def test_picker_state_1(tmp_path):
         SavedResponse(2, "resp_2", "chat", "[::1]:8000", "modèle", None),
     ]
     assert file.levels() == (1_800_000_000.5, Levels({"shop": -4000, "*": 12}, {"guest": -300}, {"default": 250}))
+
+
+def test_usage_ledger_1(tmp_path):
+    file = LedgerFile(shutil.copyfile(HERE / "usage_v1.sqlite3", tmp_path / "usage.sqlite3"))
+    web = Group("2027-01-04", "shop", "web", "llama")
+    keyless = Group("2027-01-05", "default-flow", "", "modèle")
+    file.add({web: Counts(1, 10)})
+    assert file.sums(Group("", "", "", ""), "2028", 10) == {
+        web: Counts(8, 5_000_000_110, 700, 95, 1, 30, 4),
+        keyless: Counts(1, 0, 0, 0, 1, 25, 9),
+    }
+    assert file.position() == Position("reader-1", 12)
+    assert file.unshared("2027-01-05", 10) == [Row(keyless, "writer-1", Counts(1, 0, 0, 0, 1, 25, 9))]
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,22 @@ function poolSection(pool) {
   );
 }
 
+function tenantsSection({ tenants, tenant_count }) {
+  const left = (allowance, per) => {
+    const { remaining_tokens: remaining, limit_tokens: limit } = allowance;
+    return bar(remaining / (limit || 1), `${count(remaining)} of ${count(limit)} a ${per}`, "good");
+  };
+  return h(
+    "section",
+    h("h2", "Tenants", h("small", "Tokens left")),
+    table(
+      ["Tenant", "Quota", "Budget"],
+      tenants.map((t) => [t.name, t.quota && left(t.quota, "minute"), t.budget && left(t.budget, t.budget.per)]),
+    ),
+    tenants.length < tenant_count && h("p.quiet", `The ${tenants.length} with the least left are shown.`),
+  );
+}
+
 function decisions(recent) {
   const link = (id) => Object.assign(h("button", id.slice(0, 13)), { onclick: () => explain(id) });
   const tone = (d) => (d.state === "answered" && d.status < 400 ? "good" : d.status >= 400 ? "bad" : "warn");
@@ -148,6 +164,7 @@ function show(status) {
     histories.set(pool.name, [...earlier, { ...pool, clock_s: status.clock_s }].slice(-HISTORY));
   }
   byId("pools").replaceChildren(...status.pools.map(poolSection));
+  byId("tenants").replaceChildren(status.tenants.length ? tenantsSection(status) : "");
   // Rows stay still under the pointer, so that one can be chosen.
   if (!byId("decisions").matches(":hover:has(table)")) byId("decisions").replaceChildren(decisions(status.decisions));
 }

@@ -1,0 +1,1 @@
+"""The ledger: tokens and requests by day, tenant, key and model."""
