@@ -14,6 +14,7 @@ from epp.cli.flags import (
     TLS_VERSIONS,
     parse_flags,
 )
+from epp.cli.otel_variables import tracing_from
 from epp.cli.shared_flags import ADMIN_PORT, admin_token_from_environment
 from epp.common.errors import ConfigError
 from epp.common.logs import set_up_logging
@@ -21,7 +22,6 @@ from epp.config.documents import read_text
 from epp.config.loading import Given, current, load_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK, Options, Tls
-from epp.config.tracing import tracing_from
 from epp.engines.metrics import ENGINES
 from epp.picker import Picker
 from routing.config.schema import to_plain

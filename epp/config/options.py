@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from epp.config.tracing import Tracing
-
 Transport = Literal["h2", "grpcio"]
 LOOPBACK = "127.0.0.1"
 
@@ -15,6 +13,14 @@ class Tls:
     cert_dir: Path | None = None  # Holds tls.crt and tls.key, and is reloaded. None: self-signed.
     min_version: Literal["1.2", "1.3"] = "1.2"
     cipher_suites: tuple[str, ...] = ()  # IANA names.
+
+
+@dataclass(frozen=True, slots=True)
+class Tracing:
+    protocol: str = "grpc"  # As in the Go EPP and vLLM.
+    max_queued_spans: int = 2048
+    max_batch_spans: int = 512
+    batch_delay_ms: int = 5000
 
 
 @dataclass(frozen=True, slots=True)

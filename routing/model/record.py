@@ -13,8 +13,7 @@ from routing.model.hit import NO_HIT, Hit
 from routing.model.outcome import Cost, Outcome, Refusal
 from routing.model.placement import Choice, Narrowing, Placement
 from routing.model.prompt import Prompt
-from routing.model.request import Passed, Ticket
-from routing.model.trace import Trace
+from routing.model.request import Passed, Ticket, Trace
 from routing.model.views import EndpointView
 
 MAX_TEXT = 256  # Characters of anything that a client wrote.

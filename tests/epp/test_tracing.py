@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from epp.config.tracing import Tracing, tracing_from
+from epp.cli.otel_variables import tracing_from
+from epp.config.options import Tracing
 from epp.telemetry.tracing.tracer import open_tracer
 from loadtest.harness.ports import free_port
 

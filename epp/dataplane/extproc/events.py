@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from routing.model.trace import Trace
+from routing.model.request import Trace
 from routing.scheduling.reservation import Reservation
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from epp.config.tracing import Tracing
+from epp.config.options import Tracing
 
 SPANS_PER_GIL_HOLD = 4
 

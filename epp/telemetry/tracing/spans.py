@@ -14,7 +14,7 @@ from epp.telemetry.admin.words import number
 from routing.model.outcome import Outcome
 from routing.model.placement import Choice
 from routing.model.record import RequestRecord
-from routing.model.trace import Trace
+from routing.model.request import Trace
 
 SPAN_NAME = "gateway.request"  # The Go EPP's.
 SHOWN_CANDIDATES = 2  # The choice and its closest rival.

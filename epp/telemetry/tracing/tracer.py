@@ -19,13 +19,13 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanKind, TraceFlags, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from epp.config.tracing import Tracing
+from epp.config.options import Tracing
 from epp.telemetry.metrics.page import Metrics
 from epp.telemetry.tracing.sender import Sender
 from epp.telemetry.tracing.spans import SPAN_NAME, span_of
 from routing.model.observers import RequestObserver
 from routing.model.record import RequestRecord
-from routing.model.trace import SAMPLED, Trace
+from routing.model.request import SAMPLED, Trace
 
 PACKAGE = "inference-picker"
 FLUSH_TIMEOUT_S = 3.0

@@ -5,19 +5,12 @@ The SDK reads the other variables itself: the collector's address and credential
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from epp.config.options import Tracing
 
 PROTOCOLS = ("grpc", "http/protobuf")
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Tracing:
-    protocol: str = "grpc"  # As in the Go EPP and vLLM.
-    max_queued_spans: int = 2048
-    max_batch_spans: int = 512
-    batch_delay_ms: int = 5000
 
 
 def tracing_from(environment: Mapping[str, str]) -> Tracing | None:
