@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 from loadtest.soak.traffic import ALIAS, REWRITTEN_MODELS, UPLOAD_PATH, Answer, Call
 from loadtest.soak.witness import Visit
@@ -38,11 +39,19 @@ class Footprint:
     files: int
 
 
+class _Hang(NamedTuple):
+    """As one picker meets it. A successor must find it again, as must a picker whose pool it leaves and rejoins."""
+
+    endpoint: str
+    began_at_s: float
+    introductions: int
+
+
 @dataclass
 class Findings:
     requests: Counter[str] = field(default_factory=Counter)  # By how they ended.
     events: Counter[str] = field(default_factory=Counter)
-    lost_to_hangs: Counter[tuple[str, float]] = field(default_factory=Counter)  # By endpoint and start of the hang.
+    lost_to_hangs: Counter[_Hang] = field(default_factory=Counter)
     figures: list[str] = field(default_factory=list)
     problems: dict[Check, list[str]] = field(default_factory=dict)
 
@@ -78,8 +87,9 @@ class Findings:
         usual_status = 404 if call.path == UPLOAD_PATH else 200  # The simulated server transcribes nothing.
         if answer.gave_up:
             ending = "lost to a hung endpoint"
-            self.lost_to_hangs[visit.endpoint, visit.fault_began_at_s] += 1
-            if (lost := self.lost_to_hangs[visit.endpoint, visit.fault_began_at_s]) > MAX_LOST_TO_A_HANG:
+            hang = _Hang(visit.endpoint, visit.fault_began_at_s, visit.introductions)
+            self.lost_to_hangs[hang] += 1
+            if (lost := self.lost_to_hangs[hang]) > MAX_LOST_TO_A_HANG:
                 self.fail(Check.FAILURES, f"{story} is number {lost} to be lost to one {visit.fault}")
         elif answer.error is None and not answer.complete and answer.status in (None, usual_status):
             ending = "client hung up"
@@ -115,6 +125,8 @@ class Findings:
     def report(self) -> str:
         lines = [f"{self.requests.total()} requests: {_listed(self.requests)}", f"Events: {_listed(self.events)}"]
         lines += self.figures
+        if hangs := Counter(self.lost_to_hangs.values()):
+            lines.append("Hangs that lost " + ", ".join(f"{lost}: {hangs[lost]}" for lost in sorted(hangs)))
         for check in Check:
             problems = self.problems.get(check, [])
             lines.append(f"FAILED  {check.value} ({len(problems)})" if problems else f"ok      {check.value}")

@@ -103,7 +103,7 @@ class Deployment:
         chain = self._write_certificate()
         return await comes_true(is_served)
 
-    async def replace_picker(self) -> bool:
+    async def replace_picker(self, on_handover: Callable[[], None]) -> bool:
         """As in a rolling update: once the successor is ready, SIGTERM comes before the proxy has heard of it."""
         old, new = self.picker, self._start_picker()
         if not await self._becomes_ready(new):
@@ -111,6 +111,7 @@ class Deployment:
         self.picker = new
         old.process.terminate()
         self._announce(new)
+        on_handover()
 
         async def has_ended() -> bool:
             return old.process.poll() is not None

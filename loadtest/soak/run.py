@@ -92,7 +92,8 @@ class Soak:
 
     def _config(self, version: int) -> Json:
         """Each differs from the one before in its algorithms and weights, and every third lacks an endpoint."""
-        rng, members = Random(f"{self._seed} config {version}"), ENDPOINTS_PER_POOL - (version % 3 == 2)
+        rng = Random(f"{self._seed} config {version}")
+        members = _members(version)
         plain: Json = {"name": "plain", "models": [PLAIN_MODEL], "traffic": _traffic(version)}
         plain["endpoints"] = [
             {"address": server.address, "labels": {"side": "ab"[number % 2]}}
@@ -150,14 +151,20 @@ class Soak:
     async def _reconfigure(self) -> None:
         for version in itertools.takewhile(lambda _: not self._ending, itertools.count(1)):
             await asyncio.sleep(2 * self._beat_s)
+            for pool in self._plain, self._h2c:
+                pool[-1].introductions += _members(version) > _members(version - 1)
             self._note_replacement("configuration", await self._deployment.replace_config(self._config(version)))
             self._note_replacement("certificate", await self._deployment.replace_certificate())
 
     async def _roll_pickers(self, period_s: float) -> None:
+        def introduce_all() -> None:
+            for server in self._plain + self._h2c:
+                server.introductions += 1
+
         ends_at_s = time.monotonic() + period_s
         while time.monotonic() < ends_at_s:
             await asyncio.sleep(min(10 * self._beat_s, period_s / 4))
-            self._note_replacement("picker", await self._deployment.replace_picker())
+            self._note_replacement("picker", await self._deployment.replace_picker(introduce_all))
 
     def _note_replacement(self, what: str, took_over: bool) -> None:
         self._findings.events[f"new {what}"] += 1
@@ -212,6 +219,10 @@ class Soak:
         if not await comes_true(nothing_left, self._settle_s):
             for check, detail in (left or {Check.RESERVATIONS: "the picker does not answer"}).items():
                 self._findings.fail(check, detail)
+
+
+def _members(version: int) -> int:
+    return ENDPOINTS_PER_POOL - (version % 3 == 2)
 
 
 def _traffic(version: int) -> Json:

@@ -25,6 +25,7 @@ class Visit:
     fault: Fault | None = None
     fault_began_at_s: float = 0
     arrived_at_s: float = 0  # When all of it had come.
+    introductions: int = 0  # As the endpoint's were then.
     status: int | None = None
     reply: bytearray = field(default_factory=bytearray)
     finished: bool = False
@@ -35,6 +36,7 @@ class Witness(ModelServer):
         """`visits` has a list for each request id that a client is waiting on."""
         super().__init__(models, flush_s=0.03)
         self.dropped_at_s: list[float] = []
+        self.introductions = 0  # How often a picker has met it afresh, knowing nothing of its health.
         self._fault_began_at_s = 0.0
         self._visits = visits
         self._life = AsyncExitStack()
@@ -80,6 +82,7 @@ class Witness(ModelServer):
         visit.arrived_at_s = time.monotonic()
         visit.fault = self.fault
         visit.fault_began_at_s = self._fault_began_at_s
+        visit.introductions = self.introductions
         if self.fault == "reset":  # Noted now, since over h2c the handler may not outlive its connection.
             self.dropped_at_s.append(visit.arrived_at_s)
         return body

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from routing.bounded_dict import BoundedDict
+from routing.health.backlogs import Backlogs
 from routing.health.failed_prompts import REMEMBERED_PROMPTS, FailedPrompts
 from routing.health.missing_models import MissingModels
 from routing.health.outliers import Outliers
@@ -46,6 +47,7 @@ class PoolHealth:
         self.quarantined = FailedPrompts(QUARANTINE_S)  # Where servers went down, one after another, as they got it.
         self.resend_budget = ResendBudget()
         self.stalls = Stalls(cache)
+        self.backlogs = Backlogs(cache, self.stalls)
         self._clock = clock
         self._cache = cache
         self._serving = serving
@@ -59,7 +61,7 @@ class PoolHealth:
     def remove(self, endpoint: Endpoint) -> None:
         self.troubled.discard(endpoint)
         self._failed_at_home.pop(endpoint, None)
-        for judge in self.stalls, self._errors, self._aborts:
+        for judge in self.stalls, self.backlogs, self._errors, self._aborts:
             judge.remove(endpoint)
 
     def admits(self, endpoint: Endpoint, ticket: Ticket, now_s: float) -> bool:
@@ -98,6 +100,8 @@ class PoolHealth:
         if attempt.endpoint.health.stalled and request.streamed:  # A probe, which must not cost its client the request.
             return Offer(endpoints[:2], statuses, True, self.stalls.first_token_due_s(attempt))
         reach = most_that_may_crash(working)
+        if attempt.endpoint.health.has_just_failed:  # It failed without this request, so it is no loss to the pool.
+            reach = max(reach, 2)
         return Offer(endpoints[:reach], statuses, after_reset=True) if reach > 1 else Offer(endpoints, statuses)
 
     def answered(self, attempt: Attempt, verdict: Verdict) -> None:
@@ -170,6 +174,7 @@ class PoolHealth:
         now_s = self._clock()
         self.stalls.answered(attempt, now_s)
         self._progressed(attempt.endpoint, now_s)
+        self.backlogs.reached(attempt)
         if self._awaits_comparison:
             self._next_review_s = now_s
 
@@ -182,11 +187,14 @@ class PoolHealth:
         for rank in (endpoint, *endpoint.siblings) if has_restarted else ():  # An unused rank has no counter to fall.
             rank.health.no_such_rank = False
             self._update(rank, now_s)
-        if earlier and shows_progress(load, earlier):
+        made_progress = earlier is not None and shows_progress(load, earlier)
+        self.backlogs.scraped(endpoint, load, made_progress)
+        if made_progress:
             self._progressed(endpoint, now_s)
             # On some routes an engine ignores the rank that it is told, so this work may be booked on a sibling.
             for sibling in endpoint.siblings if endpoint.foreign_requests else ():
                 self.stalls.progressed(sibling, now_s)
+                self.backlogs.remove(sibling)
         is_idle = not (load.running_requests or endpoint.attempts)
         is_full = (load.kv_cache_used_fraction or 0) >= FULL_KV_CACHE
         health.kv_cache_stuck = is_full and (is_idle or health.kv_cache_stuck)
@@ -213,6 +221,7 @@ class PoolHealth:
             return
         self._next_review_s = now_s + REVIEW_EVERY_S
         self._awaits_comparison = False
+        self.backlogs.forget_pace()
         for endpoint in self._serving.in_service:
             is_overdue = not endpoint.health.stalled and self.stalls.is_overdue(endpoint, now_s)
             if is_overdue:

@@ -21,7 +21,7 @@ REMEMBERED_ANSWERS = 32
 ABANDONED_TO_JUDGE = 2
 
 
-class _Answer(NamedTuple):
+class Answer(NamedTuple):
     endpoint: EndpointView
     at_s: float
     work: float
@@ -42,7 +42,7 @@ class _Abandoned:
 class Stalls:
     def __init__(self, cache: CacheView) -> None:
         self._cache = cache
-        self._answers: deque[_Answer] = deque(maxlen=REMEMBERED_ANSWERS)
+        self.answers: deque[Answer] = deque(maxlen=REMEMBERED_ANSWERS)
         self._progress_at_s: dict[EndpointView, float] = {}
         self._abandoned: dict[EndpointView, _Abandoned] = {}
 
@@ -53,31 +53,38 @@ class Stalls:
     def answered(self, attempt: AttemptView, now_s: float) -> None:
         """With a first token or a whole reply."""
         work = work_of(attempt, self._cache.bytes_per_token)
-        self._answers.append(_Answer(attempt.endpoint, now_s, work, now_s - attempt.booked_at_s))
+        self.answers.append(Answer(attempt.endpoint, now_s, work, now_s - attempt.booked_at_s))
 
     def abandoned(self, attempt: AttemptView, now_s: float) -> None:
         abandoned = self._abandoned.setdefault(attempt.endpoint, _Abandoned(attempt.booked_at_s))
         abandoned.count += 1
         abandoned.work += work_of(attempt, self._cache.bytes_per_token)
-        abandoned.waited_s += now_s - max(attempt.booked_at_s, abandoned.last_at_s, self._progress_at(attempt.endpoint))
+        abandoned.waited_s += now_s - max(attempt.booked_at_s, abandoned.last_at_s, self.progress_at(attempt.endpoint))
         abandoned.last_at_s = now_s
 
     def remove(self, endpoint: EndpointView) -> None:
         self._progress_at_s.pop(endpoint, None)
         self._abandoned.pop(endpoint, None)
 
+    def progress_at(self, endpoint: EndpointView) -> float:
+        return self._progress_at_s.get(endpoint, float("-inf"))
+
+    def abandoned_on(self, endpoint: EndpointView) -> int:
+        """Since its last progress."""
+        return self._abandoned[endpoint].count if endpoint in self._abandoned else 0
+
     def never_began(self, attempt: AttemptView, now_s: float) -> bool:
         """Whether the endpoint has evidently not computed the attempt's prompt."""
         would_show = attempt.ticket.request.streamed or _counts_tokens(attempt.endpoint, now_s)
-        return bool(would_show and self._answers and self._progress_at(attempt.endpoint) <= attempt.booked_at_s)
+        return bool(would_show and self.answers and self.progress_at(attempt.endpoint) <= attempt.booked_at_s)
 
     def is_overdue(self, endpoint: EndpointView, now_s: float) -> bool | None:
         """None if it has been silent, but no peer's answer shows that to be too long."""
         abandoned = self._abandoned.get(endpoint)
-        progress_at_s = self._progress_at(endpoint)
+        progress_at_s = self.progress_at(endpoint)
         if not (endpoint.attempts or abandoned) or now_s - progress_at_s < SHORTEST_STALL_S:
             return False
-        waiting = [attempt for attempt in endpoint.attempts if _awaits_first_token(attempt)]
+        waiting = [attempt for attempt in endpoint.attempts if awaits_first_token(attempt)]
         if not waiting and not abandoned:
             return False
         abandoned = abandoned or _Abandoned(waiting[0].booked_at_s)
@@ -103,13 +110,10 @@ class Stalls:
         """Each answer bounds the time for `work`: no more for less work, and at most in proportion for more."""
         bounds_s = [
             answer.seconds * max(1, work / answer.work)
-            for answer in self._answers
+            for answer in self.answers
             if answer.endpoint is not endpoint and answer.at_s > since_s
         ]
         return max(SHORTEST_STALL_S, SLACK * min(bounds_s)) if bounds_s else None
-
-    def _progress_at(self, endpoint: EndpointView) -> float:
-        return self._progress_at_s.get(endpoint, float("-inf"))
 
 
 def shows_progress(load: Load, earlier: Load) -> bool:
@@ -122,7 +126,7 @@ def shows_progress(load: Load, earlier: Load) -> bool:
     )
 
 
-def _awaits_first_token(attempt: AttemptView) -> bool:
+def awaits_first_token(attempt: AttemptView) -> bool:
     """Of a request with no prompt, such as one for an image, we cannot tell how long it should take."""
     return attempt.first_token_at_s is None and not attempt.is_prefill and attempt.ticket.request.prompt.size_bytes > 0
 

@@ -74,6 +74,11 @@ class Health:
         return self.asleep or self.no_such_rank or not self.reachable
 
     @property
+    def has_just_failed(self) -> bool:
+        """It has served nothing since."""
+        return self._failures > 0
+
+    @property
     def keeps_refusing(self) -> bool:
         return self._busy_spells >= BUSY_SPELLS_TO_PASS_OVER
 

@@ -65,12 +65,14 @@ class Bookings:
         if attempt.ticket.request.bodyless:  # It takes no GPU, so it teaches nothing.
             return
         self._cache.learn_from_booking(attempt)
+        self._health.backlogs.booked(attempt)
         if not (attempt.is_prefill or attempt.from_replica):  # We would not hear how such a probe went.
             attempt.endpoint.health.booked(self._clock())
 
     def _remove(self, attempt: Attempt, outcome: Outcome) -> None:
         self.count -= 1
         attempt.endpoint.remove(attempt)
+        self._health.backlogs.ended(attempt)
         self._cache.unpin(attempt, outcome, self._clock())
 
     def _learn(self, attempt: Attempt, outcome: Outcome) -> None:

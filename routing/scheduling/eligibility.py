@@ -66,6 +66,8 @@ class Eligibility:
 
     def can_serve(self, endpoint: Endpoint, ticket: Ticket) -> bool:
         """Whether it is worth keeping a request on this endpoint's side of a split."""
+        if self._health.backlogs.is_overdue(endpoint, ticket, self._clock()):
+            return False
         is_unlisted = self._health.missing_models.is_unlisted
         return self.works(endpoint, ticket) and not is_unlisted(ticket.model, endpoint.address)
 
@@ -112,6 +114,9 @@ class Eligibility:
             yield _Filter("its KV cache is full with nothing running", _Strength.STRONG, has_room)
         if settings.limits.max_concurrent_requests and not request.bodyless:
             yield _Filter("at maxConcurrentRequests", _Strength.FIRM, _where(self.has_slot), Wait.SLOT)
+        if health.backlogs.full:
+            keeps_up = _where(lambda e: not health.backlogs.is_overdue(e, ticket, now_s))
+            yield _Filter("its answers are overdue", _Strength.STRONG, keeps_up)
         if troubled:
             yield _Filter("was busy or gave no answer", _Strength.MILD, _where(lambda e: not e.health.is_busy(now_s)))
         if now_s < self._members.last_joined_at_s + settings.warm_up:

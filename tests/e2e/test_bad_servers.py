@@ -112,6 +112,12 @@ def test_a_server_that_refuses_or_resets_costs_no_request(fleet, fault):
         assert 1 < len(broken.received) < 20
 
 
+def test_in_a_pool_of_two_a_server_that_resets_costs_one_request(fleet):
+    with fleet(2, traffic={"algorithm": "RoundRobin"}) as (front, [broken, _]):
+        broken.fail("reset")
+        assert sorted(statuses(ask(front) for _ in range(12))) == [200] * 11 + [503]
+
+
 def test_the_rendered_envoy_resends_with_default_settings():
     with model_servers(4) as servers, stack(pool_of(servers)) as front:
         broken = holder_of_the_prompt(front, servers)

@@ -92,11 +92,12 @@ def test_only_what_its_own_endpoint_did_meanwhile_excuses_a_request(answer, visi
     assert list(findings.problems) == ([failed] if failed else [])
 
 
-@pytest.mark.parametrize(("hangs_began_at_s", "failed"), [([1, 1, 1, 2, 2, 2], []), ([1, 1, 1, 1], [Check.FAILURES])])
-def test_each_hang_may_lose_three_requests(hangs_began_at_s, failed):
+@pytest.mark.parametrize("told_apart_by", ["fault_began_at_s", "introductions"])
+@pytest.mark.parametrize(("hangs", "failed"), [([1, 1, 1, 2, 2, 2], []), ([1, 1, 1, 1], [Check.FAILURES])])
+def test_each_picker_may_lose_three_requests_to_each_hang(told_apart_by, hangs, failed):
     findings = Findings()
-    for began_at_s in hangs_began_at_s:
-        held = visit(fault="hang", fault_began_at_s=began_at_s, **UNANSWERED)
+    for hang in hangs:
+        held = visit(fault="hang", **{told_apart_by: hang}, **UNANSWERED)
         findings.judge_request(CALL, Answer(sent_at_s=10, ended_at_s=12, gave_up=True), [held], {})
     assert list(findings.problems) == failed
 

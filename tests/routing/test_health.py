@@ -1,7 +1,7 @@
 """Stalls, outliers and the budget for resending, on the test's clock."""
 
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
@@ -201,3 +201,113 @@ def test_two_endpoints_that_went_down_together_are_not_offered_to_the_next_reque
     for number in range(8):
         offered = fleet.reservation(chat(text(number, 2000))).offer(3, resends=True).endpoints
         assert not {first, second}.intersection(offered)
+
+
+ANSWER_S = 0.02
+
+
+def lost_to_a_hang(algorithm, rate, prompt_of, streamed):
+    """Two seconds of traffic, which is answered in ANSWER_S. After half a second the busiest endpoint hangs."""
+    key = (
+        {"consistentHash": {"type": "Header", "headers": [{"name": "x-user"}]}} if algorithm == "ConsistentHash" else {}
+    )
+    fleet = Fleet(4, traffic={"algorithm": algorithm, **key})
+    running, served, hung, lost = deque(), Counter(), None, 0
+    for number in range(2 * rate):
+        fleet.advance(1 / rate)
+        while running and fleet.now - running[0].record.decided_at_s >= ANSWER_S:
+            reservation = running.popleft()
+            if streamed:
+                reservation.first_token()
+            reservation.answered(Verdict.SERVED)
+            reservation.release(OK)
+            served[reservation.endpoint] += 1
+        if number % (rate // 2) == 0:
+            for each in range(4):
+                fleet.scrape(each, generated_tokens_total=served[fleet.endpoint(each)])
+        if number == rate // 2:
+            [(hung, _)] = served.most_common(1)
+        headers = {"x-user": f"{number % 50}"}
+        reservation = fleet.reservation(chat(prompt_of(number), streamed=streamed, may_be_held=False, headers=headers))
+        if reservation.endpoint is hung:
+            lost += 1
+        else:
+            running.append(reservation)
+    return lost
+
+
+def one_system_prompt(number):
+    return text("system", 24_000) + text(number, 100)
+
+
+def fifty_documents(number):
+    return text(number % 50, 8000)
+
+
+@pytest.mark.parametrize("algorithm", ["Auto", "Scored", "ConsistentHash", "LeastRequest", "RoundRobin", "Random"])
+@pytest.mark.parametrize(("prompt_of", "streamed"), [(one_system_prompt, True), (fifty_documents, False)])
+@pytest.mark.parametrize("rate", [20, 400])
+def test_a_hung_endpoint_gets_three_requests_or_as_many_as_come_in_two_answers_time(
+    algorithm, prompt_of, streamed, rate
+):
+    assert 1 <= lost_to_a_hang(algorithm, rate, prompt_of, streamed) <= max(3, rate * 2 * ANSWER_S)
+
+
+def with_a_backlog(prompt_bytes=100, streamed=True, **settings):
+    """Endpoint 0 holds a conversation, and has just been given three requests."""
+    fleet = Fleet(2, **settings)
+    answer(fleet, on(0, text("conversation", 200_000)), seconds=1)
+    for _ in range(4):
+        answer(fleet, on(1))
+    return fleet, [fleet.reservation(on(0, text(number, prompt_bytes), streamed=streamed)) for number in range(3)]
+
+
+def keeps_its_conversation(fleet):
+    return fleet.serve(chat(text("conversation", 200_000), may_be_held=False)).endpoint is fleet.endpoint(0)
+
+
+def test_an_endpoint_is_passed_over_only_from_when_an_answer_is_overdue_until_its_next_progress():
+    fleet, waiting = with_a_backlog()
+    assert keeps_its_conversation(fleet)
+    fleet.advance(0.5)
+    new = fleet.serve(chat(text("new")))
+    assert [step.why for step in new.record.narrowed] == ["its answers are overdue"]
+    waiting[0].first_token()
+    fleet.advance(0.5)
+    assert keeps_its_conversation(fleet)
+
+
+@pytest.mark.parametrize(
+    ("prompt_bytes", "streamed", "kept"), [(200_000, True, True), (100, False, True), (100, True, False)]
+)
+def test_neither_long_prefills_nor_long_unstreamed_replies_move_a_conversation(prompt_bytes, streamed, kept):
+    fleet, _ = with_a_backlog(prompt_bytes, streamed, traffic={"algorithm": "Scored"})
+    fleet.advance(0.9)
+    assert keeps_its_conversation(fleet) == kept
+
+
+@pytest.mark.parametrize(("counted", "kept"), [(3, True), (0, False)])
+def test_requests_that_a_working_engine_counts_are_no_backlog(counted, kept):
+    fleet, _ = with_a_backlog()
+    for tokens in 1, 2:
+        fleet.scrape(0, queued=counted, generated_tokens_total=tokens)
+    fleet.advance(0.5)
+    assert keeps_its_conversation(fleet) == kept
+
+
+def test_when_every_endpoint_is_overdue_conversations_stay():
+    fleet, _ = with_a_backlog()
+    for _ in range(3):
+        fleet.reservation(on(1))
+    fleet.advance(0.9)
+    assert keeps_its_conversation(fleet)
+
+
+def test_a_side_whose_only_endpoint_is_overdue_gives_its_share_to_another():
+    specs = endpoints(1, revision="v1") + endpoints(1, 1, revision="v2")
+    fleet = Fleet(specs, traffic={"split": {"label": "revision", "weights": {"v1": 9, "v2": 1}}})
+    answer(fleet, on(1))
+    for _ in range(3):
+        fleet.reservation(on(0))
+    fleet.advance(0.5)
+    assert fleet.shares(chat(text(number)) for number in range(20)) == {address(1): 20}
