@@ -16,6 +16,10 @@ class Overrides(Protocol):
     def apply(self, pool: PoolConfig) -> PoolConfig:
         """Must not raise, whatever the pool's configuration says."""
 
+    @property
+    def has_unread_settings(self) -> bool:
+        """Whether the last `apply` left out settings that it could not read, with no earlier ones in their place."""
+
 
 @dataclass(frozen=True, slots=True)
 class Listing:
@@ -37,6 +41,7 @@ class ListedPool:
     config: PoolConfig  # With its source's overrides.
     endpoints: tuple[EndpointSpec, ...]
     credentials: Credentials = field(default_factory=Credentials)
+    has_unread_settings: bool = False  # See `Overrides`.
 
     def server(self, spec: EndpointSpec) -> Server:
         return Server.of(spec, self.credentials, self.config.app_protocol)

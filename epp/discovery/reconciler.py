@@ -46,7 +46,8 @@ class _Serving:
     def merged(self) -> ListedPool:
         overrides = self.listing.overrides
         config = overrides.apply(self.config) if overrides else self.config
-        return ListedPool(config, self.listing.endpoints, self.listing.credentials)
+        has_unread_settings = overrides is not None and overrides.has_unread_settings
+        return ListedPool(config, self.listing.endpoints, self.listing.credentials, has_unread_settings)
 
 
 class Reconciler:

@@ -23,10 +23,14 @@ log = logging.getLogger(__name__)
 
 
 class Annotation:
-    """Applies one InferencePool's annotation, or the last good one in place of a bad one."""
+    """Applies one InferencePool's annotation, or the last good one in place of a bad one.
+
+    With no good one to go back to, as after a start, it applies the parts of the bad one that can be read.
+    """
 
     def __init__(self) -> None:
-        self._last_good: str | None = None
+        self.has_unread_settings = False
+        self._last_good: str | None = None  # Empty if there was no annotation.
         self._problem = ProblemLatch()
         self._last_asked: tuple[PoolConfig, str | None] | None = None
         self._last_result: PoolConfig
@@ -38,15 +42,19 @@ class Annotation:
         return self._last_result
 
     def _read(self, pool: PoolConfig, text: str | None) -> PoolConfig:
+        self.has_unread_settings = False
         try:
             result = annotated(pool, text)
         except ConfigError as cause:
             if self._problem.update(str(cause)):
-                log.warning("Keeping the last good settings. %s", cause)
-            with suppress(ConfigError):  # After a reload, even the last good one may not fit.
-                return annotated(pool, self._last_good)
-            return pool
-        self._last_good = text
+                kept = "the settings that can be read" if self._last_good is None else "the last good settings"
+                log.warning("Keeping %s. %s", kept, cause)
+            if self._last_good is not None:
+                with suppress(ConfigError):  # After a reload, even the last good one may not fit.
+                    return annotated(pool, self._last_good)
+            self.has_unread_settings = True
+            return _with_readable_parts(pool, self._last_good or text or "")
+        self._last_good = text or ""
         self._problem.clear()
         return result
 
@@ -55,15 +63,38 @@ def annotated(pool: PoolConfig, annotation: str | None) -> PoolConfig:
     """The pool with each key that the annotation gives in place of the configured one. Raises ConfigError."""
     if not annotation or not annotation.strip():
         return pool
+    return _applied(pool, _document_of(pool, annotation))
+
+
+def _with_readable_parts(pool: PoolConfig, annotation: str) -> PoolConfig:
+    """Each block that is good by itself, and of any other but `rollout`, each such key."""
+    with suppress(ConfigError):
+        document = _document_of(pool, annotation)
+        for block, given in document.data.items():
+            keys = [{key: value} for key, value in given.items()] if _is_merged(block, given) else []
+            for part in given, *keys:
+                with suppress(ConfigError):
+                    pool = _applied(pool, replace(document, data={block: part}))
+    return pool
+
+
+def _document_of(pool: PoolConfig, annotation: str) -> Document:
     document = read_document(annotation.encode(), f"annotation {SETTINGS_ANNOTATION} of pool {pool.inference_pool}")
     if not isinstance(document.data, dict):
         raise document.error("expected settings, such as `traffic: {algorithm: Auto}`")
+    return document
+
+
+def _is_merged(block: str, given: object) -> bool:
+    return block != "rollout" and isinstance(given, dict)
+
+
+def _applied(pool: PoolConfig, document: Document) -> PoolConfig:
     data = to_plain({name: getattr(pool, name) for name in PoolSettings.__struct_fields__ if name in ("name", *BLOCKS)})
     for block, given in document.data.items():
         if block not in BLOCKS:
             raise document.error(f"cannot be set here. Use: {', '.join(BLOCKS)}", (str(block),))
-        is_merged = block != "rollout" and isinstance(given, dict)
-        data[block] = _kept(data[block], given) | given if is_merged else given
+        data[block] = _kept(data[block], given) | given if _is_merged(block, given) else given
     settings = replace(document, data=data).convert(PoolSettings)
     blocks = {block: getattr(settings, block) for block in document.data}
     _refuse_files(document, blocks)

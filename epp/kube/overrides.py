@@ -23,6 +23,10 @@ class KubeOverrides:
     model_rewrites: tuple[ModelRewrite, ...] = ()
     ome_weights: Mapping[str, float] = field(default_factory=dict)  # By revision. They replace our own rollout.
 
+    @property
+    def has_unread_settings(self) -> bool:
+        return self.annotation.has_unread_settings
+
     def apply(self, pool: PoolConfig) -> PoolConfig:
         pool = structs.replace(
             self.annotation.apply(pool, self.annotation_text),

@@ -103,7 +103,7 @@ class Runner:
             return
         if state := self.state:
             routable = (endpoint.spec for endpoint in pool.members.answering.endpoints)
-            split = rollout.split_of(state, rollout.revisions(state.label, routable))
+            split = rollout.split_of(state, rollout.revisions(state.label, routable), self.settings.last_resort)
         else:
             split = self._stopgap()
         if split != pool.members.split:

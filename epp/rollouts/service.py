@@ -1,6 +1,7 @@
 """Keeps a runner for each pool that has a `rollout`, and answers for them on the admin port."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,7 @@ from starlette.requests import Request
 from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool
+from epp.rollouts.leftovers import Leftovers
 from epp.rollouts.runner import Runner
 from epp.state.store import StateStore, StoreError
 from epp.telemetry.admin.server import AdminServer
@@ -22,6 +24,9 @@ from routing.model.endpoint import EndpointSpec
 from routing.rollout import state_machine as rollout
 from routing.rollout.state_machine import NotAllowed, Phase, Result, State
 from routing.router import Router
+from routing.scheduling.pool import Pool
+
+log = logging.getLogger(__name__)
 
 
 class Command(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,6 +56,7 @@ class Rollouts:
         self._router = router
         self._open_store = open_store
         self._runners: dict[str, Runner] = {}
+        self._leftovers = Leftovers(open_store)
         self._changed = asyncio.Event()
 
     def publish(self, admin: AdminServer, metrics: Metrics) -> None:
@@ -78,6 +84,7 @@ class Rollouts:
         """The state is loaded, and the weights are in force, before the router can pick a new endpoint."""
         for name, listed in fleet.pools.items():
             if not (settings := listed.config.rollout):
+                await self._leftovers.look_for(listed)
                 continue
             store = self._open_store(listed.config)
             if runner := self._runners.get(name):
@@ -103,9 +110,20 @@ class Rollouts:
                 continue
             runner.attach(None)
             self._router.observers.remove(self._runners.pop(name).measures)
-            if pool:
-                pool.steer(None)
+            self._leftovers.states[name] = runner.state
+        for name in self._leftovers.states.keys() - self._runners.keys():
+            if pool := self._router.pools.get(name):
+                self._steer_by_leftovers(pool, fleet.pools[name])
+            else:
+                del self._leftovers.states[name]
         self._changed.set()
+
+    def _steer_by_leftovers(self, pool: Pool, listed: ListedPool) -> None:
+        split = self._leftovers.split_for(listed, _answering(listed))
+        if split and split != pool.members.split:
+            serving = ", ".join(rollout.named(name) for name, weight in split.weights.items() if weight)
+            log.warning("Pool %s has no `rollout`, but by the last one's state traffic goes to %s", pool.name, serving)
+        pool.steer(split)
 
     def _summary(self, pool: str) -> str | None:
         return _status(self._runners[pool]).summary if pool in self._runners else None
@@ -178,15 +196,20 @@ def _status(runner: Runner) -> Status:
     if not state:
         return Status(runner.name, "Failed" if problem else "Pending", problem or "Pending: the pool has no endpoints.")
     present = runner.present(state)
-    weights = rollout.split_of(state, present).weights
+    weights = rollout.split_of(state, present, runner.settings.last_resort).weights
     roles = dict.fromkeys(state.retired, "retired") | dict.fromkeys(state.rolled_back, "rolled back")
     roles |= {state.stable: "stable"} | ({state.run.revision: "canary"} if state.run else {})
     revisions = [
         Revision(name, roles.get(name, "waiting"), present[name], weights.get(name, 0))
         for name in sorted({*present, *weights})
     ]
-    if present and not any(revision.endpoints and revision.traffic for revision in revisions):
-        problem = "No revision with weight has an endpoint: bring the stable one back, or use `promote --force`."
+    if present and not any(rollout.split_of(state, present, last_resort=False).weights.get(name) for name in present):
+        serving = "".join(
+            f", so {rollout.named(name)} serves as a last resort" for name in present if weights.get(name)
+        )
+        problem = (
+            f"No revision with weight has an endpoint{serving}: bring the stable one back, or use `promote --force`."
+        )
     gone = "The canary has no endpoints, so it gets none." if state.run and state.run.revision not in present else None
     summary = " ".join(filter(None, [rollout.describe(state, runner.plan), gone, problem]))
     phase = "Failed" if problem else rollout.phase_of(state, runner.plan)

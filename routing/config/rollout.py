@@ -158,6 +158,7 @@ class Rollout(Settings, frozen=True):
     groups: Annotated[tuple[Group, ...], Meta(max_length=3)] = ()
     revision_label: Name | None = None
     stable_revision: str | None = None  # Read only when there is no saved state.
+    last_resort: bool = True  # While no revision with weight has an endpoint, another serves, even a rolled-back one.
     pairing_protocol: str = ""  # As a group's `components`.
 
     def __post_init__(self) -> None:

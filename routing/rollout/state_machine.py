@@ -122,12 +122,25 @@ def reaches(split: Split, endpoints: Iterable[EndpointSpec]) -> bool:
     return any(map(split.weights.get, revisions(split.label, endpoints)))
 
 
-def split_of(state: State, present: Collection[str]) -> Split:
-    """A revision that is not named gets nothing, so a new one is safe from the moment it appears."""
+def split_of(state: State, present: Collection[str], last_resort: bool = True) -> Split:
+    """A revision that is not named gets nothing, so a new one is safe from the moment it appears.
+
+    With `last_resort`, some revision serves for as long as any has an endpoint.
+    """
     stable = next((name for name in (state.stable, *reversed(state.retired)) if name in present), state.stable)
+    weights: dict[str, float] = {stable: 100}
     if state.run and state.run.revision in present:
-        return Split(state.label, {stable: 100 - state.run.traffic, state.run.revision: state.run.traffic})
-    return Split(state.label, {stable: 100})
+        weights = {stable: 100 - state.run.traffic, state.run.revision: state.run.traffic}
+    if last_resort and present and not any(map(weights.get, present)):
+        weights = {_least_doubted(state, present): 100}
+    return Split(state.label, weights)
+
+
+def _least_doubted(state: State, present: Collection[str]) -> str:
+    """The canary, or else a waiting revision, or else the last to be rolled back."""
+    canary = [state.run.revision] if state.run else []
+    waiting = sorted(set(present).difference(state.rolled_back))
+    return next(name for name in (*canary, *waiting, *reversed(state.rolled_back)) if name in present)
 
 
 def phase_of(state: State, plan: Canary) -> Phase:

@@ -14,6 +14,7 @@ from tests.support.routing import endpoints
 class Machine:
     def __init__(self, settings, **present):
         self.plan, self.state, self.now = from_plain(settings, Rollout).plan, State("revision", "v1"), 1000.0
+        self.last_resort = from_plain(settings, Rollout).last_resort
         self.see(**present or {"v1": 4, "v2": 4})
 
     def see(self, **present):
@@ -38,7 +39,7 @@ class Machine:
 
     @property
     def shows(self):
-        weights = rollout.split_of(self.state, self.present).weights
+        weights = rollout.split_of(self.state, self.present, self.last_resort).weights
         return rollout.phase_of(self.state, self.plan), {name: weight for name, weight in weights.items() if weight}
 
 
@@ -189,7 +190,7 @@ def test_a_reload_that_edits_the_plan_changes_the_current_step():
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_whatever_happens_weights_sum_to_100_and_a_rolled_back_revision_has_none(seed):
+def test_whatever_happens_some_endpoint_serves_and_a_rolled_back_revision_only_if_no_other_can(seed):
     rng, dropped = random.Random(seed), set()
     machine = Machine(canary(manual(0), analysed(10), {"traffic": 50, "pause": {"duration": 9}}, ALL, readyTimeout=99))
     for turn in range(300):
@@ -209,5 +210,16 @@ def test_whatever_happens_weights_sum_to_100_and_a_rolled_back_revision_has_none
                     machine.wait(rng.randrange(40))
         dropped.update(machine.state.rolled_back)
         assert sum(machine.shows[1].values()) == 100
-        assert not dropped & machine.shows[1].keys()
+        assert machine.shows[1].keys() & machine.present
+        assert not dropped & machine.shows[1].keys() or dropped >= machine.present.keys()
     assert dropped
+
+
+@pytest.mark.parametrize(("last_resort", "serving"), [(True, "v2"), (False, "v1")])
+def test_a_rolled_back_revision_serves_only_while_no_other_has_an_endpoint(last_resort, serving):
+    machine = Machine(canary(manual(10), ALL) | {"lastResort": last_resort})
+    machine.roll_back()
+    machine.see(v2=8)
+    assert machine.shows == ("RolledBack", {serving: 100})
+    machine.see(v1=1, v2=8)
+    assert machine.shows == ("RolledBack", {"v1": 100})

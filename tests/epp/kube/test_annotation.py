@@ -2,7 +2,7 @@ import pytest
 
 from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
-from epp.kube.annotation import annotated
+from epp.kube.annotation import Annotation, annotated
 from routing.config.schema import from_plain
 
 HASHED = {"algorithm": "ConsistentHash", "consistentHash": {"type": "SourceIP"}}
@@ -58,3 +58,8 @@ def test_a_bad_annotation_is_refused_with_its_cause(text, problem):
     with pytest.raises(ConfigError, match="annotation inference-picker/settings of pool pool") as refused:
         annotated(pool(), text)
     assert problem in str(refused.value)
+
+
+def test_with_no_good_annotation_to_go_back_to_the_readable_parts_of_a_bad_one_apply():
+    text = "traffic: {algoritm: Auto, split: {label: revision, weights: {v1: 1}}}\nlimits: {maxQueueSize: 3}\nqueue: 3"
+    assert Annotation().apply(pool(), text) == pool(traffic={"split": SPLIT}, limits={"maxQueueSize": 3})

@@ -9,10 +9,14 @@ import pytest
 from epp.common.errors import ConfigError
 from epp.config.model import Config
 from epp.config.options import Options
+from epp.discovery.fleet import Listing
+from epp.kube.annotation import Annotation
+from epp.kube.overrides import KubeOverrides
 from epp.picker import Picker
 from epp.state.file_store import FileStore
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
+from routing.model.endpoint import EndpointSpec
 from tests.support import observed
 from tests.support.rollouts import ALL, canary, manual
 from tests.support.routing import Sent, chat
@@ -68,6 +72,42 @@ async def test_a_reload_may_bring_the_rollout_and_its_canary_at_once(tmp_path, s
     async with started(tmp_path, config(stable)) as picker:
         assert await picker.served_after(config(stable, "a", "a", rollout=HELD)) == {stable}
         assert await picker.served_after(config(stable, "a", "a")) == {stable, "a"}
+
+
+async def roll_back(picker):
+    async with httpx.AsyncClient() as client:
+        url = f"{picker.admin.url}api/rollouts/command"
+        while (await client.post(url, json={"action": "rollback"})).status_code == 409:  # The canary has not begun.
+            await asyncio.sleep(0.05)
+
+
+async def test_a_rollback_outlasts_the_removal_of_the_rollout_unless_a_split_names_the_revision(tmp_path):
+    async with started(tmp_path, config("v1", "v2", rollout=canary(manual(0), ALL, stable="v1"))) as picker:
+        await roll_back(picker)
+        assert await picker.served_after(config("v1", "v2", "v3")) == {"v1", "v3"}
+    async with started(tmp_path, config("v1", "v2")) as picker:
+        assert await picker.served.get() == {"v1"}
+        assert await picker.served_after(config("v2")) == {"v2"}
+        split = {"split": {"label": "revision", "weights": {"v2": 1}}}
+        assert await picker.served_after(config("v1", "v2", traffic=split)) == {"v2"}
+
+
+async def test_a_rollback_with_no_stable_endpoint_left_still_serves_and_says_so(tmp_path):
+    async with started(tmp_path, config("v1", "v2", rollout=canary(manual(0), ALL, stable="v1"))) as picker:
+        await roll_back(picker)
+        assert await picker.served_after(config("v2", rollout=HELD)) == {"v2"}
+        assert "v2 serves as a last resort" in picker.admin.notes["rollout"]("chat")
+
+
+@pytest.mark.parametrize("text", ["rollout: [", "rollout: {grups: []}", "rolout: {}", "rollout: {}\nlimits: 3"])
+async def test_a_picker_that_starts_with_a_bad_annotation_keeps_the_saved_weights(tmp_path, text):
+    async def annotated_source(pool):
+        specs = [EndpointSpec(endpoint.address, endpoint.labels) for endpoint in pool.endpoints]
+        yield Listing(tuple(specs), KubeOverrides("models", Annotation(), text))
+
+    (tmp_path / "rollout-chat.json").write_text(VERSION_1)
+    async with started(tmp_path, config("v0", "v1", "v2", "v2", "v4"), source=annotated_source) as picker:
+        assert await picker.served.get() == {"v1"}
 
 
 async def test_the_state_moves_with_a_pool_whose_new_source_has_another_store(tmp_path):
