@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from routing.admission.quotas import Quotas
 from routing.admission.submission import Submission
-from routing.affinity.stored_responses import NO_SUCH_RESPONSE, StoredResponses
+from routing.affinity.stored_responses import StoredResponses
 from routing.config.pool import Tenant
 from routing.model.observers import AttemptObserver, RequestObserver
 from routing.model.outcome import Reason, Refusal
@@ -81,8 +81,8 @@ class Router:
     def submit(self, request: Request, on_decided: Callable[[Reservation | Refusal], None]) -> Pending:
         """`on_decided` is called once, perhaps before this returns, unless the submission is cancelled first."""
         now_s = self.clock()
-        if self.responses.is_hidden_from(request):
-            return self._refused(Ticket.unread(request, now_s), NO_SUCH_RESPONSE, on_decided)
+        if hidden := self.responses.refusal(request):
+            return self._refused(Ticket.unread(request, now_s), hidden, on_decided)
         if not (pool := self.pool_for(request)):
             return self._refused(Ticket.unread(request, now_s), self._unroutable(request), on_decided)
         charge = self.quotas.admit(request)

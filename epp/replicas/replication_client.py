@@ -159,6 +159,7 @@ class ReplicationClient:
             log.info("Sharing state with other replicas through %s", self.store.url)
 
     def _lost(self, cause: Exception) -> None:
+        self.replication.cut_off()
         if self.connected is not False:
             self.connected = False
             log.warning("The store at %s is away, so this picker routes on its own view: %s", self.store.url, cause)

@@ -115,14 +115,16 @@ class Charge:
     """What a request was estimated to cost, until it is known."""
 
     def __init__(
-        self, limits: _Limits, buckets: Sequence[_Bucket], request: Request, from_replica: bool = False
+        self, limits: _Limits, buckets: Sequence[_Bucket], request: Request, from_replica: bool = False, times: int = 1
     ) -> None:
+        """The buckets pay `times` over. A budget is a record of real use, so it pays once."""
         self._limits = limits
         self._from_replica = from_replica
+        self._times = times
         self._buckets = buckets
         self._estimate = Estimate(request, limits.calibration)
         for bucket in buckets:
-            bucket.tokens -= self._estimate.tokens
+            bucket.tokens -= times * self._estimate.tokens
         if limits.budget:
             limits.budget.set_aside(self._estimate.tokens)
 
@@ -139,7 +141,7 @@ class Charge:
 
     def _correct_to(self, tokens: int) -> None:
         for bucket in self._buckets:
-            bucket.fill(self._estimate.tokens - tokens)
+            bucket.fill(self._times * (self._estimate.tokens - tokens))
         if budget := self._limits.budget:
             budget.settle(self._estimate.tokens, tokens, self._from_replica)
 
@@ -155,6 +157,8 @@ class Levels(Struct, frozen=True):
 class Quotas:
     def __init__(self, clock: Callable[[], float], unix_time: Callable[[], float]) -> None:
         self.budgets: dict[str, Budget] = {}  # By tenant.
+        # Replicas whose requests we do not hear of. Each is taken to spend as much as this one does.
+        self.unheard_replicas = 0
         self._clock = clock
         self._unix_time = unix_time
         self._tenants: Sequence[Tenant] = ()
@@ -229,7 +233,9 @@ class Quotas:
         if request.bodyless or not (limits := self._limits_of(request)):
             return None
         verdict = limits.admit(self._clock())
-        return verdict if isinstance(verdict, Refusal) else Charge(limits, verdict, request)
+        if isinstance(verdict, Refusal):
+            return verdict
+        return Charge(limits, verdict, request, times=1 + self.unheard_replicas)
 
     def charge(self, request: Request) -> Charge | None:
         """For a request that another replica admitted."""

@@ -12,6 +12,11 @@ from routing.model.views import AttemptView
 REMEMBERED_RESPONSES = 200_000
 # One answer for all, so that it does not tell another tenant's id from one that was never issued.
 NO_SUCH_RESPONSE = Refusal(Reason.UNKNOWN_RESPONSE, "This API key's tenant has no stored response with that id.")
+_CANNOT_TELL = Refusal(
+    Reason.STORE_UNAVAILABLE,
+    "The replicas' store is away, so this picker cannot tell whether another issued that id. Try again.",
+    retry_after_s=1,
+)
 
 
 class StoredResponse(Struct, frozen=True, gc=False):
@@ -33,6 +38,7 @@ class StoredResponses:
 
     def __init__(self, limit: int = REMEMBERED_RESPONSES) -> None:
         self.on_change: Callable[[str, StoredResponse | None], None] | None = None  # None for an id that is forgotten.
+        self.is_complete = True  # False while other replicas may be issuing ids that we do not hear of.
         self._limit = limit
         self._by_id: dict[str, StoredResponse] = {}
         self._ids_of: defaultdict[str | None, OrderedDict[str, None]] = defaultdict(OrderedDict)
@@ -44,12 +50,14 @@ class StoredResponses:
     def ids(self) -> list[str]:
         return list(self._by_id)
 
-    def is_hidden_from(self, request: Request) -> bool:
+    def refusal(self, request: Request) -> Refusal | None:
         """With an API key, a request may name only an id that is known to be its tenant's."""
         if not (request.authenticated and request.previous_response_id):
-            return False
+            return None
         stored = self._by_id.get(request.previous_response_id)
-        return not stored or stored.owner != request.tenant
+        if stored and stored.owner == request.tenant:
+            return None
+        return NO_SUCH_RESPONSE if self.is_complete else _CANNOT_TELL
 
     def remember(self, response_id: str, response: StoredResponse) -> None:
         if earlier := self._by_id.pop(response_id, None):

@@ -98,6 +98,7 @@ class Reason(Enum):
     QUARANTINED = "request_quarantined", 503
     SHUTTING_DOWN = "shutting_down", 503
     BUFFER_FULL = "buffer_full", 503
+    STORE_UNAVAILABLE = "store_unavailable", 503
 
     def __init__(self, code: str, status: int) -> None:
         self.code = code

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from routing.model.health import Verdict
-from routing.model.outcome import Outcome, Reason, Usage
+from routing.model.outcome import Outcome, Reason, Refusal, Usage
 from routing.model.request import Request
 from routing.replication import Batch, Issued, Replication
 from tests.support.routing import OK, Fleet, address, chat, text
@@ -169,3 +169,39 @@ def test_a_new_replica_learns_every_response_id_however_old(a, b):
     assert b.router.responses.ids() == a.router.responses.ids()
     assert b.router.responses.find("resp_0").owner == "shop"
     assert a.batch().events == b.batch().events == []
+
+
+def test_replicas_that_are_cut_off_divide_a_quota_until_they_are_back(a, b):
+    def spend(replica):
+        served = 0
+        while not isinstance(reservation := replica.send(chat(tenant="team")).decision, Refusal):
+            reservation.release(Outcome(200, True, Usage(60, 40)))
+            served += 100
+        return served
+
+    exchange(a, b)
+    for replica in a, b:
+        replica.advance(10)
+        replica.batch()
+        replica.replication.cut_off()
+    assert [spend(a), spend(b)] == [2500, 2500]
+    for replica in a, b:
+        replica.replication.not_sent(replica.batch())
+    exchange(a, b)
+    a.advance(60)
+    assert spend(a) == 5000
+
+
+def test_a_replica_that_is_cut_off_asks_for_a_retry_of_an_id_that_it_cannot_vouch_for(a, b):
+    def follow_up(response_id):
+        return b.send(chat(tenant="shop", authenticated=True, previous_response_id=response_id)).decision
+
+    exchange(a, b)
+    b.replication.cut_off()
+    a.serve(chat(tenant="shop", authenticated=True)).issued("resp_new")
+    b.serve(chat(tenant="other", authenticated=True)).issued("resp_foreign")
+    assert (follow_up("resp_new").status, follow_up("resp_new").retry_after_s) == (503, 1)
+    assert follow_up("resp_foreign") == follow_up("resp_new")
+    exchange(a, b)
+    assert follow_up("resp_new").endpoint.address == a.router.responses.find("resp_new").address
+    assert follow_up("resp_foreign").status == 404
