@@ -1,12 +1,14 @@
 """`epp render`: configurations for proxies that users run themselves."""
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec.yaml
 import yaml
-from cyclopts import App
+from cyclopts import App, Parameter
 
 from epp.cli.parameters import PortNumber, Repeated, Switch, listen_ip, picker_address
+from epp.common.errors import ConfigError
 from epp.config.loading import Given, current, load_config, read_config
 from epp.config.model import Config
 from epp.config.options import LOOPBACK
@@ -14,8 +16,16 @@ from epp.config.scrape import AppProtocol
 from epp.proxies import standalone
 from epp.proxies.agentgateway import configuration, protocol_of
 from epp.proxies.envoy_config import BodyMode, Listener, picker_cluster
+from epp.proxies.upstream_tls import PickerTrust
+from epp.telemetry.admin.guard import is_loopback
+from routing.model.address import split_address
 
 app = App(name="render")
+
+PickerCa = Annotated[
+    Path | None, Parameter(help="The authority that signed the picker's certificate, which must name --picker's host.")
+]
+SkipVerify = Annotated[Switch, Parameter(help="Take any certificate from a picker beyond loopback.")]
 
 
 @app.command
@@ -27,6 +37,8 @@ def envoy(
     port: PortNumber = 8080,
     picker: str = f"{LOOPBACK}:9002",
     secure_serving: bool = True,
+    picker_ca: PickerCa = None,
+    insecure_skip_verify: SkipVerify = False,
     app_protocol: AppProtocol | None = None,
     body_mode: BodyMode = "FULL_DUPLEX_STREAMED",
     all_paths: Switch = False,
@@ -59,7 +71,10 @@ def envoy(
         config = current(load_config(config_file, Given(endpoints=endpoint)))
     else:
         config = read_config(config_file) if config_file else None
-    to_picker = picker_cluster(picker_address(picker), secure_serving)
+    address = picker_address(picker)
+    to_picker = picker_cluster(
+        address, secure_serving, _trust(address, secure_serving, picker_ca, insecure_skip_verify)
+    )
     listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
     written = standalone.bootstrap(listener, to_picker, config, app_protocol)
     print(msgspec.yaml.encode(written).decode(), end="")
@@ -72,6 +87,8 @@ def agentgateway(
     port: PortNumber = 8080,
     picker: str = f"{LOOPBACK}:9002",
     secure_serving: bool = True,
+    picker_ca: PickerCa = None,
+    insecure_skip_verify: SkipVerify = False,
     app_protocol: AppProtocol | None = None,
     all_paths: Switch = False,
 ) -> None:
@@ -93,6 +110,21 @@ def agentgateway(
         Forward every path, the engines' control routes included.
     """
     configured = protocol_of(read_config(config_file)) if config_file else "http"
-    written = configuration(port, picker_address(picker), secure_serving, app_protocol or configured, all_paths)
+    address = picker_address(picker)
+    trust = _trust(address, secure_serving, picker_ca, insecure_skip_verify)
+    written = configuration(port, address, secure_serving, trust, app_protocol or configured, all_paths)
     print("# agentgateway listens on every interface, and this file asks clients for no key.")
     print(yaml.safe_dump(written, sort_keys=False), end="")
+
+
+def _trust(picker: str, tls: bool, ca_file: Path | None, skips_verifying: bool) -> PickerTrust | None:
+    """The picker's default certificate is self-signed, which is enough only where no network lies between."""
+    host, _ = split_address(picker)
+    if ca_file and (skips_verifying or not tls):
+        raise ConfigError("--picker-ca cannot go with --insecure-skip-verify or --no-secure-serving.")
+    if tls and not (ca_file or skips_verifying or is_loopback(host)):
+        raise ConfigError(
+            f"The picker at {picker} is beyond loopback, so its certificate must be checked. Start it with --cert-path "
+            "and give --picker-ca, or give --insecure-skip-verify."
+        )
+    return PickerTrust(ca_file.absolute(), host) if ca_file else None

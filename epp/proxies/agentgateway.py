@@ -7,12 +7,15 @@ from epp.config.scrape import AppProtocol
 from epp.dataplane.extproc import headers as names
 from epp.proxies.envoy_config import INFERENCE_PATHS
 from epp.proxies.messages import Json
+from epp.proxies.upstream_tls import PickerTrust
 
 _SERVICE_PORT = 8000  # Never connected to: the picker names each request's address and port.
 _PROTOCOLS: dict[AppProtocol, str] = {"http": "Http11", "kubernetes.io/h2c": "Http2"}
 
 
-def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_paths: bool) -> Json:
+def configuration(
+    port: int, picker: str, tls: bool, trust: PickerTrust | None, protocol: AppProtocol, all_paths: bool
+) -> Json:
     models = {
         "service": {"name": "default/models", "port": _SERVICE_PORT},
         "policies": {"inferenceRouting": {"endpointPicker": {"backend": "/picker"}, "destinationMode": "passthrough"}},
@@ -31,8 +34,8 @@ def configuration(port: int, picker: str, tls: bool, protocol: AppProtocol, all_
         "ports": {_SERVICE_PORT: _SERVICE_PORT},
         "appProtocols": {_SERVICE_PORT: _PROTOCOLS[protocol]},
     }
-    # The picker's default certificate is self-signed.
-    to_picker = {"policies": {"backendTLS": {"insecure": True, "alpn": ["h2"]}}} if tls else {}
+    checks: Json = {"root": str(trust.ca_file), "hostname": trust.name} if trust else {"insecure": True}
+    to_picker = {"policies": {"backendTLS": {**checks, "alpn": ["h2"]}}} if tls else {}
     return {
         "config": {"statsAddr": f"{LOOPBACK}:15020", "readinessAddr": f"{LOOPBACK}:15021"},
         "services": [service],

@@ -9,7 +9,7 @@ from epp.dataplane.extproc import headers as names
 from epp.proxies import cors, retries, second_pass
 from epp.proxies.error_replies import MAX_HEADERS, local_reply_config
 from epp.proxies.messages import Json, extension, members, metadata_key, set_header, socket_address, typed
-from epp.proxies.upstream_tls import transport_socket
+from epp.proxies.upstream_tls import PickerTrust, to_picker
 from routing.model.address import split_address
 
 BodyMode = Literal["FULL_DUPLEX_STREAMED", "BUFFERED", "NONE"]
@@ -97,11 +97,11 @@ def original_dst_cluster(name: str, protocol: AppProtocol, http: Json | None = N
     )
 
 
-def picker_cluster(address: str, tls: bool = False) -> Json:
+def picker_cluster(address: str, tls: bool = False, trust: PickerTrust | None = None) -> Json:
     picker = cluster(PICKER, "kubernetes.io/h2c", type="STRICT_DNS", load_assignment=load_assignment(PICKER, [address]))
     picker["dns_lookup_family"] = "V4_PREFERRED"
     if tls:
-        picker["transport_socket"] = transport_socket("kubernetes.io/h2c")
+        picker["transport_socket"] = to_picker(trust)
     return picker
 
 

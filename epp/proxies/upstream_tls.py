@@ -1,5 +1,8 @@
 """Envoy's TLS as a client: towards model servers, and towards the picker."""
 
+from pathlib import Path
+from typing import NamedTuple
+
 from epp.config.scrape import AppProtocol
 from epp.config.upstream import Upstream
 from epp.proxies.messages import Json, extension, inline, tls_certificate
@@ -18,6 +21,13 @@ _OFFERED = {
 }
 
 
+class PickerTrust(NamedTuple):
+    """How a proxy checks the picker's certificate."""
+
+    ca_file: Path  # On the proxy's machine.
+    name: str  # The host name or IP address that the certificate must have.
+
+
 def transport_socket(
     protocol: AppProtocol, validation: Json | None = None, client: Json | None = None, **fields: object
 ) -> Json:
@@ -30,18 +40,21 @@ def transport_socket(
     return extension("tls", "transport_sockets.tls.v3.UpstreamTlsContext", common_tls_context=common, **fields)
 
 
+def to_picker(trust: PickerTrust | None) -> Json:
+    validation = _validation({"filename": str(trust.ca_file)}, trust.name) if trust else None
+    return transport_socket("kubernetes.io/h2c", validation)
+
+
 def to_server(server: Server) -> Json:
     """With the files' contents, so that a renewal is a change to the cluster."""
     tls = server.credentials.tls
-    by_ip = is_ip(server.host)
-    name = {"san_type": "IP_ADDRESS" if by_ip else "DNS", "matcher": {"exact": server.host}}
     authorities = inline(tls.authorities) if tls and tls.authorities else {"filename": system_authorities()}
-    validation = {"trusted_ca": authorities, "match_typed_subject_alt_names": [name]}
+    validation = _validation(authorities, server.host)
     return transport_socket(
         server.protocol,
         None if server.credentials.settings.insecure_skip_verify else validation,
         tls_certificate(inline(tls.client.chain), inline(tls.client.key)) if tls and tls.client else None,
-        sni="" if by_ip else server.host,
+        sni="" if is_ip(server.host) else server.host,
     )
 
 
@@ -54,3 +67,8 @@ def to_any_name(settings: Upstream, protocol: AppProtocol) -> Json:
     validation = {"trusted_ca": {"filename": settings.ca_file or system_authorities()}}
     # A resumed session is not verified again, and might have begun under another name.
     return transport_socket(protocol, None if settings.insecure_skip_verify else validation, client, max_session_keys=0)
+
+
+def _validation(authorities: Json, host: str) -> Json:
+    name = {"san_type": "IP_ADDRESS" if is_ip(host) else "DNS", "matcher": {"exact": host}}
+    return {"trusted_ca": authorities, "match_typed_subject_alt_names": [name]}
