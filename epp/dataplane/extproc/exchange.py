@@ -46,7 +46,7 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
 from epp.dataplane.extproc.relay import Relay
 from epp.dataplane.extproc.second_pass import NOT_KEPT, Original, SecondPasses, over_first_pass
 from epp.dataplane.extproc.settings import ExchangeSettings
-from epp.dataplane.extproc.upload import BodyBudget, Upload
+from epp.dataplane.extproc.upload import USUAL_HEADER_BYTES, BodyBudget, Upload
 from epp.dataplane.local_replies import LocalReply, refused
 from epp.dataplane.stream import ProtocolError, Stream
 from routing.model.endpoint import rank_from
@@ -121,6 +121,7 @@ class Exchange:
         self._wants_usage = False
         self._cors_headers: replies.Headers = ()  # For whatever answers a page that is allowed.
         self._upload = Upload(budget)
+        self._extra_header_bytes = 0
         self._ended_by = ""  # The kind of message that ended the request.
         self._submission: Pending | None = None
         self._reservation: Reservation | None = None
@@ -146,7 +147,7 @@ class Exchange:
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
         if kind == "request_headers" and self._state is _State.NEW:
-            self._on_headers(message)
+            self._on_headers(message, len(data))
         elif kind in ("request_body", "request_trailers") and self._state is not _State.NEW:
             self._on_body(message, kind, message.request_body.body or large_piece)
         elif kind.startswith("response_") and relay:
@@ -162,6 +163,8 @@ class Exchange:
             return
         self._state = _State.DONE
         self._events.closed()
+        if self._extra_header_bytes:
+            self._budget.give_back_headers(self._extra_header_bytes)
         self._let_go()
 
     def _let_go(self) -> None:
@@ -190,7 +193,7 @@ class Exchange:
         if last or self._response_mode != FULL_DUPLEX_STREAMED:
             self._finish()
 
-    def _on_headers(self, message: ProcessingRequest) -> None:
+    def _on_headers(self, message: ProcessingRequest, size_bytes: int) -> None:
         self._state = _State.READING
         request = names.request_in(message, self._settings.tenant_headers)
         if request.path == names.SECOND_PASS_PATH and names.SECOND_PASS in request.headers:
@@ -208,6 +211,8 @@ class Exchange:
         declared_bytes = headers.get("content-length", "")
         if "origin" in headers and (answer := self._meet_page(headers)):
             self._answer_or_turn_away(answer)
+        elif size_bytes > USUAL_HEADER_BYTES and (no_room := self._keep_headers(size_bytes)):
+            self._turn_away(no_room)
         elif self._authenticator.wants_key and not key:
             self._turn_away(INVALID_KEY)
         elif self._list_models and _asks_for_models(request) and (models := self._list_models(request, key)):
@@ -239,6 +244,10 @@ class Exchange:
             self._cors_headers = origins.readable_by(origin)
             return origins.preflight_answer(headers)
         return origins.refusal_of_origin(headers, proxy_may_allow=names.OWN_ENVOY not in headers)
+
+    def _keep_headers(self, size_bytes: int) -> Refusal | None:
+        self._extra_header_bytes = size_bytes - USUAL_HEADER_BYTES
+        return self._budget.take_headers(self._extra_header_bytes)
 
     def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
         duplex = self._request_mode == FULL_DUPLEX_STREAMED

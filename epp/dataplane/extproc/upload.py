@@ -9,9 +9,13 @@ from epp.dataplane.extproc.chunks import Bytes
 from routing.model.outcome import Reason, Refusal
 
 SLOW_UPLOAD_S = 5.0  # A body that has been arriving for this long gives up its room when another needs it.
+USUAL_HEADER_BYTES = 8 * 2**10  # This much is part of what any open stream costs.
 _TINY_PIECE_BYTES = 1024
 _OUT_OF_BUFFER = Refusal(
     Reason.BUFFER_FULL, "The picker holds limits.maxBufferedBytes of request bodies. Try again.", retry_after_s=1
+)
+_OUT_OF_BUFFER_FOR_HEADERS = Refusal(
+    Reason.BUFFER_FULL, "Large headers fill their share of limits.maxBufferedBytes. Try again.", retry_after_s=1
 )
 
 Refuse = Callable[[Refusal], None]
@@ -30,6 +34,7 @@ class BodyBudget:
     ) -> None:
         """`unsent_bytes` count too: a forwarded body stays in the transport until the proxy has read it."""
         self.buffered_bytes = 0
+        self._header_bytes = 0  # Of those.
         self._limits = limits
         self._clock = clock
         self._unsent_bytes = unsent_bytes
@@ -53,6 +58,16 @@ class BodyBudget:
         """Counts the bytes even if it refuses them, since the upload gives back its whole size."""
         self.buffered_bytes += added_bytes
         return self.too_large(upload.size_bytes) or self._make_room(upload)
+
+    def take_headers(self, size_bytes: int) -> Refusal | None:
+        """They stay until the reply ends, so they get only a quarter, which leaves room for bodies and holding."""
+        self._header_bytes += size_bytes
+        self.buffered_bytes += size_bytes
+        return _OUT_OF_BUFFER_FOR_HEADERS if self._header_bytes > self._limits.max_buffered_bytes / 4 else None
+
+    def give_back_headers(self, size_bytes: int) -> None:
+        self._header_bytes -= size_bytes
+        self.buffered_bytes -= size_bytes
 
     def give_back(self, upload: "Upload") -> None:
         self._arriving.pop(upload, None)

@@ -254,6 +254,16 @@ def test_buffered_bytes_are_capped_in_total_and_freed_once_forwarded():
     assert desk.budget.buffered_bytes == 0
 
 
+def test_large_headers_count_in_the_buffer_until_their_request_ends_and_keep_no_usual_request_out():
+    desk = Desk(1, {"limits": {"maxBufferedBytes": "1Mi"}})
+    calls = [desk.post(headers={"cookie": "x" * 58 * 2**10}) for _ in range(7)]
+    assert all(call.replies[0].destination for call in [*calls[:5], desk.post()])
+    assert [call.replies[0].error["code"] for call in calls[5:]] == ["buffer_full"] * 2
+    for call in calls:
+        call.exchange.close()
+    assert desk.budget.buffered_bytes == 0
+
+
 def test_held_requests_leave_room_in_the_buffer_for_others():
     desk = Desk(1, {"limits": {"maxBufferedBytes": 1000}}, policy=AlwaysHolds)
     calls = [desk.post(b"x" * 200) for _ in range(9)] + [desk.open(request_headers("/v1/models", end=True))]
