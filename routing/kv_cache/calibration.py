@@ -11,7 +11,8 @@ MEMORY_TOKENS = 500_000  # Evidence fades over about this many tokens.
 MEMORY_REPLIES = 100
 MIN_PROMPT_BYTES = 2048  # In shorter prompts the chat template outweighs the text.
 TOLERANCE = 0.15  # Of a prompt. Text varies this much in bytes per token.
-MIN_CAPACITY_SCALE = 0.25
+# A vLLM that reports only blocks overstates a hybrid model's cache by its number of layer groups, often 4 to 10.
+MIN_CAPACITY_SCALE = 1 / 16
 MAX_CAPACITY_SCALE = 16.0
 
 

@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import pytest
@@ -232,6 +233,18 @@ def test_the_index_shrinks_when_expected_hits_miss():
     for _ in range(6):
         fleet.reservation(conversation(1)).release(Outcome(200, True, Usage(CONTEXT_BYTES // 4, cached_tokens=0)))
     assert fleet.pool.cache.of[fleet.endpoint(0)].capacity_scale < 0.7
+
+
+def test_the_index_finds_the_size_of_a_cache_that_is_reported_eight_times_too_large():
+    fleet, rng, really_held = Fleet(1, queue={"maxWait": 0}), random.Random(0), []
+    fleet.scrape(0, kv_cache_tokens=8 * 5 * CONTEXT_BYTES // 4)
+    for _ in range(300):
+        user = rng.randrange(40)
+        was_held = user in really_held
+        really_held = [*(other for other in really_held if other != user), user][-5:]
+        usage = Usage(CONTEXT_BYTES // 4, 0, cached_tokens=CONTEXT_BYTES // 4 if was_held else 0)
+        fleet.reservation(conversation(user)).release(Outcome(200, True, usage))
+    assert fleet.pool.cache.of[fleet.endpoint(0)].capacity_scale == pytest.approx(1 / 8, rel=0.5)
 
 
 def test_a_refused_prompt_is_not_taken_to_be_cached():

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from routing.kv_cache.calibration import MIN_CAPACITY_SCALE
 from routing.kv_cache.work import STEP_WORK, prefill_work, work_of
 from routing.model.load import STALE_AFTER_S
 from routing.model.outcome import Outcome
@@ -61,6 +60,7 @@ MIN_REPLY_TOKENS = 16  # With shorter replies there is no decoding to protect.
 
 GROWTH_ROOM = 0.1  # Of a cache, left for the next turns of the conversations in it.
 WORKING_SET_SHARE = 1 / 3  # Of the room that a request needs. If more must come from the working set, it has none.
+LEAST_UNDERSTOOD_SCALE = 0.25  # A cache whose hits show less of its reported size may be caching nothing.
 SMALL_PROMPT = 0.5  # Of the usual prompt. A request that needs less is never held for what it evicts.
 NEGLIGIBLE_PROMPT = 0.001  # Of a cache. What such a request evicts is not even priced.
 SPARE_TIME_SHARE = 1 / 3  # A pool that prefills for less of its time can afford to evict.
@@ -201,7 +201,7 @@ class Auto(Policy):
         # A cache of unknown size cannot be known to be full, and one that always misses has nothing to lose.
         is_understood = (
             endpoint.reports_its_cache or cache.capacity_scale != 1
-        ) and cache.capacity_scale > MIN_CAPACITY_SCALE
+        ) and cache.capacity_scale > LEAST_UNDERSTOOD_SCALE
         is_short = self.pool.held_requests or self._pool_prefill_share(now_s) > SPARE_TIME_SHARE
         return bool(is_understood and is_short and new_bytes > max(cached_bytes, SMALL_PROMPT * self._usual_bytes))
 
