@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import astuple, replace
 
-from epp.engines.series import MetricsPage, Sample, Selector
+from epp.engines.series import MetricsPage, Sample, Selector, keeping_largest
 from routing.config.schema import Name, Settings
 from routing.model.endpoint import rank_from
 from routing.model.load import Load
@@ -242,6 +242,13 @@ def _figures(names: MetricNames, own: Series, own_or_shared: Series, lora: Sampl
         offload_load_seconds_total=counter(names.offload_load_seconds),
         keeps_billing_line=names.keeps_billing_line,
     )
+
+
+def without_stale_series(stretch: bytes, custom: Sequence[MetricNames] = ()) -> bytes:
+    """vLLM's page grows without end, by a line for each set of adapters that it has run. Only the newest counts."""
+    for metric in {names.lora_info for names in (*custom, *ENGINES) if names.lora_info}:
+        stretch = keeping_largest(stretch, metric)
+    return stretch
 
 
 def _recognise(page: MetricsPage, engines: Sequence[MetricNames]) -> MetricNames:

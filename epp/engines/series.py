@@ -89,6 +89,22 @@ class MetricsPage:
         return _line_pattern(metric).finditer(text, start, end)
 
 
+def keeping_largest(stretch: bytes, written: str) -> bytes:
+    """Any part of a page, less the metric's whole lines but the one with the largest value."""
+    metric = Selector.parse(written).name
+    if metric.encode() not in stretch:
+        return stretch
+    lines = list(_line_pattern(metric).finditer(stretch, 0, stretch.rfind(b"\n")))
+    largest = max(lines, key=_value, default=None)
+    kept = []
+    start = 0
+    for line in lines:
+        if line is not largest:
+            kept.append(stretch[start : line.start()])
+            start = stretch.index(b"\n", line.end())
+    return b"".join(kept) + stretch[start:]
+
+
 def _value(line: re.Match[bytes]) -> float:
     """Negative if the value cannot be a count or a ratio."""
     try:

@@ -17,6 +17,7 @@ from epp.upstream.server import Server
 CONNECT_TIMEOUT_S = 2.0
 TIMEOUT_S = 3.0
 MAX_ANSWER_BYTES = 4 * 2**20
+STRETCH_BYTES = 256 * 2**10  # More than a usual metrics page, and quick to condense.
 # vLLM and SGLang close a connection that has been idle for 5 s, and a request that crosses the close would fail.
 KEEP_ALIVE_S = 4.7
 HOSTED_GAP_S = 60.0  # Between our own requests to a provider, which may count them against a limit.
@@ -47,8 +48,17 @@ class Answer(NamedTuple):
 class Connection:
     """Kept alive between requests, which go one at a time."""
 
-    def __init__(self, server: Server, tls_context: Callable[[], ssl.SSLContext] | None = None) -> None:
-        """`tls_context` replaces the server's own."""
+    def __init__(
+        self,
+        server: Server,
+        tls_context: Callable[[], ssl.SSLContext] | None = None,
+        condense: Callable[[bytes], bytes] | None = None,
+    ) -> None:
+        """`tls_context` replaces the server's own.
+
+        `condense` shortens each stretch of a long answer as it comes, and only what is left counts against the limit.
+        """
+        self._condense = condense
         self._server = server
         self._tls_context = tls_context or server.credentials.tls_context
         self._headers = [("host", server.authority)]
@@ -90,8 +100,12 @@ class Connection:
             extensions={"timeout": {"connect": CONNECT_TIMEOUT_S}, "sni_hostname": server.host},
         ) as response:
             page = bytearray()
+            condensed_bytes = 0
             async for piece in response.aiter_stream():
                 page += piece
+                if self._condense and len(page) - condensed_bytes > STRETCH_BYTES:
+                    page[condensed_bytes:] = self._condense(bytes(page[condensed_bytes:]))
+                    condensed_bytes = len(page)
                 if len(page) > max_bytes:
                     raise RequestFailed(f"the page is larger than {max_bytes / 2**20:g} MiB")
         return Answer(response.status, bytes(page))

@@ -11,7 +11,7 @@ from pathlib import Path
 from epp.common.errors import ConfigError
 from epp.config.model import PoolConfig
 from epp.config.scrape import Scrape
-from epp.engines.metrics import ScrapeError, read_load
+from epp.engines.metrics import ScrapeError, read_load, without_stale_series
 from epp.upstream import client
 from epp.upstream.credentials import Credentials
 from epp.upstream.server import Server
@@ -57,7 +57,7 @@ class Probe:
         else:
             server = replace(server, protocol=settings.app_protocol or server.protocol)
         self.url = server.url(settings.path)
-        self._connection = client.Connection(server, own_tls)
+        self._connection = client.Connection(server, own_tls, partial(without_stale_series, custom=settings.names))
 
     async def read(self) -> Load:
         if self._no_metrics and self._clock() < self._next_look_s:

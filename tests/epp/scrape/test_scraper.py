@@ -172,6 +172,17 @@ async def test_no_proxy_is_used_and_no_redirect_followed(monkeypatch):
         assert other.connections == 0
 
 
+async def test_the_lines_that_vllm_keeps_for_earlier_sets_of_adapters_do_not_count_against_the_limit():
+    line = 'vllm:lora_requests_info{{max_lora="4",running_lora_adapters="{0:0>500}",waiting_lora_adapters=""}} {0}\n'
+    lines = [line.format(number).encode() for number in range(12_000)]
+    random.Random(0).shuffle(lines)
+    page = b"".join([*lines[:5000], PAGE, *lines[5000:]])
+    assert len(page) > 1.5 * client.MAX_ANSWER_BYTES
+    async with engine(answer(page)) as server:
+        load = await read(server.port, timeout_s=60)
+    assert (load.queued_requests, load.running_requests, load.running_adapters) == (3, 4, {f"{11_999:0>500}"})
+
+
 async def test_a_page_is_bounded_in_size_and_time():
     async with engine(answer(PAGE + b"#" * client.MAX_ANSWER_BYTES)) as huge:
         with pytest.raises(ScrapeError, match="larger than 4 MiB"):
