@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import ListedPool
 from epp.rollouts.saved_state import SavedState
-from epp.rollouts.store import StateStore, StoreError
+from epp.state.store import StateStore, StoreError
 from routing.config.pool import Split
 from routing.model.endpoint import EndpointSpec
 from routing.rollout import state_machine as rollout
