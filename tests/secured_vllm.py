@@ -11,6 +11,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -150,6 +151,7 @@ def check(front, direct, collector, keys):
 
 
 def main():
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client frowns on plain completions.
     with tempfile.TemporaryDirectory() as temporary, receiver() as collector:
         folder = Path(temporary)
         keys = [epp("keys", "create", name, "--file", folder / "keys.yaml").strip() for name in ("shop", "support")]
