@@ -1,6 +1,7 @@
 """Changes one value of a request or a reply, such as its `model`, and no other byte."""
 
 import re
+from collections.abc import Collection
 from itertools import islice
 
 import msgspec
@@ -26,13 +27,13 @@ class Member:
         self._key = re.compile(rb'"%b"(?=\s*:)' % letters)
         self._value = re.compile(rb"\s*:\s*(%b)" % replaced_values)
 
-    def key_ends(self, body: bytes) -> list[int]:
-        """Raises one of UNREADABLE if the body is not a JSON object."""
+    def key_ends(self, body: bytes, members: Collection[str] = ()) -> list[int]:
+        """Raises one of UNREADABLE if the body is not a JSON object. Its `members`, if known, spare parsing it."""
         ends = {str(key.end()) for key in islice(self._key.finditer(body), MAX_MODEL_KEYS + 1)}
         if len(ends) > MAX_MODEL_KEYS:
             raise msgspec.DecodeError(f"too many `{self.name}` keys")
         if len(ends) <= 1:
-            return [int(end) for end in ends] if self.name in read_members(body) else []
+            return [int(end) for end in ends] if self.name in (members or read_members(body)) else []
         # Give every such key a name that holds its own position, and let the parser say which are at the top.
         marked = self._key.sub(lambda key: b'"\\u0000key at %d"' % key.end(), body)
         positions = (name.removeprefix(_MARK) for name in read_members(marked) if name.startswith(_MARK))
@@ -57,7 +58,8 @@ _MODEL = Member("model", STRING)
 def names_model_once(body: bytes) -> bool:
     """Whether every JSON parser would find the same model, even one that ignores the case of keys, as Go's does."""
     try:
-        return len(_MODEL.key_ends(body)) == 1 and sum(name.lower() == "model" for name in read_members(body)) == 1
+        members = read_members(body)
+        return sum(name.lower() == "model" for name in members) == 1 and len(_MODEL.key_ends(body, members)) == 1
     except UNREADABLE:
         return False
 
