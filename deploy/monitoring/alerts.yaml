@@ -108,3 +108,10 @@ groups:
     annotations:
       summary: Picker {{ $labels.instance }} loses captured records.
       description: The disk is full or too slow. Requests are not affected.
+  - alert: PickerUsageUnsaved
+    expr: epp_usage_saving == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: Picker {{ $labels.instance }} cannot save its usage ledger.
+      description: Its state folder is full or read-only. Requests are not affected, but a kill would lose their usage.

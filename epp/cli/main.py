@@ -1,5 +1,6 @@
 """The `epp` command. Each subcommand is imported only when it is called."""
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points, version
@@ -45,6 +46,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             _run_command(arguments)
     except ConfigError as error:
         sys.exit(f"epp: {error}")
+    except BrokenPipeError:  # As after `epp usage --csv | head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
 
 
 def _run_command(arguments: list[str]) -> None:

@@ -19,6 +19,7 @@ from epp.dataplane.transport.tls import server_context
 from epp.discovery.fleet import Fleet
 from epp.discovery.ranks import Ranks
 from epp.discovery.scrape.scraper import Scraper
+from epp.telemetry.admin.balances import balances
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS, Decisions
 from epp.telemetry.admin.explanation import explanation
 from epp.telemetry.admin.server import AdminServer
@@ -107,7 +108,7 @@ class Observability:
                 tasks.create_task(self._tracer.run())
 
     async def _report(self, _: Request) -> object:
-        return self._status.report()
+        return self._status.report() | await balances(self._router.quotas)
 
     async def _explain(self, request: Request) -> object:
         if decision := self._decisions.find(request.query_params.get("id", "")):

@@ -68,6 +68,11 @@ class LedgerService:
             "Requests whose usage is not in the ledger's file yet.",
             lambda: self._ledger.unsaved_requests,
         )
+        metrics.gauge(
+            "epp_usage_saving",
+            "0 while the ledger's file cannot be written.",
+            lambda: int(not self._saving_problem.current),
+        )
 
     async def prepare(self, fleet: Fleet) -> None:
         """With budgets, the picker is not ready until it knows what is spent."""

@@ -5,10 +5,11 @@ for others to borrow, so lent quota is back the moment its owner needs it. A req
 is positive and may leave a debt: a large prompt is never locked out, and the long-run rate still holds.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from math import inf
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -146,6 +147,12 @@ class Charge:
             budget.settle(self._estimate.tokens, tokens, self._from_replica)
 
 
+class Balance(NamedTuple):
+    tenant: str
+    quota: Allowance | None
+    budget: Budget | None
+
+
 class Levels(Struct, frozen=True):
     """The tokens in each bucket that is not full. It is part of a stored format."""
 
@@ -181,11 +188,10 @@ class Quotas:
         if (shared := self.budgets.get(ANY_TENANT)) and self._limits.keys() - earlier.keys():
             shared.lost_tenants()
 
-    def allowances(self) -> dict[str, Allowance]:
-        """Of the quotas, by tenant."""
-        self._refill()
-        now_s = self._clock()
-        return {name: account.allowance(now_s) for name, account in self._accounts.items()}
+    def each_balance(self) -> Iterator[Balance]:
+        """A reload may come between two of them."""
+        for name, limits in self._limits.items():
+            yield Balance(name, limits.account.allowance(self._clock()) if limits.account else None, limits.budget)
 
     def recount(self, first_day: date, spent: Mapping[str, int], has_replicas: bool = True) -> None:
         """Gives the budgets whose period began on `first_day` what the ledger has since then, by tenant."""

@@ -1,6 +1,7 @@
 """A request that its pool's servers fail goes to the next pool through real Envoy, before the failure is known."""
 
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -101,6 +102,19 @@ def test_the_next_pool_gets_the_clients_own_request_and_the_client_is_told(front
 
     # Once the pool is known to be failing, its endpoints are not even tried.
     until(lambda: front.chat().raise_for_status().headers["x-epp-fallback-reason"] == "no_endpoints")
+
+
+def test_a_stream_that_falls_back_is_billed_once_and_exactly_for_the_model_that_served(front_for):
+    def billed(count):
+        rows = front.admin("usage")["rows"]
+        return Counter({model: sum(row[count] for row in rows if row["model"] == model) for model in ("demo", "small")})
+
+    front = front_for(nobody())
+    until(lambda: not any(pool["in_flight"] for pool in front.admin("status")["pools"]))
+    requests, output_tokens = billed("requests"), billed("output_tokens")
+    assert "usage" not in front.chat(stream=True).text
+    assert until(lambda: billed("output_tokens") - output_tokens) == {"small": 4}
+    assert billed("requests") - requests == {"small": 1}
 
 
 def test_what_falls_back_is_what_would_be_resent(front_for, main, spare):

@@ -139,6 +139,7 @@ def test_promtool_accepts_the_alerts_and_each_fires_on_its_trouble(tmp_path):
         "epp_loop_lag_seconds": "1x30",
         "epp_kubernetes_sync_age_seconds": "0+60x30",
         "epp_store_connected": "0x30",
+        "epp_usage_saving": "0x30",
         'epp_rollout_phase{phase="Failed"}': "1x30",
         "epp_capture_dropped_total": "0+9x30",
     }

@@ -112,7 +112,7 @@ def test_a_full_disk_fails_no_request_and_a_kill_keeps_what_was_saved(server, se
         until(lambda: front.admin("usage")["notes"])
         assert [front.chat(headers=WEB, stream=True).status_code for _ in range(10)] == [200] * 10
         until(lambda: front.metric("epp_usage_unsaved_requests") == 11)
-        assert (requests_in(front), saved_in(state_home).requests) == (12, 1)
+        assert (requests_in(front), saved_in(state_home).requests, front.metric("epp_usage_saving")) == (12, 1, 0)
         picker.rlimit(resource.RLIMIT_FSIZE, (most, most))
         until(lambda: front.metric("epp_usage_unsaved_requests") == 0)
         front.picker.kill()

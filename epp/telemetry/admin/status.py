@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from epp.discovery.scrape.scraper import Scraper
-from epp.telemetry.admin.balances import balances
 from epp.telemetry.admin.decisions import Decisions, summary
 from epp.telemetry.metrics.counts import RequestCounts
 from epp.telemetry.metrics.pools import split_shares
@@ -40,7 +39,6 @@ class Status:
             "clock_s": now_s,
             "pools": [self._pool(pool, sampled, now_s) for pool in self.router.pools.values()],
             "decisions": [summary(record) for record in sampled[:SHOWN_DECISIONS]],
-            **balances(self.router.quotas),
         }
 
     def _pool(self, pool: Pool, sampled: list[RequestRecord], now_s: float) -> dict[str, Any]:

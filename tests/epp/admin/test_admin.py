@@ -99,6 +99,27 @@ async def test_half_a_character_in_a_model_name_breaks_no_report():
     assert (await desk.page())("llm_d_epp_request_total") == 1
 
 
+async def test_an_explanation_says_which_tokens_are_estimated():
+    desk = Observed()
+    desk.fleet.reservation(chat(id="r1")).release(Outcome(200, False, Usage(1200), streamed_events=7))
+    async with desk.admin() as admin:
+        facts = dict((await admin.get("/api/explain?id=r1")).json()["facts"])
+    assert facts["Tokens"] == "input 1,200, output 7 (estimated)"
+
+
+async def test_of_many_tenants_the_status_keeps_those_with_the_least_left():
+    desk = Observed()
+    budget = {"tokens": 100, "per": "day"}
+    desk.fleet.update(tenants=[{"name": f"t{n:03}", "nominal": 600, "budget": budget} for n in range(300)])
+    desk.fleet.reservation(chat(tenant="t299")).release(Outcome(200, True, Usage(100, 50)))
+    async with desk.admin() as admin:
+        status = (await admin.get("/api/status")).json()
+    *_, last = status["tenants"]
+    assert (status["tenant_count"], len(status["tenants"]), last["name"]) == (300, 200, "t299")
+    assert last["quota"] == {"limit_tokens": 600, "remaining_tokens": 450, "reset_s": 15}
+    assert (last["budget"]["remaining_tokens"], last["budget"]["spent_tokens"]) == (0, 150)
+
+
 async def test_only_the_last_decisions_are_remembered():
     desk = Observed(traffic={"algorithm": "Random"})
     for n in range(REMEMBERED_DECISIONS + 1):

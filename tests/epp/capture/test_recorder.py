@@ -67,6 +67,16 @@ async def capturing(folder, pool=None, **settings):
     assert desk.recorder.held.size_bytes == 0
 
 
+async def test_the_access_log_marks_what_is_estimated(tmp_path):
+    async with capturing(tmp_path) as desk:
+        desk.exchange(chunks=[b'data: {"usage": {"prompt_tokens": 9, "completion_tokens": 7}}\n\n'])
+        desk.exchange(chunks=STREAM[:1] * 3)
+    exact, estimated = ({name: n for name, n in line.items() if "Tokens" in name} for line in desk.records("alb"))
+    assert exact == {"inputTokens": 9, "outputTokens": 7}
+    assert estimated.pop("estimatedInputTokens") > 0
+    assert estimated == {"outputTokens": 3, "estimatedOutputTokens": 3}
+
+
 async def test_capture_is_off_by_default(tmp_path):
     desk = Capturing(tmp_path)
     await desk.apply(desk.config)
