@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import stat
-import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from epp.common.drainer import Drainer
 from epp.config.capture import Buffer, Rotation
 
 MAX_QUEUED_BYTES = 32 * 2**20
@@ -61,12 +61,11 @@ class Writer:
         # Only the event loop adds to the first and only the thread to the second, so neither needs a lock.
         self._bytes_put = 0
         self._bytes_taken = 0
-        self._wake = threading.Event()
-        self._closing = False
         self._file: FileIO | None = None
         self._file_path = Path()
-        # A daemon, so that a write that never returns cannot keep the process alive.
-        self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
+        self._thread = Drainer(
+            "capture", self._queue, self._flush, lambda: self.destination.buffer.flush_interval_seconds
+        )
         self._thread.start()
 
     def put(self, record: Callable[[], object], size_bytes: int) -> None:
@@ -78,7 +77,7 @@ class Writer:
         self._bytes_put += size_bytes
         self._queue.append((record, size_bytes))
         if len(self._queue) >= self.destination.buffer.batch_size or queued_bytes > self._max_queued_bytes / 8:
-            self._wake.set()
+            self._thread.wake()
 
     def count_dropped(self) -> None:
         """For a record that a full buffer had no room for."""
@@ -87,22 +86,11 @@ class Writer:
     def redirect(self, destination: Destination) -> None:
         if destination != self.destination:
             self.destination = destination
-            self._wake.set()
+            self._thread.wake()
 
     def close(self, timeout_s: float) -> None:
-        self._closing = True
-        self._wake.set()
-        self._thread.join(timeout_s)
-        if self._thread.is_alive():
+        if not self._thread.stop(timeout_s, self._close_file):
             log.error("Gave up on %s, with %d captured records unwritten", self.destination.folder, len(self._queue))
-
-    def _run(self) -> None:
-        while not self._closing or self._queue:
-            if not self._closing:
-                self._wake.wait(self.destination.buffer.flush_interval_seconds)
-                self._wake.clear()
-            self._flush()
-        self._close_file()
 
     def _flush(self) -> None:
         lines = bytearray()

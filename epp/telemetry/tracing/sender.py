@@ -4,7 +4,6 @@ The SDK's batch processor is not used: it takes finished spans, which the event 
 """
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from epp.common.drainer import Drainer
 from epp.config.options import Tracing
 
 SPANS_PER_GIL_HOLD = 4
@@ -35,10 +35,7 @@ class Sender:
         # Only the event loop adds to `queue_full`, and only the thread to the others.
         self.results = {"exported": 0, "export_failed": 0, "queue_full": 0}
         self._queue: deque[Callable[[], ReadableSpan]] = deque()
-        self._wake = threading.Event()
-        self._closing = False
-        # A daemon, so that a collector that never answers cannot keep the process alive.
-        self._thread = threading.Thread(target=self._run, name="tracing", daemon=True)
+        self._thread = Drainer("tracing", self._queue, self._send_batch, self._pause_s)
 
     def start(self) -> None:
         self._thread.start()
@@ -49,23 +46,19 @@ class Sender:
             return
         self._queue.append(make_span)
         if len(self._queue) == self._settings.max_batch_spans:
-            self._wake.set()
+            self._thread.wake()
 
     def close(self, timeout_s: float) -> None:
-        self._closing = True
-        self._wake.set()
-        self._thread.join(timeout_s)
-        if self._thread.is_alive():
+        if not self._thread.stop(timeout_s):
             log.warning("Gave up on the collector, with spans unsent")
         self._exporter.shutdown()
 
-    def _run(self) -> None:
-        while not self._closing or self._queue:
-            if not self._closing and len(self._queue) < self._settings.max_batch_spans:
-                self._wake.wait(self._settings.batch_delay_ms / 1000)
-                self._wake.clear()
-            if count := min(len(self._queue), self._settings.max_batch_spans):
-                self.results["exported" if self._export(count) else "export_failed"] += count
+    def _pause_s(self) -> float:
+        return self._settings.batch_delay_ms / 1000 if len(self._queue) < self._settings.max_batch_spans else 0
+
+    def _send_batch(self) -> None:
+        if count := min(len(self._queue), self._settings.max_batch_spans):
+            self.results["exported" if self._export(count) else "export_failed"] += count
 
     def _export(self, count: int) -> bool:
         try:
