@@ -34,10 +34,12 @@ from epp.discovery.ranks import Ranks
 from epp.discovery.reconciler import Reconciler
 from epp.discovery.resolver import Resolver
 from epp.discovery.sources import Sources
+from epp.drains.commands import DrainCommands
+from epp.drains.keeper import DrainKeeper
 from epp.rollouts.service import Rollouts
 from epp.state.file_store import FileStore, default_state_dir
 from epp.state.keeper import StateKeeper
-from epp.state.picker_file import PickerFile, file_name
+from epp.state.picker_file import PickerFile, file_name, picker_name
 from epp.state.store import StateStore
 from epp.telemetry.capture.recorder import Recorder
 from epp.telemetry.observability import Observability
@@ -157,6 +159,12 @@ class Picker:
             self._replication.publish(self.metrics)
             self.add_service(partial(self._replication.run, self.reconciler.synced))
 
+        # Drains, which both outlast a restart and reach other replicas.
+        drains = DrainKeeper(self.router, self._drain_store(config), self._replication or self._election)
+        DrainCommands(self.router, drains, time.time).publish(self.admin)
+        self.reconciler.on_prepare(drains.prepare)
+        self.add_service(drains.run)
+
     @property
     def config(self) -> Config:
         return self.reconciler.config
@@ -265,6 +273,15 @@ class Picker:
 
             return ValkeyStore(self._replication.client, self._replication.store, pool.name)
         return FileStore(self._state_dir, pool.name)
+
+    def _drain_store(self, config: Config) -> StateStore:
+        if self._replication:
+            from epp.replicas.valkey_store import ValkeyStore
+
+            return ValkeyStore(self._replication.client, self._replication.store, "all", "drains")
+        if self._election:
+            return self.cluster.drain_store(config)
+        return FileStore(self._state_dir, picker_name(self.options) or "any", "drains")
 
     @property
     def _state_dir(self) -> Path:

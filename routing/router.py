@@ -55,6 +55,8 @@ class Router:
         self._pool_of_model: dict[str, Pool] = {}
         self._catch_all: Pool | None = None
         self._draining = False
+        self._drained_names: frozenset[str] = frozenset()
+        self._removed_pools: list[Pool] = []
 
     def observe_attempts(self, observer: AttemptObserver) -> None:
         self._attempt_observers.append(observer)
@@ -69,6 +71,7 @@ class Router:
             if not (pool := earlier.pop(snapshot.settings.name, None)):
                 pool = self._new_pool(snapshot.settings)
                 pool.report_attempts_to(self._attempt_observers)
+                pool.set_drained(self._drained_names)
             self.pools[pool.name] = pool
             pool.update(snapshot)
         if self._draining:
@@ -77,6 +80,18 @@ class Router:
         self._index_pools()
         for pool in earlier.values():
             self._hand_over_from(pool)
+        self._removed_pools = [pool for pool in (*self._removed_pools, *earlier.values()) if pool.bookings.count]
+
+    def set_drained(self, names: frozenset[str]) -> None:
+        """Endpoints that are known by any of these get no new requests, in whichever pool they are or come to be."""
+        if names != self._drained_names:
+            self._drained_names = names
+            for pool in self.pools.values():
+                pool.set_drained(names)
+
+    def pools_in_use(self) -> list[Pool]:
+        """With those that were removed and still have requests."""
+        return [*self.pools.values(), *(pool for pool in self._removed_pools if pool.bookings.count)]
 
     def submit(self, request: Request, on_decided: Callable[[Reservation | Refusal], None]) -> Pending:
         """`on_decided` is called once, perhaps before this returns, unless the submission is cancelled first."""

@@ -21,6 +21,8 @@ _COMMANDS = {
     "status": ("epp.cli.admin.status:status", "Show a running picker's endpoints, queue, rollout and balances."),
     "explain": ("epp.cli.admin.status:explain", "Show why a request went where it did."),
     "usage": ("epp.cli.admin.usage:usage", "Show requests and tokens by tenant, key, model and day."),
+    "drain": ("epp.cli.admin.drain:drain", "Take an endpoint out of service, and wait until it is safe to stop."),
+    "undrain": ("epp.cli.admin.drain:undrain", "Put a drained endpoint back in service."),
     "rollout": ("epp.cli.admin.rollout:app", "Look at and steer a rollout."),
     "load": (None, "Send a workload to a gateway, with Locust."),
     "simulate": (None, "Compare policies on a virtual clock."),

@@ -36,7 +36,13 @@ class Cluster:
         return ConfigMapStore(self.api, *self._place_of(pool))
 
     def election(self, config: Config, service: str | None) -> Election:
-        return Election(self.api, *self._place_of(next(pool for pool in config.pools if pool.on_kubernetes)), service)
+        return Election(self.api, *self._own_place(config), service)
+
+    def drain_store(self, config: Config) -> ConfigMapStore:
+        return ConfigMapStore(self.api, *self._own_place(config), "drain")
+
+    def _own_place(self, config: Config) -> tuple[str, str]:
+        return self._place_of(next(pool for pool in config.pools if pool.on_kubernetes))
 
     def _place_of(self, pool: PoolConfig) -> tuple[str, str]:
         """The namespace of the objects that the picker keeps for a pool, and the name that it makes theirs from."""

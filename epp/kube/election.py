@@ -83,6 +83,17 @@ class Election:
     def may_be_ready(self) -> bool:
         return self.is_leader or self._service is not None
 
+    @property
+    def own_name(self) -> str:
+        return self._identity
+
+    def others_that_serve(self) -> list[str] | None:
+        """The leader, if it is another. None while that is not known."""
+        if self.is_leader:
+            return []
+        holder = self._seen and self._seen.spec.holder_identity
+        return [holder] if holder else None
+
     async def run(self, synced: asyncio.Event, stopping: asyncio.Event) -> None:
         """Stands for election until `stopping` is set, and sets it when another replica takes the Lease away."""
         await synced.wait()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -69,6 +70,13 @@ class ReplicationClient:
             "epp_store_connected", "1 while state is shared through the store.", lambda: int(bool(self.connected))
         )
         metrics.gauge("epp_store_peers", "Other replicas heard from lately.", lambda: len(self.replication.peers))
+
+    @property
+    def own_name(self) -> str:
+        return self.replication.name
+
+    def others_that_serve(self) -> Collection[str] | None:
+        return self.replication.peers if self.connected else None
 
     async def run(self, synced: asyncio.Event) -> None:
         try:

@@ -38,9 +38,14 @@ class SavedResponse(msgspec.Struct, array_like=True, gc=False):
 
 
 def file_name(options: Options, kind: str = "picker") -> str | None:
+    name = picker_name(options)
+    return name and f"{kind}-{name}.sqlite3"
+
+
+def picker_name(options: Options) -> str | None:
     """Pickers may share a folder, but not the address that they serve. None for a picker on port 0."""
     address = join_address(options.host, options.grpc_port) if options.grpc_port else options.public_address
-    return f"{kind}-{address.replace(':', '_')}.sqlite3" if address else None
+    return address.replace(":", "_") if address else None
 
 
 class PickerFile:

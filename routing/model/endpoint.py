@@ -7,7 +7,7 @@ unknown load is neither zero load nor full load.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from routing.model.address import BaseUrl, split_address
+from routing.model.address import BaseUrl, join_address, split_address
 from routing.model.health import Health
 from routing.model.hit import NO_HIT, Hit
 from routing.model.load import STALE_AFTER_S, Load
@@ -29,6 +29,16 @@ class EndpointSpec:
     @property
     def id(self) -> str:
         return with_rank(self.address, self.rank)
+
+    @property
+    def known_as(self) -> set[str]:
+        """All that an operator may call its server: its address or host, resolved or as listed, its name or its pod."""
+        names = {self.address, split_address(self.address)[0], self.name}
+        if self.url:
+            names |= {self.url.host, join_address(self.url.host, self.url.port)}
+        if self.incarnation:
+            names.add(self.name.rpartition("-rank-")[0])
+        return names - {""}
 
 
 def with_rank(name: str, rank: int | None) -> str:

@@ -27,6 +27,9 @@ class Members:
         self.addresses_in_service = 0
         self.prefillers = Group([])
         self.encoders = Group([])
+        self.drained: set[Endpoint] = set()  # They may be in `answering`, and are in none of the groups after it.
+        self.undrained: list[Endpoint] = []  # Of `answering`.
+        self._departed: list[Endpoint] = []
 
     def __contains__(self, endpoint: EndpointView) -> bool:
         return self.by_id.get(endpoint.id) is endpoint
@@ -66,21 +69,35 @@ class Members:
             self._by_address.setdefault(endpoint.address, []).append(endpoint)
         for endpoint in self.by_id.values():
             endpoint.siblings = [other for other in self._by_address[endpoint.address] if other is not endpoint]
+        self._departed = [endpoint for endpoint in (*self._departed, *left) if endpoint.attempts]
         return Turnover(left, joined)
+
+    def departed(self) -> list[Endpoint]:
+        """Those that have left, and still have requests."""
+        return [endpoint for endpoint in self._departed if endpoint.attempts]
+
+    def drain(self, names: frozenset[str], now_s: float) -> None:
+        """Call `regroup` next."""
+        drained = {e for e in self.by_id.values() if not names.isdisjoint(e.spec.known_as)} if names else set()
+        for endpoint in filter(self.__contains__, self.drained - drained):
+            endpoint.joined_at_s = self.last_joined_at_s = now_s  # Its server has likely restarted, so it warms up.
+        self.drained = drained
 
     def regroup(self, traffic: Traffic, split: Split | None) -> None:
         self.split = split
         answering = _selected(self.by_id.values(), traffic.answering)
         self.answering = _kept(self.answering, answering)
+        self.undrained = [endpoint for endpoint in answering if endpoint not in self.drained]
+        available = [endpoint for endpoint in self.by_id.values() if endpoint not in self.drained]
         by_side: dict[str | None, list[Endpoint]] = {}
-        for endpoint in answering if split else ():
+        for endpoint in self.undrained if split else ():
             by_side.setdefault(self.side_of(endpoint), []).append(endpoint)
         self.sides = {side: _kept(self.sides.get(side), endpoints) for side, endpoints in by_side.items()}
-        self.in_service = [e for e in answering if not split or split.weights.get(self.side_of(e) or "")]
+        self.in_service = [e for e in self.undrained if not split or split.weights.get(self.side_of(e) or "")]
         self.addresses_in_service = len({endpoint.address for endpoint in self.in_service})
-        prefillers = _selected(self.by_id.values(), traffic.prefill.selector) if traffic.prefill else []
+        prefillers = _selected(available, traffic.prefill.selector) if traffic.prefill else []
         self.prefillers = _kept(self.prefillers, prefillers)
-        encoders = _selected(self.by_id.values(), traffic.encode.selector) if traffic.encode else []
+        encoders = _selected(available, traffic.encode.selector) if traffic.encode else []
         self.encoders = _kept(self.encoders, encoders)
 
     def side_of(self, endpoint: EndpointView) -> str | None:

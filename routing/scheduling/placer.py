@@ -7,7 +7,7 @@ from routing.affinity.affinities import Affinities
 from routing.config.pool import Split
 from routing.model.address import canonical
 from routing.model.endpoint import Endpoint, rank_from
-from routing.model.outcome import Refusal
+from routing.model.outcome import Reason, Refusal
 from routing.model.placement import Choice, Hold, Narrowing, Placement, Wait
 from routing.model.request import Ticket
 from routing.model.views import EndpointView
@@ -16,6 +16,10 @@ from routing.policies.simple import LeastRequest
 from routing.scheduling.eligibility import Eligibility, in_subset
 from routing.scheduling.group import SHORTLIST_SIZE, Group
 from routing.scheduling.members import Members
+
+_ISSUER_IS_DRAINED = Refusal(
+    Reason.NO_ENDPOINTS, "The endpoint that stored the previous response is drained.", retry_after_s=10
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +50,8 @@ class Placer:
                 best = self._ask_policy(Query(ticket, pinned.ranked, members.side_of(pinned.ranked[0]), False, None))
                 pinned = Choice((best if isinstance(best, Choice) else pinned).ranked[:1], pinned.by)
             endpoint = pinned.ranked[0]
+            if endpoint in members.drained and not ticket.request.bodyless:
+                return Placement(_ISSUER_IS_DRAINED)
             has_room = ticket.request.bodyless or self._eligibility.has_slot(endpoint)
             return Placement(pinned if has_room else Wait.SLOT, members.side_of(endpoint), hold=earlier.hold)
         if not members.in_service:
@@ -55,6 +61,8 @@ class Placer:
         group = members.answering
         candidates = members.in_service
         narrowed: list[Narrowing] = []
+        if members.drained:
+            narrowed.append(Narrowing("drained", members.answering.endpoints, members.undrained))
         if members.split:
             drawn = self._drawn_side(ticket, earlier.side, members.split)
             side = self._serving_side(ticket, drawn, members.split)
@@ -62,7 +70,7 @@ class Placer:
             if side is not None:
                 group = members.sides[side]
                 candidates = group.endpoints
-            narrowed.append(Narrowing("on another side of the split", members.answering.endpoints, candidates))
+            narrowed.append(Narrowing("on another side of the split", members.undrained, candidates))
         eligible = self._eligibility.narrow(ticket, candidates, narrowed)
         result: Choice | Hold | Wait | Refusal
         if not isinstance(eligible, list):
@@ -84,7 +92,7 @@ class Placer:
         members = self._members
         for header in self._traffic.endpoint_override.headers if self._traffic.endpoint_override else ():
             address, _, rank = request.headers.get(header.name.lower(), "").partition("#")
-            named = members.at(canonical(address), rank_from(rank))
+            named = [e for e in members.at(canonical(address), rank_from(rank)) if e not in members.drained]
             if fit := [e for e in named if e in members.answering and not e.health.ejected and in_subset(request, e)]:
                 return Choice(fit, "endpointOverride")
         # No other endpoint has the stored response, so neither weights nor health can overrule this.

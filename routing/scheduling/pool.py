@@ -101,6 +101,7 @@ class Pool:
         self._other_pools = other_pools
         self._attempt_observers: Sequence[AttemptObserver] = ()
         self._steered: Split | None = None
+        self._drained_names: frozenset[str] = frozenset()
         self._keeps_billing_line = False  # As the engine that was scraped last does.
         self._view = _PolicyView(settings, self.endpoints, self.cache, clock, rng, lambda: self.queue.held_by_choice)
         self._stage_policy = Scored(self._view)
@@ -125,6 +126,11 @@ class Pool:
             self._policy_factory = factory
             self._policy = factory(self._view)
         self._assemble()
+        self.set_drained(self._drained_names)
+
+    def set_drained(self, names: frozenset[str]) -> None:
+        self._drained_names = names
+        self.members.drain(names, self.clock())
         self.steer(self._steered)
 
     def steer(self, split: Split | None) -> None:

@@ -31,6 +31,8 @@ rules:
   {{- end }}
   {{- if .Values.leaderElection }}
   {{- $service := include "epp.serviceName" . }}
+  - { apiGroups: [""], resources: [configmaps], verbs: [create] }
+  - { apiGroups: [""], resources: [configmaps], resourceNames: ["{{ $pool }}-drain-state"], verbs: [get, update] }
   - { apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create] }
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

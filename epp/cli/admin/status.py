@@ -70,13 +70,12 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
         **({"split": ", ".join(sides)} if sides else {}),
         **pool["notes"],
     }
-    console.print(
-        table_of([f"Pool {pool['name']}", f"{pool['algorithm']}, endpoints: {pool['endpoint_count']}"], facts.items())
-    )
+    title = f"Pool {pool['name']}" + (", removed" if pool.get("removed") else "")
+    console.print(table_of([title, f"{pool['algorithm']}, endpoints: {pool['endpoint_count']}"], facts.items()))
     rows = [
         [
             e["name"] + (f" ({e['side']})" if e["side"] else ""),
-            e["health"],
+            ", ".join(filter(None, [e.get("out_of_service"), e["health"]])),
             *(number(e[count]) for count in ("in_flight", "running", "queued")),
             *(percent(e[share]) for share in ("kv_cache_used", "cache_hits")),
             number(e["picks"]),

@@ -31,7 +31,7 @@ class Decisions(RequestObserver):
         def matches(request: Request | RequestRecord) -> bool:
             return request.id[:MAX_TEXT] == request_id or bool(request.trace and request.trace.trace_id == trace_id)
 
-        for pool in self._router.pools.values():
+        for pool in self._router.pools_in_use():
             for submission in pool.queue:
                 if matches(submission.ticket.request):
                     return submission.record(self._router.clock())

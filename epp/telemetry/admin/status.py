@@ -37,7 +37,7 @@ class Status:
         return {
             "ready": self.is_ready(),
             "clock_s": now_s,
-            "pools": [self._pool(pool, sampled, now_s) for pool in self.router.pools.values()],
+            "pools": [self._pool(pool, sampled, now_s) for pool in self.router.pools_in_use()],
             "decisions": [summary(record) for record in sampled[:SHOWN_DECISIONS]],
         }
 
@@ -48,10 +48,13 @@ class Status:
         prompt_bytes, on_side = sum(d.prompt_bytes for d in recent), Counter(d.side for d in recent)
         counts, oldest = self.counts.pools[pool.name], next(iter(pool.queue), None)
         shown = heapq.nlargest(
-            MAX_ENDPOINTS, pool.endpoints.values(), key=lambda e: (e.health.ejected, len(e.attempts))
+            MAX_ENDPOINTS,
+            [*pool.endpoints.values(), *pool.members.departed()],
+            key=lambda e: (e.health.ejected or _out_of_service(pool, e) is not None, len(e.attempts)),
         )
         return {
             "name": pool.name,
+            "removed": self.router.pools.get(pool.name) is not pool,
             "models": pool.settings.models,
             "algorithm": pool.settings.traffic.algorithm,
             "in_flight": pool.bookings.count,
@@ -81,6 +84,7 @@ class Status:
             "rank": endpoint.rank,
             "side": split and endpoint.spec.labels.get(split.label),
             "health": (access and access.health) or _health(pool, endpoint, self.scraper.scrapes(endpoint), now_s),
+            "out_of_service": _out_of_service(pool, endpoint),
             "scrape_problem": self.scraper.problem_of(endpoint),
             "access_problem": access and access.detail,
             "picks": sum(self.counts.pools[pool.name].picks.get(endpoint, {}).values()),
@@ -90,6 +94,14 @@ class Status:
             "kv_cache_used": load and load.kv_cache_used_fraction,
             "cache_hits": load and load.hit_rate,
         }
+
+
+def _out_of_service(pool: Pool, endpoint: Endpoint) -> str | None:
+    if endpoint not in pool.members:
+        return "removed"
+    if endpoint in pool.members.drained:
+        return "draining" if endpoint.attempts else "drained"
+    return None
 
 
 def _health(pool: Pool, endpoint: Endpoint, is_scraped: bool, now_s: float) -> str:

@@ -75,6 +75,15 @@ def publish_endpoints(metrics: Metrics, router: Router) -> None:
     def age_s(endpoint: Endpoint) -> float | None:
         return router.clock() - endpoint.scraped_at_s if endpoint.load else None
 
+    def in_flight() -> Samples:
+        yield from each(lambda endpoint: len(endpoint.attempts))()
+        for pool in router.pools_in_use():
+            yield from (((pool.name, endpoint.name), len(endpoint.attempts)) for endpoint in pool.members.departed())
+
+    def drained() -> Samples:
+        for pool in list(router.pools.values()):
+            yield from (((pool.name, name), 1) for name, e in _by_name(pool).items() if e in pool.members.drained)
+
     metrics.gauge(
         "llm_d_epp_per_endpoint_queue_size",
         "Requests waiting in the engine.",
@@ -82,7 +91,8 @@ def publish_endpoints(metrics: Metrics, router: Router) -> None:
         ("name", "model_server_endpoint"),
     )
     for name, help, read in (
-        ("in_flight_requests", "Requests booked on it, by any replica.", each(lambda e: len(e.attempts))),
+        ("in_flight_requests", "Requests booked on it, by any replica.", in_flight),
+        ("drained", "1 while `epp drain` keeps new requests from it.", drained),
         ("set_aside", "1 while it is failing, and gets only probes.", each(lambda e: e.health.ejected)),
         ("scrape_age_seconds", "Age of its last good scrape.", each(age_s)),
         ("kv_cache_utilization", "Its KV-cache use, from 0 to 1.", scraped(lambda load: load.kv_cache_used_fraction)),

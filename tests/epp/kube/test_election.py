@@ -1,4 +1,5 @@
 import asyncio
+import json
 from contextlib import ExitStack
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from epp.kube import election
 from loadtest.harness.ports import free_port
 from tests.support.chart import Release, is_serving, pick
+from tests.support.drains import epp
 from tests.support.kube import LEAST_RIGHTS, Wire
 from tests.support.observed import eventually
 from tests.support.processes import EPP, in_a_loop, running, until
@@ -27,16 +29,33 @@ class Replica:
     """Started as the Go EPP's chart and KServe start theirs, behind a Service that follows readiness."""
 
     def __init__(self, stack, environment):
-        self.port, self._health_port = free_port(), free_port()
+        self.port, self._health_port, self.admin_port = free_port(), free_port(), free_port()
         flags = [
             *("--pool-name=pool", "--ha-enable-leader-election", "--secure-serving=false", "--host=127.0.0.1"),
             *(f"--grpc-port={self.port}", f"--grpc-health-port={self._health_port}"),
-            *("--metrics-port=off", "--admin-port=off", "--shutdown-delay=0"),
+            *("--metrics-port=off", f"--admin-port={self.admin_port}", "--shutdown-delay=0"),
         ]
         self.process = stack.enter_context(running([*EPP, *flags], env=environment))
 
     def passes(self, service):
         return is_serving(f"127.0.0.1:{self._health_port}", service)
+
+
+def test_a_drain_on_a_standby_waits_for_the_leader_and_stays_with_the_pod(namespace, model):
+    namespace.pool(model.port)
+    may_keep_drains = [{"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "update"]}]
+    environment = namespace.environment(namespace.account(LEAST_RIGHTS + LEASES + may_keep_drains))
+    with ExitStack() as stack:
+        leader = Replica(stack, environment)
+        leader.process.until(lambda: leader.passes("readiness"))
+        standby = Replica(stack, environment)
+        standby.process.until(lambda: standby.passes("liveness") and pick("127.0.0.1", standby.port) == model.address)
+        assert "safe to stop" in epp("drain", model.address, standby).stdout
+        assert pick("127.0.0.1", leader.port) != model.address
+        stored = json.loads(namespace.get("v1", "ConfigMap", "pool-drain-state")["data"]["state.json"])
+        assert [name.endswith("-rank-0") for name in stored["state"]["drains"]] == [True]  # Not by its address.
+        epp("undrain", model.address, leader)
+        assert pick("127.0.0.1", leader.port) == model.address
 
 
 def test_only_the_holder_is_ready_and_a_standby_takes_over_after_a_kill(namespace, model):

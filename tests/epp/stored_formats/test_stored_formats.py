@@ -14,6 +14,7 @@ import yaml
 from epp.config.loading import read_config
 from epp.dataplane.auth.keys import Keyring
 from epp.dataplane.auth.keys_file import parse_keys, parse_keys_file
+from epp.drains.saved import SavedDrains
 from epp.rollouts.saved_state import SavedState
 from epp.state.file_store import FileStore
 from epp.state.picker_file import PickerFile, SavedResponse
@@ -71,6 +72,13 @@ def test_api_keys_1_with_caches_and_a_salt_secret():
 async def test_rollout_state_1(tmp_path):
     file = shutil.copyfile(HERE / "rollout_state_v1.json", tmp_path / "rollout-chat.json")
     saved = SavedState(FileStore(tmp_path, "chat"))
+    await saved.load()
+    assert_whole(as_json(saved.state), json.loads(file.read_bytes())["state"])
+
+
+async def test_drains_1(tmp_path):
+    file = shutil.copyfile(HERE / "drains_v1.json", tmp_path / "drains-picker.json")
+    saved = SavedDrains(FileStore(tmp_path, "picker", "drains"))
     await saved.load()
     assert_whole(as_json(saved.state), json.loads(file.read_bytes())["state"])
 

@@ -70,6 +70,8 @@ function endpoints(pool) {
     pool.endpoints.map((endpoint) => [
       [endpoint.name, " ", h("small", endpoint.side)],
       [
+        endpoint.out_of_service && h("span.badge.warn", endpoint.out_of_service),
+        " ",
         h(`span.badge.${TONES[endpoint.health] ?? "bad"}`, endpoint.health),
         " ",
         problem(endpoint.access_problem ?? endpoint.scrape_problem),
@@ -92,7 +94,7 @@ function poolSection(pool) {
   const side = (s) => h("span.side", s.side, " ", bar(s.observed), h("small", ` of ${percent(s.share)} wanted`));
   return h(
     "section",
-    h("h2", pool.name, h("small", about.join(" · "))),
+    h("h2", pool.name, pool.removed && ", removed", h("small", about.join(" · "))),
     tiles(histories.get(pool.name)),
     pool.waiting > 0 && note("queue", `${pool.held_by_choice} held by choice; longest wait ${seconds(pool.longest_wait_s)}`),
     pool.split.length > 0 && note("split", pool.split.map(side)),

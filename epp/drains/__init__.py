@@ -1,0 +1,1 @@
+"""Endpoints that an operator has taken out of service, on every replica and over restarts."""

@@ -1,0 +1,150 @@
+"""`epp drain` and `epp undrain`, as the admin port answers them."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from epp.config.model import parse_endpoint
+from epp.drains.keeper import DrainKeeper
+from epp.drains.saved import Drain, State
+from epp.state.store import StoreError
+from epp.telemetry.admin.server import AdminServer
+from routing.model.address import canonical, join_address
+from routing.model.endpoint import Endpoint
+from routing.router import Router
+
+MAX_DRAINS = 1000
+MAX_NAMED = 8  # In one line.
+
+
+class _Command(msgspec.Struct, forbid_unknown_fields=True):
+    address: str
+
+
+class Progress(msgspec.Struct):
+    """What stands between one drain and stopping its servers."""
+
+    name: str
+    in_flight: int  # Of all the replicas that this one hears from.
+    in_engine: int  # By fresh metrics. It includes background responses, and requests that came by another way.
+    awaited_replicas: list[str] | None  # None while the others cannot be heard.
+    emptied_pools: list[str]  # Those with no endpoint left in service, and no fallback.
+    problem: str | None  # With the store.
+    safe: bool
+
+
+class DrainCommands:
+    def __init__(self, router: Router, keeper: DrainKeeper, unix_time: Callable[[], float]) -> None:
+        self._router = router
+        self._keeper = keeper
+        self._unix_time = unix_time
+
+    def publish(self, admin: AdminServer) -> None:
+        admin.route("/api/drains", self._list)
+        admin.route("/api/drains/drain", self._drain, "POST")
+        admin.route("/api/drains/undrain", self._undrain, "POST")
+        admin.add_note("drained", self._note)
+
+    async def _list(self, request: Request) -> list[Progress]:
+        names = request.query_params.getlist("name")
+        return self._progress_of([name for name in self._keeper.state.drains if not names or name in names])
+
+    async def _drain(self, request: Request) -> list[Progress]:
+        typed = await _name_in(request)
+        endpoints = self._keeper.endpoints_by_name()[typed]
+        if not endpoints and typed not in self._keeper.state.drains:
+            raise HTTPException(404, f"No endpoint is called {typed!r}. `epp status` lists them.")
+        # Kubernetes gives a pod's address to another pod later, which must not inherit the drain.
+        names = sorted({e.spec.name if e.spec.incarnation and e.spec.name else typed for e in endpoints} or {typed})
+        await self._change(partial(self._with, names))
+        return self._progress_of(names)
+
+    async def _undrain(self, request: Request) -> list[str]:
+        """Gives the drains that it ended, which may be wider than what was asked for."""
+        typed = await _name_in(request)
+        endpoints = self._keeper.endpoints_by_name()[typed]
+        names = {typed}.union(*(endpoint.spec.known_as for endpoint in endpoints))
+        ended: list[str] = []
+
+        def without(state: State) -> State:
+            ended[:] = [name for name in state.drains if name in names]
+            return State({name: drain for name, drain in state.drains.items() if name not in names})
+
+        await self._change(without)
+        if not ended and not endpoints:
+            drained = _listed(self._keeper.state.drains) or "none"
+            raise HTTPException(404, f"No endpoint or drain is called {typed!r}. The drains are: {drained}.")
+        return ended
+
+    async def _change(self, edit: Callable[[State], State]) -> None:
+        try:
+            await self._keeper.change(edit)
+        except StoreError as cause:
+            raise HTTPException(503, f"Other replicas would not hear of it, so nothing is changed. {cause}") from None
+
+    def _with(self, names: list[str], state: State) -> State:
+        drains = state.drains | {name: Drain(self._unix_time()) for name in names if name not in state.drains}
+        for name in self._unlisted(state)[: max(0, len(drains) - MAX_DRAINS)]:
+            del drains[name]
+        if len(drains) > MAX_DRAINS:
+            raise HTTPException(409, f"There can be {MAX_DRAINS:,} drains at most. Undrain some.")
+        return State(drains)
+
+    def _progress_of(self, names: list[str]) -> list[Progress]:
+        by_name = self._keeper.endpoints_by_name()
+        return [self._progress(name, by_name[name]) for name in names]
+
+    def _progress(self, name: str, endpoints: list[Endpoint]) -> Progress:
+        now_s = self._router.clock()
+        in_flight = sum(len(endpoint.attempts) for endpoint in endpoints)
+        in_engine = sum(_in_engine(endpoint, now_s) for endpoint in endpoints)
+        awaited = self._keeper.awaited_replicas(name)
+        pools = [pool for pool in self._router.pools.values() if not pool.members.drained.isdisjoint(endpoints)]
+        return Progress(
+            name=name,
+            in_flight=in_flight,
+            in_engine=in_engine,
+            awaited_replicas=awaited,
+            emptied_pools=[pool.name for pool in pools if not (pool.members.in_service or pool.settings.fallback_to)],
+            problem=self._keeper.problem.current,
+            safe=not in_flight and not in_engine and awaited == [],
+        )
+
+    def _note(self, pool: str) -> str | None:
+        """Shown with the first pool. These would otherwise be forgotten until their server came back."""
+        if not self._keeper.state.drains or pool != next(iter(self._router.pools), None):
+            return None
+        unlisted = _listed(self._unlisted(self._keeper.state))
+        return f"not in any pool now: {unlisted}" if unlisted else None
+
+    def _unlisted(self, state: State) -> list[str]:
+        by_name = self._keeper.endpoints_by_name()
+        return [name for name in state.drains if name not in by_name]
+
+
+async def _name_in(request: Request) -> str:
+    """Takes an address or a URL however it is spelled, a host, or a name. A rank stands for its whole server."""
+    try:
+        typed = msgspec.json.decode(await request.body(), type=_Command).address
+    except ValueError as cause:
+        raise HTTPException(400, f"Not a drain command: {cause}.") from None
+    typed = re.sub(r"#\d+$", "", typed.strip())
+    with suppress(ValueError):
+        url = parse_endpoint(typed)
+        return join_address(url.host, url.port)
+    return canonical(typed)
+
+
+def _in_engine(endpoint: Endpoint, now_s: float) -> int:
+    load = endpoint.fresh_load(now_s) if endpoint.health.reachable else None
+    return load.running_requests + load.queued_requests if load else 0
+
+
+def _listed(names: Iterable[str]) -> str:
+    listed = list(names)
+    return ", ".join(listed[:MAX_NAMED]) + (f" and {len(listed) - MAX_NAMED} more" if listed[MAX_NAMED:] else "")
