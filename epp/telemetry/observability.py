@@ -1,4 +1,4 @@
-"""All that watches the picker, put together: the scraper, the metrics port, the admin port and tracing."""
+"""All that watches the picker and its engines, put together: scrapes, KV events, the metrics and admin ports."""
 
 import asyncio
 import random
@@ -19,6 +19,7 @@ from epp.dataplane.transport.tls import server_context
 from epp.discovery.fleet import Fleet
 from epp.discovery.ranks import Ranks
 from epp.discovery.scrape.scraper import Scraper
+from epp.kv_events.reader import KvEventsReader
 from epp.telemetry.admin.balances import balances
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS, Decisions
 from epp.telemetry.admin.explanation import explanation
@@ -55,6 +56,7 @@ class Observability:
         self._fleet = Fleet(config)
         self._check_token = check_token or _nobody_can_check
         self.scraper = Scraper(router, random.Random(), ranks=ranks)
+        self._kv_events = KvEventsReader(router)
         self._lag = LoopLag()
         self._counts = RequestCounts(router, Flows(router, authenticator))
         self._decisions = Decisions(router)
@@ -67,6 +69,9 @@ class Observability:
         publish_endpoints(metrics, router)
         publish_process(metrics, events, budget, self._lag)
         metrics.counter("epp_scrape_failures_total", "Failed scrapes.", self.scraper.failures.items, ("pool",))
+        metrics.counter(
+            "epp_kv_event_batches_total", "Batches of KV events.", self._kv_events.batches.items, ("pool", "result")
+        )
 
         self._tracer = None
         if options.tracing:
@@ -80,13 +85,16 @@ class Observability:
 
         self.admin = AdminServer(options)
         access = access or AccessProblems()
-        self._status = Status(router, self.scraper, access, self._counts, self._decisions, self.admin.notes, is_ready)
+        self._status = Status(
+            router, self.scraper, self._kv_events, access, self._counts, self._decisions, self.admin.notes, is_ready
+        )
         self.admin.route("/api/status", self._report)
         self.admin.route("/api/explain", self._explain)
 
     def commit(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self.scraper.commit(fleet)
+        self._kv_events.commit(fleet)
         self._counts.commit(fleet)
 
     @asynccontextmanager
@@ -103,6 +111,7 @@ class Observability:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.scraper.run())
+            tasks.create_task(self._kv_events.run())
             tasks.create_task(self._lag.run())
             if self._tracer:
                 tasks.create_task(self._tracer.run())

@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -15,6 +15,7 @@ from loadtest.bench.bodies import chat_bodies
 from loadtest.bench.cases import KB, Case
 from loadtest.bench.subjects import Subject
 from loadtest.bench.wire import Client, RequestFailed, Upstream
+from loadtest.harness.processes import cpu_clock
 
 SETTLE_S = 1.0
 WARM_UP_S = 1.0
@@ -139,7 +140,7 @@ class Trial:
         return chat_bodies(self.case.body_bytes, self.case.tokens > 0 or self.case.billed, self.seed, self.case.turns)
 
     async def _cores_over(self, seconds: float) -> list[float]:
-        clocks = [_cpu_clock(process) for process in (self.subject.process, self.subject.envoy) if process]
+        clocks = [cpu_clock(_family(process)) for process in (self.subject.process, self.subject.envoy) if process]
         before, began_s = [clock() for clock in clocks], time.perf_counter()
         await asyncio.sleep(seconds)
         return [(clock() - was) / (time.perf_counter() - began_s) for clock, was in zip(clocks, before, strict=True)]
@@ -150,9 +151,3 @@ class Trial:
 
 def _family(process: psutil.Process) -> list[psutil.Process]:
     return [process, *process.children(recursive=True)]
-
-
-def _cpu_clock(process: psutil.Process) -> Callable[[], float]:
-    """Linux's clock of a process, as `clock_getcpuclockid` names it. /proc counts only in hundredths of a second."""
-    clocks = [(~member.pid << 3) | 2 for member in _family(process)]
-    return lambda: sum(map(time.clock_gettime, clocks))

@@ -5,10 +5,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -24,6 +25,13 @@ from routing.model.address import split_address
 
 START_TIMEOUT_S = 90
 Commands = list[list[object]]
+_WEIGHTS = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
+BUILT_IN_BLEND = {  # The Go EPP's.
+    "plugins": [{"type": scorer} for scorer in _WEIGHTS],
+    "schedulingProfiles": [
+        {"name": "default", "plugins": [{"pluginRef": name, "weight": weight} for name, weight in _WEIGHTS.items()]}
+    ],
+}
 
 
 @dataclass(frozen=True)
@@ -35,12 +43,14 @@ class Launch:
     kv_cache_tokens: int
     port: int
     folder: Path
+    admin_port: int
 
 
 @dataclass(frozen=True)
 class Running:
     port: int
     processes: list["subprocess.Popen[bytes]"]  # The router's first, then its proxy if that is started apart.
+    admin_port: int = 0  # Of ours.
 
     @property
     def url(self) -> str:
@@ -64,16 +74,16 @@ def router(name: str, program: str, endpoints: Sequence[str], kv_cache_tokens: i
     """Entered once a request for `model` has passed through it."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        launch = Launch(program, endpoints, kv_cache_tokens, free_port(), folder)
+        launch = Launch(program, endpoints, kv_cache_tokens, free_port(), folder, free_port())
         log = stack.enter_context((folder / "log").open("wb"))
         processes = [stack.enter_context(child(command, stdout=log, stderr=log)) for command in ROUTERS[name](launch)]
-        running = Running(launch.port, processes)
-        if not _answers(running, model):
+        running = Running(launch.port, processes, launch.admin_port)
+        if not answers(running, model):
             raise ConfigError(f"{name} did not start:\n{(folder / 'log').read_text(errors='replace')[-2000:]}")
         yield running
 
 
-def _answers(running: Running, model: str) -> bool:
+def answers(running: Running, model: str) -> bool:
     body = {"model": model, "messages": [{"role": "user", "content": "Ready?"}], "max_tokens": 1}
     deadline_s = time.monotonic() + START_TIMEOUT_S
     with httpx.Client(base_url=running.url, trust_env=False) as client:
@@ -88,7 +98,7 @@ def _answers(running: Running, model: str) -> bool:
 def _ours(launch: Launch) -> Commands:
     flags = [f"--endpoint={endpoint}" for endpoint in launch.endpoints]
     flags += [f"--config-file={launch.program}"] if launch.program else []
-    ports = [f"--port={launch.port}", "--admin-port=0", "--metrics-port=0"]
+    ports = [f"--port={launch.port}", f"--admin-port={launch.admin_port}", "--metrics-port=0"]
     return [
         [sys.executable, "-m", "epp", "gateway", *flags, *ports, f"--state-dir={launch.folder}", "--shutdown-timeout=1"]
     ]
@@ -103,9 +113,15 @@ def check_go_epp_is_confined() -> None:
 
 
 def go_epp_command(
-    program: str, endpoints: Sequence[str], folder: Path, grpc_port: int, metrics_port: int, tls: bool
+    program: str,
+    endpoints: Sequence[str],
+    folder: Path,
+    grpc_port: int,
+    metrics_port: int,
+    tls: bool,
+    config: Mapping[str, Any] = BUILT_IN_BLEND,
 ) -> list[object]:
-    """The Go EPP with its built-in blend, and with its endpoints in a file that is written in `folder`."""
+    """The Go EPP with its endpoints in a file that is written in `folder`."""
     check_go_epp_is_confined()
     listed = [
         {"name": f"server-{number}", "address": host, "port": str(port)}
@@ -113,16 +129,13 @@ def go_epp_command(
     ]
     endpoints_file = folder / "endpoints.json"
     endpoints_file.write_text(json.dumps({"endpoints": listed}))
-    weights = {"queue-scorer": 2, "kv-cache-utilization-scorer": 2, "prefix-cache-scorer": 3}
     discovery = {"type": "file-discovery", "parameters": {"path": str(endpoints_file)}}
     config = {
         "apiVersion": "llm-d.ai/v1alpha1",
         "kind": "EndpointPickerConfig",
-        "plugins": [discovery, *({"type": scorer} for scorer in weights)],
-        "schedulingProfiles": [
-            {"name": "default", "plugins": [{"pluginRef": name, "weight": weight} for name, weight in weights.items()]}
-        ],
-        "dataLayer": {"discovery": {"pluginRef": "file-discovery"}},
+        **config,
+        "plugins": [discovery, *config["plugins"]],
+        "dataLayer": {"discovery": {"pluginRef": "file-discovery"}, **config.get("dataLayer", {})},
     }
     ports = [f"--grpc-port={grpc_port}", f"--grpc-health-port={free_port()}", f"--metrics-port={metrics_port}"]
     off = [f"--{flag}=false" for flag in ("tracing", "enable-pprof", "metrics-endpoint-auth")]

@@ -5,10 +5,13 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
+
+import psutil
 
 STOP_TIMEOUT_S = 15
 
@@ -31,6 +34,12 @@ def child(command: Sequence[object], **options: Any) -> Iterator["subprocess.Pop
                 process.wait(STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 process.kill()
+
+
+def cpu_clock(processes: Iterable[psutil.Process]) -> Callable[[], float]:
+    """Linux's clock of a process, as `clock_getcpuclockid` names it. /proc counts only in hundredths of a second."""
+    clocks = [(~process.pid << 3) | 2 for process in processes]
+    return lambda: sum(map(time.clock_gettime, clocks))
 
 
 @contextmanager

@@ -20,6 +20,7 @@ def main(
     engine: str = DEFAULT_ENGINE,
     flush_ms: Annotated[float, FROM_ZERO] = 0,
     ranks: Annotated[int, ABOVE_ZERO] = 1,
+    kv_events: bool = False,
 ) -> None:
     """Run a simulated model server on each loopback port, and print its address.
 
@@ -37,6 +38,8 @@ def main(
         Write tokens only this often, which costs less CPU.
     ranks
         Data-parallel engines behind each port.
+    kv_events
+        Publish KV events on free loopback ports, as vLLM does.
     """
     profile = read_profile(engine)
 
@@ -44,7 +47,13 @@ def main(
         async with AsyncExitStack() as servers:
             for port in ports or [0]:
                 server = ModelServer(
-                    [model], profile=profile, speed=speed, flush_s=flush_ms / 1e3, port=port, ranks=range(ranks)
+                    [model],
+                    profile=profile,
+                    speed=speed,
+                    flush_s=flush_ms / 1e3,
+                    port=port,
+                    ranks=range(ranks),
+                    kv_events=kv_events,
                 )
                 await servers.enter_async_context(server.running())
                 print(server.address, flush=True)

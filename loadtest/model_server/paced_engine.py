@@ -26,8 +26,8 @@ class PacedEngine(Engine):
     def load(self) -> int:
         return len(self._tokenizing) + self.stats.waiting_requests + self.stats.running_requests
 
-    def submit(self, blocks: list[int], prompt_tokens: int, output_tokens: int) -> Job:
-        job = Job(blocks, prompt_tokens, output_tokens, owner=asyncio.Event())
+    def submit(self, blocks: list[int], prompt_tokens: int, output_tokens: int, session: str | None = None) -> Job:
+        job = Job(blocks, prompt_tokens, output_tokens, asyncio.Event(), session)
         self.check(job)
         now_s = time.monotonic() * self._speed
         delay_s = (self._api_server.receive(prompt_tokens, now_s) - now_s) / self._speed

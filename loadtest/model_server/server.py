@@ -6,7 +6,7 @@ import ssl
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -28,6 +28,7 @@ from loadtest.engine.model import Job, Profile
 from loadtest.harness.ports import free_port
 from loadtest.model_server import replies
 from loadtest.model_server.faults import REFUSALS, Condition, Fault, Metrics
+from loadtest.model_server.kv_publisher import KvPublisher
 from loadtest.model_server.paced_engine import PacedEngine, metrics_page
 from loadtest.model_server.prompts import block_hashes, prompt_text, token_ids
 from loadtest.workloads.prompts import BYTES_PER_TOKEN, reply_text
@@ -77,6 +78,7 @@ class ModelServer:
         tls: ssl.SSLContext | None = None,
         middleware: Sequence[Middleware] = (),
         ranks: range = range(1),
+        kv_events: bool = False,
     ) -> None:
         """`speed` is simulated seconds to a real one. The last `record` requests are kept in `received`.
 
@@ -92,6 +94,7 @@ class ModelServer:
         self.open_requests = 0
         self._new_engine = partial(PacedEngine, profile or Profile(), speed, flush_s, ranks=len(ranks))
         self.engines = [self._new_engine(rank) for rank in ranks]
+        self.publishers = [KvPublisher(host, rank) for rank in ranks if kv_events]
         self.live_ranks = len(ranks)  # Lower it to scale down. As in vLLM, the metrics still show them all.
         self._connections: dict[asyncio.Task[None], asyncio.StreamWriter] = {}
         self._tls = tls
@@ -103,6 +106,8 @@ class ModelServer:
             Route("/health", self._health),
             Route("/version", self._version),
             Route("/metrics", self._metrics),
+            Route("/kv_event_sources", self._kv_event_sources),
+            Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
             Route("/v1/models", self._list_models),
             Route("/v1/responses/{id}", self._stored_response),
             *(Route(path, self._generate, methods=["POST"]) for path in _REPLIES),
@@ -141,11 +146,15 @@ class ModelServer:
         self.crashed = False
         engines = [asyncio.create_task(engine.run()) for engine in self.engines]
         try:
-            yield self
+            async with AsyncExitStack() as publishing:
+                for engine, publisher in zip(self.engines, self.publishers, strict=False):
+                    engine.cache.publish = publisher.add
+                    await publishing.enter_async_context(publisher.running())
+                yield self
         finally:
             self._close_sockets()
-            for engine in engines:
-                engine.cancel()
+            for task in engines:
+                task.cancel()
             await worker.terminated.set()
             if self._connections:
                 await asyncio.wait(self._connections, timeout=1)
@@ -186,6 +195,14 @@ class ModelServer:
 
     async def _version(self, _: Request) -> Response:
         return JSONResponse({"version": "0.32.0"})
+
+    async def _kv_event_sources(self, _: Request) -> Response:
+        return JSONResponse({publisher.rank: publisher.source for publisher in self.publishers})
+
+    async def _reset_prefix_cache(self, _: Request) -> Response:
+        for engine in self.engines:
+            engine.cache.reset()
+        return Response()
 
     async def _metrics(self, request: Request) -> Response:
         condition = self._condition
@@ -237,6 +254,7 @@ class ModelServer:
             request.scope["connection"].transport.abort()  # Before Starlette can answer the exception with a 500.
             raise ConnectionAbortedError
         body = _parse(content)
+        body["session_id"] = body.get("session_id") or request.headers.get("x-session-id")
         streamed = bool(body.get("stream"))
         if fault == "hang" or (fault == "asleep" and not streamed):
             await _unless_client_leaves(request, asyncio.create_task(condition.over.wait()))
@@ -302,7 +320,7 @@ class ModelServer:
             # The reply is cached too. One that is longer than the cache is about to be refused.
             with_reply = text + reply_text(min(output_tokens, self.engine.profile.kv_cache_tokens)).encode()
             blocks = block_hashes(with_reply, f"{model} {body.get('cache_salt')}")
-            job = engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), output_tokens)
+            job = engine.submit(blocks, max(1, len(text) // BYTES_PER_TOKEN), output_tokens, body["session_id"])
         except (TypeError, ValueError) as cause:
             raise _RefusedError(400, str(cause)) from None
         with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))

@@ -33,6 +33,7 @@ _CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] or '' }}{% 
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
     "VLLM_HOST_IP": LOOPBACK,
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
     "VLLM_USE_V2_MODEL_RUNNER": "0",  # The executor reads steps as the first runner is given them.
@@ -47,6 +48,7 @@ _ENVIRONMENT = {
 class Fleet:
     addresses: list[str]
     lost_time_file: Path
+    pids: Sequence[int] = ()  # Of each one's API server.
 
     def lost_s(self) -> float:
         """How far the mean server has fallen behind its profile, for want of CPU."""
@@ -97,7 +99,7 @@ def timed_vllm(
         deadline_s = time.monotonic() + START_TIMEOUT_S
         if not all(_becomes_healthy(address, tls, process, deadline_s) for address, process in servers.items()):
             raise ConfigError(f"vLLM did not start:\n{log_file.read_text(errors='replace')[-3000:]}")
-        yield Fleet(list(servers), lost_time_file)
+        yield Fleet(list(servers), lost_time_file, [process.pid for process in servers.values()])
 
 
 def _command(installation: Installation, port: int, profile: Profile, model: str, lost_time_file: Path) -> list[object]:

@@ -11,6 +11,9 @@ class Anchors:
 
     def __init__(self, engine_holds: Callable[[BlockHash | None], bool]) -> None:
         self.of: dict[int, BlockHash] = {}
+        self.depth_of: dict[
+            int, int | None
+        ] = {}  # The engine's blocks up to and with each anchor, where that is known.
         self._engine_holds = engine_holds
 
     def is_held(self, block: int) -> bool:
@@ -30,3 +33,8 @@ class Anchors:
     def drop(self, blocks: list[int]) -> None:
         for block in blocks:
             self.of.pop(block, None)
+            self.depth_of.pop(block, None)
+
+    def clear(self) -> None:
+        self.of.clear()
+        self.depth_of.clear()

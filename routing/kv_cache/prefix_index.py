@@ -1,7 +1,7 @@
 """Which endpoint probably holds which prompt prefix. Each endpoint's cache is modelled as its engine runs it."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -33,11 +33,12 @@ class EndpointCache(PrefixCache):
         self.pins: dict[AttemptView, _Pin] = {}
         self.offload: EndpointCache | None = None
 
-    def anchor(self, chain: list[int], first: int, hashes: list[BlockHash]) -> None:
+    def anchor(self, chain: list[int], first: int, hashes: list[BlockHash], depths: Iterable[int | None] = ()) -> None:
         """Ties the chain's blocks from `first` on to these blocks of the engine, as far as the chain is held."""
         if self.anchors:
             held, _ = self.match(chain)
             self.anchors.of.update(zip(chain[first:held], hashes, strict=False))
+            self.anchors.depth_of.update(zip(chain[first:held], depths, strict=False))
 
 
 class PrefixIndex:

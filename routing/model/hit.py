@@ -19,6 +19,7 @@ class Hit(Struct, frozen=True, gc=False):
     loads: Mapping[Source, int] = {}  # The bytes that follow those.
     load_work: float = 0.0  # In the unit of `prefill_work`.
     is_known: bool = False  # The engine's KV events vouch for it. Otherwise it is an estimate.
+    known_tokens: int | None = None  # `cached_bytes` in the engine's own count, where its events give that.
     stamp: str | None = None  # By which those events will name the request, if it is sent as its session id.
 
     @property

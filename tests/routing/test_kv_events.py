@@ -64,6 +64,16 @@ def test_short_turns_are_predicted_with_their_replies_and_to_the_engines_block()
     assert max(each.error for each in served[2:]) < 0.015  # The second shows where the system prompt ends.
 
 
+def test_a_known_hit_is_the_engines_own_count_of_tokens_even_of_a_prompt_that_is_half_evicted():
+    engines = CachedEngines()
+    conversation = Conversation("counted", first_bytes=50_000)
+    conversation.take_turn(engines)
+    for other_bytes in 0, 120_000, 135_300, 0:
+        engines.bypass(text(f"other {other_bytes}", other_bytes + 4))
+        record = conversation.take_turn(engines).record
+        assert record.hit.known_tokens == record.outcome.usage.cached_tokens > 0
+
+
 def test_a_reply_that_the_template_drops_is_not_expected_to_hit():
     engines = CachedEngines()
     prompt = text("thinker", 9000)

@@ -64,7 +64,7 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
     sides = [f"{s['side']} {percent(s['observed'])} of {percent(s['share'])} wanted" for s in pool["split"]]
     facts = {
         "requests": f"{pool['in_flight']} in flight, {waiting}, {pool['finished']} finished, {pool['refused']} refused",
-        "lately": f"{percent(pool['expected_cached'])} expected cache hits, "
+        "lately": f"{percent(pool['expected_cached'])} expected cache hits ({_basis(pool['known_hits'])}), "
         f"median first token {seconds(pool['median_ttft_s'])} with the wait",
         **({"fell back": f"{pool['fell_back']} to other pools"} if pool.get("fell_back") else {}),
         **({"split": ", ".join(sides)} if sides else {}),
@@ -78,17 +78,30 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
             ", ".join(filter(None, [e.get("out_of_service"), e["health"]])),
             *(number(e[count]) for count in ("in_flight", "running", "queued")),
             *(percent(e[share]) for share in ("kv_cache_used", "cache_hits")),
+            _cache(e),
             number(e["picks"]),
         ]
         for e in pool["endpoints"]
     ]
-    console.print("", table_of(["Endpoint", "Health", "In flight", "Running", "Queued", "KV", "Hits", "Picks"], rows))
+    headings = ["Endpoint", "Health", "In flight", "Running", "Queued", "KV", "Hits", "Cache", "Picks"]
+    console.print("", table_of(headings, rows))
     for endpoint in pool["endpoints"]:
         if endpoint.get("access_problem"):
             console.print(text_of(f"Cannot use {endpoint['name']}: {endpoint['access_problem']}"), style="yellow")
         elif endpoint["scrape_problem"]:
             console.print(text_of(f"Cannot scrape {endpoint['name']}: {endpoint['scrape_problem']}"), style="yellow")
+        if problem := endpoint["kv_events_problem"]:
+            console.print(text_of(f"Cannot follow the KV events of {endpoint['name']}: {problem}"), style="yellow")
     console.print()
+
+
+def _basis(known_share: float | None) -> str:
+    return f"known for {percent(known_share)} of requests" if known_share else "estimated"
+
+
+def _cache(endpoint: dict[str, Any]) -> str:
+    basis = "known" if endpoint["cache_is_known"] else "estimated"
+    return f"{basis}, offloads {endpoint['offload_tokens']:,} tokens" if endpoint["offload_tokens"] else basis
 
 
 def _print_tenants(console: Console, tenants: list[dict[str, Any]], count: int) -> None:

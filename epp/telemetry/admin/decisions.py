@@ -60,7 +60,7 @@ def summary(record: RequestRecord) -> dict[str, Any]:
         "waited_s": record.waited_s if record.waited_for else 0,
         # From the pick, as a policy predicts it.
         "ttft_s": None if record.first_token_at_s is None else record.first_token_at_s - record.decided_at_s,
-        "expected_cached": record.cached_bytes / record.prompt_bytes if record.choice and record.prompt_bytes else None,
+        "expected_cached": _expected_share(record) if record.choice and record.prompt_bytes else None,
         "expected_cached_is_known": record.hit.is_known,
         "cached": _cached_share(record),
     }
@@ -74,6 +74,15 @@ def state_of(record: RequestRecord) -> str:
     if not record.outcome:
         return "running"
     return "answered" if record.outcome.complete else "cut short"
+
+
+def _expected_share(record: RequestRecord) -> float:
+    """Of the prompt's tokens, if the hit was predicted in tokens and the usage has come. Else of its bytes."""
+    hit = record.hit
+    prompt_tokens = record.outcome and record.outcome.usage.input_tokens
+    if hit.known_tokens is not None and not hit.loads and prompt_tokens:
+        return min(1, hit.known_tokens / prompt_tokens)
+    return hit.size_bytes / record.prompt_bytes
 
 
 def _cached_share(record: RequestRecord) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from epp.discovery.scrape.scraper import Scraper
+from epp.kv_events.reader import KvEventsReader
 from epp.telemetry.admin.decisions import Decisions, summary
 from epp.telemetry.metrics.counts import RequestCounts
 from epp.telemetry.metrics.pools import split_shares
@@ -25,6 +26,7 @@ SAMPLED_DECISIONS = 500  # Cache hits, latency and the split's shares are of thi
 class Status:
     router: Router
     scraper: Scraper
+    kv_events: KvEventsReader
     access: AccessProblems
     counts: RequestCounts
     decisions: Decisions
@@ -65,6 +67,7 @@ class Status:
             "held_by_choice": pool.queue.held_by_choice,
             "longest_wait_s": now_s - oldest.ticket.arrived_at_s if oldest else None,
             "expected_cached": sum(d.cached_bytes for d in recent) / prompt_bytes if prompt_bytes else None,
+            "known_hits": sum(d.hit.is_known for d in recent) / len(recent) if recent else None,
             "median_ttft_s": ttfts_s[len(ttfts_s) // 2] if ttfts_s else None,
             "split": [
                 {"side": side, "share": share, "observed": on_side[side] / len(recent) if recent else None}
@@ -77,6 +80,8 @@ class Status:
 
     def _endpoint(self, pool: Pool, endpoint: Endpoint, now_s: float) -> dict[str, Any]:
         load, split = endpoint.fresh_load(now_s), pool.members.split
+        offload = pool.cache.of[endpoint].offload
+        bytes_per_token = pool.cache.bytes_per_token
         access = self.access.of(endpoint) if endpoint.health.reachable else None
         return {
             "name": endpoint.name,
@@ -92,6 +97,9 @@ class Status:
             "running": load and load.running_requests,
             "queued": load and load.queued_requests,
             "kv_cache_used": load and load.kv_cache_used_fraction,
+            "cache_is_known": pool.cache.events.is_heard(endpoint),
+            "kv_events_problem": self.kv_events.problem_of(endpoint),
+            "offload_tokens": offload and round(offload.capacity_bytes * offload.capacity_scale / bytes_per_token),
             "cache_hits": load and load.hit_rate,
         }
 

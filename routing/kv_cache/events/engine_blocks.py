@@ -1,5 +1,6 @@
 """The blocks that one engine holds, under its own hashes. Work for each block is left to dict and set methods."""
 
+from bisect import bisect_left
 from collections import Counter, deque
 from enum import Enum, auto
 from itertools import chain, repeat
@@ -25,6 +26,7 @@ class Path(NamedTuple):
 class GpuBlocks:
     def __init__(self) -> None:
         self.parents: dict[BlockHash | None, BlockHash | Origin] = {}  # Of each block that is held.
+        self.eviction_edge: BlockHash | None = None  # The next to go, if the last eviction stopped inside a chain.
         # vLLM computes a prompt's last block even if it is cached, and then holds and evicts two copies.
         self._copies: Counter[BlockHash] = Counter()
 
@@ -43,7 +45,10 @@ class GpuBlocks:
     def remove(self, hashes: list[BlockHash]) -> None:
         if self._copies and not self._copies.keys().isdisjoint(hashes):
             hashes = [block for block in hashes if not _take_one(self._copies, block)]
+        # Engines list a chain's blocks from either end.
+        before = [self.parents.get(block) for block in (*hashes[-1:], *hashes[:1])]
         deque(map(self.parents.pop, hashes, repeat(None)), maxlen=0)
+        self.eviction_edge = next((b for b in before if not isinstance(b, Origin) and b in self.parents), None)
 
     def clear(self) -> None:
         self.parents.clear()
@@ -83,6 +88,12 @@ class OffloadedBlocks:
 
     def clear(self) -> None:
         self.counts.clear()
+
+    def announced_at(self, hashes: list[BlockHash], places: list[int]) -> list[BlockHash]:
+        """For each place in a chain, the next hash that this tier has. It may announce only each chunk's last."""
+        announced = [place for place, block in enumerate(hashes) if block in self.counts]
+        following = (bisect_left(announced, place) for place in places)
+        return [hashes[announced[n] if n < len(announced) else at] for n, at in zip(following, places, strict=True)]
 
 
 def _take_one(counts: Counter[BlockHash], block: BlockHash) -> bool:

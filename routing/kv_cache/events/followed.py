@@ -78,7 +78,7 @@ class FollowedEngines:
 
     def _sweep(self, endpoint: EndpointView) -> None:
         tracker = self.trackers[endpoint]
-        tracker.drop_evicted_tails()
+        tracker.tails.drop_evicted()
         removed_bytes = self._unswept_blocks.pop(endpoint, 0) * tracker.block_bytes
         for index in self._indexes_of(endpoint):
             cache = index.caches[endpoint]

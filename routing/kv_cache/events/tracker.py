@@ -1,43 +1,26 @@
 """Follows one engine's KV events. When a request ends, its prompt's blocks are anchored to the engine's."""
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import takewhile
-from typing import NamedTuple
 
-from routing.bounded_dict import BoundedDict
 from routing.kv_cache.anchors import Anchors, BlockHash
 from routing.kv_cache.calibration import TOLERANCE, Calibration
 from routing.kv_cache.events.alignment import Alignment
 from routing.kv_cache.events.changes import Medium, Removed, Stored
 from routing.kv_cache.events.engine_blocks import GpuBlocks, OffloadedBlocks, Origin
+from routing.kv_cache.events.tails import Tail, Tails
 from routing.kv_cache.events.trails import Trail, Trails, stamp_of
 from routing.kv_cache.prefix_index import EndpointCache
 from routing.model.hit import Hit
 from routing.model.outcome import Outcome
-from routing.model.prompt import LARGE_BLOCK_BYTES, bytes_in
+from routing.model.prompt import LARGE_BLOCK_BYTES, Prompt, bytes_in
 from routing.model.views import AttemptView
 
 LATE_EVENTS_S = 0.5  # A request's last events may come this long after its response.
 SILENT_REQUESTS = 3  # In a row that had blocks to store, and brought no event. After them the events count as lost.
-MAX_TAILS = 4096
 MAX_BLOCKS_SCALE = 4  # An engine that announces this many times its cache's size is not telling of its evictions.
 MAX_OFFLOADED_BLOCKS = 2_000_000  # In each lower tier.
-
-
-class _Tail(NamedTuple):
-    """Engine blocks that follow the last block of ours that a prompt matches, and that it is likely to hit too."""
-
-    hashes: list[BlockHash]
-    start_bytes: float
-    before_reply: int  # How many of them are not of a reply.
-
-
-class _TailKey(NamedTuple):
-    last_block: int
-    turn_key: int | None  # The prompt that the tail ends. None: the tail is of a prefix that prompts share.
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +31,7 @@ class _Watched:
     stamp: str
     matched: int  # Blocks of ours.
     anchored: int  # Of those, known to be held.
-    tail: _Tail | None
+    tail: Tail
     outcome: Outcome | None = None
     ended_at_s: float = 0.0
     tied_leaf: BlockHash | None = None
@@ -65,12 +48,11 @@ class EventTracker:
         self._lower_caches: dict[Medium, EndpointCache] = {}
         self._block_tokens = 0
         self._trails = Trails()
-        self._tails: BoundedDict[_TailKey, _Tail] = BoundedDict(MAX_TAILS)
-        self._replies_hit = True  # Chat templates may drop or rewrite a reply when it comes back as history.
+        self.tails = Tails(self._gpu)
         self._running: dict[AttemptView, _Watched] = {}
         self._ended: deque[_Watched] = deque()
         self._silent_requests = 0
-        cache.anchors = Anchors(self._gpu.parents.__contains__)
+        self._anchors = cache.anchors = Anchors(self._gpu.parents.__contains__)
 
     @property
     def blocks(self) -> int:
@@ -104,9 +86,9 @@ class EventTracker:
             tier.clear()
         for cache in self._cache, *self._lower_caches.values():
             if cache.anchors:
-                cache.anchors.of.clear()
+                cache.anchors.clear()
         self._trails = Trails()
-        self._tails.clear()
+        self.tails.drop_evicted()
 
     def apply(self, change: Stored | Removed, now_s: float) -> None:
         if change.medium is not Medium.GPU:
@@ -130,33 +112,27 @@ class EventTracker:
         if is_gpu_overfull or any(len(tier) > MAX_OFFLOADED_BLOCKS for tier in self._offloaded.values()):
             self.start_over()
 
-    def drop_evicted_tails(self) -> None:
-        for key in [key for key, tail in self._tails.items() if tail.hashes[0] not in self._gpu.parents]:
-            del self._tails[key]
-
     def booked(self, attempt: AttemptView) -> Hit:
         """Call it before the prompt is pinned."""
         self._close_ended(attempt.booked_at_s)
         ticket = attempt.ticket
+        if not ticket.blocks:
+            return Hit()
         prompt = ticket.request.prompt
         matched, _ = self._cache.match(ticket.blocks)
-        anchored = self._cache.anchors.known_held(ticket.blocks, matched) if self._cache.anchors else 0
-        cached_bytes: float = bytes_in(matched)
-        tail = None
-        if matched:
-            last_block = ticket.blocks[matched - 1]
-            tail = self._tails.get(_TailKey(last_block, prompt.previous_turn_key))
-            tail = tail or self._tails.get(_TailKey(last_block, None))
-        if tail:
-            wanted = tail.hashes if self._replies_hit else tail.hashes[: tail.before_reply]
-            held = len([*takewhile(self._gpu.parents.__contains__, wanted)])
-            cached_bytes = max(cached_bytes, tail.start_bytes + held * self.block_bytes)
+        anchored = self._anchors.known_held(ticket.blocks, matched)
+        tail = self._tail_after(ticket.blocks[matched - 1], matched, prompt) if matched else Tail([], 0, 0, 0)
         stamp = stamp_of(ticket)
-        # A stored response puts tokens before the prompt that the request does not show.
-        if ticket.blocks and not ticket.request.previous_response_id:
+        if not ticket.request.previous_response_id:  # That puts tokens before the prompt that we cannot see.
             self._running[attempt] = _Watched(attempt, stamp, matched, anchored, tail)
-        is_known = self.heard_at_s is not None and anchored == matched
-        return Hit(min(prompt.size_bytes, int(cached_bytes)), is_known=is_known, stamp=stamp if ticket.blocks else None)
+        more_blocks = self.tails.blocks_hit(tail)
+        cached_bytes = min(
+            prompt.size_bytes, int(max(bytes_in(matched), tail.start_bytes + more_blocks * self.block_bytes))
+        )
+        if self.heard_at_s is None or anchored < matched:
+            return Hit(cached_bytes, stamp=stamp)
+        tokens = None if tail.start_blocks is None else (tail.start_blocks + more_blocks) * self._block_tokens
+        return Hit(cached_bytes, is_known=True, known_tokens=tokens, stamp=stamp)
 
     def released(self, attempt: AttemptView, outcome: Outcome, now_s: float) -> None:
         """Call it once the prompt is unpinned."""
@@ -168,6 +144,14 @@ class EventTracker:
             self._ended.append(watched)
             self._tie(watched, outcome)
         self._close_ended(now_s)
+
+    def _tail_after(self, last_block: int, matched: int, prompt: Prompt) -> Tail:
+        if tail := self.tails.find(last_block, prompt):
+            return tail
+        anchor = self._anchors.of.get(last_block)
+        max_blocks = int(2 * LARGE_BLOCK_BYTES / (self.block_bytes or 1)) + 1
+        left = [] if anchor is None else self.tails.left_after(anchor, max_blocks)
+        return Tail(left, len(left), bytes_in(matched), self._anchors.depth_of.get(last_block))
 
     def _close_ended(self, now_s: float) -> None:
         ended = self._ended
@@ -196,12 +180,13 @@ class EventTracker:
         """Does nothing twice, unless more of the request's blocks have been announced."""
         stamped = self._trails.stamped.get(watched.stamp)
         trail = stamped or (self._claim(watched.attempt, outcome) if watched.tied_leaf is None else None)
-        if not trail or trail.leaf == watched.tied_leaf or not self._cache.anchors:
+        if not trail or trail.leaf == watched.tied_leaf:
             return
         watched.tied_leaf = trail.leaf
         ticket = watched.attempt.ticket
         size_bytes = ticket.request.prompt.size_bytes
-        anchor = self._cache.anchors.of.get(ticket.blocks[watched.anchored - 1]) if watched.anchored else None
+        base = ticket.blocks[watched.anchored - 1] if watched.anchored else None
+        anchor = None if base is None else self._anchors.of.get(base)
         reply_tokens = min(outcome.output_tokens, trail.tokens)
         # No token is shorter than a byte, so a longer chain is not this prompt's.
         path = self._gpu.path_to(trail.leaf, anchor, (size_bytes + reply_tokens) // self._block_tokens + 2)
@@ -211,8 +196,11 @@ class EventTracker:
         alignment = Alignment.of(path, watched.anchored, size_bytes, reply_blocks, self.block_bytes)
         misfit_bytes = abs(alignment.block_bytes - self.block_bytes) * alignment.prompt_blocks
         if stamped or misfit_bytes <= 2 * TOLERANCE * size_bytes + self.block_bytes:
-            first = 0 if path.origin is Origin.PROMPT_START else watched.anchored
-            self._anchor(watched, trail, alignment, first)
+            if path.origin is Origin.PROMPT_START:
+                self._anchor(watched, trail, alignment, first=0, depth=0)
+            else:
+                depth = self._anchors.depth_of.get(base) if base and path.origin is Origin.ANCHOR else None
+                self._anchor(watched, trail, alignment, watched.anchored, depth)
 
     def _claim(self, attempt: AttemptView, outcome: Outcome) -> Trail | None:
         usage = outcome.usage
@@ -228,41 +216,32 @@ class EventTracker:
         tokens = new_tokens + outcome.output_tokens
         return self._trails.claim(request.engine_session, attempt.booked_at_s, tokens, tolerance_tokens)
 
-    def _anchor(self, watched: _Watched, trail: Trail, alignment: Alignment, first: int) -> None:
-        """Anchors the prompt's blocks from `first` on, in each tier."""
+    def _anchor(self, watched: _Watched, trail: Trail, alignment: Alignment, first: int, depth: int | None) -> None:
+        """Anchors the prompt's blocks from `first` on, in each tier. `depth` engine blocks precede the alignment's."""
         ticket = watched.attempt.ticket
         blocks = ticket.blocks
         hashes = alignment.hashes
         places = alignment.places(first, len(blocks))
         shared = watched.matched - first
-        if (fork := alignment.fork(trail.last_hit, watched.matched)) is not None and shared >= 0:
+
+        def tail_from(start: int, end: int, before_reply: int, start_bytes: float) -> Tail:
+            return Tail(hashes[start:end], max(0, before_reply), start_bytes, None if depth is None else depth + start)
+
+        if (fork := alignment.fork(trail.last_hit, watched.matched)) is not None and watched.matched:
             # A prefix that prompts share must not depend on a block of one of them, nor the other way round.
             own = min(fork + 1, len(hashes) - 1)
             places = [min(place, fork) for place in places[:shared]] + [max(place, own) for place in places[shared:]]
-            if watched.matched:
-                after = places[shared - 1] + 1 if shared else 0
-                shared_tail = _Tail(hashes[after : fork + 1], bytes_in(watched.matched), fork + 1 - after)
-                self._remember_tail(_TailKey(blocks[watched.matched - 1], None), shared_tail)
-        self._cache.anchor(blocks, first, [hashes[place] for place in places])
-        for medium, cache in self._lower_caches.items():
-            # A tier may announce only the last block of each chunk.
-            counts = self._offloaded[medium].counts
-            announced = [place for place, block in enumerate(hashes) if block in counts]
-            at = (bisect_left(announced, place) for place in places)
-            nearest = (announced[n] if n < len(announced) else place for n, place in zip(at, places, strict=True))
-            cache.anchor(blocks, first, [hashes[place] for place in nearest])
-
-        after = places[-1] + 1 if places else 0
+            start = places[shared - 1] + 1 if shared else 0
+            shared_tail = tail_from(start, fork + 1, fork + 1 - start, bytes_in(watched.matched))
+            self.tails.remember(blocks[watched.matched - 1], None, shared_tail)
+        start = places[-1] + 1 if places else 0
         prompt = ticket.request.prompt
-        before_end = alignment.prompt_blocks - after
-        turn_tail = _Tail(hashes[after:], prompt.size_bytes - before_end * self.block_bytes, max(0, int(before_end)))
-        self._remember_tail(_TailKey(blocks[-1], prompt.turn_key), turn_tail)
-        earlier = watched.tail
-        if earlier and len(earlier.hashes) > earlier.before_reply + 1 and trail.last_hit in earlier.hashes:
-            self._replies_hit = earlier.hashes.index(trail.last_hit) > earlier.before_reply
+        before_end = alignment.prompt_blocks - start
+        turn_tail = tail_from(start, len(hashes), int(before_end), prompt.size_bytes - before_end * self.block_bytes)
+        self.tails.remember(blocks[-1], prompt.turn_key, turn_tail)
+        self.tails.learn(watched.tail, trail.last_hit)
 
-    def _remember_tail(self, key: _TailKey, tail: _Tail) -> None:
-        if tail.hashes:
-            self._tails.remember(key, tail)
-        else:
-            self._tails.pop(key, None)
+        depths = [None if depth is None else depth + place + 1 for place in places]
+        self._cache.anchor(blocks, first, [hashes[place] for place in places], depths)
+        for medium, cache in self._lower_caches.items():
+            cache.anchor(blocks, first, self._offloaded[medium].announced_at(hashes, places))

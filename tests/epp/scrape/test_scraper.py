@@ -43,7 +43,7 @@ class Engine:
     async def serve(self, reader, writer):
         with suppress(asyncio.IncompleteReadError, OSError):
             request = await reader.readuntil(b"\r\n\r\n")
-            if not request.startswith(b"GET /v1/models "):  # Only scrapes are counted.
+            if not request.startswith((b"GET /v1/models ", b"GET /kv_event_sources ")):  # Only scrapes are counted.
                 await self._serve_scrapes(request, reader, writer)
         writer.close()
 

@@ -1,0 +1,1 @@
+"""Reads the KV events that engines publish over ZeroMQ."""

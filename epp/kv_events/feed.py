@@ -1,0 +1,46 @@
+"""One engine's batches, put in order and handed to its pool's cache model."""
+
+from collections import Counter
+
+from epp.kv_events.decoding import Batch, Sieve
+from routing.kv_cache.events.changes import Cleared
+from routing.model.endpoint import Endpoint
+from routing.scheduling.pool import Pool
+
+
+class Feed:
+    def __init__(self, pool: Pool, endpoint: Endpoint, counts: Counter[tuple[str, str]]) -> None:
+        """`counts` is of batches, by pool and by what became of them."""
+        self.pool = pool
+        self.endpoint = endpoint
+        self._counts = counts
+        self._sieve = Sieve()
+        self._last_sequence: int | None = None
+        self._last_time_s = 0.0
+        self._rank: int | None = None
+
+    def first_missing(self, sequence: int) -> int | None:
+        """If batches are missing before this one. A late start is not a gap."""
+        last = self._last_sequence
+        return last + 1 if last is not None and sequence > last + 1 else None
+
+    def take(self, sequence: int, batch: Batch) -> None:
+        events = self.pool.cache.events
+        last = self._last_sequence
+        if last is not None and batch.rank != self._rank:  # Ranks that share an endpoint count their batches apart.
+            return
+        self._rank = batch.rank
+        changes = []
+        if last is not None and sequence <= last:
+            if batch.time_s <= self._last_time_s:
+                self._counts[self.pool.name, "duplicate"] += 1
+                return
+            self._sieve = Sieve()  # A new process counts from 0 again.
+            changes.append(Cleared())
+        elif last is not None and sequence > last + 1:
+            self._counts[self.pool.name, "lost"] += sequence - last - 1
+            events.missed(self.endpoint)
+        self._last_sequence = sequence
+        self._last_time_s = batch.time_s
+        self._counts[self.pool.name, "applied"] += 1
+        events.apply(self.endpoint, [*changes, *self._sieve.changes(batch)], self.pool.clock())

@@ -1,0 +1,232 @@
+"""Follows the KV events of every endpoint that publishes them. Whatever goes wrong here, the estimate remains."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from epp.common.problems import ProblemLatch
+from epp.config.kv_events import KvEvents
+from epp.discovery.fleet import Fleet
+from epp.kv_events.decoding import Batch, Unreadable, read_batch
+from epp.kv_events.feed import Feed
+from epp.kv_events.publishers import NoPublisher, Publisher, asked, configured
+from epp.upstream.client import RequestFailed
+from epp.upstream.server import Server
+from routing.model.address import canonical, split_address
+from routing.model.endpoint import Endpoint
+from routing.router import Router
+
+if TYPE_CHECKING:
+    from epp.kv_events.sockets import Message, Sockets
+
+TICK_S = 0.25
+RETRY_S = 10.0
+STARTS_PER_TICK = 16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True, eq=False)
+class _Target:
+    feed: Feed
+    settings: KvEvents
+    server: Server
+    rank: int  # What it adds to the ports in the settings.
+    task: asyncio.Task[None] | None = None
+    started_at_s: float = float("-inf")
+    interruptions: int | None = None  # The engine's, when the task started. None: start another.
+    publisher: Publisher | None = None
+    problem: ProblemLatch = field(default_factory=ProblemLatch)
+
+
+class KvEventsReader:
+    def __init__(self, router: Router, tick_s: float = TICK_S, retry_s: float = RETRY_S) -> None:
+        self.batches: Counter[tuple[str, str]] = Counter()  # By pool, and by what became of them.
+        self._router = router
+        self._tick_s = tick_s
+        self._retry_s = retry_s
+        self._targets: dict[Endpoint, _Target] = {}
+        # Of the engines that connect to us, by the address that we bind and by each name that a topic may give.
+        self._senders: dict[str, dict[str, list[_Target]]] = {}
+        self._listeners: dict[str, asyncio.Task[None]] = {}
+
+    def commit(self, fleet: Fleet) -> None:
+        earlier = self._targets
+        self._targets = {}
+        for pool in self._router.pools.values():
+            listed = fleet.pools[pool.name]
+            settings = listed.config.kv_events
+            on_host: Counter[str] = Counter()
+            for endpoint in sorted(pool.endpoints.values(), key=lambda e: e.port) if settings.enabled else ():
+                # A pod with a port for each rank numbers its ranks in the order of the ports.
+                rank = on_host[endpoint.host] if endpoint.rank is None else endpoint.rank
+                on_host[endpoint.host] += 1
+                server = listed.server(endpoint.spec)
+                kept = earlier.get(endpoint)
+                if kept and (kept.settings, kept.rank) == (settings, rank):
+                    kept.server = server
+                    self._targets[endpoint] = earlier.pop(endpoint)
+                else:
+                    self._targets[endpoint] = _Target(Feed(pool, endpoint, self.batches), settings, server, rank)
+        for target in earlier.values():
+            self._stop(target)
+        self._senders = {}
+        for endpoint, target in self._targets.items():
+            for name in {endpoint.host, endpoint.spec.name, endpoint.address} - {""} if target.settings.listen else ():
+                self._senders.setdefault(str(target.settings.listen), {}).setdefault(name, []).append(target)
+        for pool_name, result in list(self.batches):
+            if pool_name not in self._router.pools:
+                del self.batches[pool_name, result]
+
+    def problem_of(self, endpoint: Endpoint) -> str | None:
+        target = self._targets.get(endpoint)
+        return target.problem.current if target else None
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    self._start_what_is_due(tasks)
+                    await asyncio.sleep(self._tick_s)
+        finally:
+            if "_sockets" in vars(self):
+                self._sockets.close()
+
+    @cached_property
+    def _sockets(self) -> "Sockets":
+        from epp.kv_events.sockets import Sockets  # A picker with no events to read never loads ZeroMQ.
+
+        return Sockets()
+
+    def _start_what_is_due(self, tasks: asyncio.TaskGroup) -> None:
+        now_s = self._router.clock()
+        for target in [target for target in self._targets.values() if self._is_due(target, now_s)][:STARTS_PER_TICK]:
+            if target.task:
+                target.task.cancel()
+            target.started_at_s = now_s
+            target.interruptions = target.feed.pool.cache.events.interruptions[target.feed.endpoint]
+            target.task = tasks.create_task(_logging_faults(self._follow(target)))
+        for listen in self._listeners.keys() - self._senders.keys():
+            self._listeners.pop(listen).cancel()
+        for listen in self._senders.keys() - self._listeners.keys():
+            self._listeners[listen] = tasks.create_task(_logging_faults(self._listen(listen)))
+
+    def _is_due(self, target: _Target, now_s: float) -> bool:
+        endpoint = target.feed.endpoint
+        if target.interruptions == target.feed.pool.cache.events.interruptions[endpoint]:
+            return False
+        # Only a server that has shown itself to be an engine is asked: a hosted provider may count our requests.
+        is_engine = target.settings.port or target.settings.listen or endpoint.fresh_load(now_s)
+        is_up = endpoint.health.reachable and not endpoint.health.asleep
+        return bool(is_engine) and is_up and now_s >= target.started_at_s + self._retry_s
+
+    def _stop(self, target: _Target) -> None:
+        if target.task:
+            target.task.cancel()
+        target.publisher = None
+        target.feed.pool.cache.events.unfollow(target.feed.endpoint)
+
+    async def _follow(self, target: _Target) -> None:
+        endpoint = target.feed.endpoint
+        events = target.feed.pool.cache.events
+        settings = target.settings
+        if settings.listen:
+            events.follow(endpoint)
+            return
+        try:
+            publisher = target.publisher = await self._publisher_of(target)
+            target.problem.clear()
+            events.follow(endpoint)
+            async with aclosing(self._sockets.subscribe(publisher.host, publisher.port, settings.topic)) as messages:
+                async for message in messages:
+                    if batch := self._read(target, message):
+                        await self._take(target, message.sequence, batch, publisher.replay_port)
+        except NoPublisher as none:
+            target.publisher = None
+            events.unfollow(endpoint)
+            if none.args:
+                self._report(target, str(none))
+        except RequestFailed:  # The scraper tells of an engine that does not answer.
+            target.interruptions = None
+        except OSError as error:
+            target.interruptions = None
+            self._report(target, f"there can be no socket for them: {error.strerror}")
+
+    async def _publisher_of(self, target: _Target) -> Publisher:
+        endpoint = target.feed.endpoint
+        if target.settings.port:
+            return configured(target.settings, endpoint.host, target.rank)
+        publisher = await asked(target.server, endpoint, target.settings)
+        # Containers on one host may all name one port, each its own. The events there are then of one of them at most.
+        for other in self._targets.values():
+            is_same_engine = (other.server.address, other.feed.endpoint.rank) == (endpoint.address, endpoint.rank)
+            if other.publisher and other.publisher.address == publisher.address and not is_same_engine:
+                problem = f"several endpoints name {publisher.address}. Give each engine a port of its own"
+                self._stop(other)
+                other.publisher = publisher
+                self._report(other, problem)
+                raise NoPublisher(problem)
+        return publisher
+
+    async def _listen(self, listen: str) -> None:
+        problem = ProblemLatch()
+        while True:
+            try:
+                async with aclosing(self._sockets.subscribe(*split_address(listen), "", binds=True)) as messages:
+                    async for message in messages:
+                        await self._take_from_sender(listen, message)
+            except OSError as error:
+                if problem.update(str(error)):
+                    log.warning("Cannot listen for KV events on %s: %s", listen, error.strerror)
+                await asyncio.sleep(self._retry_s)
+
+    async def _take_from_sender(self, listen: str, message: "Message") -> None:
+        """llm-d's engines name themselves in the topic: kv@ADDRESS@MODEL."""
+        topic = message.topic.decode(errors="replace")
+        name = canonical(topic.partition("@")[2].partition("@")[0])
+        named = self._senders.get(listen, {}).get(name)
+        if not named or not topic.startswith(named[0].settings.topic) or not (batch := self._read(named[0], message)):
+            return
+        if target := named[0] if len(named) == 1 else next((t for t in named if t.rank == batch.rank), None):
+            replay_port = target.settings.replay_port
+            await self._take(target, message.sequence, batch, replay_port and replay_port + target.rank)
+
+    def _read(self, target: _Target, message: "Message") -> Batch | None:
+        try:
+            with self._sockets.pace:
+                return read_batch(message.payload)
+        except Unreadable as error:
+            self.batches[target.feed.pool.name, "unreadable"] += 1
+            if not target.problem.current:
+                self._report(target, f"a message is in no format that is known: {error}")
+            return None
+
+    async def _take(self, target: _Target, sequence: int, batch: Batch, replay_port: int | None) -> None:
+        feed = target.feed
+        if replay_port and (first_missing := feed.first_missing(sequence)) is not None:
+            async with aclosing(self._sockets.replay(feed.endpoint.host, replay_port, first_missing)) as messages:
+                async for message in messages:
+                    if not first_missing <= message.sequence < sequence:
+                        break
+                    first_missing = message.sequence + 1
+                    if missed := self._read(target, message):
+                        with self._sockets.pace:
+                            feed.take(message.sequence, missed)
+        with self._sockets.pace:
+            feed.take(sequence, batch)
+
+    def _report(self, target: _Target, problem: str) -> None:
+        if target.problem.update(problem):
+            log.warning("Cannot follow the KV events of %s: %s", target.feed.endpoint.name, problem)
+
+
+async def _logging_faults(work: Coroutine[None, None, None]) -> None:
+    try:
+        await work
+    except Exception:
+        log.exception("Reading KV events failed")  # Whatever an engine sends, routing goes on.

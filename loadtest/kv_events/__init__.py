@@ -1,0 +1,1 @@
+"""Measures on real vLLM what KV events gain in accuracy, and what they cost."""
