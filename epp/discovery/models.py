@@ -117,7 +117,9 @@ class Models:
                 e.address: {card.id for card in self._listed[e]} for e in pool.endpoints.values() if self._listed.get(e)
             }
             pool.list_models(known, frozenset(card.id for card in offered if card.parent))
-            self._offered |= {card.id: card for card in offered}
+            for card in offered:  # Of the pools that offer one model, the one that takes its requests describes it.
+                if card.id not in self._offered or self._router.pool_for(Request(model=card.id)) is pool:
+                    self._offered[card.id] = card
             if not pool.settings.models and _have_none_in_common(lists):
                 mixed.append(pool.name)
         for name in self._mixed_pools.update(*mixed):

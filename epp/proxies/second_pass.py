@@ -33,6 +33,7 @@ def filters() -> list[Json]:
 
 def _restart_filter() -> Json:
     token = set_header(names.SECOND_PASS, f"%DYNAMIC_METADATA({names.RETRIES_NAMESPACE}:{names.SECOND_PASS})%")
+    token["keep_empty_value"] = True  # If a server sets the mark, the request must still come to `route`, and end.
     restart = extension(
         "restart",
         "http.custom_response.redirect_policy.v3.RedirectPolicy",

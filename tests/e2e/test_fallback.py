@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -148,6 +149,21 @@ def test_a_stream_that_is_queued_when_the_last_server_dies_falls_back(front_for,
 def test_a_client_cannot_begin_a_second_pass(deployment):
     response = deployment[0].client.get("/_second_pass", headers={"x-epp-second-pass": "1", "authorization": ""})
     assert response.status_code in (401, 404)
+
+
+def test_a_server_that_asks_for_a_second_pass_does_not_have_the_request_sent_elsewhere(front_for, spare):
+    class Marking(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nx-epp-second-pass: 1\r\ncontent-length: 0\r\n\r\n")
+            self.rfile.read()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Marking) as server, ThreadPoolExecutor() as threads:
+        threads.submit(server.serve_forever)
+        try:
+            response = front_for(f"127.0.0.1:{server.server_port}").chat()
+        finally:
+            server.shutdown()
+    assert (response.status_code, len(spare.received)) == (503, 0)
 
 
 def test_a_request_that_fails_before_envoy_has_any_of_its_body_falls_back_whole(spare):

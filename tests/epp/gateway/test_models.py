@@ -26,17 +26,18 @@ from tests.support.stack import pool_of
 async def polling():
     """Starts the servers, and gives the router and its list once they have been asked."""
 
-    async def start(*servers, also=(), asks_every_pool=True, **settings):
+    async def start(*servers, also=(), asks_every_pool=True, spare=(), **settings):
         for server in servers:
             await running.enter_async_context(server.running())
         pool = pool_of(servers, **settings)
-        config = from_plain({"pools": [pool | {"endpoints": [*also, *pool["endpoints"]]}]}, Config)
+        config = from_plain({"pools": [pool | {"endpoints": [*also, *pool["endpoints"]]}, *spare]}, Config)
         router = Router(time.monotonic, random.Random(0), lambda _: None)
         specs = tuple(map(EndpointSpec, config.pools[0].endpoints))
-        router.update([PoolSnapshot(config.pools[0], specs)])
+        pools = [ListedPool(config.pools[0], specs), *(ListedPool(each, ()) for each in config.pools[1:])]
+        router.update([PoolSnapshot(each.config, each.endpoints) for each in pools])
         follower = models.Models(router, asks_every_pool, poll_s=0.02)
         running.callback(asyncio.create_task(follower.run()).cancel)
-        follower.commit(Fleet(config, {pool["name"]: ListedPool(config.pools[0], specs)}))
+        follower.commit(Fleet(config, {each.config.name: each for each in pools}))
         await follower.polled.wait()
         return SimpleNamespace(router=router, list_models=follower.answer)
 
@@ -58,6 +59,12 @@ async def test_a_pool_for_any_model_lists_what_its_servers_have_and_its_rewrites
     rewrite = {"matches": [{"model": {"value": "alias"}}], "targets": [{"modelRewrite": "a"}]}
     context = await polling(ModelServer(["a"]), ModelServer(["a", "b"]), modelRewrites=[rewrite])
     assert listed(context) == ["a", "b", "alias"]
+
+
+async def test_a_model_that_a_fallback_pool_lists_too_is_described_by_the_pool_that_takes_it(polling):
+    spare = [pool_of([], "spare", models=["a"])]
+    context = await polling(ModelServer(["a"]), models=["a"], fallbackTo=[{"pool": "spare"}], spare=spare)
+    assert json.loads(context.list_models(Request(path="/v1/models/a"), None).body)["max_model_len"]
 
 
 async def test_an_adapter_routes_from_when_it_is_loaded_until_it_is_unloaded(polling):
