@@ -103,10 +103,12 @@ class FairShare:
         self._advance(lane)
 
     def _charged(self, lane: _Lane, work: Work) -> object:
-        paid_at_s = max(lane.paid_at_s, self._clock() - BURST_S)
+        saved_s = min(BURST_S, self._clock() - lane.paid_at_s)
         began_s = self._cpu_clock()
         try:
             return work()
         finally:
             if self._is_shared():
-                lane.paid_at_s = paid_at_s + (self._cpu_clock() - began_s) / SHARE
+                # Counted from its end: where CPU is short, the work itself would outlast a wait from its start.
+                rest_s = (self._cpu_clock() - began_s) * (1 / SHARE - 1)
+                lane.paid_at_s = self._clock() + rest_s - saved_s

@@ -12,7 +12,8 @@ from epp.dataplane.bodies.fair_share import COMPANY_S, LARGE_BODY_BYTES, SHARE, 
 class Core:
     """One interpreter: work on any thread moves the one clock."""
 
-    def __init__(self):
+    def __init__(self, slowdown=1):
+        self._slowdown = slowdown  # Other processes have the core for the rest of the time.
         self.now_s = 0.0
         self.spent_s = Counter()
         self._due = []
@@ -27,7 +28,7 @@ class Core:
 
     def keep_sending(self, tenant, size_bytes, cost_s, pause_s=0, until_s=1e9):
         def work():
-            self.now_s += cost_s
+            self.now_s += self._slowdown * cost_s
             self.spent_s[tenant] += cost_s
 
         def done(result):
@@ -62,3 +63,10 @@ def test_a_tenant_with_costly_bodies_gets_its_share_and_all_once_it_is_alone(siz
     assert not core.shares.is_behind("light", 1000)
     core.run(COMPANY_S + 2)
     assert core.run(10)["heavy"] > 0.95
+
+
+def test_a_picker_that_gets_only_a_tenants_share_of_a_core_still_keeps_time_for_the_others():
+    core = Core(slowdown=1 / SHARE)
+    core.keep_sending("light", 1000, cost_s=0.0001, pause_s=0.01)
+    core.keep_sending("heavy", 9 * LARGE_BODY_BYTES, cost_s=0.1)
+    assert core.run(30)["heavy"] < 0.6 * SHARE
