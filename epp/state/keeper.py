@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
+from itertools import count, islice
 from typing import TypeVar
 
 from epp.common.database import StateFileError
@@ -18,6 +18,7 @@ from routing.affinity.stored_responses import StoredResponse, StoredResponses
 SAVE_EVERY_S = 0.5
 REREAD_AFTER_S = 10.0
 MAX_WAIT_S = 10.0  # For the disk, as the picker starts and as it stops.
+LONGEST_OVERLAP_S = 600.0  # With a predecessor that is still draining, and saving the ids that it issues.
 IDS_AT_ONCE = 1000  # Bounds how long loading or saving keeps the event loop.
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class StateKeeper:
         self._unsaved: OrderedDict[str, StoredResponse | None] = OrderedDict()
         self._being_saved: Changes = {}  # Kept until it is on the disk.
         self._to_save_again: Iterator[str] = iter(())
+        self._read_up_to = 0  # A row's number.
         self._trouble: str | None = None
         responses.on_change = self._note
 
@@ -69,9 +71,12 @@ class StateKeeper:
         while not await self._load():  # Nothing is written over what has not been read.
             await asyncio.sleep(self._reread_after_s)
         try:
-            while True:
+            for saves in count():
                 await asyncio.sleep(self._save_every_s)
                 await self._save()
+                if saves * self._save_every_s < LONGEST_OVERLAP_S:
+                    with suppress(StateFileError):  # The next save reports it.
+                        await self._read_new_ids()
         finally:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._save(), self._max_wait_s)
@@ -85,18 +90,23 @@ class StateKeeper:
         try:
             self._to_restore = await self._off_the_loop(self._file.levels)
             self._restore_levels()
-            number = 0
-            while page := await self._off_the_loop(self._file.responses, number, IDS_AT_ONCE):
-                for saved in page:
-                    response = StoredResponse(saved.pool, saved.address, saved.model, saved.owner)
-                    self._responses.restore(saved.id, response)
-                number = page[-1].number
+            self._read_up_to = 0
+            await self._read_new_ids()
         except StateFileError as cause:
             self._report(f"cannot be read: {cause}. It is left as it is; move it away to start afresh")
             return False
         finally:
             self._tried_to_load.set()
         return True
+
+    async def _read_new_ids(self) -> None:
+        while page := await self._off_the_loop(self._file.responses, self._read_up_to, IDS_AT_ONCE):
+            for saved in page:
+                if saved.id not in self._unsaved:  # It may have been forgotten since it was saved.
+                    self._responses.restore(
+                        saved.id, StoredResponse(saved.pool, saved.address, saved.model, saved.owner)
+                    )
+            self._read_up_to = page[-1].number
 
     def _restore_levels(self) -> None:
         if self._quotas_are_configured and (saved := self._to_restore):
@@ -122,8 +132,8 @@ class StateKeeper:
     def _next_changes(self) -> Changes:
         if not self._being_saved:
             again = {name: self._responses.find(name) for name in islice(self._to_save_again, IDS_AT_ONCE)}
-            count = min(IDS_AT_ONCE, len(self._unsaved))
-            self._being_saved = again or dict(self._unsaved.popitem(last=False) for _ in range(count))
+            size = min(IDS_AT_ONCE, len(self._unsaved))
+            self._being_saved = again or dict(self._unsaved.popitem(last=False) for _ in range(size))
         return self._being_saved
 
     async def _off_the_loop(self, work: Callable[..., T], *arguments: object) -> T:

@@ -68,6 +68,12 @@ async def test_what_was_borrowed_is_still_owed(file, down_s, is_refused):
         assert bool(fleet.router.quotas.refusal(chat(tenant="guest"))) == is_refused
 
 
+async def test_ids_that_a_draining_picker_issues_reach_a_successor_that_has_already_started(file):
+    async with picker(file) as draining, picker(file) as successor:
+        store(draining, "resp_1")
+        await eventually(lambda: successor.router.responses.find("resp_1"))
+
+
 async def test_with_nothing_to_keep_nothing_is_written(file):
     async with picker(file, tenants=()) as fleet:
         fleet.serve()
@@ -147,8 +153,7 @@ async def test_what_could_not_be_written_is_written_once_it_can_be(file, caplog)
 async def test_a_folder_that_is_cleaned_away_is_written_again_whole(file):
     async with picker(file) as fleet:
         store(fleet, "resp_1", tokens=100)
-        await eventually(lambda: saved_ids(file))
-        await asyncio.sleep(0.2)
+    async with picker(file, save_every_s=600) as fleet:
         shutil.rmtree(file.path.parent)
         store(fleet, "resp_2")
     assert saved_ids(file) == ["resp_1", "resp_2"]
