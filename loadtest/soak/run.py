@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from random import Random
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ LONG_RUN_S = 600
 SILENCE_S = 90  # Longer than a request may wait in the picker's queue.
 SETTLE_S = 10.0
 GIVE_UP_S = 2.0  # How long a client waits on a hung endpoint.
+WORKING = ("healthy", "warming up", "no metrics")
 
 
 class _Trouble(NamedTuple):
@@ -37,15 +39,16 @@ class _Trouble(NamedTuple):
     share: float = 1
     metrics: Metrics = "live"
     beats: int = 1  # A hang lasts longer, so that a picker that does not notice it loses many requests.
+    is_resent: bool = False
 
 
 TROUBLES = (
-    _Trouble("kill", None),
+    _Trouble("kill", None, is_resent=True),
     _Trouble("500", "error"),
-    _Trouble("503", "busy"),
-    _Trouble("401", "unauthorized"),
+    _Trouble("503", "busy", is_resent=True),
+    _Trouble("401", "unauthorized", is_resent=True),
     _Trouble("garbage", "garbage"),
-    _Trouble("reset", "reset"),
+    _Trouble("reset", "reset", is_resent=True),
     _Trouble("half cut", "cut", share=0.5),
     _Trouble("stall", "stall"),
     _Trouble("hang", "hang", metrics="silent", beats=3),
@@ -138,6 +141,8 @@ class Soak:
                 return
             server = rng.choice(pool)
             await asyncio.sleep(self._beat_s)
+            if trouble.is_resent:
+                await comes_true(partial(self._others_are_back, pool, server))
             if trouble.fault:
                 server.fail(trouble.fault, trouble.share, metrics=trouble.metrics)
                 await asyncio.sleep(trouble.beats * self._beat_s)
@@ -147,6 +152,12 @@ class Soak:
                 await asyncio.sleep(trouble.beats * self._beat_s)
                 await server.start()
             self._findings.events[trouble.name] += 1
+
+    async def _others_are_back(self, pool: Sequence[Witness], server: Witness) -> bool:
+        """The picker rightly resends less while it takes other endpoints to be in trouble too."""
+        others = {other.address for other in pool if other is not server}
+        shown = [endpoint for each in (await self._deployment.status())["pools"] for endpoint in each["endpoints"]]
+        return self._ending or all(e["health"] in WORKING for e in shown if e["address"] in others)
 
     async def _reconfigure(self) -> None:
         for version in itertools.takewhile(lambda _: not self._ending, itertools.count(1)):
