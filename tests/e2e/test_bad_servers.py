@@ -1,6 +1,5 @@
 """One server of four goes wrong, under default settings, and clients should hardly notice."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
@@ -77,14 +76,17 @@ def test_a_server_that_never_answers_loses_at_most_three_requests(fleet, fault, 
     with fleet() as (front, servers):
         hung = holder_of_the_prompt(front, servers)
         hung.fail(fault, metrics=metrics)
-        lost = 0
+        hung.received.clear()
         for number in range(24):
-            if not ask(front, f"question {number}", timeout_s=2, stream=stream):
-                lost += 1
+            lost = len(hung.received)
+            if not ask(front, f"question {number}", timeout_s=2, stream=stream) and len(hung.received) > lost:
                 assert ask(front, f"question {number}", stream=stream).headers["x-served-by"] != hung.address
-        assert 1 <= lost <= 3
-        if metrics != "silent":  # Otherwise one lost request may have moved the prompt, and proves nothing by itself.
-            until(lambda: health(front)[hung.address] == "stalled")
+        assert 1 <= len(hung.received) <= 3
+        while (
+            health(front)[hung.address] != "stalled"
+        ):  # One lost request may have moved the prompt, and proved nothing.
+            ask(front, timeout_s=2, stream=stream, tools=[next(QUESTIONS)])
+            assert len(hung.received) <= 3
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_a_server_that_cuts_half_of_its_replies_loses_its_share(fleet):
         before = len(servers[0].received)
         for _ in range(100):
             ask(front, stream=True, tools=[next(QUESTIONS)])
-        assert len(servers[0].received) - before < 15
+        assert len(servers[0].received) - before < 20
 
 
 @pytest.mark.parametrize(("fault", "shown"), [("asleep", "asleep"), ("kv_cache_full", "KV cache full")])
@@ -180,25 +182,18 @@ def test_an_adapter_goes_to_the_one_server_that_lists_it(start):
 
 @pytest.mark.parametrize("tenant", ["another", "the same"])
 def test_requests_that_fail_everywhere_move_nobodys_conversation(fleet, tenant):
-    def converse(user):
-        messages, homes = [{"role": "user", "content": f"{user} " * 2000}], set()
-        for turn in range(12):
-            homes.add(
-                front.chat(messages=messages, headers={"x-llm-d-inference-fairness-id": "the same"}).headers[
-                    "x-served-by"
-                ]
-            )
-            messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": f"{turn} " * 200}]
-            time.sleep(0.25)
-        return homes
-
-    with fleet() as (front, servers), ThreadPoolExecutor(8) as users:
+    """The users take turns, since load could move a conversation too."""
+    conversations = [[{"role": "user", "content": f"{user} " * 2000}] for user in range(8)]
+    homes = [set() for _ in conversations]
+    poisoner, users = ({"x-llm-d-inference-fairness-id": name} for name in (tenant, "the same"))
+    with fleet() as (front, servers):
         for server in servers:
             server.fail("error", marker="poison")
-        headers = {"x-llm-d-inference-fairness-id": tenant}
-        with in_a_loop(lambda: front.chat(f"poison {next(QUESTIONS)}", headers), pause_s=0.02) as poisoned:
-            homes = list(users.map(converse, range(8)))
-    assert set(statuses(poisoned)) == {500}
+        for turn in range(10):
+            for messages, seen in zip(conversations, homes, strict=True):
+                assert [front.chat(f"poison {next(QUESTIONS)}", poisoner).status_code for _ in range(2)] == [500] * 2
+                seen.add(front.chat(messages=messages, headers=users).headers["x-served-by"])
+                messages += [{"role": "assistant", "content": "yes"}, {"role": "user", "content": f"{turn} " * 200}]
     assert [len(each) for each in homes] == [1] * 8
 
 

@@ -197,7 +197,7 @@ def test_a_model_is_spread_over_other_clusters_gateways_with_failover(front_for)
 
         in_west.configure(pool_of([]))  # The gateway answers, but has no servers left.
         until(lambda: in_west.chat().status_code == 503)
-        assert served(100).count(east.address) > 90
+        assert served(100) == [east.address] * 100
         in_west.configure(pool_of([west]))
         until(lambda: west.address in served(20))
 

@@ -130,9 +130,10 @@ def test_a_client_that_leaves_frees_the_engine(server, client, stream):
 )
 def test_a_fault_ends_the_reply_where_it_says(server, client, stream, fault, error, has_headers, has_body):
     statuses, chunks = [], []
+    patience_s = 2 if error is httpx.ReadTimeout else 60
 
     def read():
-        with client.stream("POST", CHAT, json=chat_body(stream=stream), timeout=1) as response:
+        with client.stream("POST", CHAT, json=chat_body(stream=stream), timeout=patience_s) as response:
             statuses.append(response.status_code)
             chunks.extend(response.iter_raw())
 

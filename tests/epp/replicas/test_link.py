@@ -104,7 +104,7 @@ async def test_an_id_that_was_issued_while_the_store_refused_writes_is_shared_af
         await eventually(lambda: link.connected is False)
         await asyncio.sleep(0.3)
         store.admin.config_set("min-replicas-to-write", 0)
-        await eventually(lambda: hearing.fleet.router.responses.find("resp_1"), timeout_s=5)
+        await eventually(lambda: hearing.fleet.router.responses.find("resp_1"))
 
 
 async def test_after_a_failover_writes_follow_the_address_to_the_new_primary(store):
