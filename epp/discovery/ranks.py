@@ -53,8 +53,10 @@ class Ranks:
 
 def _may_be_split(pool: ListedPool) -> list[EndpointSpec]:
     config = pool.config
+    if not (config.data_parallel and config.metrics.enabled) or config.primary_port:
+        return []
     # llm-d's sidecar copies the rank's header to the prefiller and the encoders, which refuse a rank that they lack.
-    if not (config.data_parallel and config.metrics.enabled) or config.traffic.prefill or config.traffic.encode:
+    if config.traffic.prefill or config.traffic.encode:
         return []
     if not config.metrics.port:
         return list(pool.endpoints)
