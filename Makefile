@@ -24,6 +24,7 @@ lock: $(BIN)/uv
 
 generated: $(READY)
 	$(BIN)/epp check --schema > docs/configuration.schema.json
+	$(BIN)/python deploy/chart_schema.py
 	$(BIN)/python -m grpc_tools.protoc -Iepp/dataplane/extproc=proto --python_out=. --pyi_out=. proto/ext_proc.proto
 
 $(BIN)/uv:

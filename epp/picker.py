@@ -7,7 +7,8 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -78,6 +79,8 @@ class Picker:
         self._config_file = config if isinstance(config, WatchedFile) else None
         config = current(config)
         self.stopping = asyncio.Event()
+        # Given the shutdown delay. New streams are taken until it returns. Most proxies can only be waited for.
+        self.stop_proxy: Callable[[float], Awaitable[None]] = asyncio.sleep
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
         self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy, time.time)
@@ -206,12 +209,20 @@ class Picker:
                 await self.stopping.wait()
                 log.info("Stopping, with %d streams open", self._events.open_streams)
                 self.router.drain()
-                await asyncio.sleep(self.options.shutdown_delay_s)
-                await self.server.drain(self.options.shutdown_timeout_s)
+                await self._stop_serving()
                 for task in running:
                     task.cancel()
         except* ConfigError as errors:
             raise _first(errors) from None
+
+    async def _stop_serving(self) -> None:
+        options = self.options
+        allowed_s = options.shutdown_delay_s + options.shutdown_timeout_s
+        deadline_s = time.monotonic() + allowed_s
+        with suppress(TimeoutError):
+            async with asyncio.timeout(allowed_s):
+                await self.stop_proxy(options.shutdown_delay_s)
+        await self.server.drain(max(0, deadline_s - time.monotonic()))
 
     async def run_as_process(self) -> None:
         def stop() -> None:

@@ -1,8 +1,26 @@
 image:
   repository: "" # Required: where you pushed the image that deploy/Dockerfile builds.
   tag: "" # Default: the chart's appVersion.
+  digest: "" # sha256:..., in place of the tag.
   pullPolicy: IfNotPresent
   pullSecrets: []
+
+# Runs `epp gateway`: one OpenAI-compatible port for many models. Its pools go under `config.pools`, not under `pool`.
+gateway:
+  enabled: false
+  host: 0.0.0.0 # "::" where pods have IPv6 addresses.
+  port: 8080 # The state's files are named by these two. To move the port, set `service.port`.
+  allowAnonymous: false # Without it, `apiKeysSecret` is required.
+  tlsSecretName: "" # Holds tls.crt and tls.key. Default: plain HTTP.
+
+apiKeysSecret: { name: "", key: keys.yaml } # The file that `epp keys create` writes.
+secrets: [] # Each is mounted at /etc/epp-secrets/NAME, for settings that name a file, such as `upstream.apiKeyFile`.
+
+# A volume for each replica's usage ledger, response ids, quota debts and drains. The pods are then a StatefulSet.
+persistence:
+  enabled: null # Default: only for the gateway.
+  size: 1Gi
+  storageClass: "" # Default: the cluster's.
 
 pool:
   # create: make the InferencePool. existing: serve one that is there. none: select pods, with no pool object.
@@ -37,6 +55,22 @@ httpRoute:
   parentRefs: [] # Name a Gateway, as in [{name: inference-gateway}], to get a route to the pool.
   hostnames: []
 
+# What your Gateway needs beside the pool. istio: a DestinationRule. gke: health check and timeout policies.
+provider:
+  name: none
+  gke: { timeoutSeconds: 3600 } # For a whole response.
+
+service:
+  type: ClusterIP
+  port: null # Default: the pod's own.
+  annotations: {}
+
+# Who may connect, as a NetworkPolicy's `from`. Empty: the pods of this namespace.
+networkPolicy:
+  enabled: false
+  from: []
+  metricsFrom: []
+
 # What the HTTPRoute or the agentgateway sidecar forwards. Engines also have routes that control them.
 paths: [/v1/chat/completions, /v1/completions, /v1/embeddings, /v1/messages, /v1/models, /v1/responses]
 
@@ -55,16 +89,20 @@ metrics:
 allowRollouts: false
 
 # After SIGTERM: how long new requests are still taken, and then how long open ones may run.
-shutdownDelaySeconds: null # Default: 5, or 30 with a sidecar, whose clients keep their connections.
+shutdownDelaySeconds: null # Default: 5, or 30 with agentgateway, whose clients keep their connections.
 shutdownTimeoutSeconds: 120
 
 resources:
   requests: { cpu: 500m, memory: 256Mi }
   limits: { memory: 2Gi }
 extraArgs: []
+extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
 podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+serviceAccount: { annotations: {} }
 nodeSelector: {}
 tolerations: []
 affinity: {}

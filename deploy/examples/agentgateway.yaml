@@ -1,4 +1,5 @@
 # agentgateway on Kubernetes, in front of an InferencePool named `chat`. Without Kubernetes: `epp render agentgateway`.
+# Install its chart with inferenceExtension.enabled=true, or it ignores InferencePools.
 # It always reaches the picker over TLS and takes one address, so keep --secure-serving on and `fallbacks` off.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway

@@ -1,5 +1,7 @@
 # Envoy Gateway, with Envoy AI Gateway's InferencePool support turned on, in front of an InferencePool named `chat`.
 # It reaches the picker over TLS and takes one address, so keep --secure-serving on and `fallbacks` off.
+# It ignores the pool's `failureMode: FailOpen`, so requests fail while the picker is away: run replicas.
+# Envoy's default circuit breaker limits each proxy to 1,024 open requests to the picker, held ones included.
 apiVersion: gateway.networking.k8s.io/v1
 kind: GatewayClass
 metadata: {name: envoy}

@@ -16,7 +16,8 @@ spec:
   - matches: [{path: {type: Exact, value: /v1/chat/completions}}]
     backendRefs: [{group: inference.networking.k8s.io, kind: InferencePool, name: chat}]
 ---
-# The picker serves TLS, with a self-signed certificate unless it is given --cert-path.
+# The picker serves TLS, with a self-signed certificate unless it is given --cert-path. With provider.name=istio the
+# chart makes this rule itself. The host is the Service that the pool names: `chat-epp-leader` under leader election.
 apiVersion: networking.istio.io/v1
 kind: DestinationRule
 metadata: {name: chat-epp}

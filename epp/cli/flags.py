@@ -128,6 +128,7 @@ def _routing(parser: GoFlags) -> None:
 def _listeners(parser: GoFlags) -> None:
     add = parser.add_argument_group("Where to listen", "All ports but the first also take `off`.").add_argument
     add("--host", type=_host, default="", help="of ext-proc, health and metrics (default: every interface)")
+    add("--grpc-host", type=_host, metavar="HOST", help="of ext-proc alone: 127.0.0.1 for a proxy in the same pod")
     add(
         "--grpc-port",
         type=parse_port,
@@ -185,6 +186,7 @@ def _process(parser: GoFlags) -> None:
     add("--ha-enable-leader-election", type=switch, default=False, metavar="", help="only the Lease holder is ready")
     add("--leader-service", metavar="NAME", help="elect a leader, which points this Service at itself")
     _add_shared(add, shared_flags.STATE_DIR)
+    add("--envoy-admin-socket", metavar="PATH", help="of an Envoy from `epp render envoy`, which is then stopped first")
     add(
         "--shutdown-delay",
         type=Duration.parse,

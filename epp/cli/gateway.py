@@ -20,6 +20,7 @@ from epp.cli.shared_flags import (
     ALLOW_ORIGIN,
     LOG_LEVEL,
     METRICS_PORT,
+    SHUTDOWN_DELAY,
     SHUTDOWN_TIMEOUT,
     STATE_DIR,
     TRACING,
@@ -52,7 +53,7 @@ class Flags:
     port: PortNumber = 8080
     """The public port. 0 is any free one."""
     host: str = LOOPBACK
-    """The IP address of the public port. All other ports stay on loopback."""
+    """The IP address of the public port."""
     allow_anonymous: Switch = False
     """Listen beyond loopback with no API keys, so that anyone who reaches the port can use the models."""
     allow_origin: Annotated[tuple[str, ...], shared_repeated(ALLOW_ORIGIN)] = ()
@@ -68,6 +69,13 @@ class Flags:
     """An Envoy to run in place of the bundled one."""
     admin_port: Annotated[int | None, shared_port(ADMIN_PORT)] = None
     metrics_port: Annotated[int | None, shared_port(METRICS_PORT)] = None
+    metrics_host: str = LOOPBACK
+    """The IP address of the metrics and gRPC health ports. Ext-proc and the admin port stay on loopback."""
+    metrics_endpoint_auth: Switch = False
+    """Metrics ask for a Kubernetes token."""
+    grpc_health_port: PortNumber | None = None
+    """Serve gRPC health on this port, for a liveness probe."""
+    shutdown_delay: Annotated[float, shared(SHUTDOWN_DELAY)] = SHUTDOWN_DELAY.default
     state_dir: Annotated[Path | None, shared(STATE_DIR)] = STATE_DIR.default
     shutdown_timeout: Annotated[float, shared(SHUTDOWN_TIMEOUT)] = SHUTDOWN_TIMEOUT.default
     transport: Annotated[Transport, shared(TRANSPORT)] = TRANSPORT.default
@@ -124,7 +132,7 @@ async def run_gateway(
 
     async def announce() -> None:
         await running.ready.wait()
-        metrics = f"http://{LOOPBACK}:{options.metrics_port}/metrics"
+        metrics = f"http://{join_address(options.host, options.metrics_port or 0)}/metrics"
         print(f"Listening on {running.url}\nLive page    {picker.admin.url}\nMetrics      {metrics}", flush=True)
         if when_ready:
             await when_ready(running)
@@ -135,8 +143,11 @@ async def run_gateway(
 
 def _options(flags: Flags, host: str, needs_keys: bool) -> Options:
     return Options(
+        host=listen_ip(flags.metrics_host, "--metrics-host"),
+        grpc_host=LOOPBACK,
         grpc_port=0,
-        health_port=None,
+        health_port=flags.grpc_health_port,
+        metrics_auth=flags.metrics_endpoint_auth,
         metrics_port=_side_port(flags.metrics_port, METRICS_PORT),
         admin_port=_side_port(flags.admin_port, ADMIN_PORT),
         admin_port_was_asked_for=flags.admin_port is not None,
@@ -149,7 +160,7 @@ def _options(flags: Flags, host: str, needs_keys: bool) -> Options:
         public_address=join_address(host, flags.port) if flags.port else None,
         allow_origins=flags.allow_origin,
         tracing=tracing_from(os.environ) if flags.tracing else None,
-        shutdown_delay_s=0.2,  # Envoy is told at once, and stops taking requests.
+        shutdown_delay_s=flags.shutdown_delay,
         shutdown_timeout_s=flags.shutdown_timeout,
     )
 

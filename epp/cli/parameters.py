@@ -49,8 +49,8 @@ def picker_address(written: str) -> str:
     return join_address(url.host, url.port)
 
 
-def listen_ip(host: str) -> str:
+def listen_ip(host: str, flag: str = "--host") -> str:
     try:
         return LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host.strip("[]")))
     except ValueError:
-        raise ConfigError(f"--host: {host!r} is not an IP address. Use 0.0.0.0 or :: for every interface.") from None
+        raise ConfigError(f"{flag}: {host!r} is not an IP address. Use 0.0.0.0 or :: for every interface.") from None

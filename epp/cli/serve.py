@@ -36,7 +36,12 @@ def serve(arguments: list[str]) -> None:
     if ignored := [f"--{name} ({why})" for name, why in reasons.items() if _value(flags, name) is not None]:
         log.info("Ignoring %s", ", ".join(ignored))
     config = load_config(flags.config_file, given_by(flags), flags.config_text)
-    uvloop.run(Picker(options_from(flags, current(config)), config).run_as_process())
+    picker = Picker(options_from(flags, current(config)), config)
+    if flags.envoy_admin_socket:
+        from epp.gateway.envoy_admin import EnvoyAdmin  # It loads httpx.
+
+        picker.stop_proxy = EnvoyAdmin(flags.envoy_admin_socket).stop
+    uvloop.run(picker.run_as_process())
 
 
 def given_by(flags: Namespace) -> Given:
@@ -71,6 +76,7 @@ def options_from(flags: Namespace, config: Config) -> Options:
     tls = Tls(flags.cert_path, TLS_VERSIONS[flags.tls_min_version], tuple(flags.tls_cipher_suites))
     return Options(
         host=flags.host,
+        grpc_host=flags.grpc_host,
         grpc_port=flags.grpc_port,
         health_port=flags.grpc_health_port,
         metrics_port=flags.metrics_port,

@@ -56,6 +56,13 @@ TRANSPORT: SharedFlag[Transport] = SharedFlag(
 STATE_DIR: SharedFlag[Path | None] = SharedFlag(
     "--state-dir", None, "Where usage, response ids, quota debts and rollouts outlast a restart.", Path, "DIR"
 )
+SHUTDOWN_DELAY = SharedFlag(
+    "--shutdown-delay",
+    0.0,
+    "How long new connections are still taken after SIGTERM, while a load balancer notices.",
+    Duration.parse,
+    "TIME",
+)
 SHUTDOWN_TIMEOUT = SharedFlag(
     "--shutdown-timeout",
     DEFAULT_OPTIONS.shutdown_timeout_s,

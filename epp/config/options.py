@@ -28,6 +28,7 @@ class Options:
     """A port of 0 lets the system choose, and None turns that listener off."""
 
     host: str = LOOPBACK  # Of ext-proc, health and metrics. Empty: every interface, IPv4 and IPv6.
+    grpc_host: str | None = None  # For ext-proc, in place of `host`.
     grpc_port: int = 9002
     health_port: int | None = 9003
     metrics_port: int | None = 9090

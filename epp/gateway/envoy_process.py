@@ -15,16 +15,15 @@ from collections import deque
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-import httpx
 import msgspec
 
 from epp.common.errors import ConfigError
 from epp.common.http_port import serving_on
+from epp.gateway.envoy_admin import POLL_S, EnvoyAdmin
 from epp.gateway.xds import XdsServer, xds_cluster
 from epp.proxies.messages import Json
 from epp.proxies.second_pass import is_notice_of_filter
 
-POLL_S = 0.02
 FLUSH_TIMEOUT_S = 5.0
 MAX_WORKERS = 4  # Enough for all the traffic that one picker can route.
 _FLAGS = "--disable-hot-restart --drain-strategy immediate --drain-time-s 0 --log-level warn --log-format %v"
@@ -44,11 +43,11 @@ class EnvoyProcess:
         self._program = found
         self._held = AsyncExitStack()
         self._folder: Path | None = None
-        self._admin: httpx.AsyncClient | None = None
+        self._admin: EnvoyAdmin | None = None
         self._last_lines: deque[str] = deque(maxlen=5)
 
     async def run(self, bootstrap: Json) -> None:
-        """Runs until it is cancelled, and raises ConfigError if Envoy ends first."""
+        """Runs until it is stopped or cancelled, and raises ConfigError if Envoy ends first."""
         async with self._held:
             try:
                 temporary = tempfile.TemporaryDirectory(prefix="epp-", ignore_cleanup_errors=True)
@@ -66,27 +65,22 @@ class EnvoyProcess:
     async def started(self) -> None:
         while not (self._folder and (self._folder / "admin").exists()):
             await asyncio.sleep(POLL_S)
-        transport = httpx.AsyncHTTPTransport(uds=_path_of(self._pin(self._folder / "admin")), verify=False)
-        self._admin = httpx.AsyncClient(transport=transport, base_url="http://envoy", trust_env=False)
-        self._held.push_async_callback(self._admin.aclose)
-        while not (await self._ask("/ready")).startswith("LIVE"):
-            await asyncio.sleep(POLL_S)
+        self._admin = EnvoyAdmin(_path_of(self._pin(self._folder / "admin")))
+        await self._admin.until_live()
 
-    async def close_port(self) -> None:
-        """Open streams go on."""
-        await self._ask("/drain_listeners?graceful", "POST")
+    async def stop(self, delay_s: float) -> None:
+        if self._admin:
+            await self._admin.stop(delay_s)
+
+    @property
+    def _has_quit(self) -> bool:
+        """At our request. On its way out Envoy warns of each xDS request that it drops."""
+        return bool(self._admin and self._admin.has_quit)
 
     def _pin(self, socket_path: Path) -> int:
         descriptor = os.open(socket_path, os.O_PATH)
         self._held.callback(os.close, descriptor)
         return descriptor
-
-    async def _ask(self, path: str, method: str = "GET") -> str:
-        """Empty while Envoy is not there to answer."""
-        if self._admin:
-            with suppress(httpx.TransportError):
-                return (await self._admin.request(method, path)).text
-        return ""
 
     async def _run_process(self, folder: Path, xds_fd: int) -> None:
         workers = min(MAX_WORKERS, os.cpu_count() or 1)
@@ -106,23 +100,22 @@ class EnvoyProcess:
             protocol = asyncio.StreamReaderProtocol(lines)
             await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, process.stderr)
             async for line in lines:
-                if not is_notice_of_filter(text := line.decode(errors="replace").strip()):
+                if not is_notice_of_filter(text := line.decode(errors="replace").strip()) and not self._has_quit:
                     self._last_lines.append(text)
                     log.warning("%s", text)
             status = await asyncio.to_thread(process.wait)
-            raise ConfigError(f"Envoy ended with status {status}. {' '.join(self._last_lines)}".strip())
+            if not self._has_quit:
+                raise ConfigError(f"Envoy ended with status {status}. {' '.join(self._last_lines)}".strip())
         finally:
             await self._flush()
             process.stdin.close()
             await asyncio.to_thread(process.wait)
 
     async def _flush(self) -> None:
-        """The end of a reply that has left the picker may not have reached its client yet."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_TIMEOUT_S):
-                unsent = r"/stats?filter=^http\.public\.downstream_(rq_active|cx_tx_bytes_buffered)$"
-                while any(not line.endswith(" 0") for line in (await self._ask(unsent)).splitlines()):
-                    await asyncio.sleep(POLL_S)
+        if self._admin:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FLUSH_TIMEOUT_S):
+                    await self._admin.until_idle()
 
 
 def _path_of(descriptor: int) -> str:

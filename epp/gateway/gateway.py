@@ -29,6 +29,7 @@ class Gateway:
         picker.reconciler.on_prepare(self._publish_routes)
         picker.reconciler.on_prepare(Clusters(envoy.xds, time.monotonic).update)
         picker.add_service(self._run_envoy)
+        picker.stop_proxy = envoy.stop
 
     @property
     def url(self) -> str:
@@ -47,8 +48,6 @@ class Gateway:
             if self._certificate:
                 await self._certificate.check_accepted(self._envoy.xds)
             self.ready.set()
-            await self.picker.stopping.wait()
-            await self._envoy.close_port()
 
     async def _publish_routes(self, fleet: Fleet) -> None:
         """They change with the body limit, up to which Envoy keeps a request for a retry, and with the origins."""

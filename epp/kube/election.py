@@ -162,7 +162,9 @@ class Election:
             raise ApiError(f"the Service {name} has a selector, so standbys get traffic too. Remove it")
         if any(isinstance(port.target_port, str) for port in service.spec.ports):
             raise ApiError(f"an EndpointSlice takes no port names. Give each `targetPort` of Service {name} a number")
-        await self._api.apply(ENDPOINT_SLICES, self._namespace, name, _endpoint_slice(service, self._pod_ip))
+        await self._api.apply(
+            ENDPOINT_SLICES, self._namespace, name, _endpoint_slice(service, self._pod_ip, self._namespace)
+        )
 
 
 async def _in_time(call: Awaitable[T]) -> T:
@@ -173,8 +175,19 @@ async def _in_time(call: Awaitable[T]) -> T:
         raise ApiError(f"no answer from the API server in {CALL_TIMEOUT_S:g} s") from None
 
 
-def _endpoint_slice(service: Service, ip: str) -> dict[str, object]:
+def _endpoint_slice(service: Service, ip: str, namespace: str) -> dict[str, object]:
     name = service.metadata.name
+    endpoint: dict[str, object] = {"addresses": [ip], "conditions": {"ready": True}}
+    # GKE's load balancers take only an endpoint that names its pod and its node.
+    if pod := os.environ.get("POD_NAME"):
+        endpoint["targetRef"] = {
+            "kind": "Pod",
+            "namespace": namespace,
+            "name": pod,
+            "uid": os.environ.get("POD_UID", ""),
+        }
+    if node := os.environ.get("NODE_NAME"):
+        endpoint["nodeName"] = node
     return {
         "apiVersion": ENDPOINT_SLICES.api_version,
         "kind": "EndpointSlice",
@@ -184,7 +197,7 @@ def _endpoint_slice(service: Service, ip: str) -> dict[str, object]:
             "ownerReferences": [{"apiVersion": "v1", "kind": "Service", "name": name, "uid": service.metadata.uid}],
         },
         "addressType": "IPv6" if ":" in ip else "IPv4",
-        "endpoints": [{"addresses": [ip], "conditions": {"ready": True}}],
+        "endpoints": [endpoint],
         "ports": [
             {"name": port.name, "port": port.target_port, "protocol": port.protocol, "appProtocol": port.app_protocol}
             for port in service.spec.ports

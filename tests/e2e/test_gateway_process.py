@@ -22,7 +22,7 @@ from epp.config.options import Options
 from loadtest.harness.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import EPP, running, until
-from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of
+from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of, stops_with_no_failed_request
 
 
 @pytest.fixture
@@ -82,15 +82,9 @@ def test_the_gateway_ends_when_envoy_does(server):
         until(lambda: have_ended(family))
 
 
-def test_sigterm_closes_the_port_and_lets_a_stream_finish(server):
-    with gateway(pool_of([server])) as front:
-        server.fail("stall")
-        with front.client.stream("POST", "/v1/chat/completions", json=chat_body(stream=True)) as response:
-            front.picker.terminate()
-            until(lambda: not front.is_listening())
-            server.fail(None)
-            assert response.read().endswith(b"data: [DONE]\n\n")
-        assert front.picker.wait(30) == 0
+def test_sigterm_closes_the_port_and_fails_no_request(server):
+    with gateway(pool_of([server]), flags=["--shutdown-delay=100ms"]) as front:
+        stops_with_no_failed_request(front.picker, server, "127.0.0.1", front.port)
 
 
 def test_every_port_is_on_loopback(server):

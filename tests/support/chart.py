@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import grpc
+import httpx
 from cryptography import x509
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -22,13 +23,16 @@ from tests.support.processes import running
 from tests.support.tools import program
 
 CHART = Path(__file__).parents[2] / "deploy" / "chart"
-REQUIRED = {"image": {"repository": "example.invalid/epp"}, "pool": {"selector": {"app": "model"}}}
+REQUIRED = {"image": {"repository": "example.invalid/epp"}}
+WORKLOADS = "Deployment", "StatefulSet"
 # A pod has a network of its own. These processes have only loopback to keep to.
 ON_LOOPBACK = ["--host=$(LOOPBACK)", "--admin-port=off"]
 
 
 def helm(namespace, *arguments, **values):
-    values = REQUIRED | values | {"pool": REQUIRED["pool"] | values.get("pool", {})}
+    if "gateway" not in values:
+        values["pool"] = {"selector": {"app": "model"}} | values.get("pool", {})
+    values = REQUIRED | values
     with tempfile.TemporaryDirectory() as home:
         environment = namespace.environment() | {f"HELM_{part}_HOME": home for part in ("CACHE", "CONFIG", "DATA")}
         command = [program("helm"), *map(str, arguments), "--values=-"]
@@ -41,18 +45,24 @@ class Release:
     def __init__(self, namespace, **values):
         self.namespace = namespace
         self.ports = {name: free_port() for name in ("grpc", "health", "metrics")}
+        self.admin_port = free_port()
         self.upgrade(**values)
 
     def upgrade(self, **values):
-        done = helm(
-            self.namespace, "upgrade", "--install", "pool", CHART, ports=self.ports, extraArgs=ON_LOOPBACK, **values
-        )
+        extra = [f"--admin-port={self.admin_port}"] if "gateway" in values else ON_LOOPBACK
+        done = helm(self.namespace, "upgrade", "--install", "pool", CHART, ports=self.ports, extraArgs=extra, **values)
         assert done.returncode == 0, done.stderr
-        self.spec = self.namespace.get("apps/v1", "Deployment", "pool-epp")["spec"]["template"]["spec"]
+        [self.workload] = filter(None, (self.namespace.get("apps/v1", kind, "pool-epp") for kind in WORKLOADS))
+        self.spec = self.workload["spec"]["template"]["spec"]
 
     @contextmanager
-    def pod(self, number=1):
+    def pod(self, number=1, disks=None):
+        """`disks` is a folder for the volumes that outlast a pod."""
         with tempfile.TemporaryDirectory() as root:
+            for claim in self.workload["spec"].get("volumeClaimTemplates", ()):
+                name = claim["metadata"]["name"]
+                (disks / f"{name}-{number}").mkdir(exist_ok=True)
+                Path(root, name).symlink_to(disks / f"{name}-{number}")
             pod = Pod(self, number, Path(root))
             with pod.running("epp") as pod.picker:
                 yield pod
@@ -65,6 +75,7 @@ class Pod:
         self._release, self._root, namespace = release, root, release.namespace
         self.containers = {c["name"]: c for c in release.spec.get("initContainers", []) + release.spec["containers"]}
         self._fields = {"metadata.name": self.name, "metadata.namespace": namespace.name, "status.podIP": self.ip}
+        self._fields |= {"metadata.uid": f"uid-{number}", "spec.nodeName": f"node-{number}"}
         self._environment = namespace.server.environment(namespace.token(release.spec["serviceAccountName"]))
         for volume in release.spec["volumes"]:
             (root / volume["name"]).mkdir()
@@ -101,12 +112,17 @@ class Pod:
         container = self.containers[name]
         variables = {variable["name"]: self._value_of(name, variable) for variable in container.get("env", [])}
         command = command or container.get("command", ["epp"]) + container["args"]
-        command = [self.as_mounted(name, part).replace("$(LOOPBACK)", self.host) for part in command]
+        command = [re.sub(r"\$\(LOOPBACK\)|0\.0\.0\.0", self.host, self.as_mounted(name, part)) for part in command]
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         return running(command, env=self._environment | variables | {"PATH": path})
 
     def passes(self, probe):
-        target = self.containers["epp"][f"{probe}Probe"]["grpc"]
+        spec = self.containers["epp"][f"{probe}Probe"]
+        if target := spec.get("httpGet"):
+            return httpx.get(
+                f"{target['scheme']}://{self.host}:{target['port']}{target['path']}", verify=False
+            ).is_success
+        target = spec["grpc"]
         return is_serving(f"{self.host}:{target['port']}", target["service"])
 
     def pick(self):

@@ -157,8 +157,9 @@ class ApiServer:
 
 
 def path_of(api_version, kind, namespace=None, name=""):
+    plural = f"{kind.lower()}s".replace("policys", "policies")
     scope = "" if kind in _CLUSTER_KINDS or not namespace else f"/namespaces/{namespace}"
-    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}{scope}/{kind.lower()}s/{name}".rstrip("/")
+    return f"/{'apis' if '/' in api_version else 'api'}/{api_version}{scope}/{plural}/{name}".rstrip("/")
 
 
 class Namespace:

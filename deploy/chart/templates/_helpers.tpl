@@ -3,6 +3,33 @@
 {{ regexReplaceAll "^[0-9]" .Release.Name "epp-${0}" | replace "." "-" | trunc 50 | trimSuffix "-" }}-epp
 {{- end }}
 
+{{/* A StatefulSet's name goes in a label with a hash, which leaves it 52 characters. */}}
+{{- define "epp.workloadName" -}}
+{{ if include "epp.persists" . }}{{ include "epp.name" . | trunc 52 | trimSuffix "-" }}{{ else }}{{ include "epp.name" . }}{{ end }}
+{{- end }}
+
+{{/* These two are empty for no. */}}
+{{- define "epp.persists" -}}
+{{ if kindIs "bool" .Values.persistence.enabled | ternary .Values.persistence.enabled .Values.gateway.enabled }}yes{{ end }}
+{{- end }}
+
+{{- define "epp.hasProxy" -}}
+{{ if or .Values.gateway.enabled (ne .Values.sidecar.type "none") }}yes{{ end }}
+{{- end }}
+
+{{- define "epp.scheme" -}}
+http{{ if and .Values.gateway.enabled .Values.gateway.tlsSecretName }}s{{ end }}
+{{- end }}
+
+{{/* The pod's port behind the Service. */}}
+{{- define "epp.servingPort" -}}
+{{ if .Values.gateway.enabled }}{{ .Values.gateway.port }}{{ else if include "epp.hasProxy" . }}{{ .Values.sidecar.port }}{{ else }}{{ .Values.ports.grpc }}{{ end }}
+{{- end }}
+
+{{- define "epp.servicePort" -}}
+{{ .Values.service.port | default (include "epp.servingPort" .) }}
+{{- end }}
+
 {{- define "epp.poolName" -}}
 {{ .Values.pool.name | default .Release.Name }}
 {{- end }}
@@ -17,18 +44,18 @@ app.kubernetes.io/name: inference-picker
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes the root and the object's name. */}}
+{{/* Takes the root, the object's name, and its namespace if that is not the release's. */}}
 {{- define "epp.metadata" -}}
 {{- $root := index . 0 -}}
 metadata:
   name: {{ index . 1 | quote }}
-  namespace: {{ $root.Release.Namespace | quote }}
+  namespace: {{ append . $root.Release.Namespace | rest | rest | first | quote }}
   labels:
     {{- include "epp.labels" $root | nindent 4 }}
 {{- end }}
 
 {{- define "epp.shutdownDelay" -}}
-{{ .Values.shutdownDelaySeconds | default (eq .Values.sidecar.type "none" | ternary 5 30) | int }}
+{{ .Values.shutdownDelaySeconds | default (eq .Values.sidecar.type "agentgateway" | ternary 30 5) | int }}
 {{- end }}
 
 {{- define "epp.containerSecurity" -}}
@@ -36,6 +63,14 @@ securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: { drop: [ALL] }
+{{- end }}
+
+{{/* What the picker and an Envoy sidecar both read. */}}
+{{- define "epp.configMounts" -}}
+- { name: config, mountPath: /etc/epp, readOnly: true }
+{{- range $number, $secret := .Values.secrets }}
+- { name: secret-{{ $number }}, mountPath: /etc/epp-secrets/{{ $secret }}, readOnly: true }
+{{- end }}
 {{- end }}
 
 {{- define "epp.pickerConfig" -}}
@@ -49,7 +84,8 @@ securityContext:
 {{- else }}
   {{- $_ := set $pool "inferencePool" $pool.name }}
 {{- end }}
-{{- $config := dict "pools" (list (merge $pool .Values.pool.settings)) }}
+{{- $config := .Values.gateway.enabled | ternary dict (dict "pools" (list (merge $pool .Values.pool.settings))) }}
+{{- if .Values.apiKeysSecret.name }}{{ $_ := set $config "apiKeysFile" "/etc/epp/api-keys.yaml" }}{{ end }}
 {{- with .Values.store }}
   {{- if .url }}
     {{- $store := dict "url" .url "group" (printf "%s.%s" $.Release.Namespace $.Release.Name) }}

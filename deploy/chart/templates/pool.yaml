@@ -1,4 +1,4 @@
-{{- if eq .Values.pool.mode "create" }}
+{{- if and (eq .Values.pool.mode "create") (not .Values.gateway.enabled) }}
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 {{ include "epp.metadata" (list . (include "epp.poolName" .)) }}
@@ -15,7 +15,7 @@ spec:
   {{- end }}
   endpointPickerRef:
     name: {{ include "epp.serviceName" . }}
-    port: { number: {{ .Values.ports.grpc }} }
+    port: { number: {{ include "epp.hasProxy" . | empty | ternary (include "epp.servicePort" .) .Values.ports.grpc }} }
     failureMode: {{ .Values.pool.failureMode }}
 {{- end }}
 {{- if .Values.httpRoute.parentRefs }}

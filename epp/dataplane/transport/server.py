@@ -39,7 +39,7 @@ class ExtProcServer:
 
     async def start(self) -> None:
         options = self._options
-        self.port = await self._main.start(options.host, self.port, "--grpc-port", options.tls)
+        self.port = await self._main.start(options.grpc_host or options.host, self.port, "--grpc-port", options.tls)
         if self.health_port is not None:
             try:
                 self.health_port = await self._probes.start(options.host, self.health_port, "--grpc-health-port", None)

@@ -17,7 +17,15 @@ from epp.kube.annotation import annotated
 from epp.kube.api import Api, ApiError, Fields, Kind, label_selector
 from epp.kube.discovery import STALE_CRD, STALE_CRD_FIX
 from epp.kube.doctor import pod_checks
-from epp.kube.doctor.rights import FOLLOW, TO_CHECK_TOKENS, Right, checks_tokens, lacking, rights_needed
+from epp.kube.doctor.rights import (
+    FOLLOW,
+    TO_CHECK_TOKENS,
+    Right,
+    checks_tokens,
+    keeps_to_its_sidecar,
+    lacking,
+    rights_needed,
+)
 from epp.kube.objects import (
     ALPHA_GROUP,
     ENDPOINT_SLICES,
@@ -168,6 +176,8 @@ class Examination:
             self._problem(f"{subject} names the Service {reference.name}, which {why}.", fix)
             return []
         pods = await self._pods_behind(service)
+        if pods and all(keeps_to_its_sidecar(pod.command_lines) for pod in pods):
+            return pods  # No Gateway calls it. The pool has a reference only because older CRDs require one.
         ports = {port.port: port for port in service.spec.ports if port.protocol == "TCP"}
         number = reference.port.number if reference.port else 0
         if number not in ports:

@@ -35,6 +35,10 @@ def checks_tokens(flags: str) -> bool:
     return not re.search(r"-metrics-endpoint-auth=[fF0]|-metrics-port[= ]off", flags)
 
 
+def keeps_to_its_sidecar(flags: str) -> bool:
+    return bool(re.search(r"-grpc-host[= ]127\.0\.0\.1\b", flags))
+
+
 def rights_needed(namespace: str, pool: InferencePool, config: PoolConfig, flags: str) -> list[Right]:
     name = pool.metadata.name
     needed = [Right(PODS, FOLLOW), Right(POOLS, FOLLOW, name)]

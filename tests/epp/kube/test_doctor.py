@@ -113,6 +113,12 @@ async def test_missing_rights_for_what_the_pool_uses(server, namespace, model, e
     assert ["configmaps" in problem for problem in problems] == [True, True]
 
 
+async def test_a_picker_that_serves_only_its_sidecar_needs_no_ext_proc_port(namespace, examine):
+    namespace.delete("v1", "Pod", "picker")
+    picker_pod(namespace, "beside", free_port(), "--grpc-host=127.0.0.1", "--metrics-endpoint-auth=false")
+    assert await examine() == ([], [])
+
+
 async def test_missing_rights_for_what_the_pickers_flags_ask(namespace, picker_port, examine):
     namespace.delete("v1", "Pod", "picker")
     picker_pod(namespace, "elects", picker_port, "--ha-enable-leader-election", "--leader-service", "picker")

@@ -88,7 +88,9 @@ def test_a_rolling_update_of_the_charts_replicas_finishes_with_no_failed_request
         if found := namespace.get(*SLICE):
             assert [port["port"] for port in found["ports"]] == [release.ports["grpc"]]
             [endpoint] = found["endpoints"]
-            return pods[endpoint["addresses"][0]]
+            pod = pods[endpoint["addresses"][0]]
+            assert (endpoint["targetRef"]["name"], endpoint["nodeName"]) == (pod.name, f"node-{pod.name[-1]}")
+            return pod
         return None
 
     with ExitStack() as stack:
