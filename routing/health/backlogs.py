@@ -29,7 +29,7 @@ class _Pace(NamedTuple):
 
 class Backlogs:
     def __init__(self, cache: CacheView, stalls: Stalls) -> None:
-        self.full: set[Endpoint] = set()  # Usually none.
+        self.full: set[Endpoint] = set()
         self._cache = cache
         self._stalls = stalls
         self._of: dict[Endpoint, dict[Attempt, None]] = {}  # In booking order.
@@ -70,6 +70,9 @@ class Backlogs:
     def forget_pace(self) -> None:
         """It is worked out again when it is next needed."""
         self._pace = None
+
+    def overdue(self, ticket: Ticket, now_s: float) -> set[Endpoint]:
+        return {endpoint for endpoint in self.full if self.is_overdue(endpoint, ticket, now_s)}
 
     def is_overdue(self, endpoint: Endpoint, ticket: Ticket, now_s: float) -> bool:
         """Whether the request should go elsewhere. A stalled endpoint is ejected instead, and needs its probes."""

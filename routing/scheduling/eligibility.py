@@ -114,9 +114,8 @@ class Eligibility:
             yield _Filter("its KV cache is full with nothing running", _Strength.STRONG, has_room)
         if settings.limits.max_concurrent_requests and not request.bodyless:
             yield _Filter("at maxConcurrentRequests", _Strength.FIRM, _where(self.has_slot), Wait.SLOT)
-        if health.backlogs.full:
-            keeps_up = _where(lambda e: not health.backlogs.is_overdue(e, ticket, now_s))
-            yield _Filter("its answers are overdue", _Strength.STRONG, keeps_up)
+        if health.backlogs.full and (overdue := health.backlogs.overdue(ticket, now_s)):
+            yield _Filter("its answers are overdue", _Strength.STRONG, _where(lambda e: e not in overdue))
         if troubled:
             yield _Filter("was busy or gave no answer", _Strength.MILD, _where(lambda e: not e.health.is_busy(now_s)))
         if now_s < self._members.last_joined_at_s + settings.warm_up:
