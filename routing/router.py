@@ -18,6 +18,7 @@ from routing.policies.registry import BUILT_IN_POLICIES
 from routing.scheduling.fallbacks import Fallbacks
 from routing.scheduling.pool import Pending, Pool, PoolSnapshot
 from routing.scheduling.reservation import Reservation
+from routing.scheduling.suspects import Suspects
 
 
 class Router:
@@ -54,6 +55,7 @@ class Router:
         self._attempt_observers: list[AttemptObserver] = []
         self._pool_of_model: dict[str, Pool] = {}
         self._catch_all: Pool | None = None
+        self._suspects = Suspects(self.pools, clock, wake_at, self._admit, self.cancel)
         self._draining = False
         self._drained_names: frozenset[str] = frozenset()
         self._removed_pools: list[Pool] = []
@@ -113,15 +115,12 @@ class Router:
 
     def may_fall_back(self, ticket: Ticket) -> bool:
         pool = self.pools.get(str(ticket.pool))
-        return bool(pool and pool.may_fall_back(ticket) and self.fallbacks.would_take(ticket))
+        return bool(pool and pool.may_fall_back(ticket) and self.fallbacks.has_next(ticket))
 
     def resubmit(self, submission: Pending, on_decided: Callable[[Reservation | Refusal], None]) -> None:
         """For what `Fallbacks.take_back` gave, once the proxy is ready to send it again."""
         submission.on_decided = on_decided
-        if pool := self.pools.get(str(submission.ticket.pool)):
-            pool.queue.admit(submission)
-        else:
-            self._refuse_as_removed(submission)
+        self._suspects.admit_once_cleared(submission)
 
     def refusal_of_body(self, request: Request) -> Refusal | None:
         """What an API key's request would get whatever its body says, so that the body need not be read."""
@@ -148,6 +147,7 @@ class Router:
         return self._catch_all or (next(iter(self.pools.values())) if len(self.pools) == 1 else None)
 
     def tick(self) -> None:
+        self._suspects.tick()
         for pool in self.pools.values():
             pool.queue.tick()
 
@@ -177,6 +177,12 @@ class Router:
             else:
                 self._refuse_as_removed(submission)
         removed.update(PoolSnapshot(removed.settings, ()))
+
+    def _admit(self, submission: Pending) -> None:
+        if pool := self.pools.get(str(submission.ticket.pool)):
+            pool.queue.admit(submission)
+        else:
+            self._refuse_as_removed(submission)
 
     def _refuse_as_removed(self, submission: Pending) -> None:
         refusal = Refusal(Reason.NO_ENDPOINTS, f"Pool {submission.ticket.pool} was removed.", retry_after_s=1)

@@ -79,6 +79,7 @@ class Passed(Struct, frozen=True, gc=False):
     target_model: str
     reason: str  # The code of the pool's refusal, `servers_failed` or `previous_response_id`.
     failures: tuple[FailedAttempt, ...] = ()
+    crashed: tuple[str, ...] = ()  # The addresses that went down, one after another, as they got its prompt.
 
     @classmethod
     def by(cls, ticket: "Ticket", reason: str, failures: tuple[FailedAttempt, ...] = ()) -> "Passed":

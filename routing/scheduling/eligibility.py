@@ -16,7 +16,7 @@ from routing.scheduling.members import Members
 
 Keep = Callable[[list[Endpoint]], list[Endpoint]]
 
-_QUARANTINED = Refusal(
+QUARANTINED = Refusal(
     Reason.QUARANTINED, "Servers went down as they got this prompt, so for now it goes to no other.", retry_after_s=10
 )
 
@@ -99,7 +99,7 @@ class Eligibility:
             yield _Filter("not the rank that the request names", _Strength.FIRM, is_named)
         health = self._health
         if crashed := health.quarantined.addresses(ticket, now_s):
-            yield _Filter("in quarantine", _Strength.FIRM, _where(lambda e: e.address in crashed), _QUARANTINED)
+            yield _Filter("in quarantine", _Strength.FIRM, _where(lambda e: e.address in crashed), QUARANTINED)
         if troubled := health.troubled:
             works = _where(lambda e: health.admits(e, ticket, now_s) if may_probe else not e.health.ejected)
             yield _Filter("set aside for failing", _Strength.FIRM, works)

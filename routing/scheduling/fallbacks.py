@@ -32,10 +32,14 @@ class Fallbacks:
         self._responses = responses
 
     def would_take(self, ticket: Ticket) -> bool:
+        return self._next_unless_suspect(ticket) is not None
+
+    def has_next(self, ticket: Ticket) -> bool:
+        """Whether `take_back` may give anything."""
         return self._next(ticket) is not None
 
     def take(self, submission: Pending, reason: str) -> bool:
-        if not (step := self._next(submission.ticket)):
+        if not (step := self._next_unless_suspect(submission.ticket)):
             return False
         submission.ticket = _moved(submission.ticket, Passed.by(submission.ticket, reason), step)
         submission.placement = UNPLACED
@@ -43,11 +47,12 @@ class Fallbacks:
         return True
 
     def take_back(self, reservation: Reservation, failure: LastFailure) -> Pending | None:
-        """For a request that its pool's servers have failed. It is not yet in the next pool's queue."""
+        """For a request that its pool's servers have failed. `Suspects` decides whether it enters the next pool."""
         ticket = reservation.ticket
         if not _may_go_on_after(failure, ticket.request) or not (step := self._next(ticket)):
             return None
         passed, charge = reservation.pass_on(failure)
+        passed = replace(passed, crashed=tuple(self._pools[passed.pool].crashed_by(ticket)))
         return Submission(_moved(ticket, passed, step), charge, _unclaimed, waited_for=reservation.record.waited_for)
 
     def following_response(self, ticket: Ticket) -> Ticket:
@@ -59,9 +64,13 @@ class Fallbacks:
                     return _moved(ticket, Passed.by(ticket, "previous_response_id"), step)
         return ticket
 
+    def _next_unless_suspect(self, ticket: Ticket) -> _Step | None:
+        pool = self._pools.get(str(ticket.pool))
+        return None if pool and pool.is_left_standing(ticket, pool.crashed_by(ticket)) else self._next(ticket)
+
     def _next(self, ticket: Ticket) -> _Step | None:
         pool = self._pools.get(str(ticket.pool))
-        if not pool or not pool.may_pass_on(ticket):
+        if not pool or pool.is_tied_here(ticket):
             return None
         visited = {ticket.pool, *(passed.pool for passed in ticket.passed)}
         steps = (step for step in self._allowed_steps(ticket) if step.pool.name not in visited)

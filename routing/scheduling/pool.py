@@ -175,13 +175,15 @@ class Pool:
         """A quick first look. A request that has fallen back may have more of an earlier pool's list to try."""
         return bool(self.settings.fallback_to or ticket.passed)
 
-    def may_pass_on(self, ticket: Ticket) -> bool:
-        """Not a request that only one endpoint can serve, nor one that would crash the next pool's servers too."""
-        if ticket.request.previous_response_id or self.is_pinned(ticket):
-            return False
-        crashed = self.health.quarantined.addresses(ticket, self.clock())
-        # If the servers that never got the prompt are down as well, it was not the cause.
-        return not crashed or self._is_failing(ticket, apart_from=crashed)
+    def is_tied_here(self, ticket: Ticket) -> bool:
+        return bool(ticket.request.previous_response_id) or self.is_pinned(ticket)
+
+    def crashed_by(self, ticket: Ticket) -> Collection[str]:
+        return self.health.quarantined.addresses(ticket, self.clock())
+
+    def is_left_standing(self, ticket: Ticket, crashed: Collection[str]) -> bool:
+        """Whether servers that never got the prompt still work, so that it may be why the others went down."""
+        return bool(crashed) and not self._is_failing(ticket, apart_from=crashed)
 
     def is_worth_trying(self, ticket: Ticket) -> bool:
         return not self._is_failing(ticket) if self.members.in_service else self.settings.queue.empty_pool_timeout > 0

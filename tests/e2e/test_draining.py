@@ -52,12 +52,14 @@ def states(front):
     }
 
 
-@pytest.mark.parametrize("deployment", [gateway, stack])
-def test_a_server_is_drained_and_stopped_and_then_its_pool_is_killed_and_only_open_streams_fail(deployment):
-    ports = [free_port() for _ in range(3)]
+@pytest.mark.parametrize(("deployment", "servers", "scraped"), [(gateway, 3, False), (stack, 5, True)])
+def test_a_server_is_drained_and_stopped_and_then_its_pool_is_killed_and_only_open_streams_fail(
+    deployment, servers, scraped
+):
+    """With no scrapes, only the requests that meet the kill tell of it. In the larger pool some meet it twice."""
+    ports = [free_port() for _ in range(servers)]
     addresses = [f"127.0.0.1:{port}" for port in ports]
-    # With no scrapes, the picker hears of the kill only from the requests that meet it.
-    main = {"name": "main", "models": ["demo"], "endpoints": addresses, "metrics": {"enabled": False}}
+    main = {"name": "main", "models": ["demo"], "endpoints": addresses, "metrics": {"enabled": scraped}}
     main |= {"traffic": {"algorithm": "RoundRobin"}, "fallbackTo": [{"pool": "spare", "model": "small"}]}
     with ExitStack() as started:
         first = server_process(started, ports[0])

@@ -12,6 +12,7 @@ from routing.model.outcome import Reason
 from routing.router import Router
 from routing.scheduling.pool import PoolSnapshot
 from routing.scheduling.reservation import LastFailure
+from routing.scheduling.suspects import LONGEST_WAIT_S
 from tests.support.routing import OK, Sent, address, chat, endpoints, text
 
 ONE_AT_A_TIME = {"limits": {"maxConcurrentRequests": 1}}
@@ -184,15 +185,22 @@ def test_a_request_that_the_servers_failed_ends_once_wherever_it_goes(failure, f
     assert not any(each.running or each.bookings.count for each in pools.router.pools.values())
 
 
-def test_a_prompt_that_crashes_servers_is_kept_from_the_next_pool_unless_the_rest_are_down_too():
+@pytest.mark.parametrize("rest_are_down", [False, True])
+def test_a_prompt_on_which_two_servers_went_down_falls_back_only_if_the_rest_prove_to_be_down_too(rest_are_down):
     pools = Pools((pool("chat", "llama", to=["spare"]), 4), SPARE)
     reservation = pools.send(text(1)).decision
     second = reservation.offer(3, resends=True).endpoints[1].address
     reservation.served_by(second, {second: None}, was_reset=True)
-    assert pools.router.fallbacks.take_back(reservation, LastFailure(None)) is None
-    assert pools.where(text(1))[0] == "chat"
-    pools.go_down("chat")
-    assert pools.where(text(1))[0] == "spare"
+    decisions = []
+    pools.router.resubmit(pools.router.fallbacks.take_back(reservation, LastFailure(None)), decisions.append)
+    assert not decisions
+    if rest_are_down:
+        pools.go_down("chat")
+    pools.now += 0.1 if rest_are_down else LONGEST_WAIT_S
+    pools.router.tick()
+    [decision] = decisions
+    assert decision.ticket.pool == "spare" if rest_are_down else decision.reason is Reason.QUARANTINED
+    assert pools.where(text(1))[0] == ("spare" if rest_are_down else "chat")  # The client's retry.
 
 
 @pytest.mark.parametrize(
