@@ -100,6 +100,9 @@ def test_the_command_shows_what_is_left_and_a_removed_endpoint_is_seen_until_its
             front.configure(pool_of([new]))
             until(lambda: states(front) == {old.address: ("removed", 1)})
             assert front.metric("epp_endpoint_in_flight_requests", model_server_endpoint=old.address) == 1
+            front.configure(pool_of([new], "renamed"))
+            until(lambda: [pool["removed"] for pool in front.admin("status")["pools"]] == [False, True])
+            assert states(front) == {old.address: ("removed", 1)}
             with running(command("drain", old.address, front)) as waiting:
                 waiting.until(lambda: "Waiting for 1 request in flight" in waiting.output)
                 old.fail(None)

@@ -80,7 +80,7 @@ class Status:
 
     def _endpoint(self, pool: Pool, endpoint: Endpoint, now_s: float) -> dict[str, Any]:
         load, split = endpoint.fresh_load(now_s), pool.members.split
-        offload = pool.cache.of[endpoint].offload
+        offload = pool.cache.of[endpoint].offload if endpoint in pool.members else None
         bytes_per_token = pool.cache.bytes_per_token
         access = self.access.of(endpoint) if endpoint.health.reachable else None
         return {
