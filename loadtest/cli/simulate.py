@@ -56,6 +56,8 @@ class Fleet:
     """How many pickers share the traffic."""
     usage_in_streams: bool = False
     """Let routing see token counts in streamed replies."""
+    kv_events: bool = False
+    """Engines publish KV events."""
     session_ids: bool = False
     """Let routing see a conversation id."""
 
@@ -71,6 +73,7 @@ class Fleet:
             read_profile(self.engine),
             tuple(sorted(changes + added, key=attrgetter("at_s"))),
             usage_in_streams=self.usage_in_streams,
+            kv_events=self.kv_events,
             session_ids=self.session_ids,
             replicas=self.replicas,
         )

@@ -34,6 +34,7 @@ def main(
     /,
     *,
     requests: Annotated[int | None, ABOVE_ZERO] = None,
+    clients: Annotated[int, ABOVE_ZERO] = 2,
     seed: int = 1,
     go_epp: str | None = None,
 ) -> None:
@@ -45,6 +46,8 @@ def main(
         The predicted cache hit against the reported one, or the CPU for a prompt of 100,000 tokens.
     requests
         For each row. 300 for accuracy and 30 for cpu, unless given.
+    clients
+        How many requests are in flight at once, for accuracy.
     go_epp
         The Go EPP's binary, to measure its precise mode too. A second vLLM server renders its prompts.
     """
@@ -64,7 +67,7 @@ def main(
             with _ours(engine, events) as gateway:
                 label = f"events {'on' if events else 'off'}"
                 if what == "accuracy":
-                    asyncio.run(_print_errors(label, gateway, engine, requests or 300, seed))
+                    asyncio.run(_print_errors(label, gateway, engine, requests or 300, clients, seed))
                 else:
                     clocks = {"picker": cpu_clock([psutil.Process(gateway.processes[0].pid)])}
                     asyncio.run(_print_costs(label, gateway.url, engine, clocks, requests or 30, seed))
@@ -85,14 +88,16 @@ def _client(url: str) -> httpx.AsyncClient:
     return httpx.AsyncClient(base_url=url, trust_env=False, timeout=120)
 
 
-async def _print_errors(label: str, gateway: peers.Running, engine: str, requests: int, seed: int) -> None:
+async def _print_errors(
+    label: str, gateway: peers.Running, engine: str, requests: int, at_once: int, seed: int
+) -> None:
     admin_url = f"http://{LOOPBACK}:{gateway.admin_port}"
     async with _client(gateway.url) as front, _client(admin_url) as admin, _client(f"http://{engine}") as direct:
         await accuracy.reset_cache(direct)
         await asyncio.sleep(2)  # For the picker to find the events.
         for trouble in accuracy.TROUBLES:
             rng = Random(f"{seed} {trouble.name}")
-            errors = await accuracy.errors(accuracy.Clients(front, admin, direct), trouble, requests, rng)
+            errors = await accuracy.errors(accuracy.Clients(front, admin, direct), trouble, requests, at_once, rng)
             sizes = sorted(map(abs, errors))
             within = sum(size <= GOOD_ERROR for size in sizes) / len(sizes)
             print(

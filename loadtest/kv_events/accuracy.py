@@ -19,7 +19,6 @@ PROFILE = Profile(
     decode_attention_ns=0,
     kv_cache_tokens=131_072,
 )
-CLIENTS = 2
 TALKS = 16
 SYSTEM_PROMPTS = 3
 MAX_TURNS = 12
@@ -44,7 +43,7 @@ class Clients:
     engine: httpx.AsyncClient
 
 
-async def errors(clients: Clients, trouble: Trouble, requests: int, rng: Random) -> list[float]:
+async def errors(clients: Clients, trouble: Trouble, requests: int, at_once: int, rng: Random) -> list[float]:
     """For each request, the predicted share of its prompt less the reported one."""
     systems = [source_text(rng, rng.randrange(6000, 14_000)) for _ in range(SYSTEM_PROMPTS)]
     idle = [Talk(rng.choice(systems)) for _ in range(TALKS)]
@@ -66,7 +65,7 @@ async def errors(clients: Clients, trouble: Trouble, requests: int, rng: Random)
             reported = usage["prompt_tokens_details"]["cached_tokens"] / usage["prompt_tokens"]
             found.append(why.raise_for_status().json()["expected_cached"] - reported)
 
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    await asyncio.gather(*(client() for _ in range(min(at_once, TALKS))))
     return found
 
 

@@ -22,6 +22,7 @@ from loadtest.simulation.timeline import Alarm, Timeline
 from loadtest.workloads.model import STATED_MAX_TOKENS
 from loadtest.workloads.sdk import Failure
 from routing.config.pool import PoolSettings
+from routing.kv_cache.events.changes import Change
 from routing.model.endpoint import EndpointSpec
 from routing.model.health import Verdict
 from routing.model.outcome import Outcome, Refusal, Usage
@@ -29,7 +30,7 @@ from routing.model.request import Request
 from routing.policies.interface import PolicyFactory
 from routing.replication import HEARTBEAT_S, Replication
 from routing.router import Router
-from routing.scheduling.pool import PoolSnapshot
+from routing.scheduling.pool import Pool, PoolSnapshot
 from routing.scheduling.reservation import Reservation
 
 SCRAPE_DELAY_S = 0.02
@@ -83,6 +84,11 @@ class Gateway:
                 self._timeline.after(delay_s, partial(self._scrape, router, address))
         for router in self._routers:
             router.update([PoolSnapshot(self._strategy.settings, tuple(self._specs))])
+        for address, server in self._servers.items() if self._scenario.kv_events else ():
+            pools = [router.pools[self._strategy.settings.name] for router in self._routers]
+            for pool in pools:
+                pool.cache.events.follow(pool.endpoints[address])
+            server.publish_to(partial(self._published, pools, address))
 
     def submit(self, call: Call) -> HangUp:
         exchange = _Exchange(call)
@@ -139,6 +145,10 @@ class Gateway:
         else:
             self._timeline.after(SCRAPE_DELAY_S, partial(pool.reached, endpoint, False))
 
+    def _published(self, pools: list[Pool], address: str, change: Change) -> None:
+        for pool in pools:
+            pool.cache.events.apply(pool.endpoints[address], [change], self._timeline.now_s)
+
     def _decided(self, exchange: _Exchange, decision: Reservation | Refusal) -> None:
         if isinstance(decision, Refusal):
             # Retry-After is in whole seconds.
@@ -164,8 +174,9 @@ class Gateway:
         call.record.endpoint = address
         call.record.side = reservation.record.side
         server = self._servers[address]
+        session = reservation.stamp or reservation.ticket.request.engine_session
         try:
-            job = server.accept(call.turn.transcript, call.turn.output_tokens, exchange)
+            job = server.accept(call.turn.transcript, call.turn.output_tokens, exchange, session)
         except ValueError:
             self._end(exchange, Outcome(400, complete=True), Failure("too long for the engine", 400))
             return

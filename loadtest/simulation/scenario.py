@@ -29,5 +29,6 @@ class Scenario:
     usage_in_streams: bool = False
     session_ids: bool = False
     reports_cache: bool = True  # Its size, use and hits, in scrapes.
+    kv_events: bool = False  # Engines publish them, and they arrive at once.
     replicas: int = 1
     replica_delay_s: float = 0.005

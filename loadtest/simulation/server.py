@@ -8,6 +8,7 @@ from loadtest.engine.api_server import ApiServer
 from loadtest.engine.model import Engine, Job, Profile
 from loadtest.simulation.timeline import Alarm, Timeline
 from loadtest.workloads.prompts import Transcript
+from routing.kv_cache.events.changes import Change
 from routing.model.load import Load
 
 ENGINE_BLOCK_TOKENS = 64
@@ -34,15 +35,18 @@ class Server:
         self._steps_end = Alarm(timeline, self._finish)
         self._began_s: float | None = None  # None: the engine is idle.
 
-    def accept(self, transcript: Transcript, output_tokens: int, owner: object) -> Job:
+    def accept(self, transcript: Transcript, output_tokens: int, owner: object, session: str | None = None) -> Job:
         """Raises ValueError for a request that could never run."""
         blocks = transcript.with_reply(output_tokens).block_hashes(ENGINE_BLOCK_TOKENS)
-        job = Job(blocks, transcript.tokens, output_tokens, owner)
+        job = Job(blocks, transcript.tokens, output_tokens, owner, session)
         self._engine.check(job)
         self._tokenizing[job] = None
         queued_at_s = self._api_server.receive(job.prompt_tokens, self._timeline.now_s)
         self._timeline.at(queued_at_s, partial(self._enqueue, job))
         return job
+
+    def publish_to(self, subscriber: Callable[[Change], None]) -> None:
+        self._engine.cache.publish = subscriber
 
     def abort(self, job: Job) -> None:
         """The client has hung up."""
