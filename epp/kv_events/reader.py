@@ -135,12 +135,13 @@ class KvEventsReader:
         endpoint = target.feed.endpoint
         events = target.feed.pool.cache.events
         settings = target.settings
+        if events.is_silent(endpoint):
+            self._report(target, "none come. Check that the engine publishes them, and that their port can be reached")
         if settings.listen:
             events.follow(endpoint)
             return
         try:
             publisher = target.publisher = await self._publisher_of(target)
-            target.problem.clear()
             events.follow(endpoint)
             async with aclosing(self._sockets.subscribe(publisher.host, publisher.port, settings.topic)) as messages:
                 async for message in messages:
@@ -219,6 +220,7 @@ class KvEventsReader:
                             feed.take(message.sequence, missed)
         with self._sockets.pace:
             feed.take(sequence, batch)
+        target.problem.clear()
 
     def _report(self, target: _Target, problem: str) -> None:
         if target.problem.update(problem):

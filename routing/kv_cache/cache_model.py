@@ -99,7 +99,7 @@ class CacheModel:
         self._index.forget(endpoint)
         for _, index in self._tiers.of(endpoint):
             index.forget(endpoint)
-        self.events.interrupted(endpoint)
+        self.events.restarted(endpoint)
 
     def touch(self, endpoint: EndpointView, blocks: list[int], now_s: float) -> None:
         """The endpoint holds this prompt, though no attempt of ours put it there."""

@@ -104,6 +104,21 @@ def test_a_cleared_cache_holds_nothing_but_what_is_in_flight():
     assert engines.ask(text("during", 30_000)).predicted > 0.9
 
 
+def test_blocks_from_before_a_restart_are_not_taken_for_copies():
+    engines = CachedEngines()
+    conversation = Conversation("restarted")
+    for _ in range(2):
+        conversation.take_turn(engines)
+    engines.engines[0].cache.reset()
+    engines.unread[0].clear()
+    engines.fleet.scrape(0, asleep=True)
+    engines.fleet.scrape(0)
+    engines.ask(conversation.prompt[:8192])
+    conversation.take_turn(engines)
+    engines.bypass(text("flush", CACHE_BYTES - 800))
+    assert conversation.take_turn(engines).predicted < 0.02
+
+
 def test_after_a_late_start_conversations_are_tied_by_their_next_turn():
     engines = CachedEngines(events=False)
     conversation = Conversation("early")

@@ -2,14 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter, deque
+from contextlib import suppress
 from enum import Enum, auto
 from itertools import chain, repeat
-from typing import NamedTuple, final
+from typing import Any, NamedTuple
 
 from routing.kv_cache.anchors import BlockHash
 
 
-@final
 class Origin(Enum):
     """Where a walk back along a chain ends."""
 
@@ -58,16 +58,15 @@ class GpuBlocks:
         """The chain that ends in `leaf`, from just after `anchor` if it passes through that."""
         parents = self.parents
         hashes: list[BlockHash] = []
-        block: BlockHash | Origin = leaf
-        for _ in range(max_blocks):
-            if type(block) is Origin or block == anchor or block not in parents:
-                break
-            hashes.append(block)
-            block = parents[block]
-        hashes.reverse()
-        return Path(
-            hashes, block if isinstance(block, Origin) else Origin.ANCHOR if block == anchor else Origin.UNKNOWN
-        )
+        block: Any = leaf  # Or at last an Origin, which has no parent. Checking each step would double the time.
+        with suppress(KeyError):
+            for _ in repeat(None, max_blocks):
+                if block == anchor:
+                    return Path(hashes[::-1], Origin.ANCHOR)
+                parent = parents[block]
+                hashes.append(block)
+                block = parent
+        return Path(hashes[::-1], block if isinstance(block, Origin) else Origin.UNKNOWN)
 
 
 class OffloadedBlocks:

@@ -30,7 +30,7 @@ class FollowedEngines:
     def follow(self, endpoint: EndpointView) -> None:
         """From now on its requests are stamped."""
         if endpoint in self._gpu.caches and endpoint not in self.trackers:
-            on_silence = partial(self.interrupted, endpoint)
+            on_silence = partial(self._interrupted, endpoint)
             self.trackers[endpoint] = EventTracker(self._gpu.caches[endpoint], self._calibration, on_silence)
 
     def unfollow(self, endpoint: EndpointView) -> None:
@@ -42,8 +42,14 @@ class FollowedEngines:
         del self.interruptions[endpoint]
         del self._unswept_blocks[endpoint]
 
-    def interrupted(self, endpoint: EndpointView) -> None:
-        self.interruptions[endpoint] += 1
+    def restarted(self, endpoint: EndpointView) -> None:
+        """Its sequence may have passed the old one's by the time that it is heard again."""
+        self.missed(endpoint)
+        self._interrupted(endpoint)
+
+    def is_silent(self, endpoint: EndpointView) -> bool:
+        """It has stored blocks, and has not told of them."""
+        return endpoint in self.trackers and self.trackers[endpoint].is_silent
 
     def is_heard(self, endpoint: EndpointView) -> bool:
         return endpoint in self.trackers and self.trackers[endpoint].heard_at_s is not None
@@ -72,6 +78,9 @@ class FollowedEngines:
         tracker.check_size()
         if self._unswept_blocks[endpoint] > SWEEP_SHARE * tracker.gpu_blocks:
             self._sweep(endpoint)
+
+    def _interrupted(self, endpoint: EndpointView) -> None:
+        self.interruptions[endpoint] += 1
 
     def _indexes_of(self, endpoint: EndpointView) -> list[PrefixIndex]:
         return [self._gpu, *(index for _, index in self._tiers.of(endpoint))]

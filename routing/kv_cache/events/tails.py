@@ -60,5 +60,6 @@ class Tails:
             self._replies_hit = tail.hashes.index(last_hit) > tail.before_reply
 
     def drop_evicted(self) -> None:
-        for key in [key for key, tail in self._tails.items() if tail.hashes[0] not in self._gpu.parents]:
+        """Only whole tails stay, so they keep no hash that the engine has not."""
+        for key in [key for key, tail in self._tails.items() if tail.hashes[-1] not in self._gpu.parents]:
             del self._tails[key]

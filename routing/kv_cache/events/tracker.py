@@ -40,6 +40,7 @@ class _Watched:
 class EventTracker:
     def __init__(self, cache: EndpointCache, calibration: Calibration, on_silence: Callable[[], None]) -> None:
         self.heard_at_s: float | None = None  # None until the first events, and once they have stopped.
+        self.is_silent = False
         self._cache = cache
         self._calibration = calibration
         self._on_silence = on_silence
@@ -104,6 +105,7 @@ class EventTracker:
     def heard(self, now_s: float) -> None:
         """Call it before each batch, which may evict what a request that has ended stored."""
         self.heard_at_s = now_s
+        self.is_silent = False
         self._close_ended(now_s)
 
     def check_size(self) -> None:
@@ -173,6 +175,7 @@ class EventTracker:
             if self._silent_requests >= SILENT_REQUESTS:
                 self._silent_requests = 0
                 self.heard_at_s = None
+                self.is_silent = True
                 self.start_over()
                 self._on_silence()
 

@@ -219,6 +219,18 @@ async def test_engines_that_name_the_same_port_are_not_followed():
         assert not rig.events.trackers
 
 
+async def test_an_engine_whose_events_never_come_is_reported_until_they_do():
+    async with following(engine := server()) as rig:
+        await subscribed(rig, engine)
+        for number in range(5):
+            rig.fleet.serve(chat(words(number).encode()))
+            rig.fleet.advance(1)
+        assert "none come" in await eventually(lambda: rig.reader.problem_of(rig.endpoints[0]))
+        await eventually(lambda: engine.publishers[0].subscriptions > 1)
+        await rig.ask(words("heard"))
+        assert rig.reader.problem_of(rig.endpoints[0]) is None
+
+
 async def test_a_reload_that_turns_events_off_ends_the_stamps():
     async with following(engine := server()) as rig:
         await subscribed(rig, engine)
