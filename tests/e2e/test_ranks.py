@@ -61,3 +61,17 @@ def test_each_attempt_names_a_rank_that_its_own_server_has(proxy):
             assert wide.received
             assert all(RANK in request.headers for request in (*wide.received, *narrow.received))
             assert not any(RANK in request.headers for request in whole.received)
+
+
+def test_a_request_that_falls_back_to_another_pool_leaves_its_rank_behind():
+    with model_servers(ranks=range(2)) as [first], model_servers() as [spare]:
+        pools = (
+            pool_of([first], models=["demo"], fallbackTo=[{"pool": "spare"}]),
+            pool_of([spare], "spare", models=["demo"]),
+        )
+        with gateway(*pools) as front:
+            until(lambda: front.admin("status")["pools"][0]["endpoint_count"] == 2)
+            first.fail("busy")
+            assert front.chat().raise_for_status().headers["x-served-by"] == spare.address
+            assert RANK in first.received[-1].headers
+            assert RANK not in spare.received[-1].headers
