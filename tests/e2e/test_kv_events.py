@@ -1,9 +1,14 @@
 """KV events and peer pull through real Envoy."""
 
+import asyncio
 import subprocess
+from contextlib import AsyncExitStack
+from random import Random
 
+import httpx
 import pytest
 
+from loadtest.kv_events import accuracy
 from tests.support.processes import EPP
 from tests.support.stack import gateway, model_servers, pool_of
 
@@ -62,3 +67,19 @@ def test_the_peer_that_holds_a_prefix_is_named_and_a_client_cannot_name_one(flee
     headers, why = sent_to(second, front, text)
     assert headers[PEER] == first.address
     assert f"from {first.address}" in dict(why["facts"])["Loaded"]
+
+
+def test_the_accuracy_measure_sees_a_reset_mislead_only_the_estimate():
+    async def worst_errors(front, server):
+        urls = front.url, f"http://127.0.0.1:{front.admin_port}", f"http://{server.address}"
+        async with AsyncExitStack() as stack:
+            clients = [await stack.enter_async_context(httpx.AsyncClient(base_url=url, timeout=60)) for url in urls]
+            errors = await accuracy.errors(accuracy.Clients(*clients), accuracy.TROUBLES[-1], 70, 1, Random(1))
+        return sum(error > 0.3 for error in errors)
+
+    misled = {}
+    for events in True, False:
+        with model_servers(kv_events=events, speed=1000) as [server], gateway(pool_of([server])) as front:
+            front.picker.until(lambda: all(publisher.subscriptions for publisher in server.publishers))
+            misled[events] = asyncio.run(worst_errors(front, server))
+    assert misled[True] <= 1 < misled[False]  # The reset may reach the picker after the next request.

@@ -94,5 +94,5 @@ class FollowedEngines:
             if index.sweep(endpoint) and not cache.has_fixed_scale:
                 # An engine that evicts is full, so what is left is the room that our prompts have beside others'.
                 weight = min(1, removed_bytes / cache.capacity_bytes)
-                shown_scale = cache.size / cache.capacity_bytes
+                shown_scale = (cache.size - endpoint.pending_bytes) / cache.capacity_bytes
                 cache.capacity_scale = plausible_scale(weight * shown_scale + (1 - weight) * cache.capacity_scale)
