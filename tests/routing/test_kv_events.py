@@ -93,6 +93,21 @@ def test_a_shared_prefix_does_not_go_with_the_conversation_that_brought_it():
     assert served.error < 0.01
 
 
+@pytest.mark.parametrize("system_blocks", [100, 320], ids=["sparse", "dense"])
+def test_a_shared_prefix_is_counted_whatever_its_tokens_to_a_byte(system_blocks):
+    engines = CachedEngines()
+    fleet = engines.fleet
+    system = list(range(system_blocks))
+    for number in range(1, 4):
+        reservation = fleet.reservation(chat(SYSTEM + text(number, 20_000)))
+        own = list(range(1000 * number, 1000 * number + 312))
+        hashes, parent = (system + own, None) if number == 1 else (own, system[-1])
+        stored = Stored(Medium.GPU, hashes, parent, BLOCK_TOKENS, reservation.stamp)
+        engines.events.apply(fleet.endpoint(0), [stored], fleet.now)
+        reservation.release(OK)
+    assert reservation.record.hit.known_tokens == system_blocks * BLOCK_TOKENS
+
+
 def test_a_cleared_cache_holds_nothing_but_what_is_in_flight():
     engines = CachedEngines()
     engines.ask(text("before", 30_000))

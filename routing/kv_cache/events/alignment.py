@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from routing.kv_cache.anchors import BlockHash
-from routing.kv_cache.calibration import TOLERANCE
 from routing.kv_cache.events.engine_blocks import Origin, Path
-from routing.model.prompt import LARGE_BLOCK_BYTES, bytes_in
+from routing.model.prompt import bytes_in
+
+# One part of a prompt, such as a table of numbers, may have this many times the tokens to a byte of the whole.
+MAX_DENSITY_RATIO = 2.5
 
 
 class Alignment(NamedTuple):
@@ -34,10 +36,10 @@ class Alignment(NamedTuple):
         return [0 if place < 0 else last if place > last else place for place in nearest]
 
     def fork(self, last_hit: BlockHash | None, matched: int) -> int | None:
-        """The index of the last hash that the engine hit, if that agrees with our `matched` blocks."""
+        """The index of the last hash that the engine hit, if that could be the end of our `matched` blocks."""
         if last_hit not in self.hashes:
             return None
         place = self.hashes.index(last_hit)
-        beyond_bytes = self.start_bytes + (place + 1) * self.block_bytes - bytes_in(matched)
-        tolerance_bytes = TOLERANCE * bytes_in(matched) + self.block_bytes
-        return place if -tolerance_bytes <= beyond_bytes <= tolerance_bytes + LARGE_BLOCK_BYTES else None
+        fork_bytes = self.start_bytes + (place + 1) * self.block_bytes
+        least_bytes = bytes_in(matched) / MAX_DENSITY_RATIO - self.block_bytes
+        return place if least_bytes <= fork_bytes <= bytes_in(matched + 1) * MAX_DENSITY_RATIO else None
