@@ -31,13 +31,15 @@ log = logging.getLogger(__name__)
 class _Version:
     content: bytes | str  # Text says why the file could not be read.
     inode: int = 0
+    written_at_ns: int = 0
     stood_s: float = 0.0
 
     def looks_whole_beside(self, successor: "_Version") -> bool:
         if not isinstance(self.content, bytes) or not self.content:
             return False
         is_same_file = self.inode == successor.inode and isinstance(successor.content, bytes)
-        return not (is_same_file and successor.content[: len(self.content)] == self.content)
+        is_continued = successor.content != self.content and successor.content[: len(self.content)] == self.content
+        return not (is_same_file and is_continued)
 
 
 class WatchedFile(Generic[T]):
@@ -81,7 +83,8 @@ class WatchedFile(Generic[T]):
             await asyncio.sleep(SAMPLE_S)
             now_s = time.monotonic()
             version = await asyncio.to_thread(self._read)
-            if version.content == seen[-1].content:
+            # Equal samples are not enough: each may have caught a writer just after it emptied the file.
+            if (version.content, version.written_at_ns) == (seen[-1].content, seen[-1].written_at_ns):
                 seen[-1].stood_s = now_s - changed_at_s
             else:
                 seen.append(version)
@@ -125,7 +128,9 @@ class WatchedFile(Generic[T]):
 
     def _read(self) -> _Version:
         try:
-            return _Version(read_file(self.path), self.path.stat().st_ino)
+            content = read_file(self.path)
+            status = self.path.stat()
+            return _Version(content, status.st_ino, status.st_mtime_ns)
         except (ConfigError, OSError) as cause:
             return _Version(str(cause))
 

@@ -59,6 +59,17 @@ async def test_a_file_that_is_never_left_alone_is_still_read_and_only_whole(tmp_
     assert all(version.endswith(b" end") for version in taken)
 
 
+async def test_a_file_that_is_caught_empty_at_every_look_is_not_taken_for_an_empty_file(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"old")
+    async with watching(path) as taken:
+        for _ in range(400):
+            path.write_bytes(b"")
+            await asyncio.sleep(0.003)
+        path.write_bytes(b"new")
+        await eventually(lambda: taken)
+    assert taken == [b"new"]
+
+
 async def test_nothing_is_taken_from_a_slow_writer_until_it_is_done(tmp_path):
     (path := tmp_path / "file").write_bytes(b"old")
     async with watching(path) as taken:
