@@ -1,6 +1,7 @@
 """The public interface for routing policies. docs/policies.md shows how to write and install one."""
 
 from routing.kv_cache.views import CacheView
+from routing.latency.model import Forecast
 from routing.model.load import Load
 from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.placement import Choice, Hold
@@ -14,6 +15,7 @@ __all__ = [
     "CacheView",
     "Choice",
     "EndpointView",
+    "Forecast",
     "Hold",
     "Load",
     "Outcome",

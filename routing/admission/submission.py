@@ -21,6 +21,7 @@ class Submission(Generic[Grant]):
     on_decided: Callable[[Grant | Refusal], None] | None  # None once it is decided or cancelled.
     placement: Placement = UNPLACED  # From the last try.
     waited_for: str | None = None  # The first thing, if there were several.
+    in_line_since_s: float = 0.0  # For a retry, since its first try.
 
     def record(self, now_s: float) -> RequestRecord:
         return RequestRecord.of(self.ticket, self.placement, self.waited_for, now_s)

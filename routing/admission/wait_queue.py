@@ -1,31 +1,40 @@
 """The one place where requests wait: for room, for an endpoint to exist, or because the policy prefers to.
 
-Higher priorities go first, and tenants of one priority take turns. A request that waits by the policy's choice is
-never refused for it: when its time is up, the queue is full or the picker stops, it is sent on.
+A request that waits by the policy's choice is sent on at `maxWait`, when the queue is full and when the picker stops.
+It is refused only if its client would otherwise give up on it, or after ten minutes.
 """
 
 import heapq
-from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import count, islice, zip_longest
-from typing import Any, Generic, Protocol
+from collections.abc import Callable, Iterator
+from itertools import count, islice, takewhile
+from math import inf
+from typing import Generic, Protocol
 
+from routing.admission import refusals
+from routing.admission.bounds import last_never_held, over_bounds
+from routing.admission.kept_places import KeptPlaces
+from routing.admission.lines import Lines, Waiter
+from routing.admission.pace import Pace
 from routing.admission.submission import Grant, Submission
 from routing.config.pool import PoolSettings
-from routing.model.outcome import Reason, Refusal
-from routing.model.placement import Choice, Placement, Wait
+from routing.model.outcome import Refusal
+from routing.model.placement import Choice, Placement, Standing, Wait
+from routing.model.record import RequestRecord
 from routing.model.request import Ticket
 
-# A pass looks at this many requests, and then rests in proportion, so a deep queue cannot take over the process.
+# A pass places this many requests at most, and then rests in proportion, so a deep queue cannot take over the process.
 LOOKAHEAD = 128
 REST_PER_REQUEST_S = 0.0005
+# It passes over those that wait for what a request ahead of them has just been denied, but for a few long unasked.
+SCAN = 1024
+REASK_AFTER_S = 5.0
+REASKS = 2
 # An engine's backlog also shrinks as time passes, so the queue is looked at this often even with no event.
-RECHECK_S = 0.05
+RECHECK_S = 0.1
 # The proxy may learn of a pool's first endpoint later than the picker does.
 SETTLE_S = 1.0
-
-_SHUTTING_DOWN = Refusal(Reason.SHUTTING_DOWN, "The picker is shutting down. Try again.", retry_after_s=1)
+LONGEST_HOLD_S = 600  # The official SDKs give up then.
+TIMEOUT_SHARE = 0.9  # Of a client's timeout. The rest is for the way there and back, and for a forecast that is off.
 
 
 class Gate(Protocol[Grant]):
@@ -41,33 +50,13 @@ class Gate(Protocol[Grant]):
 
     def is_pinned(self, ticket: Ticket) -> bool: ...
 
-    def place(self, submission: Submission[Grant], may_hold: bool) -> Placement: ...
+    def tokens_of(self, ticket: Ticket) -> float: ...
+
+    def place(self, submission: Submission[Grant], may_hold: bool, waited_s: float, is_first: bool) -> Placement: ...
 
     def grant(self, submission: Submission[Grant], choice: Choice) -> None: ...
 
     def refuse(self, submission: Submission[Grant], refusal: Refusal) -> None: ...
-
-
-@dataclass(slots=True, order=True)
-class _Waiter:
-    place_in_line_s: float
-    serial: int
-    submission: Submission[Any] = field(compare=False)
-    tenant: str = field(compare=False)
-    wait: Wait = field(compare=False)
-    deadline_s: float = field(compare=False, default=0.0)
-    was_held: bool = field(compare=False, default=False)  # There was room for it once, and the policy chose to wait.
-
-    @property
-    def ticket(self) -> Ticket:
-        return self.submission.ticket
-
-
-@dataclass(slots=True)
-class _Band:
-    lines: dict[str, list[_Waiter]] = field(default_factory=dict)  # By tenant, the longest unserved first.
-    requests: int = 0
-    size_bytes: int = 0
 
 
 class WaitQueue(Generic[Grant]):
@@ -78,15 +67,16 @@ class WaitQueue(Generic[Grant]):
         self._clock = clock
         self._wake_at = wake_at
         self._gate = gate
-        self._waiters: dict[Submission[Grant], _Waiter] = {}
-        self._bands: dict[int, _Band] = {}
-        self._deadlines: list[tuple[float, _Waiter]] = []
+        self._waiters: dict[Submission[Grant], Waiter] = {}
+        self._lines = Lines()
+        self._pace = Pace()
+        self._kept_places = KeptPlaces()
+        self._deadlines: list[tuple[float, Waiter]] = []
         self._serials = count()
         self._changed = False
         self._draining = False
-        self._rest_until_s = float("-inf")
-        self._settled_at_s = float("-inf")
-        self.size_bytes = 0
+        self._rest_until_s = -inf
+        self._settled_at_s = -inf
         self.held_by_choice = 0
 
     def __len__(self) -> int:
@@ -95,29 +85,43 @@ class WaitQueue(Generic[Grant]):
     def __iter__(self) -> Iterator[Submission[Grant]]:
         return iter(self._waiters)
 
+    @property
+    def size_bytes(self) -> int:
+        return self._lines.size_bytes
+
+    def standing(self, submission: Submission[Grant]) -> Standing:
+        waiter = self._waiters[submission]
+        ahead = list(takewhile(lambda other: other is not waiter, self._lines.in_order(len(self))))
+        reason = _reason(waiter)
+        expected_s = self._pace.wait_s(reason, sum(_reason(other) == reason for other in ahead))
+        return Standing(len(ahead) + 1, len(self), reason, expected_s)
+
     def admit(self, submission: Submission[Grant]) -> None:
         ticket = submission.ticket
         queue = self.settings.queue
         if ticket.priority < 0 and not queue.flow_control and self._is_saturated_for(ticket):
-            message = f"Pool {self.settings.name} is saturated, and sheds this priority."
-            self._gate.refuse(submission, Refusal(Reason.SATURATED, message, retry_after_s=1))
+            self._gate.refuse(submission, refusals.shed(self.settings))
             return
         may_wait = not self._draining and (ticket.request.proxy_waits or queue.hold_buffered)
         if self._changed and len(self) > self.held_by_choice:
             self._dispatch()  # Room that has just come free belongs to those who waited for it.
         settling = may_wait and self._waiters and self._clock() < self._settled_at_s
-        wait = Wait.SETTLING if settling else self._try(submission, may_wait and queue.max_wait > 0)
+        wait = Wait.SETTLING if settling else self._try(submission, may_wait and self._patience_s(Wait.CHOICE) > 0)
         if wait and may_wait and self._patience_s(wait):
-            self._trim(self._add(submission, wait))
-            if wait is Wait.SLOT and not queue.flow_control:
-                self._trim_to_max_queue_size()
+            waiter = self._add(submission, wait)
+            self._make_room_for(waiter)
+            self._refuse_if_hopeless(waiter)
             self._ask_for_tick()
         elif wait:
-            self._gate.refuse(submission, self._refusal(wait))
+            self._gate.refuse(submission, self._no_room(wait))
 
     def discard(self, submission: Submission[Grant]) -> None:
         if waiter := self._waiters.get(submission):
             self._remove(waiter)
+
+    def answered(self, record: RequestRecord) -> None:
+        """A request that waited has been served, so the same prompt again is no retry."""
+        self._kept_places.take(record.tenant, record.prompt.turn_key, self._clock())
 
     def poke(self) -> None:
         """Something happened that may let a request go."""
@@ -127,7 +131,7 @@ class WaitQueue(Generic[Grant]):
 
     def pool_changed(self, was_empty: bool) -> None:
         if self._waiters and was_empty != (not self._gate.endpoints_in_service):
-            self._settled_at_s = self._clock() + SETTLE_S if was_empty else float("-inf")
+            self._settled_at_s = self._clock() + SETTLE_S if was_empty else -inf
             for waiter in self._waiters.values():
                 self._set_wait(waiter, Wait.SETTLING if was_empty else Wait.EMPTY_POOL)
             self._ask_for_tick()
@@ -146,31 +150,54 @@ class WaitQueue(Generic[Grant]):
     def drain(self) -> None:
         """From now on nothing waits: each request is sent on if it has somewhere to go, and refused if not."""
         self._draining = True
-        for waiter in sorted(self._waiters.values(), key=lambda waiter: -waiter.ticket.priority):
+        for waiter in list(self._lines.in_order(len(self))):
             if self._try(waiter.submission, may_hold=False):
-                self._refuse(waiter, _SHUTTING_DOWN)
+                self._refuse(waiter, refusals.SHUTTING_DOWN)
 
     def _try(self, submission: Submission[Grant], may_hold: bool) -> Wait | None:
         """Decides the request, or says what it would wait for."""
+        ticket = submission.ticket
         waiter = self._waiters.get(submission)
         is_due = self._draining or (waiter and waiter.was_held and not may_hold)
-        if self.settings.queue.flow_control and not is_due and self._is_saturated_for(submission.ticket):
+        if self.settings.queue.flow_control and not is_due and self._is_saturated_for(ticket):
             return Wait.SATURATED
-        result = self._gate.place(submission, may_hold).result
+        is_first = not waiter and self._lines.would_be_first(ticket.priority, self._tenant_of(ticket))
+        waited_s = self._waited_s(submission) if waiter or is_first else 0.0
+        result = self._gate.place(submission, may_hold, waited_s, is_first).result
         if isinstance(result, Wait):
             return result
+        if self._waiters and isinstance(result, Choice):
+            self._lines.charge(ticket.priority, self._tenant_of(ticket), self._cost_of(ticket))
         if waiter:
-            self._remove(waiter, served=True)
-        if isinstance(result, Choice):
-            self._gate.grant(submission, result)
-        else:
+            self._remove(waiter)
+        if isinstance(result, Refusal):
             self._gate.refuse(submission, result)
+            return None
+        if waiter:
+            self._pace.departed(_reason(waiter), ticket.arrived_at_s, self._clock())
+        self._gate.grant(submission, result)
         return None
+
+    def _waited_s(self, submission: Submission[Grant]) -> float:
+        """A policy gives way to a long wait, so any other line that the oldest does not outrank inherits its wait."""
+        ticket = submission.ticket
+        oldest = next(iter(self._waiters.values()))
+        since_s = submission.in_line_since_s if submission in self._waiters else ticket.arrived_at_s
+        is_other_line = (ticket.priority, self._tenant_of(ticket)) != (oldest.ticket.priority, oldest.tenant)
+        if is_other_line and ticket.priority >= oldest.ticket.priority:
+            since_s = min(since_s, oldest.submission.in_line_since_s)
+        return self._clock() - since_s
 
     def _is_saturated_for(self, ticket: Ticket) -> bool:
         if ticket.request.bodyless or not self._gate.endpoints_in_service:
             return False
         return self._gate.saturation() >= self.settings.queue.saturation.threshold
+
+    def _tenant_of(self, ticket: Ticket) -> str:
+        return ticket.request.tenant if self.settings.queue.fair else ""
+
+    def _cost_of(self, ticket: Ticket) -> float:
+        return self._gate.tokens_of(ticket) if self.settings.is_fair_by_tokens else 1
 
     def _dispatch(self) -> None:
         now_s = self._clock()
@@ -178,136 +205,149 @@ class WaitQueue(Generic[Grant]):
         if now_s < self._settled_at_s:
             return
         self._changed = False
-        looked_at = sent = 0
+        asked = sent = reasked = 0
         only_pinned = False  # The only free slots are on endpoints with no weight, which pinned requests alone can use.
-        for waiter in islice(self._in_order(), LOOKAHEAD):
-            if waiter.submission not in self._waiters or (only_pinned and not gate.is_pinned(waiter.ticket)):
+        denied: set[tuple[str | None, str]] = set()
+        for waiter in islice(self._lines.in_order(SCAN), SCAN):
+            submission = waiter.submission
+            if denied and (submission.placement.side, _reason(waiter)) in denied:
+                if reasked == REASKS or now_s < waiter.asked_at_s + REASK_AFTER_S:
+                    continue
+                reasked += 1
+            if submission not in self._waiters or (only_pinned and not gate.is_pinned(waiter.ticket)):
                 continue
-            looked_at += 1
-            wait = self._try(waiter.submission, now_s < waiter.ticket.arrived_at_s + self.settings.queue.max_wait)
+            if asked == LOOKAHEAD:
+                self._changed = sent > 0
+                break
+            asked += 1
+            waiter.asked_at_s = now_s
+            wait = self._try(submission, now_s < waiter.ticket.arrived_at_s + self._patience_s(Wait.CHOICE))
             if wait is None:
                 sent += 1
             elif wait is Wait.CHOICE:
                 # The reverse change is never made, so one held by choice is still sent on when its time is up.
                 if waiter.wait is not Wait.CHOICE:
                     self._set_wait(waiter, wait)
+                if (hold := submission.placement.hold) and hold.holds_those_behind:
+                    denied.add((submission.placement.side, hold.reason))
             elif wait is not Wait.SLOT or not gate.has_slot(pinned=True):
                 break  # Those behind may want another side or endpoint, but none has room.
             else:
                 only_pinned = not gate.has_slot(pinned=False)
-        else:
-            self._changed = sent > 0 and looked_at == LOOKAHEAD
-        self._rest_until_s = now_s + looked_at * REST_PER_REQUEST_S
+        self._rest_until_s = now_s + asked * REST_PER_REQUEST_S
 
-    def _in_order(self) -> Iterator[_Waiter]:
-        for _, band in sorted(self._bands.items(), reverse=True):
-            lines = [line[:LOOKAHEAD] for line in islice(band.lines.values(), LOOKAHEAD)]
-            for turn in zip_longest(*lines):
-                yield from filter(None, turn)
-
-    def _expire(self, waiter: _Waiter) -> None:
+    def _expire(self, waiter: Waiter) -> None:
+        if waiter.wait is Wait.CHOICE and not self._is_past_max_wait(waiter):
+            if self._try(waiter.submission, may_hold=True):
+                self._refuse(waiter, refusals.too_late(self.standing(waiter.submission).expected_wait_s))
+            return
+        if waiter.wait is Wait.CHOICE:
+            self._send_on_above(waiter.ticket.priority)
         wait = self._try(waiter.submission, may_hold=False)
         if wait and waiter.wait is Wait.CHOICE:
             self._set_wait(waiter, wait)
         elif wait is Wait.EMPTY_POOL:
-            self._refuse(waiter, self._refusal(wait))
+            self._refuse(waiter, self._no_room(wait))
         elif wait:
-            message = f"The request waited too long for {wait.value}."
-            self._refuse(waiter, Refusal(Reason.QUEUE_TIMEOUT, message, retry_after_s=1))
+            self._refuse(waiter, refusals.timed_out(wait))
 
-    def _trim(self, newcomer: _Waiter) -> None:
-        """Brings the newcomer's band, and then the whole queue, back within their bounds."""
-        queue = self.settings.queue
-        priority = newcomer.ticket.priority
-        bounds = {band.priority: band for band in queue.bands}
-        bound = bounds.get(priority) or bounds.get(None)
-        max_bytes = (bound and bound.max_bytes) or queue.max_bytes
-        if newcomer.ticket.request.body_bytes > min(max_bytes, queue.max_bytes):
-            self._push_out(newcomer)  # It would push out everyone else, and still not fit.
-        if bound:
-            max_requests = bound.max_requests or queue.max_requests
-            while (band := self._bands.get(priority)) and (band.requests > max_requests or band.size_bytes > max_bytes):
-                self._push_out(_last_in(band.lines.values()))
-        while len(self) > queue.max_requests or self.size_bytes > queue.max_bytes:
-            self._push_out(_last_in(self._bands[min(self._bands)].lines.values()))
+    def _is_past_max_wait(self, waiter: Waiter) -> bool:
+        return waiter.deadline_s >= waiter.ticket.arrived_at_s + self._patience_s(Wait.CHOICE)
 
-    def _trim_to_max_queue_size(self) -> None:
-        room = self.settings.limits.max_queue_size * self._gate.endpoints_in_service
-        if len(self) - self.held_by_choice <= room:
+    def _send_on_above(self, priority: int) -> None:
+        """So that a request which can be held no longer does not reach an engine before a higher priority."""
+        if priority < max(self._lines.bands):
+            for waiter in list(takewhile(lambda w: w.ticket.priority > priority, self._lines.in_order(LOOKAHEAD))):
+                if waiter.wait is Wait.CHOICE:
+                    self._try(waiter.submission, may_hold=False)
+
+    def _refuse_if_hopeless(self, waiter: Waiter) -> None:
+        """A client that would give up before its turn is told so now, and when to come back."""
+        if waiter.wait is not Wait.CHOICE or waiter.submission not in self._waiters or self._is_past_max_wait(waiter):
             return
-        for _, band in sorted(self._bands.items()):
-            lines = [[waiter for waiter in line if not waiter.was_held] for line in band.lines.values()]
-            if any(lines):
-                self._push_out(_last_in(filter(None, lines)))
-                return
+        timeout_s = waiter.ticket.request.timeout_s
+        if timeout_s and (self._pace.wait_s(_reason(waiter), len(self)) or 0) > timeout_s:
+            expected_s = self.standing(waiter.submission).expected_wait_s
+            if expected_s and expected_s > timeout_s:
+                self._refuse(waiter, refusals.too_late(expected_s))
 
-    def _push_out(self, waiter: _Waiter) -> None:
+    def _make_room_for(self, newcomer: Waiter) -> None:
+        settings = self.settings
+        lacks_a_slot = newcomer.wait is Wait.SLOT and not settings.queue.flow_control
+        for waiter in over_bounds(self._lines, settings.queue, newcomer):
+            self._push_out(waiter)
+        room = settings.limits.max_queue_size * self._gate.endpoints_in_service
+        if lacks_a_slot and len(self) - self.held_by_choice > room and (last := last_never_held(self._lines)):
+            self._push_out(last)
+
+    def _push_out(self, waiter: Waiter) -> None:
         wait = self._try(waiter.submission, may_hold=False) if waiter.wait is Wait.CHOICE else waiter.wait
         if wait:
-            self._refuse(waiter, self._refusal(Wait.SATURATED if wait is Wait.EMPTY_POOL else wait))
+            self._refuse(waiter, self._no_room(Wait.SATURATED if wait is Wait.EMPTY_POOL else wait))
 
-    def _refusal(self, wait: Wait) -> Refusal:
-        name = self.settings.name
-        if self._draining:
-            return _SHUTTING_DOWN
-        if wait is Wait.EMPTY_POOL:
-            message = f"Pool {name} has no ready endpoint that its selector admits and that has weight."
-            return Refusal(Reason.NO_ENDPOINTS, message, retry_after_s=10)
-        if wait is Wait.SLOT:
-            message = f"Pool {name} is at maxConcurrentRequests and cannot queue the request."
-            return Refusal(Reason.SATURATED, message, 1, self.settings.limits.overflow_status_code)
-        return Refusal(Reason.SATURATED, f"Pool {name} is full and cannot queue the request.", retry_after_s=1)
+    def _no_room(self, wait: Wait) -> Refusal:
+        return refusals.SHUTTING_DOWN if self._draining else refusals.no_room(self.settings, wait)
 
-    def _refuse(self, waiter: _Waiter, refusal: Refusal) -> None:
+    def _refuse(self, waiter: Waiter, refusal: Refusal) -> None:
         self._remove(waiter)
         self._gate.refuse(waiter.submission, refusal)
 
     def _patience_s(self, wait: Wait) -> float:
         queue = self.settings.queue
-        return {Wait.CHOICE: queue.max_wait, Wait.EMPTY_POOL: queue.empty_pool_timeout}.get(wait, queue.timeout)
+        if wait is Wait.CHOICE:
+            return inf if queue.max_wait is None else queue.max_wait
+        return queue.empty_pool_timeout if wait is Wait.EMPTY_POOL else queue.timeout
 
-    def _add(self, submission: Submission[Grant], wait: Wait) -> _Waiter:
+    def _add(self, submission: Submission[Grant], wait: Wait) -> Waiter:
         ticket = submission.ticket
-        hold = submission.placement.hold
-        place_s = ticket.arrived_at_s + (hold.handicap_s if hold else 0.0)
-        tenant = ticket.request.tenant if self.settings.queue.fair else ""
-        waiter = self._waiters[submission] = _Waiter(place_s, next(self._serials), submission, tenant, Wait.SLOT)
-        band = self._bands.setdefault(ticket.priority, _Band())
-        insort(band.lines.setdefault(tenant, []), waiter)
-        band.requests += 1
-        band.size_bytes += ticket.request.body_bytes
-        self.size_bytes += ticket.request.body_bytes
+        request = ticket.request
+        now_s = self._clock()
+        first_try_s = self._kept_places.take(request.tenant, request.prompt.turn_key, now_s)
+        submission.in_line_since_s = ticket.arrived_at_s if first_try_s is None else first_try_s
+        if self.settings.queue.order == "Deadline":
+            handicap_s = inf if ticket.ttft_objective_s is None else ticket.ttft_objective_s
+        else:
+            handicap_s = hold.handicap_s if (hold := submission.placement.hold) else 0.0
+        waiter = self._waiters[submission] = Waiter(
+            place_s=submission.in_line_since_s + handicap_s,
+            serial=next(self._serials),
+            submission=submission,
+            tenant=self._tenant_of(ticket),
+            cost=self._cost_of(ticket),
+            wait=Wait.SLOT,
+            asked_at_s=now_s,
+        )
+        self._lines.add(waiter)
         self._set_wait(waiter, wait)
         return waiter
 
-    def _set_wait(self, waiter: _Waiter, wait: Wait) -> None:
+    def _set_wait(self, waiter: Waiter, wait: Wait) -> None:
         self.held_by_choice += (wait is Wait.CHOICE) - (waiter.wait is Wait.CHOICE)
         waiter.wait = wait
         waiter.was_held |= wait is Wait.CHOICE
-        waiter.submission.waited_for = waiter.submission.waited_for or wait.value
-        if wait is Wait.SETTLING and waiter.ticket.request.bodyless:
+        waiter.submission.waited_for = waiter.submission.waited_for or _reason(waiter)
+        if wait is Wait.CHOICE:
+            waiter.deadline_s = waiter.ticket.arrived_at_s + self._longest_hold_s(waiter.submission)
+        elif wait is Wait.SETTLING and waiter.ticket.request.bodyless:
             waiter.deadline_s = self._settled_at_s  # It needs no room, so it must not stand behind those that do.
         else:
-            since_s = waiter.ticket.arrived_at_s if wait is Wait.CHOICE else self._clock()
-            waiter.deadline_s = since_s + self._patience_s(wait)
+            waiter.deadline_s = self._clock() + self._patience_s(wait)
         heapq.heappush(self._deadlines, (waiter.deadline_s, waiter))
 
-    def _remove(self, waiter: _Waiter, served: bool = False) -> None:
-        ticket = waiter.ticket
-        del self._waiters[waiter.submission]
+    def _longest_hold_s(self, submission: Submission[Grant]) -> float:
+        max_wait = self.settings.queue.max_wait
+        longest_s = LONGEST_HOLD_S if max_wait is None else max_wait
+        if timeout_s := submission.ticket.request.timeout_s:
+            first_byte_s = hold.first_byte_s if (hold := submission.placement.hold) else 0.0
+            return min(longest_s, max(timeout_s / 2, TIMEOUT_SHARE * timeout_s - first_byte_s))
+        return longest_s
+
+    def _remove(self, waiter: Waiter) -> None:
+        submission = waiter.submission
+        del self._waiters[submission]
         self.held_by_choice -= waiter.wait is Wait.CHOICE
-        self.size_bytes -= ticket.request.body_bytes
-        band = self._bands[ticket.priority]
-        band.requests -= 1
-        band.size_bytes -= ticket.request.body_bytes
-        line = band.lines[waiter.tenant]
-        del line[bisect_left(line, waiter)]
-        if served or not line:
-            del band.lines[waiter.tenant]
-            if line:
-                band.lines[waiter.tenant] = line
-        if not band.requests:
-            del self._bands[ticket.priority]
+        self._lines.remove(waiter)
+        self._kept_places.keep(waiter.ticket.request, submission.in_line_since_s, self._clock())
         if len(self._deadlines) > 4 * len(self):
             self._deadlines = sorted((waiter.deadline_s, waiter) for waiter in self._waiters.values())
 
@@ -319,6 +359,6 @@ class WaitQueue(Generic[Grant]):
             self._wake_at(min(self._next_pass_s(), self._deadlines[0][0]))
 
 
-def _last_in(lines: Iterable[list[_Waiter]]) -> _Waiter:
-    """The tenant with most in line makes room for the others."""
-    return max(lines, key=lambda line: (len(line), line[-1].serial))[-1]
+def _reason(waiter: Waiter) -> str:
+    hold = waiter.submission.placement.hold
+    return hold.reason if hold and waiter.wait is Wait.CHOICE else waiter.wait.value

@@ -22,9 +22,7 @@ class Affinities(AttemptObserver):
 
     def ticket_for(self, request: Request, arrived_at_s: float, settings: PoolSettings, rewrites: Rewrites) -> Ticket:
         traffic = settings.traffic
-        priority = request.priority
-        if priority is None:
-            priority = settings.objectives.get(request.objective, 0) if request.objective else 0
+        objective = settings.objective(request.objective)
         hash_key = None
         caller_key = request.session
         new_cookies: tuple[str, ...] = ()
@@ -39,7 +37,9 @@ class Affinities(AttemptObserver):
             arrived_at_s=arrived_at_s,
             pool=settings.name,
             model=model,
-            priority=priority,
+            priority=objective.priority if request.priority is None else request.priority,
+            ttft_objective_s=request.ttft_objective_s or objective.ttft,
+            tpot_objective_s=request.tpot_objective_s or objective.tpot,
             blocks=request.prompt.blocks_for(model),
             rewrite_name=rewrite_name,
             hash_key=hash_key,

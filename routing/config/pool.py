@@ -153,14 +153,15 @@ class Band(Settings, frozen=True):
 
 
 class Queue(Settings, frozen=True):
-    # A held request is silent, and common load balancers give up after 60 s.
-    max_wait: Duration = Duration(50)
+    max_wait: Duration | None = None
     timeout: Duration = Duration(60)
     empty_pool_timeout: Duration = Duration(0)
     max_requests: Quantity = Quantity(10_000)
     max_bytes: Quantity = Quantity(256 * 2**20)
     bands: tuple[Band, ...] = ()
     fair: bool = True
+    fair_by: Literal["Tokens", "Requests"] | None = None  # By default, tokens under Auto and requests otherwise.
+    order: Literal["Policy", "Deadline"] = "Policy"
     flow_control: bool = False
     saturation: Saturation = Saturation()
     hold_buffered: bool = False
@@ -171,12 +172,27 @@ class Fallback(Settings, frozen=True):
     model: Name | None = None  # Absent: the same name, or else that pool's only model.
 
 
+class Objective(Settings, frozen=True):
+    """A class of requests."""
+
+    priority: int = 0
+    ttft: Duration | None = None
+    tpot: Duration | None = None
+
+    def __post_init__(self) -> None:
+        if 0.0 in (self.ttft, self.tpot):
+            raise ValueError("no request could meet a `ttft` or `tpot` of 0: leave it out")
+
+
+_NO_OBJECTIVE = Objective()
+
+
 class PoolSettings(Settings, frozen=True):
     name: PoolName
     models: tuple[Name, ...] = ()
     traffic: Traffic = Traffic()
     model_rewrites: tuple[ModelRewrite, ...] = ()
-    objectives: dict[str, int] = {}
+    objectives: dict[str, int | Objective] = {}  # A number is a priority.
     limits: Limits = Limits()
     queue: Queue = Queue()
     kv_offload: KvOffload = KvOffload()
@@ -187,6 +203,14 @@ class PoolSettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         if self.rollout and self.traffic.split:
             raise ValueError("`rollout` sets the pool's weights itself: remove it or `traffic.split`")
+
+    @property
+    def is_fair_by_tokens(self) -> bool:
+        return self.queue.fair_by == "Tokens" if self.queue.fair_by else self.traffic.algorithm == "Auto"
+
+    def objective(self, name: str | None) -> Objective:
+        written = self.objectives.get(name, _NO_OBJECTIVE) if name else _NO_OBJECTIVE
+        return Objective(written) if isinstance(written, int) else written
 
 
 class BudgetSettings(Settings, frozen=True):

@@ -33,6 +33,9 @@ class Hold(Struct, frozen=True, gc=False):
     """A policy's wish to keep a request waiting. A subclass can carry notes for the next time that it is asked."""
 
     handicap_s: float = 0.0  # The request takes its place in line this much later than it arrived.
+    reason: str = "a better placement"  # What it waits for. Use a few fixed phrases.
+    holds_those_behind: bool = False  # Requests behind it that wait for the same need not be asked about now.
+    first_byte_s: float = 0.0  # How long its client would wait for a byte once it is sent.
 
 
 class Wait(Enum):
@@ -43,6 +46,15 @@ class Wait(Enum):
     SATURATED = "the pool to be less saturated"
     EMPTY_POOL = "an endpoint to exist"
     SETTLING = "the proxy to learn of the pool's first endpoint"
+
+
+class Standing(NamedTuple):
+    """Of a request that waits."""
+
+    place: int  # From 1.
+    waiting: int
+    waits_for: str
+    expected_wait_s: float | None  # None: too few have gone before it to tell.
 
 
 class Placement(Struct, frozen=True, gc=False):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from routing.model.hit import NO_HIT, Hit
 from routing.model.outcome import Cost, Outcome, Refusal
-from routing.model.placement import Choice, Narrowing, Placement
+from routing.model.placement import Choice, Narrowing, Placement, Standing
 from routing.model.prompt import Prompt
 from routing.model.request import Passed, Ticket, Trace
 from routing.model.views import EndpointView
@@ -50,6 +50,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     decided_at_s: float
     trace: Trace | None = None
     passed: Sequence[Passed] = ()  # The pools that it fell back from, the client's own first.
+    standing: Standing | None = None  # Only in the record that explains a request while it waits.
     refusal: Refusal | None = None
     choice: Choice | None = None
     endpoint: EndpointView | None = None  # The one that serves, which the proxy may have taken in place of the choice.

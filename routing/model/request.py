@@ -60,6 +60,9 @@ class Request(Struct, frozen=True, gc=False):
     allowed_models: tuple[str, ...] | None = None  # By its API key. None: all.
     objective: str | None = None
     priority: int | None = None  # Wins over the objective's.
+    ttft_objective_s: float | None = None  # These two win over the objective's too.
+    tpot_objective_s: float | None = None
+    timeout_s: float | None = None  # The client gives up after this long a silence.
     may_be_held: bool = True  # By the policy's choice.
     proxy_waits: bool = True  # False where the proxy's message timeout would fail a held request.
     trace: Trace | None = None  # Only while tracing is on.
@@ -95,6 +98,8 @@ class Ticket(Struct, frozen=True, eq=False, gc=False):
     model: str  # After any rewrite.
     priority: int
     blocks: list[int] = []  # The prompt's chain under `model`.
+    ttft_objective_s: float | None = None
+    tpot_objective_s: float | None = None
     rewrite_name: str | None = None
     hash_key: str | None = None
     caller_key: str | None = None

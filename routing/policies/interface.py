@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from routing.config.pool import PoolSettings
 from routing.kv_cache.views import CacheView
+from routing.latency.model import LatencyModel
 from routing.model.observers import AttemptObserver
 from routing.model.outcome import Refusal
 from routing.model.placement import Choice, Hold
@@ -25,6 +26,9 @@ class PoolView(Protocol):
 
     @property
     def cache(self) -> CacheView: ...
+
+    @property
+    def latency(self) -> LatencyModel: ...
 
     @property
     def held_requests(self) -> int:
@@ -45,6 +49,8 @@ class Query(Struct, frozen=True, gc=False):
     side: str | None = None  # Of a split.
     may_hold: bool = False
     held: Hold | None = None  # What the policy answered when it last held this request.
+    waited_s: float = 0.0  # With its earlier tries. It inherits the wait of any other line that it goes before.
+    is_first: bool = False  # It has just arrived, and outranks all that wait by its priority or its tenant's share.
 
 
 class Policy(AttemptObserver):
@@ -54,6 +60,7 @@ class Policy(AttemptObserver):
     shortlists = True
     # The size of each cache as a multiple of what its engine reports. None: learn it from the engine's hits.
     capacity_scale: float | None = None
+    uses_latency_model = False  # Keeping `pool.latency` up to date costs time, so a policy must ask for it.
 
     def __init__(self, pool: PoolView) -> None:
         self.pool = pool

@@ -42,7 +42,7 @@ class Placer:
         self._affinities = affinities
         self._policy = policy
 
-    def place(self, ticket: Ticket, earlier: Placement, may_hold: bool) -> Placement:
+    def place(self, ticket: Ticket, earlier: Placement, may_hold: bool, waited_s: float, is_first: bool) -> Placement:
         """`earlier` is the last answer for a request that waits."""
         members = self._members
         if pinned := self.pinned(ticket):
@@ -81,7 +81,7 @@ class Placer:
             shortlist = self._shortlist(ticket, group, eligible) if self._policy.shortlists else eligible
             if shortlist is not eligible:
                 narrowed.append(Narrowing("not in the sample of a large pool", eligible, shortlist))
-            result = self._ask_policy(Query(ticket, shortlist, side, may_hold, earlier.hold))
+            result = self._ask_policy(Query(ticket, shortlist, side, may_hold, earlier.hold, waited_s, is_first))
         if isinstance(result, Hold):
             return Placement(Wait.CHOICE, side, side_was_empty, narrowed, result)
         return Placement(result, side, side_was_empty, narrowed, earlier.hold)

@@ -17,6 +17,7 @@ from routing.config.pool import PoolSettings, Split
 from routing.health.pool_health import PoolHealth
 from routing.kv_cache.cache_model import CacheModel
 from routing.kv_cache.prefix_index import PrefixIndex
+from routing.latency.model import LatencyModel
 from routing.model.endpoint import Attempt, Endpoint, EndpointSpec
 from routing.model.load import Load
 from routing.model.observers import AttemptObserver, RequestObserver, tell, tell_ended
@@ -62,11 +63,12 @@ class _PolicyView:
     cache: CacheModel
     clock: Callable[[], float]
     rng: Random
-    _count_held: Callable[[], int]
+    latency: LatencyModel
+    _queue: WaitQueue[Reservation]
 
     @property
     def held_requests(self) -> int:
-        return self._count_held()
+        return self._queue.held_by_choice
 
 
 class Pool:
@@ -103,11 +105,16 @@ class Pool:
         self._steered: Split | None = None
         self._drained_names: frozenset[str] = frozenset()
         self._keeps_billing_line = False  # As the engine that was scraped last does.
-        self._view = _PolicyView(settings, self.endpoints, self.cache, clock, rng, lambda: self.queue.held_by_choice)
+        latency = LatencyModel(self.cache, clock)
+        self._view = _PolicyView(settings, self.endpoints, self.cache, clock, rng, latency, self.queue)
         self._stage_policy = Scored(self._view)
         self._policy_factory = find_policy(settings.traffic.algorithm)
         self._policy = self._policy_factory(self._view)
         self._assemble()
+
+    @property
+    def latency(self) -> LatencyModel:
+        return self._view.latency
 
     def update(self, snapshot: PoolSnapshot) -> None:
         self.settings = self._view.settings = self.queue.settings = snapshot.settings
@@ -162,7 +169,7 @@ class Pool:
         endpoint.scraped(load, self.clock())
         self.health.scraped(endpoint, load, earlier)
         self.cache.learn_from_scrape(endpoint, load)
-        tell((self._policy,), "scraped", endpoint)
+        tell(self._learners, "scraped", endpoint)
         self.queue.poke()
 
     def reached(self, endpoint: Endpoint, reachable: bool) -> None:
@@ -210,7 +217,10 @@ class Pool:
     def is_pinned(self, ticket: Ticket) -> bool:
         return bool(self._placer.pinned(ticket))
 
-    def place(self, submission: Pending, may_hold: bool) -> Placement:
+    def tokens_of(self, ticket: Ticket) -> float:
+        return ticket.request.prompt.size_bytes / self.cache.bytes_per_token + self.cache.reply_tokens
+
+    def place(self, submission: Pending, may_hold: bool, waited_s: float, is_first: bool) -> Placement:
         ticket = submission.ticket
         self.health.review()
         if submission.placement is UNPLACED and (refusal := shed(self._view, ticket, self.members.in_service)):
@@ -219,7 +229,8 @@ class Pool:
         may_leave = self.health.troubled and self.members.in_service and self.may_fall_back(ticket)
         if may_leave and self._is_failing(ticket) and self._other_pools.would_take(ticket):
             return Placement(Refusal(Reason.NO_ENDPOINTS, f"Every endpoint of pool {self.name} is failing.", 1))
-        submission.placement = self._placer.place(ticket, submission.placement, may_hold and ticket.request.may_be_held)
+        may_hold = may_hold and ticket.request.may_be_held
+        submission.placement = self._placer.place(ticket, submission.placement, may_hold, waited_s, is_first)
         return submission.placement
 
     def grant(self, submission: Pending, choice: Choice) -> None:
@@ -250,13 +261,18 @@ class Pool:
 
     def _ended(self, record: RequestRecord) -> None:
         del self.running[record]
+        if record.waited_for and record.outcome and record.outcome.fulfilled:
+            self.queue.answered(record)
         tell_ended(self._observers, record)
 
     def _assemble(self) -> None:
         """Makes the parts that hold nothing but the current settings and policy."""
         policy = self._policy
         self.cache.configure(self.settings, policy.capacity_scale)
-        self.bookings.report_to((policy, self.affinities, *self._attempt_observers))
+        if not policy.uses_latency_model:  # It would miss the ends of the attempts that it has.
+            self._view.latency = LatencyModel(self.cache, self.clock)
+        self._learners = (self._view.latency, policy) if policy.uses_latency_model else (policy,)
+        self.bookings.report_to((*self._learners, self.affinities, *self._attempt_observers))
         self._eligibility = Eligibility(self.settings, self.members, self.health, self.clock)
         self._placer = Placer(self._view, self.members, self._eligibility, self.affinities, policy)
         self._stages = Stages(self._view, self.members, self._eligibility, self._stage_policy)

@@ -35,7 +35,7 @@ def crowded(returning, endpoints=2):
 
 def test_a_burst_between_scrapes_spreads_evenly():
     for size in 0, 20, 40_000:
-        fleet = Fleet(4)
+        fleet = Fleet(4, queue={"maxWait": 0})
         scrape_all(fleet)
         counts = Counter(fleet.reservation(chat(text(n, size), streamed=True)).endpoint for n in range(100))
         assert sorted(counts.values()) == [25] * 4
@@ -210,15 +210,12 @@ def test_a_prompt_larger_than_any_cache_is_not_held_and_evicts_nothing(outcome):
     assert [set(cache.run_from) for cache in fleet.pool.cache.of.values()] == runs
 
 
-@pytest.mark.parametrize(("status", "held"), [(400, False), (307, False), (200, True)])
-def test_prefill_that_was_refused_does_not_make_a_pool_busy(status, held):
-    fleet = Fleet(2)
-    for n in range(2):
-        fleet.reservation(chat(b"running", subset=frozenset([address(n)])))
-    for n in range(8):
+@pytest.mark.parametrize(("status", "is_busy"), [(400, False), (307, False), (200, True)])
+def test_prefill_that_was_refused_does_not_make_an_endpoint_busy(status, is_busy):
+    fleet = Fleet(1)
+    for n in range(4):
         fleet.reservation(conversation(n)).release(Outcome(status, True, response_bytes=1200))
-    scrape_all(fleet, kv_cache_used_fraction=0.6)
-    assert (fleet.send(conversation("next")).decision is None) == held
+    assert (fleet.pool.latency.useful_share(fleet.endpoint(0)) > 0.5) == is_busy
 
 
 def test_a_huge_reply_with_no_usage_does_not_empty_the_index():
@@ -254,55 +251,12 @@ def test_a_refused_prompt_is_not_taken_to_be_cached():
     assert fleet.reservation(chat(text(1) + text(2))).record.cached_bytes == len(text(1))
 
 
-def test_a_request_waits_in_the_picker_for_whichever_cache_frees_first():
-    fleet = Fleet(2)
-    scrape_all(fleet, kv_cache_tokens=100_000)
-    running = [fleet.reservation(conversation(n)) for n in range(2)]
-    third = fleet.send(conversation(2))
-    assert third.decision is None
-    running[1].release(OK)
-    fleet.advance(0.5)
-    assert third.decision.endpoint is running[1].endpoint
-
-
 def test_nothing_is_held_for_a_cache_of_unknown_size():
     fleet = Fleet(2)
     scrape_all(fleet)
     for n in range(20):
         assert fleet.send(conversation(n)).decision
         fleet.advance(10)
-
-
-@pytest.mark.parametrize(
-    ("returning", "prefill_is_scarce", "held"), [(True, True, True), (False, True, False), (True, False, False)]
-)
-def test_a_newcomer_is_kept_from_work_that_will_return_while_prefill_is_scarce(returning, prefill_is_scarce, held):
-    fleet, first = crowded(returning), frozenset([address(0)])
-    if prefill_is_scarce:
-        fleet.serve(chat(text("long", 2 * CONTEXT_BYTES), subset=frozenset([address(1)]), proxy_waits=False))
-    assert (fleet.send(chat(text("new", CONTEXT_BYTES), subset=first)).decision is None) == held
-    assert fleet.send(chat(text("small"), subset=first)).decision
-
-
-def test_overflow_keeps_to_one_endpoint():
-    fleet = Fleet(4, queue={"maxWait": "5s"})
-    scrape_all(fleet, kv_cache_tokens=100_000)
-    for n in range(4):
-        fleet.reservation(conversation(n))
-    late = [fleet.send(conversation(n)) for n in range(4, 7)]
-    fleet.advance(5)
-    assert {sent.decision.choice.by for sent in late} == {"Auto, as overflow"}
-    assert len({sent.decision.endpoint for sent in late}) == 1
-
-
-@pytest.mark.parametrize(("cache_use", "held"), [(0.6, True), (0.1, False), (None, False)])
-def test_a_long_prompt_waits_for_a_busy_pool_only_if_the_engines_bear_that_out(cache_use, held):
-    fleet = Fleet(2)
-    for n in range(8):
-        fleet.reservation(conversation(n))
-    scrape_all(fleet, kv_cache_used_fraction=cache_use)
-    assert (fleet.send(conversation("long")).decision is None) == held
-    assert fleet.send(chat(b"short")).decision
 
 
 @pytest.mark.parametrize("streamed", [True, False])

@@ -133,7 +133,7 @@ def test_scale_from_zero_holds_requests_until_the_proxy_knows_the_endpoint():
 
 @pytest.mark.parametrize("event", ["maxWait", "shutdown", "a full queue"])
 def test_a_request_held_by_choice_is_sent_on_and_never_refused(event):
-    fleet = Fleet(2, policy=AlwaysHolds, queue={"maxRequests": 3, "timeout": "1s"})
+    fleet = Fleet(2, policy=AlwaysHolds, queue={"maxRequests": 3, "timeout": "1s", "maxWait": 50})
     sent = [fleet.send() for _ in range(3)]
     fleet.advance(49)
     assert [one.decision for one in sent] == [None] * 3
@@ -170,7 +170,7 @@ def test_held_requests_do_not_shut_flow_controls_gate_on_themselves():
 
 @pytest.mark.parametrize("settings", [{"flowControl": True}, {}])
 def test_a_held_request_is_sent_on_though_the_pool_has_since_filled(settings):
-    fleet = Fleet(1, policy=AlwaysHolds, queue=settings)
+    fleet = Fleet(1, policy=AlwaysHolds, queue=settings | {"maxWait": 50})
     sheddable = fleet.send(chat(priority=-1))
     fleet.advance(45)
     fleet.scrape(0, queued=50)
@@ -179,7 +179,7 @@ def test_a_held_request_is_sent_on_though_the_pool_has_since_filled(settings):
 
 
 def test_max_queue_size_turns_away_newcomers_and_not_those_that_were_held():
-    fleet = Fleet(1, policy=AlwaysHolds, limits={"maxConcurrentRequests": 1})
+    fleet = Fleet(1, policy=AlwaysHolds, limits={"maxConcurrentRequests": 1}, queue={"maxWait": 50})
     held = [fleet.send(chat(tenant="a")) for _ in range(3)]
     fleet.advance(51)
     assert fleet.send(chat(tenant="b")).decision.reason is Reason.SATURATED
@@ -232,7 +232,7 @@ def test_a_pool_that_is_added_during_shutdown_holds_nothing():
 
 
 def test_the_requests_that_wait_in_a_renamed_pool_keep_waiting_and_are_served():
-    fleet = Fleet(1, policy=AlwaysHolds)
+    fleet = Fleet(1, policy=AlwaysHolds, queue={"maxWait": 50})
     held, leaves = fleet.send(), fleet.send()
     fleet.advance(20)
     fleet.update(name="renamed")

@@ -1,5 +1,6 @@
 """The headers and metadata that the endpoint picker protocol and the Go EPP give a meaning."""
 
+import math
 import uuid
 from collections.abc import Mapping, Sequence
 
@@ -51,6 +52,11 @@ MAX_NAME_CHARACTERS = 1024  # A tenant and a model are sent to other replicas, a
 OBJECTIVE = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 TENANT = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 MODEL_REWRITE = ("x-llm-d-model-name-rewrite", "x-gateway-model-name-rewrite")
+TTFT_MS = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
+TPOT_MS = ("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms")
+# The official SDKs say when they give up: in Python after a silence, and elsewhere on the whole request.
+TIMEOUT_S = ("x-stainless-read-timeout", "x-stainless-timeout")
+_TIMES = frozenset((*TTFT_MS, *TPOT_MS, *TIMEOUT_S))
 # A proxy or a sidecar would obey these, so a client's copy must never travel on.
 STEERING = (
     DESTINATION,
@@ -67,7 +73,7 @@ STEERING = (
     ENCODERS,
     KV_CACHE_SOURCE,
 )
-LATENCY_TARGETS = ("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-slo-ttft-ms", "x-slo-tpot-ms")
+LATENCY_TARGETS = (*TTFT_MS, *TPOT_MS)
 CONTROL = frozenset((*STEERING, *OBJECTIVE, *TENANT, *MODEL_REWRITE, *LATENCY_TARGETS, DROPPED_REASON))
 
 
@@ -113,6 +119,7 @@ def request_from(
 ) -> Request:
     get = headers.get
     path = path_of(headers)
+    has_times = not headers.keys().isdisjoint(_TIMES)
     return Request(
         id=get(REQUEST_ID) or str(uuid.uuid4()),
         path=path,
@@ -128,7 +135,19 @@ def request_from(
         model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
         tenant=next(filter(None, map(get, tenant_headers)), DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
         objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),
+        ttft_objective_s=_seconds(headers, TTFT_MS, 0.001) if has_times else None,
+        tpot_objective_s=_seconds(headers, TPOT_MS, 0.001) if has_times else None,
+        timeout_s=_seconds(headers, TIMEOUT_S, 1) if has_times else None,
     )
+
+
+def _seconds(headers: Mapping[str, str], spellings: tuple[str, str], unit_s: float) -> float | None:
+    """What is not a time above 0 says nothing. An SDK with no timeout sends `NOT_GIVEN` or `None`."""
+    try:
+        seconds = unit_s * float(headers.get(spellings[0]) or headers.get(spellings[1], "0"))
+    except ValueError:
+        return None
+    return seconds if 0 < seconds < math.inf else None
 
 
 def _codex_session(headers: Mapping[str, str]) -> str | None:

@@ -34,7 +34,9 @@ class Decisions(RequestObserver):
         for pool in self._router.pools_in_use():
             for submission in pool.queue:
                 if matches(submission.ticket.request):
-                    return submission.record(self._router.clock())
+                    waiting = submission.record(self._router.clock())
+                    waiting.standing = pool.queue.standing(submission)
+                    return waiting
             for record in pool.running:
                 if matches(record):
                     return record

@@ -46,6 +46,10 @@ def _request_facts(record: RequestRecord, brief: Mapping[str, Any], now_s: float
     if record.side is not None:
         yield "Side", record.side + (", since its own side could not serve" if record.side_was_empty else "")
     yield "Waited", f"{seconds(record.waited_s)}, for {record.waited_for}" if record.waited_for else "no"
+    if standing := record.standing:
+        yield "In line", f"number {standing.place} of {standing.waiting}, now waiting for {standing.waits_for}"
+        expected_s = standing.expected_wait_s
+        yield "Expected", "not known yet" if expected_s is None else f"to start in {seconds(expected_s)}"
 
 
 def _placement_facts(record: RequestRecord, brief: Mapping[str, Any]) -> Iterator[Fact]:

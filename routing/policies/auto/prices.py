@@ -1,0 +1,78 @@
+"""What a placement costs the fleet, in seconds."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from routing.kv_cache.views import CacheView
+from routing.latency.model import Forecast
+from routing.model.request import Ticket
+from routing.policies.auto.reuse import ReuseEstimator
+
+COLUMNS = ("cost_s", "wait_s", "prefill_s", "decode_s", "eviction_s", "no_room_s", "cached_tokens", "requests")
+
+PREFILL_WEIGHT = 2  # Those who come next wait for it too.
+QUEUED_PREFILL_WEIGHT = 20  # More so if there is a queue.
+STALL_WEIGHT = 1 / 16  # And it stalls each running request.
+DECODE_WEIGHT = 1 / 8  # A reply that is a little slower matters less than a late one.
+EVICTION_WEIGHT = 6  # What is evicted is prefilled again, and evicts more.
+GROWTH_ROOM = 0.1  # Of a cache, left for the next turns of the conversations in it.
+
+
+class Price(NamedTuple):
+    cost_s: float
+    tie_break: float  # Idle endpoints all tie. Taking the first would send every new prefix to the same one.
+    forecast: Forecast
+    figures: tuple[float, ...]  # A row of COLUMNS.
+    evicts_kept_blocks: bool
+
+
+def price(
+    ticket: Ticket,
+    forecasts: Sequence[Forecast],
+    caches: CacheView,
+    reuse: ReuseEstimator,
+    now_s: float,
+    others_wait: bool,
+) -> list[Price]:
+    """Cheapest first."""
+    size_bytes = ticket.request.prompt.size_bytes
+    bytes_per_token = caches.bytes_per_token
+    holder = max(forecasts, key=lambda forecast: forecast.cached_bytes)
+    # A prefix that running requests share will be wanted again, so this one pays only its share of a copy.
+    others_share = 1 - 1 / _sharers(ticket, holder, caches) if holder.shared_bytes else 0
+    weight = QUEUED_PREFILL_WEIGHT if others_wait else PREFILL_WEIGHT
+    prices = []
+    for forecast in forecasts:
+        cache = caches.of[forecast.endpoint]
+        new_bytes = size_bytes - forecast.cached_bytes
+        capacity_bytes = cache.capacity_bytes * cache.capacity_scale
+        lost_share, is_kept = reuse.victims(cache, new_bytes + GROWTH_ROOM * capacity_bytes, capacity_bytes, now_s)
+        eviction_s = forecast.work_s * lost_share * new_bytes / bytes_per_token
+        cost_s = (
+            forecast.wait_s
+            + (weight + STALL_WEIGHT * forecast.requests) * forecast.prefill_s
+            - weight * others_share * max(0, forecast.work - holder.work) * forecast.work_s
+            + DECODE_WEIGHT * forecast.decode_s
+            + EVICTION_WEIGHT * eviction_s
+            + 2 * forecast.no_room_s  # Those behind it wait too.
+        )
+        figures = (
+            cost_s,
+            forecast.wait_s,
+            forecast.prefill_s,
+            forecast.decode_s,
+            eviction_s,
+            forecast.no_room_s,
+            forecast.cached_bytes / bytes_per_token,
+            forecast.requests,
+        )
+        prices.append(Price(cost_s, reuse.rng.random(), forecast, figures, is_kept))
+    prices.sort()
+    return prices
+
+
+def _sharers(ticket: Ticket, holder: Forecast, caches: CacheView) -> int:
+    """How many running requests use all that the holder has of the prompt, or else 1."""
+    held, _ = caches.of[holder.endpoint].match(ticket.blocks)
+    last_block = ticket.blocks[held - 1 : held]
+    return sum(attempt.ticket.blocks[held - 1 : held] == last_block for attempt in holder.endpoint.attempts) or 1

@@ -1,0 +1,167 @@
+"""When Auto holds a request, and when it must not. tests/loadtest/test_scheduler.py shows what that achieves."""
+
+import pytest
+
+from routing.model.outcome import Reason
+from routing.policies.auto.gates import LULL, PRIORITY, START, TURN
+from routing.policies.auto.horizon import UsualRequest, best_horizon_s
+from routing.policies.auto.reuse import Keeping
+from routing.scheduling.reservation import Reservation
+from tests.support.routing import OK, Fleet, address, chat, text
+
+CACHE_TOKENS = 400_000
+
+
+def prompt(seed, tokens=16_000, **fields):
+    return chat(text(seed, 4 * tokens), streamed=True, **fields)
+
+
+def scrape(fleet, queued=0, **load):
+    for number in range(len(fleet.pool.endpoints)):
+        running = len(fleet.endpoint(number).attempts) - queued
+        fleet.scrape(number, queued, running, **{"kv_cache_tokens": CACHE_TOKENS, **load})
+
+
+def waits_for(fleet, sent):
+    return None if sent.decision else fleet.pool.queue.standing(sent.submission).waits_for
+
+
+def flooded(endpoints=1, **fields):
+    fleet = Fleet(endpoints)
+    scrape(fleet)
+    return fleet, [fleet.send(prompt(n, **fields)) for n in range(50)]
+
+
+def test_an_engine_is_given_only_what_it_can_start_soon():
+    fleet, flood = flooded(2)
+    assert 4 <= len(fleet.running()) <= 8
+    assert waits_for(fleet, flood[-1]) == START
+    for _ in flood:
+        for reservation in fleet.running():
+            reservation.first_token()
+            reservation.release(OK)
+        fleet.advance(0.5)
+        scrape(fleet)
+    assert all(isinstance(sent.decision, Reservation) for sent in flood)
+
+
+def test_nothing_waits_for_an_engine_that_gives_no_metrics():
+    fleet = Fleet(1)
+    assert all(fleet.send(prompt(n)).decision for n in range(50))
+
+
+@pytest.mark.parametrize(("queued", "all_go"), [(0, True), (2, False)])
+def test_an_engine_that_shows_no_queue_is_given_more_at_once(queued, all_go):
+    fleet, flood = flooded()
+    for _ in range(10):
+        fleet.advance(0.5)
+        scrape(fleet, queued)
+    assert all(sent.decision for sent in flood) == all_go
+
+
+@pytest.mark.parametrize("fields", [{"priority": 10}, {"tenant": "light"}])
+def test_a_request_that_outranks_a_flood_does_not_wait_behind_it(fields):
+    fleet, _ = flooded()
+    [first, *_] = fleet.running()
+    first.first_token()
+    fleet.advance(0.3)
+    assert isinstance(fleet.send(prompt("urgent", **fields)).decision, Reservation)
+
+
+def test_a_small_request_of_a_lower_priority_does_not_slip_past_one_that_waits():
+    fleet = Fleet(1)
+    scrape(fleet)
+    fleet.reservation(prompt("long", 100_000))
+    high = fleet.send(prompt("high", 40_000, priority=5))
+    low = fleet.send(prompt("low", 100))
+    assert (waits_for(fleet, high), waits_for(fleet, low)) == (START, PRIORITY)
+    assert fleet.send(prompt("equal", 100, priority=5)).decision
+
+
+def test_senders_that_bypass_the_picker_do_not_starve_it():
+    fleet = Fleet(1)
+    fleet.scrape(0, queued=30, running=20, kv_cache_tokens=CACHE_TOKENS, kv_cache_used_fraction=0.99)
+    assert all(fleet.send(prompt(n)).decision for n in range(30))
+
+
+def test_a_request_with_an_objective_goes_before_those_that_have_waited_less_than_their_patience():
+    fleet, _ = flooded()
+    fleet.advance(1)
+    scrape(fleet, queued=2)
+    stated = fleet.send(prompt("stated", ttft_objective_s=5))
+    assert fleet.pool.queue.standing(stated.submission).place == 1
+
+
+@pytest.mark.parametrize("objective", [{"ttft_objective_s": 0.5}, {"tpot_objective_s": 0.02}])
+@pytest.mark.parametrize("priority", [-1, 0])
+def test_only_a_sheddable_request_is_refused_for_its_objective(objective, priority):
+    fleet = Fleet(1)
+    fleet.reservation(prompt("long", 100_000))
+    sent = fleet.send(prompt(1, 2000, priority=priority, **objective))
+    fleet.advance(0.6)
+    assert sent.decision.reason is Reason.SATURATED if priority < 0 else isinstance(sent.decision, Reservation)
+
+
+def test_a_request_leaves_its_cache_for_an_endpoint_that_can_meet_its_objective():
+    def chosen(**objective):
+        fleet = Fleet(2)
+        home = frozenset([address(0)])
+        fleet.serve(prompt(1, 20_000, subset=home, proxy_waits=False, max_output_tokens=1))
+        fleet.advance(60)
+        fleet.reservation(prompt(2, 30_000, subset=home))
+        return fleet.reservation(prompt(1, 20_000, **objective)).endpoint.address
+
+    assert (chosen(), chosen(ttft_objective_s=1)) == (address(0), address(1))
+
+
+@pytest.mark.parametrize(("cache_use", "reason"), [(0.6, LULL), (0.1, None), (None, None)])
+def test_a_long_prompt_waits_for_a_lull_only_if_the_engines_bear_out_that_they_are_busy(cache_use, reason):
+    fleet = Fleet(1)
+    for n in range(100):
+        reservation = fleet.reservation(prompt(n, 2000))
+        fleet.advance(0.055)
+        reservation.first_token()
+    scrape(fleet, kv_cache_used_fraction=cache_use)
+    assert waits_for(fleet, fleet.send(prompt("long", 60_000))) == reason
+    assert fleet.send(prompt("short", 100)).decision
+
+
+def crowded(returning):
+    """Five conversations fill the cache. They return every 15 s, or never."""
+    fleet = Fleet(1)
+    for turn in range(12):
+        for user in range(5):
+            scrape(fleet)
+            reservation = fleet.reservation(prompt(user if returning else f"{turn} {user}", 78_000, proxy_waits=False))
+            fleet.advance(reservation.choice.expected_ttft_s)
+            reservation.first_token()
+            fleet.advance(max(0, 3 - reservation.choice.expected_ttft_s))
+            reservation.release(OK)
+    scrape(fleet)
+    return fleet
+
+
+@pytest.mark.parametrize(("returning", "reason"), [(True, TURN), (False, None)])
+def test_newcomers_take_turns_in_a_cache_only_if_what_they_evict_would_return(returning, reason):
+    fleet = crowded(returning)
+    first = fleet.reservation(prompt("first", 78_000, proxy_waits=False))
+    fleet.advance(first.choice.expected_ttft_s)
+    first.first_token()
+    assert waits_for(fleet, fleet.send(prompt("second", 78_000))) == reason
+
+
+def test_no_request_waits_for_a_turn_in_a_pool_with_time_to_spare():
+    fleet = crowded(returning=True)
+    assert fleet.send(prompt("new", 78_000)).decision
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cache_tokens", "pause_s", "horizon_s"),
+    [(70_000, 460_000, 12, 12), (2000, 32_000, 8, 0), (70_000, 460_000, 190, 0)],
+    ids=["agents", "chat on a small cache", "pauses too long to bridge"],
+)
+def test_idle_blocks_are_kept_only_where_the_engine_then_finishes_more(tokens, cache_tokens, pause_s, horizon_s):
+    usual = UsualRequest()
+    usual.observe(tokens, 0)
+    options = [Keeping(0, 0, 0), Keeping(pause_s, 0.9, pause_s)]
+    assert best_horizon_s(options, usual, 300, cache_tokens, 25e-6) == horizon_s
