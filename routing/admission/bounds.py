@@ -10,8 +10,7 @@ def over_bounds(lines: Lines, queue: Queue, newcomer: Waiter) -> Iterator[Waiter
     """For the newcomer's band, and then the whole queue. Each must have left before the next is asked for."""
     bands = lines.bands
     priority = newcomer.ticket.priority
-    bounds = {band.priority: band for band in queue.bands}
-    bound = bounds.get(priority) or bounds.get(None)
+    bound = queue.band_for(priority)
     max_bytes = (bound and bound.max_bytes) or queue.max_bytes
     if newcomer.ticket.request.body_bytes > min(max_bytes, queue.max_bytes):
         yield newcomer  # It would push out everyone else, and still not fit.

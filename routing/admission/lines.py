@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -122,7 +122,7 @@ class Lines:
         highest = max(self.bands)
         return priority > highest or (priority == highest and self.bands[highest].would_be_first(tenant))
 
-    def in_order(self, most: int) -> Iterator[Waiter]:
+    def in_order(self, most: int, band_order: Callable[[Band, int], Iterator[Waiter]]) -> Iterator[Waiter]:
         for priority in sorted(self.bands, reverse=True):
             if band := self.bands.get(priority):
-                yield from band.in_order(most)
+                yield from band_order(band, most)

@@ -6,14 +6,16 @@ It is refused only if its client would otherwise give up on it, or after ten min
 
 import heapq
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count, islice, takewhile
 from math import inf
 from typing import Generic, Protocol
 
 from routing.admission import refusals
+from routing.admission.attained_service import AttainedService
 from routing.admission.bounds import last_never_held, over_bounds
 from routing.admission.kept_places import KeptPlaces
-from routing.admission.lines import Lines, Waiter
+from routing.admission.lines import Band, Lines, Waiter
 from routing.admission.pace import Pace
 from routing.admission.submission import Grant, Submission
 from routing.config.pool import PoolSettings
@@ -69,6 +71,7 @@ class WaitQueue(Generic[Grant]):
         self._gate = gate
         self._waiters: dict[Submission[Grant], Waiter] = {}
         self._lines = Lines()
+        self._service = AttainedService(clock)
         self._pace = Pace()
         self._kept_places = KeptPlaces()
         self._deadlines: list[tuple[float, Waiter]] = []
@@ -91,7 +94,7 @@ class WaitQueue(Generic[Grant]):
 
     def standing(self, submission: Submission[Grant]) -> Standing:
         waiter = self._waiters[submission]
-        ahead = list(takewhile(lambda other: other is not waiter, self._lines.in_order(len(self))))
+        ahead = list(takewhile(lambda other: other is not waiter, self._in_order(len(self))))
         reason = _reason(waiter)
         expected_s = self._pace.wait_s(reason, sum(_reason(other) == reason for other in ahead))
         return Standing(len(ahead) + 1, len(self), reason, expected_s)
@@ -123,6 +126,12 @@ class WaitQueue(Generic[Grant]):
         """A request that waited has been served, so the same prompt again is no retry."""
         self._kept_places.take(record.tenant, record.prompt.turn_key, self._clock())
 
+    def served(self, record: RequestRecord, bytes_per_token: float) -> None:
+        """A request has ended on an endpoint."""
+        if (settings := self.settings.queue.least_served) and (outcome := record.outcome) and not outcome.turned_down:
+            input_tokens = outcome.usage.input_tokens or record.prompt_bytes / bytes_per_token
+            self._service.add(record.tenant, input_tokens, outcome.output_tokens, settings)
+
     def poke(self) -> None:
         """Something happened that may let a request go."""
         if self._waiters and not self._changed:
@@ -150,7 +159,7 @@ class WaitQueue(Generic[Grant]):
     def drain(self) -> None:
         """From now on nothing waits: each request is sent on if it has somewhere to go, and refused if not."""
         self._draining = True
-        for waiter in list(self._lines.in_order(len(self))):
+        for waiter in list(self._in_order(len(self))):
             if self._try(waiter.submission, may_hold=False):
                 self._refuse(waiter, refusals.SHUTTING_DOWN)
 
@@ -199,6 +208,10 @@ class WaitQueue(Generic[Grant]):
     def _cost_of(self, ticket: Ticket) -> float:
         return self._gate.tokens_of(ticket) if self.settings.is_fair_by_tokens else 1
 
+    def _in_order(self, most: int) -> Iterator[Waiter]:
+        settings = self.settings.queue.least_served
+        return self._lines.in_order(most, partial(self._service.in_order, settings) if settings else Band.in_order)
+
     def _dispatch(self) -> None:
         now_s = self._clock()
         gate = self._gate
@@ -208,7 +221,7 @@ class WaitQueue(Generic[Grant]):
         asked = sent = reasked = 0
         only_pinned = False  # The only free slots are on endpoints with no weight, which pinned requests alone can use.
         denied: set[tuple[str | None, str]] = set()
-        for waiter in islice(self._lines.in_order(SCAN), SCAN):
+        for waiter in islice(self._in_order(SCAN), SCAN):
             submission = waiter.submission
             if denied and (submission.placement.side, _reason(waiter)) in denied:
                 if reasked == REASKS or now_s < waiter.asked_at_s + REASK_AFTER_S:
@@ -257,7 +270,7 @@ class WaitQueue(Generic[Grant]):
     def _send_on_above(self, priority: int) -> None:
         """So that a request which can be held no longer does not reach an engine before a higher priority."""
         if priority < max(self._lines.bands):
-            for waiter in list(takewhile(lambda w: w.ticket.priority > priority, self._lines.in_order(LOOKAHEAD))):
+            for waiter in list(takewhile(lambda w: w.ticket.priority > priority, self._in_order(LOOKAHEAD))):
                 if waiter.wait is Wait.CHOICE:
                     self._try(waiter.submission, may_hold=False)
 
@@ -304,7 +317,7 @@ class WaitQueue(Generic[Grant]):
         now_s = self._clock()
         first_try_s = self._kept_places.take(request.tenant, request.prompt.turn_key, now_s)
         submission.in_line_since_s = ticket.arrived_at_s if first_try_s is None else first_try_s
-        if self.settings.queue.order == "Deadline":
+        if self.settings.queue.order_for(ticket.priority) == "Deadline":
             handicap_s = inf if ticket.ttft_objective_s is None else ticket.ttft_objective_s
         else:
             handicap_s = hold.handicap_s if (hold := submission.placement.hold) else 0.0

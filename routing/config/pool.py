@@ -9,7 +9,7 @@ from routing.config.roles import DECODE_ROLE, Encode, LabelRule, Prefill
 from routing.config.rollout import Rollout
 from routing.config.schema import Count, Duration, Name, Positive, Quantity, Settings, Weight, matching
 from routing.config.scored import Scoring
-from routing.config.shedding import Shedding
+from routing.config.shedding import MissesObjective, Shedding
 
 BUILT_IN_ALGORITHMS = ("Auto", "Scored", "ConsistentHash", "RoundRobin", "LeastRequest", "Random")
 # Or the name of a policy that another package installs.
@@ -92,6 +92,13 @@ class Traffic(Settings, frozen=True):
             raise ValueError("`scored` needs `algorithm: Scored`")
 
     @property
+    def predicts_latency(self) -> bool:
+        """Whatever the algorithm itself needs."""
+        scorings = self.scored, self.prefill and self.prefill.scored, self.encode and self.encode.scored
+        sheds_by_it = any(isinstance(rule, MissesObjective) for rule in self.shedding)
+        return sheds_by_it or any(scoring.predicts_latency for scoring in scorings if scoring)
+
+    @property
     def answering(self) -> tuple[LabelRule, ...]:
         if self.selector is not None:
             return self.selector
@@ -144,12 +151,24 @@ class Saturation(Settings, frozen=True):
     threshold: Annotated[float, Meta(gt=0)] = 1
 
 
+Order = Literal["Policy", "Deadline"]
+
+
+class LeastServed(Settings, frozen=True):
+    """The tenant that has lately been served the fewest tokens goes first. The defaults are the Go EPP's."""
+
+    half_life: Duration = Duration(60)  # 0: service never fades.
+    service_weight: Weight = 0.8
+    wait_weight: Weight = 0.2
+
+
 class Band(Settings, frozen=True):
-    """A bound on the waiting requests of one priority. With no `priority`, of each priority not listed."""
+    """Settings for the waiting requests of one priority. With no `priority`, of each priority not listed."""
 
     priority: int | None = None
     max_requests: Quantity | None = None
     max_bytes: Quantity | None = None
+    order: Order | None = None
 
 
 class Queue(Settings, frozen=True):
@@ -161,10 +180,23 @@ class Queue(Settings, frozen=True):
     bands: tuple[Band, ...] = ()
     fair: bool = True
     fair_by: Literal["Tokens", "Requests"] | None = None  # By default, tokens under Auto and requests otherwise.
-    order: Literal["Policy", "Deadline"] = "Policy"
+    least_served: LeastServed | None = None  # In place of `fair_by`.
+    order: Order = "Policy"
     flow_control: bool = False
     saturation: Saturation = Saturation()
     hold_buffered: bool = False
+
+    def __post_init__(self) -> None:
+        if self.least_served and (self.fair_by or not self.fair):
+            raise ValueError("`leastServed` decides between tenants itself: remove it, or `fair` and `fairBy`")
+
+    def band_for(self, priority: int) -> Band | None:
+        bands = {band.priority: band for band in self.bands}
+        return bands.get(priority) or bands.get(None)
+
+    def order_for(self, priority: int) -> Order:
+        band = self.band_for(priority)
+        return (band and band.order) or self.order
 
 
 class Fallback(Settings, frozen=True):

@@ -8,7 +8,7 @@ from routing.config.schema import Count, Duration, HeaderName, Name, Positive, S
 
 Scorer = Literal[
     "queue", "kvCache", "prefix", "lora", "coldSpread", "activeRequests", "runningRequests", "tokenLoad", "loadAware",
-    "session", "media", "topology", "tieredPrefix",
+    "session", "media", "topology", "tieredPrefix", "latency",
 ]  # fmt: skip
 Picker = Literal["MaxScore", "WeightedRandom", "Random"]
 Level = Literal["host", "rack", "zone", "region"]  # Nearest first.
@@ -22,6 +22,7 @@ class PrefixAffinity(Settings, frozen=True, tag=True):
     threshold: Fraction = 0.8
     exploration: Fraction = 0
     max_penalty: Duration = Duration(18)  # 0: no backlog is too long.
+    penalty_from: Literal["Throughput", "Prediction"] = "Throughput"
     prefill_tokens_per_second: AboveZero = 15928
     offloaded_weight: Fraction = 0
 
@@ -43,7 +44,26 @@ class Near(Settings, frozen=True, tag=True):
     within: Level = "host"
 
 
-Filter = PrefixAffinity | Below | Near
+class MeetsObjective(Settings, frozen=True, tag=True):
+    """Keeps the endpoints that are predicted to meet the request's latency objectives, if any is."""
+
+    exploration: Fraction = 0.01  # How often it keeps the others instead.
+
+
+Filter = PrefixAffinity | Below | Near | MeetsObjective
+
+
+class Prediction(Settings, frozen=True):
+    """What a request's latency objectives are compared with."""
+
+    streaming: bool = False  # If not, the objective for the first token is for the whole reply, and TPOT has none.
+    tpot_factor: AboveZero = 1  # Multiplies the objective for TPOT.
+
+
+class Latency(Prediction, frozen=True):
+    ttft_weight: Weight = 0.8
+    tpot_weight: Weight = 0.2
+    headroom: Literal["Least", "Most"] = "Least"  # Least fills one endpoint up to the objective before the next.
 
 
 class TopologyLabels(Settings, frozen=True):
@@ -73,6 +93,7 @@ class Scoring(Settings, frozen=True):
     full_tokens: Positive = 4_194_304
     full_queue: Positive = 128
     session: Session = Session()
+    latency: Latency = Latency()
     remembered_media: Positive = 2048  # For each endpoint.
     topology_labels: TopologyLabels = TopologyLabels()
 
@@ -81,6 +102,13 @@ class Scoring(Settings, frozen=True):
         """A sample would lose a session's endpoint, or the few that have an adapter, an image or the decoder's host."""
         singles_out = self.weights.keys() & {"session", "lora", "media", "topology"}
         return bool(singles_out) or any(isinstance(rule, Near) for rule in self.filters)
+
+    @property
+    def predicts_latency(self) -> bool:
+        return "latency" in self.weights or any(
+            isinstance(rule, MeetsObjective) or (isinstance(rule, PrefixAffinity) and rule.penalty_from == "Prediction")
+            for rule in self.filters
+        )
 
 
 DEFAULT_WEIGHTS: dict[Scorer, float] = {"queue": 2, "kvCache": 2, "prefix": 3}

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from routing.config.schema import Settings
-from routing.config.scored import AboveZero
+from routing.config.scored import AboveZero, Prediction
 
 Power = Annotated[float, Meta(gt=0, le=16)]  # A higher one could overflow.
 
@@ -19,4 +19,8 @@ class Gradual(Settings, frozen=True, tag=True):
     factor: AboveZero = 300
 
 
-Shedding = Gradual
+class MissesObjective(Prediction, frozen=True, tag=True):
+    """Sheds a request if every endpoint is busy and is predicted to miss its latency objectives."""
+
+
+Shedding = Gradual | MissesObjective

@@ -47,7 +47,7 @@ class Forecast(Struct, frozen=True, gc=False):
 
 
 class LatencyModel(AttemptObserver):
-    """It learns only under a policy that sets `uses_latency_model`."""
+    """It learns only under a policy that sets `uses_latency_model`, or settings that predict latency."""
 
     def __init__(self, cache: CacheView, clock: Callable[[], float]) -> None:
         self.speed = Speed()

@@ -6,7 +6,9 @@ ones, plus our own attempts, so a silent endpoint never wins on that account and
 
 from collections.abc import Sequence
 from functools import cached_property
+from math import inf
 
+from routing.latency.model import Forecast
 from routing.model.load import Load
 from routing.model.prompt import bytes_in
 from routing.model.request import Ticket
@@ -22,6 +24,7 @@ class Signals:
         self.endpoints = endpoints
         self.decoder = decoder  # The endpoint that they would prefill or encode for.
         self._cache = pool.cache
+        self._latency = pool.latency
         self._bytes_per_token = pool.cache.bytes_per_token
         self._now_s = pool.clock()
 
@@ -73,6 +76,21 @@ class Signals:
     @property
     def prompt_tokens(self) -> float:
         return self.ticket.request.prompt.size_bytes / self._bytes_per_token
+
+    @property
+    def reply_tokens(self) -> float:
+        """The usual reply, within the request's own limit."""
+        request = self.ticket.request
+        return min(self._cache.reply_tokens, request.max_output_tokens or inf) if request.writes_text else 0
+
+    @cached_property
+    def forecasts(self) -> list[Forecast]:
+        """A policy that reads these, or `tpot_s`, must set `uses_latency_model`."""
+        return self._latency.forecasts(self.ticket, self.endpoints)
+
+    @cached_property
+    def tpot_s(self) -> list[float]:
+        return [self._latency.tpot_s(forecast.endpoint, forecast.work) for forecast in self.forecasts]
 
     @cached_property
     def _held_bytes(self) -> list[int]:

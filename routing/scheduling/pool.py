@@ -263,15 +263,17 @@ class Pool:
         del self.running[record]
         if record.waited_for and record.outcome and record.outcome.fulfilled:
             self.queue.answered(record)
+        self.queue.served(record, self.cache.bytes_per_token)
         tell_ended(self._observers, record)
 
     def _assemble(self) -> None:
         """Makes the parts that hold nothing but the current settings and policy."""
         policy = self._policy
         self.cache.configure(self.settings, policy.capacity_scale)
-        if not policy.uses_latency_model:  # It would miss the ends of the attempts that it has.
+        predicts = policy.uses_latency_model or self.settings.traffic.predicts_latency
+        if not predicts:  # It would miss the ends of the attempts that it has.
             self._view.latency = LatencyModel(self.cache, self.clock)
-        self._learners = (self._view.latency, policy) if policy.uses_latency_model else (policy,)
+        self._learners = (self._view.latency, policy) if predicts else (policy,)
         self.bookings.report_to((*self._learners, self.affinities, *self._attempt_observers))
         self._eligibility = Eligibility(self.settings, self.members, self.health, self.clock)
         self._placer = Placer(self._view, self.members, self._eligibility, self.affinities, policy)

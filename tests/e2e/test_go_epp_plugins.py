@@ -1,34 +1,35 @@
-"""One script for each plugin, played to the Go EPP and to this picker. Both must do as the script expects.
+"""One script for each plugin of stages and caches, played to the Go EPP and to this picker.
 
-Like test_go_epp.py, it is collected only with $GO_EPP, and needs a network of its own.
+Both must do as it expects. Like test_go_epp.py, it is collected only with $GO_EPP, and needs a network of its own.
 """
 
 import random
 import time
+from array import array
+from contextlib import ExitStack
 
+import msgspec
 import pytest
+import zmq
 
+from loadtest.harness.ports import free_port
 from tests.support import go_configs
-from tests.support.beside_go import BINARY, both, engines_with, request, scraped
+from tests.support.beside_go import (
+    BINARY,
+    both,
+    engines_with,
+    pick,
+    request,
+    scraped,
+    text,
+    usage,
+)
 from tests.support.extproc import with_images
 from tests.support.go_configs import go_config, plugin
-from tests.support.kube import api_server, crd
 
 __test__ = bool(BINARY)
 ROLE = "llm-d.ai/role"
 PREFILLER = "x-prefiller-host-port"
-BATCH = {"x-llm-d-inference-objective": "batch"}
-
-
-def text(seed, size=4096):
-    return random.Random(seed).randbytes(size // 2).hex()
-
-
-def pick(channel, prompt, **options):
-    with request(channel, prompt, **options) as reply:
-        pass
-    time.sleep(0.05)  # The Go EPP indexes a prompt in the background.
-    return reply
 
 
 def test_encode_prefill_and_decode_each_go_to_the_best_of_their_role(tmp_path):
@@ -97,40 +98,65 @@ def test_tiered_scorers_prefer_the_gpu_and_then_cpu_memory_to_a_shorter_queue(tm
             assert picks == [engine.address for engine in engines]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """The Go EPP reads priorities only from InferenceObjectives."""
-    with api_server(tmp_path_factory.mktemp("kube")) as server:
-        server.install(crd("llm-d.ai/v1alpha2", "InferenceObjective"))
-        yield server
+def test_an_endpoint_that_lacks_a_prefix_is_told_which_peer_holds_it(tmp_path):
+    config = go_config(plugin("p2p-source-producer", minCachedTokenDelta=512), profiles={"p": {"queue-scorer": 1}})
+    with engines_with(tmp_path, {}, {}) as engines, both(config, tmp_path) as pickers:
+        engines[0].report(waiting=9)
+        scraped(engines)
+        for channel in pickers:
+            for prompt, peer in (text(0, 4096), engines[0].address), (text(1, 1024), None):
+                pick(channel, prompt, on=engines[0])
+                assert pick(channel, prompt).headers.get("x-kv-cache-source-host-port") == peer
 
 
-@pytest.fixture
-def pod(server, tmp_path):
-    """An engine in an InferencePool whose objective `batch` may be shed, and the environment that leads to it."""
-    namespace = server.namespace()
-    with engines_with(tmp_path, {}) as [engine]:
-        namespace.pool(engine.server_port)
-        namespace.pod("model", engine.host)
-        pool = {"name": "pool", "group": "inference.networking.k8s.io", "kind": "InferencePool"}
-        namespace.apply("llm-d.ai/v1alpha2", "InferenceObjective", "batch", spec={"poolRef": pool, "priority": -1})
-        yield engine, namespace.environment()
+class Publisher:
+    """One engine's KV events. Its tokens are four bytes of text each, which is what the Go EPP estimates."""
+
+    def __init__(self, socket):
+        self._socket = socket
+        self._sent = 0
+
+    def send(self, kind, hashes, **fields):
+        batch = [time.time(), [{"type": kind, "block_hashes": hashes, "medium": "GPU", **fields}], None]
+        self._socket.send_multipart([b"kv@pod@sql", self._sent.to_bytes(8), msgspec.msgpack.encode(batch)])
+        self._sent += 1
+        time.sleep(0.5)  # The Go EPP does not tell when it has read it.
+
+    def store(self, prompt, session):
+        tokens = array("I", prompt.encode()).tolist()
+        hashes = [random.Random(prompt[: 4 * end]).getrandbits(63) for end in range(64, len(tokens) + 1, 64)]
+        self.send("BlockStored", hashes, parent_block_hash=None, token_ids=tokens, block_size=64, session_id=session)
+        return hashes
 
 
-def share_refused(channel, count, headers):
-    refused = 0
-    for _ in range(count):
-        with request(channel, "Hello", headers=headers) as reply:
-            refused += not reply.destination
-    return refused / count
+def test_the_precise_producer_follows_an_eviction_that_only_events_show(tmp_path):
+    events = {"podDiscoveryConfig": {"socketPort": (port := free_port())}}
+    config = go_configs.precise(tokenProcessorConfig={"blockSizeTokens": 64}, kvEventsConfig=events)
+    config["plugins"].append(plugin("endpoint-notification-source"))
+    config["dataLayer"] = {
+        "sources": [{"pluginRef": "endpoint-notification-source", "extractors": [{"pluginRef": "events"}]}]
+    }
+    with engines_with(tmp_path, {}, {}) as engines, zmq.Context() as context, ExitStack() as stack:
+        sockets = [stack.enter_context(context.socket(zmq.XPUB)) for _ in engines]
+        for engine, socket in zip(engines, sockets, strict=True):
+            engine.report(blocks=1000)
+            socket.xpub_verbose = True
+            socket.rcvtimeo = 60_000
+            socket.bind(f"tcp://{engine.host}:{port}")
+        pickers = stack.enter_context(both(config, tmp_path))
+        for socket in sockets * len(pickers):
+            socket.recv()  # A subscription.
+        scraped(engines)
+        publishers = list(map(Publisher, sockets))
 
+        def serve(channel, number, prompt):
+            with request(channel, prompt, on=engines[number], answer=usage(len(prompt) // 4)) as reply:
+                return publishers[number].store(prompt, reply.headers.get("x-session-id"))
 
-def test_the_probabilistic_admitter_sheds_the_same_share(pod):
-    engine, env = pod
-    with both(go_config("probabilistic-admitter", "random-picker"), None, env) as pickers:
-        for kv_use, share in (0, 0), (0.22, 300 * (0.22 / 0.8) ** 5), (0.4, 1):
-            engine.report(kv_use=kv_use, running=1)
-            scraped([engine])
-            for channel in pickers:
-                assert share_refused(channel, 200, BATCH) == pytest.approx(share, abs=0.15 if share % 1 else 0)
-                assert share_refused(channel, 10, {}) == 0
+        for seed, channel in enumerate(pickers):
+            prompt = text(seed, 8192)
+            serve(channel, 1, prompt[:4096])
+            hashes = serve(channel, 0, prompt)
+            assert {pick(channel, prompt).destination for _ in range(8)} == {engines[0].address}
+            publishers[0].send("BlockRemoved", hashes[4:])
+            assert {pick(channel, prompt).destination for _ in range(8)} == {engines[1].address}

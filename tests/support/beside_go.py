@@ -2,7 +2,9 @@
 
 import json
 import os
+import random
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -122,3 +124,18 @@ def request(channel, prompt, on=None, answer=b"{}", headers=None, **fields):
         if pick.destination:
             say(extproc.response_headers(content_type="application/json"), extproc.response_body(answer, end=True))
             assert any(reply.kind == "response_body" for reply in replies)
+
+
+def text(seed, size=4096):
+    return random.Random(seed).randbytes(size // 2).hex()
+
+
+def pick(channel, prompt, **options):
+    with request(channel, prompt, **options) as reply:
+        pass
+    time.sleep(0.05)  # The Go EPP indexes a prompt in the background.
+    return reply
+
+
+def usage(prompt_tokens):
+    return json.dumps({"usage": {"prompt_tokens": prompt_tokens, "completion_tokens": 1}}).encode()

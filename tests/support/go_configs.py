@@ -119,3 +119,14 @@ def precise(**parameters):
         plugin("prefix-cache-scorer", prefixMatchInfoProducerName="events"),
         profiles={"default": {"prefix-cache-scorer": 1}},
     )
+
+
+def one_at_a_time(*plugins, **band):
+    """Flow control that lets one request run."""
+    return go_config(
+        plugin("concurrency-detector", maxConcurrency=1),
+        *plugins,
+        profiles={"default": {"queue-scorer": 1}},
+        featureGates=["flowControl"],
+        flowControl={"saturationDetector": {"pluginRef": "concurrency-detector"}, "defaultPriorityBand": band},
+    )

@@ -1,5 +1,6 @@
 """The Go EPP's plugins that have a meaning here, the parameters that each takes, and advice on the rest."""
 
+from routing.config.pool import Order
 from routing.config.scored import Picker, Scorer
 
 ESTIMATED_PRODUCER = "approx-prefix-cache-producer"
@@ -19,6 +20,7 @@ SCORERS: dict[str, Scorer] = {
     "session-affinity-scorer": "session",
     "mm-embeddings-cache-scorer": "media",
     "topology-affinity-scorer": "topology",
+    "latency-scorer": "latency",
 }
 PICKERS: dict[str, Picker] = {
     "max-score-picker": "MaxScore",
@@ -34,12 +36,24 @@ LABEL_FILTERS = (
     "label-selector-filter",
 )
 DETECTORS = ("utilization-detector", "concurrency-detector")
-FILTERS = ("prefix-cache-affinity-filter", "utilization-filter", "topology-affinity-filter", *DETECTORS)
+FILTERS = (
+    "prefix-cache-affinity-filter",
+    "utilization-filter",
+    "topology-affinity-filter",
+    "slo-headroom-tier-filter",
+    *DETECTORS,
+)
 SPLITTING_HANDLERS = ("disagg-profile-handler", "pd-profile-handler")
 HANDLERS = ("single-profile-handler", "data-parallel-profile-handler", *SPLITTING_HANDLERS)
 DECIDERS = ("always-disagg-pd-decider", "prefix-based-pd-decider")
 MEDIA_DECIDER = "always-disagg-multimodal-decider"
-FAIRNESS = ("global-strict-fairness-policy", "round-robin-fairness-policy")
+FAIRNESS = ("global-strict-fairness-policy", "round-robin-fairness-policy", "program-aware-fairness")
+# All requests have one TTL, so the earliest to expire is the earliest to arrive.
+ORDERINGS: dict[str, Order | None] = {
+    "fcfs-ordering-policy": None,
+    "edf-ordering-policy": None,
+    "slo-deadline-ordering-policy": "Deadline",
+}
 PARSERS = ("openai-parser", "anthropic-parser", "vllmhttp-parser", "sglanghttp-parser", "passthrough-parser")
 CONFORMANCE = ("header-based-testing-filter", "destination-endpoint-served-verifier")
 # The picker has these functions built in, so their parameters are ignored.
@@ -72,9 +86,14 @@ PARAMETERS = {
     "pd-profile-handler": "decodeProfile prefillProfile deciderPluginName threshold primaryPort",
     "data-parallel-profile-handler": "primaryPort",
     "prefix-based-pd-decider": "nonCachedTokens promptTokens",
+    "program-aware-fairness": "strategy lasWeightService lasWeightHeadWait lasHalfLifeSeconds",
     "agent-identity": "additionalSessionHeaders",
     "probabilistic-admitter": "queueDepthThreshold kvCacheUtilThreshold power k",
     "mm-embeddings-cache-producer": "cacheSizeInMBPerServer cacheSizeInMB",
+    "predicted-latency-producer": "streamingMode sloBufferFactor predictInProduce",
+    "latency-scorer": "ttftWeight tpotWeight headroomSelectionStrategy",
+    "slo-headroom-tier-filter": "epsilonExploreNeg",
+    "latency-slo-admitter": "",
     "topology-extractor": "hostname rack zone region",
     "topology-affinity-filter": "minAffinity",
     "file-discovery": "path",
@@ -88,10 +107,23 @@ PASSED_OVER = {
     "inFlightLoadProducerName", "latencyPredictionInfoProducerName", "profileName", "requestTimeout", "interval",
     "metricsStalenessThreshold", "watchFile", "defaultEngine", "engineLabelKey", "producerName",
     "topologyProducerName", "tokenProcessorConfig", "speculativeIndexing", "speculativeTTL", "prefillProfileName",
+    "samplingMean", "maxDecodeTokenSamplesForPrediction", "contextTTL", "endpointRoleLabel", "useEncoderCacheFeatures",
+    "encoderCacheMatchInfoProducerName", "compositeKVWeight", "compositeQueueWeight", "compositePrefixWeight",
+    "evictionTtlSeconds", "evictionSweepSeconds",
 }  # fmt: skip
-KNOWN = {*SCORERS, *LABEL_FILTERS, *HANDLERS, *DECIDERS, MEDIA_DECIDER, *FAIRNESS, *CONFORMANCE, *BUILT_IN, *PARAMETERS}
+KNOWN = {
+    *SCORERS,
+    *LABEL_FILTERS,
+    *HANDLERS,
+    *DECIDERS,
+    MEDIA_DECIDER,
+    *FAIRNESS,
+    *ORDERINGS,
+    *CONFORMANCE,
+    *BUILT_IN,
+    *PARAMETERS,
+}
 
-_AUTO = "the Auto algorithm, which predicts latency with no sidecar"
 _BY_LABEL = "label-selector-filter"
 NEAREST = {
     "burst-prefix-cache-producer": "approx-prefix-cache-producer",
@@ -101,14 +133,10 @@ NEAREST = {
     **dict.fromkeys(["models-data-source", "models-data-extractor"], "a pool's `models` in our own format"),
     "disaggregatedset-rollout-screener": "`traffic.split` in our own format",
     "request-attribute-reporter": "the access log of `dataCapture` in our own format",
-    **dict.fromkeys(["predicted-latency-producer", "latency-scorer", "slo-headroom-tier-filter"], _AUTO),
-    **dict.fromkeys(["latency-slo-admitter"], "utilization-detector"),
     **dict.fromkeys(["session-affinity-filter", "session-id-producer"], "session-affinity-scorer"),
-    **dict.fromkeys(["edf-ordering-policy", "slo-deadline-ordering-policy"], "fcfs-ordering-policy"),
     **dict.fromkeys(["priority-holdback-policy", "soft-reflective-ceiling-policy"], "static-usage-limit-policy"),
     **dict.fromkeys(["vllmgrpc-parser", "vertexai-parser"], "passthrough-parser, which routes on load"),
     **dict.fromkeys(["context-length-aware", "endpoint-attribute-filter"], _BY_LABEL),
-    "program-aware-fairness": "round-robin-fairness-policy",
     "local-syncer": "`store` in our own format",
 }
 # The Go EPP adds these by default, so a file may name them without declaring them.

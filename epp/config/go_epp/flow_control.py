@@ -5,14 +5,15 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from epp.config.go_epp.catalog import DETECTORS, FAIRNESS
+from epp.config.go_epp.catalog import DETECTORS, FAIRNESS, ORDERINGS
 from epp.config.go_epp.document import EndpointPickerConfig, PriorityBand
 from epp.config.go_epp.flag_syntax import switch
+from epp.config.go_epp.latency import prediction_of
 from epp.config.go_epp.plugins import Plugin, Plugins
-from routing.config.pool import Band, Queue, Saturation
-from routing.config.schema import Duration, Positive, Quantity
+from routing.config.pool import Band, LeastServed, Queue, Saturation
+from routing.config.schema import Duration, Positive, Quantity, Weight
 from routing.config.scored import AboveZero
-from routing.config.shedding import Gradual, Power, Shedding
+from routing.config.shedding import Gradual, MissesObjective, Power, Shedding
 
 _GATES = ("flowControl", "dataLayer", "enableLegacyMetrics", "prepareDataPlugins", "haPopulateNonLeaderDatastore")
 _SHARE = Annotated[float, Meta(gt=0, le=1)]
@@ -39,27 +40,29 @@ def queue_of(plugins: Plugins, config: EndpointPickerConfig) -> Queue:
     if limit_name and (limit := plugins.named(limit_name, at, ["static-usage-limit-policy"])):
         saturation = replace(saturation, **limit.given(threshold=("threshold", AboveZero)))
     bands = {None: flow.default_priority_band} | {band.priority: band for band in flow.priority_bands}
-    for band in bands.values():
-        plugins.named(band.ordering_policy_ref or "fcfs-ordering-policy", at, ["fcfs-ordering-policy"])
     policies = (plugins.named(band.fairness_policy_ref or FAIRNESS[0], at, FAIRNESS) for band in bands.values())
-    fairness = {policy.type for policy in policies if policy}
+    fairness = {policy.type: policy for policy in policies if policy}
+    by_program = fairness.get("program-aware-fairness")
     return Queue(
         flow_control=True,
         timeout=flow.ttl or _NO_TTL,
         empty_pool_timeout=(flow.ttl if flow.empty_pool_ttl is None else flow.empty_pool_ttl) or _NO_TTL,
         max_requests=flow.max_requests or usual.max_requests,
         max_bytes=flow.max_bytes or usual.max_bytes,
-        bands=tuple(_band(priority, band) for priority, band in bands.items()),
-        fair="round-robin-fairness-policy" in fairness,
+        bands=tuple(_band(plugins, priority, band) for priority, band in bands.items()),
+        fair=bool(by_program) or "round-robin-fairness-policy" in fairness,
+        least_served=_least_served(by_program) if by_program else None,
         saturation=saturation,
     )
 
 
 def shedding_of(plugins: Plugins) -> tuple[Shedding, ...]:
-    return tuple(
+    gradual = [
         Gradual(**_thresholds(admitter), **admitter.given(power=("power", Power), factor=("k", AboveZero)))
         for admitter in plugins.of_type("probabilistic-admitter")
-    )
+    ]
+    by_latency = [MissesObjective(**prediction_of(plugins))] if plugins.of_type("latency-slo-admitter") else []
+    return *gradual, *by_latency
 
 
 def saturation_of(detector: Plugin | None) -> Saturation:
@@ -92,5 +95,15 @@ def _is_on(plugins: Plugins, gates: tuple[str, ...]) -> bool:
     return on.get("flowControl", False)
 
 
-def _band(priority: int | None, band: PriorityBand) -> Band:
-    return Band(priority, band.max_requests or _BAND_REQUESTS, band.max_bytes or _BAND_BYTES)
+def _band(plugins: Plugins, priority: int | None, band: PriorityBand) -> Band:
+    ordering = plugins.named(band.ordering_policy_ref or "fcfs-ordering-policy", ("flowControl",), ORDERINGS)
+    order = ORDERINGS[ordering.type] if ordering else None
+    return Band(priority, band.max_requests or _BAND_REQUESTS, band.max_bytes or _BAND_BYTES, order)
+
+
+def _least_served(policy: Plugin) -> LeastServed:
+    policy.get("strategy", Literal["", "las"])
+    return LeastServed(
+        half_life=Duration(policy.get("lasHalfLifeSeconds", Weight, LeastServed().half_life)),
+        **policy.given(service_weight=("lasWeightService", Weight), wait_weight=("lasWeightHeadWait", Weight)),
+    )

@@ -8,6 +8,7 @@ from msgspec import Meta
 from epp.config.go_epp.caches import reading_of
 from epp.config.go_epp.catalog import DETECTORS, FILTERS, PICKERS, SCORERS
 from epp.config.go_epp.flow_control import saturation_of
+from epp.config.go_epp.latency import latency_of, prediction_of
 from epp.config.go_epp.plugins import Plugin, Plugins
 from routing.config.schema import Count, Duration, HeaderName, Positive, Settings, Weight
 from routing.config.scored import (
@@ -15,7 +16,9 @@ from routing.config.scored import (
     Below,
     Filter,
     Fraction,
+    Latency,
     Level,
+    MeetsObjective,
     Near,
     PrefixAffinity,
     Scorer,
@@ -62,7 +65,7 @@ def scoring_of(plugins: Plugins, members: Members) -> Scoring:
             if scorer in weights:
                 plugin.block(f"a profile can have only one {plugin.type}. Add their weights together")
             weights[scorer] = weight
-            parameters |= _scorer_parameters(plugin)
+            parameters |= _scorer_parameters(plugins, plugin)
     filters = tuple(_filter(plugins, plugin) for plugin, _ in members if plugin.type in FILTERS)
     picker = _picker(plugins, members)
     # With no scorer every endpoint ties.
@@ -83,7 +86,7 @@ def _picker(plugins: Plugins, members: Members) -> Plugin | None:
 
 
 def _producer_parameters(plugins: Plugins) -> dict[str, Any]:
-    parameters: dict[str, Any] = {}
+    parameters: dict[str, Any] = {"latency": Latency(**prediction_of(plugins))}
     if extractor := plugins.only("topology-extractor"):
         labels = extractor.given(host=("hostname", str), rack=("rack", str), zone=("zone", str), region=("region", str))
         parameters["topology_labels"] = TopologyLabels(**{level: key for level, key in labels.items() if key})
@@ -96,7 +99,9 @@ def _producer_parameters(plugins: Plugins) -> dict[str, Any]:
     return parameters
 
 
-def _scorer_parameters(plugin: Plugin) -> dict[str, Any]:
+def _scorer_parameters(plugins: Plugins, plugin: Plugin) -> dict[str, Any]:
+    if plugin.type == "latency-scorer":
+        return {"latency": latency_of(plugins, plugin)}
     if plugin.type == "session-affinity-scorer":
         return {"session": _session(plugin)}
     # Go reads a threshold of 0 or less as its default.
@@ -124,6 +129,8 @@ def _filter(plugins: Plugins, plugin: Plugin) -> Filter:
         return _below_conditions(plugin)
     if plugin.type == "topology-affinity-filter":
         return Near(plugin.get("minAffinity", Literal["", Level]) or "host")
+    if plugin.type == "slo-headroom-tier-filter":
+        return MeetsObjective(**plugin.given(exploration=("epsilonExploreNeg", Fraction)))
     return _prefix_affinity(plugins, plugin)
 
 
@@ -145,10 +152,11 @@ def _below_conditions(plugin: Plugin) -> Below:
 
 
 def _prefix_affinity(plugins: Plugins, plugin: Plugin) -> PrefixAffinity:
-    plugin.get("ttftSource", Literal["prefillThroughput"])
+    source = plugin.get("ttftSource", Literal["prefillThroughput", "latencyPredictor"])
     older = plugin.blockers.document.data["apiVersion"].startswith("inference.networking")  # It had other defaults.
     return PrefixAffinity(
         offloaded_weight=reading_of(plugins, plugin).offloaded_weight,
+        penalty_from="Prediction" if source == "latencyPredictor" else "Throughput",
         exploration=plugin.get("explorationProbability", Fraction, 0.01 if older else 0),
         max_penalty=Duration(plugin.get("maxTTFTPenaltyMs", Weight, 5000 if older else 18000) / 1000),
         **plugin.given(

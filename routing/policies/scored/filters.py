@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import compress
 from random import Random
 
-from routing.config.scored import Below, Filter, Near, PrefixAffinity, Scoring
+from routing.config.scored import Below, Filter, MeetsObjective, Near, Prediction, PrefixAffinity, Scoring
+from routing.policies.headroom import first_byte_s, headrooms
 from routing.policies.scored.topology import LEVELS, distances
 from routing.policies.signals import Signals
 
@@ -14,7 +15,10 @@ def kept_by(rule: Filter, signals: Signals, settings: Scoring, rng: Random) -> l
         case Below():
             return _below(signals, rule)
         case PrefixAffinity():
-            return _prefix_affinity(signals, rule, rng)
+            return _prefix_affinity(signals, rule, settings.latency, rng)
+        case MeetsObjective():
+            explores = rng.random() < rule.exploration
+            return _or_all([room.is_met != explores for room in headrooms(signals, settings.latency)])
         case Near():
             farthest = LEVELS.index(rule.within)
             return _or_all([distance <= farthest for distance in distances(signals, settings.topology_labels)])
@@ -36,10 +40,13 @@ def _below(signals: Signals, limits: Below) -> list[bool]:
     return keep if limits.if_none == "Refuse" else _or_all(keep)
 
 
-def _prefix_affinity(signals: Signals, affinity: PrefixAffinity, rng: Random) -> list[bool]:
+def _prefix_affinity(signals: Signals, affinity: PrefixAffinity, prediction: Prediction, rng: Random) -> list[bool]:
     sticky = [share >= affinity.threshold for share in signals.matched_share_with(affinity.offloaded_weight)]
     if any(sticky) and rng.random() >= affinity.exploration:
-        extra_tokens = min(compress(signals.pending_tokens, sticky)) - min(signals.pending_tokens)
-        if not affinity.max_penalty or extra_tokens / affinity.prefill_tokens_per_second <= affinity.max_penalty:
+        if affinity.penalty_from == "Prediction":
+            delays_s = first_byte_s(signals, prediction)
+        else:
+            delays_s = [tokens / affinity.prefill_tokens_per_second for tokens in signals.pending_tokens]
+        if not affinity.max_penalty or min(compress(delays_s, sticky)) - min(delays_s) <= affinity.max_penalty:
             return sticky
     return [True] * len(sticky)

@@ -10,6 +10,7 @@ from routing.bounded_dict import BoundedDict
 from routing.config.scored import Scorer, Scoring
 from routing.model.load import Load
 from routing.model.views import EndpointView
+from routing.policies.scored.latency import latency_scores
 from routing.policies.scored.topology import distances
 from routing.policies.signals import Signals
 
@@ -126,6 +127,10 @@ def topology(signals: Signals, settings: Scoring, memory: Memory) -> list[float]
     return [_SCORE_AT_DISTANCE[distance] for distance in distances(signals, settings.topology_labels)]
 
 
+def latency(signals: Signals, settings: Scoring, memory: Memory) -> list[float]:
+    return latency_scores(signals, settings.latency)
+
+
 SCORERS: dict[Scorer, Callable[[Signals, Scoring, Memory], list[float]]] = {
     "queue": queue,
     "kvCache": kv_cache,
@@ -140,6 +145,7 @@ SCORERS: dict[Scorer, Callable[[Signals, Scoring, Memory], list[float]]] = {
     "session": session,
     "media": media,
     "topology": topology,
+    "latency": latency,
 }
 
 

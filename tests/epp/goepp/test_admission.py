@@ -2,11 +2,12 @@
 
 import pytest
 
-from routing.model.outcome import Refusal
+from routing.model.outcome import Outcome, Refusal, Usage
 from tests.support import extproc
-from tests.support.go_configs import go_config, plugin
+from tests.support.go_configs import go_config, one_at_a_time, plugin
 from tests.support.routing import OK, chat
 
+TTFT_MS = "x-llm-d-slo-ttft-ms"
 FAIRNESS_ID = "x-llm-d-inference-fairness-id"
 
 
@@ -68,17 +69,6 @@ def test_agent_identity_names_the_tenant_of_a_request_that_has_no_fairness_id(de
     assert set(reply.removed) <= {FAIRNESS_ID}
 
 
-def one_at_a_time(*plugins, **band):
-    """Flow control that lets one request run."""
-    return go_config(
-        plugin("concurrency-detector", maxConcurrency=1),
-        *plugins,
-        profiles={"default": {"queue-scorer": 1}},
-        featureGates=["flowControl"],
-        flowControl={"saturationDetector": {"pluginRef": "concurrency-detector"}, "defaultPriorityBand": band},
-    )
-
-
 def order_served(desk, headers_of):
     """Queues a request for each name behind one that runs, and then lets them all through."""
     first = len(desk.reservations)
@@ -98,3 +88,44 @@ def test_with_agent_identity_one_agents_burst_does_not_hold_up_another(desk_for,
     desk = desk_for(one_at_a_time(fair, *identity, fairnessPolicyRef=fair), 1)
     sessions = {name: {"session-id": name[0]} for name in ("a1", "a2", "a3", "b1")}
     assert order_served(desk, sessions).index("b1") == place
+
+
+DEADLINES = {"none": {}, "late": {TTFT_MS: "50000"}, "bad": {TTFT_MS: "soon"}, "early": {TTFT_MS: "20000"}}
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [("slo-deadline-ordering-policy", ["early", "late", "none", "bad"]), ("edf-ordering-policy", list(DEADLINES))],
+)
+def test_an_ordering_policy_orders_its_band(desk_for, policy, expected):
+    assert order_served(desk_for(one_at_a_time(policy, orderingPolicyRef=policy), 1), DEADLINES) == expected
+
+
+def test_a_deadline_moves_no_request_forward_in_a_band_that_goes_by_arrival(desk_for):
+    policy = "slo-deadline-ordering-policy"
+    config = one_at_a_time(policy, orderingPolicyRef=policy)
+    config["flowControl"]["priorityBands"] = [{"priority": 0}]
+    assert order_served(desk_for(config, 1), DEADLINES) == list(DEADLINES)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "pause_s", "expected"),
+    [
+        ({}, 0, "cba"),
+        ({}, 60, "cab"),  # A half-life leaves less of a's service than b has had since.
+        ({"lasHalfLifeSeconds": 0}, 60, "cba"),
+        ({"lasWeightService": 0.1, "lasWeightHeadWait": 0.9}, 0, "abc"),
+    ],
+)
+def test_program_aware_fairness_serves_first_the_agent_that_has_lately_had_least(
+    desk_for, parameters, pause_s, expected
+):
+    policy = plugin("program-aware-fairness", **parameters)
+    desk = desk_for(one_at_a_time("agent-identity", policy, fairnessPolicyRef=policy["type"]), 1)
+    agents = {agent: {"x-claude-code-session-id": agent} for agent in "abc"}
+    # A token of output counts twice, so a has had the most.
+    for agent, usage, then_s in ("a", Usage(10_000, 40_000), pause_s), ("b", Usage(60_000, 0), 0):
+        desk.post(headers=agents[agent])
+        desk.reservations[-1].release(Outcome(200, complete=True, usage=usage))
+        desk.fleet.advance(then_s)
+    assert "".join(order_served(desk, agents)) == expected

@@ -3,6 +3,9 @@
 import pytest
 
 from epp.config.kv_events import KvEvents
+from routing.config.schema import to_plain
+from tests.support.cached_engines import CachedEngines
+from tests.support.extproc import chat_body, response_body, response_headers
 from tests.support.go_configs import TIERED, go_config, plugin, precise, translated
 from tests.support.routing import address, chat, text
 
@@ -73,3 +76,23 @@ def test_an_index_of_a_fixed_size_matches_in_any_tier(desk_for, auto_tune, kept)
 )
 def test_the_precise_producer_says_where_the_events_are(written, expected):
     assert translated(precise(kvEventsConfig=written)).pools[0].kv_events == expected
+
+
+@pytest.mark.parametrize(("least_tokens", "peer"), [(1, address(0)), (5000, None)])
+def test_the_peer_source_names_a_holder_that_has_enough_more(desk_for, least_tokens, peer):
+    desk = desk_for(go_config(plugin("p2p-source-producer", minCachedTokenDelta=least_tokens)))
+    for number in 0, 1:
+        call = desk.post(chat_body("x" * 4096), subset=[address(number)])
+        call.say(response_headers(content_type="application/json"), response_body(b"{}", end=True))
+    assert call.replies[0].headers.get("x-kv-cache-source-host-port") == peer
+
+
+@pytest.mark.parametrize(("events", "best"), [(True, 1), (False, 0)])
+def test_under_the_precise_producer_a_pick_follows_an_eviction_that_only_events_show(events, best):
+    engines = CachedEngines(2, events, traffic=to_plain(translated(precise()).pools[0].traffic))
+    prompt = text(0, 20_000)
+    engines.ask(prompt[:10_000], on=1)
+    engines.ask(prompt, on=0)
+    for seed in range(1, 10):
+        engines.bypass(text(seed, 20_000), on=0)
+    assert engines.ask(prompt).record.endpoint is engines.fleet.endpoint(best)

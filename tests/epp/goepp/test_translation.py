@@ -222,8 +222,8 @@ def test_ignored_parameters_are_logged_once(caplog):
     ("config", "message"),
     [
         (
-            go_config("queue-scorer", "latency-scorer"),
-            r"epp.yaml:5: plugins\[1]: .*latency-scorer .*nearest is the Auto",
+            go_config("queue-scorer", "dcgm-extractor"),
+            r"epp.yaml:5: plugins\[1]: .*dcgm-extractor .*nearest is kv-cache",
         ),
         (go_config("burst-prefix-cache-producer"), "nearest is approx-prefix-cache-producer"),
         (go_config(plugin("prefix-cache-scorer", prefixMatchInfoProducerName="x")), "no plugin is named x"),
@@ -244,7 +244,8 @@ def test_ignored_parameters_are_logged_once(caplog):
         (go_config(featureGates=["flowControl=maybe"]), r"featureGates\[0]: 'maybe' is neither true nor false"),
         (go_config(plugin("disagg-profile-handler", stageOrder="prefill-first"), profiles=PD), "stageOrder: not s"),
         (go_config(plugin("disagg-profile-handler", encodeDeciderPluginName="x"), profiles=PD), "no plugin is named x"),
-        (go_config(plugin("prefix-cache-affinity-filter", ttftSource="latencyPredictor")), "Use one of: prefillThr"),
+        (go_config(plugin("prefix-cache-affinity-filter", ttftSource="guess")), "Use one of: .*prefillThr"),
+        (go_config(plugin("predicted-latency-producer", predictInProduce=False)), "no model to train apart"),
         (go_config(profiles={"default": {"queue-scorer": -1}}), r"weight: Expected `float` >= 0"),
         (go_config(profiles={"default": {"queue-scorer": 1}}) | {"plugins": []}, "no plugin is named queue-scorer"),
         (go_config(profiles=PD), "several profiles need disagg-profile-handler"),
