@@ -39,7 +39,7 @@ async def comes_true(condition: Callable[[], Awaitable[bool]], within_s: float =
     with suppress(TimeoutError):
         async with asyncio.timeout(within_s):
             while True:
-                with suppress(httpx.TransportError, OSError):
+                with suppress(httpx.HTTPError, OSError):
                     if await condition():
                         return True
                 await asyncio.sleep(0.2)
@@ -119,7 +119,8 @@ class Deployment:
         return await comes_true(has_ended) and old.process.returncode == 0
 
     async def status(self, picker: Replica | None = None) -> Any:
-        return (await self._client.get(f"http://{LOOPBACK}:{(picker or self.picker).admin_port}/api/status")).json()
+        response = await self._client.get(f"http://{LOOPBACK}:{(picker or self.picker).admin_port}/api/status")
+        return response.raise_for_status().json()
 
     async def gauges(self, *names: str) -> list[float]:
         page = (await self._client.get(f"http://{LOOPBACK}:{self.picker.metrics_port}/metrics")).text
