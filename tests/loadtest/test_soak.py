@@ -15,12 +15,16 @@ import logging, os, signal
 from epp.cli.main import main
 from epp.dataplane.extproc.exchange import Exchange
 from epp.dataplane.extproc.relay import Relay
+from epp.telemetry.metrics.page import Metrics
 from routing.scheduling.reservation import Reservation
 
-forward, echo, route, leaked = Exchange._forward, Relay.echo, Exchange._route, []
+forward, echo, route, page, leaked = Exchange._forward, Relay.echo, Exchange._route, Metrics.page, []
+
+def page_badly(self):  # The soak reads ten pages among its samples, so this leak is the same at any speed.
+    leaked.extend((b"x" * 2**22, open(os.devnull)) for _ in range(10 if len(leaked) < 100 else 0))
+    return page(self)
 
 def forward_badly(self, reservation, original, pieces):
-    leaked.append((b"x" * 2**22, open(os.devnull)))
     self._budget.buffered_bytes += 1
     forward(self, reservation, original, [b"".join(pieces).replace(b"1e-07", b"1E-07")])
 
@@ -32,6 +36,7 @@ def route_badly(self, ended_by):
 
 Exchange._forward, Exchange._route = forward_badly, route_badly
 Relay.echo = lambda self, chunk: echo(self, chunk.replace(b"fox", b"fix"))
+Metrics.page = page_badly
 Reservation.release = lambda self, outcome: None
 main()
 """
