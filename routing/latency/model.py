@@ -32,7 +32,7 @@ class Forecast(Struct, frozen=True, gc=False):
     endpoint: EndpointView
     work_s: float  # The endpoint's time for a unit of `prefill_work`.
     requests: int  # Already there, from any sender.
-    cached_bytes: int
+    cached_bytes: int  # In any tier.
     shared_bytes: int  # Of those, what running requests keep in the cache anyway.
     work: float
     prefill_s: float
@@ -87,6 +87,9 @@ class LatencyModel(AttemptObserver):
             cached_bytes = held and min(size_bytes, bytes_in(held))
             shared_bytes = pinned and min(size_bytes, bytes_in(pinned))
             work = prefill_work(tokens, cached_bytes / bytes_per_token) if held else cold_work
+            if cache.offload:
+                cached_bytes = min(size_bytes, self._cache.reachable_bytes(endpoint, blocks))
+                work = self._cache.work_on(endpoint, ticket)
             wait_s = decode_s = no_room_s = 0.0
             free_bytes = inf
             if requests:

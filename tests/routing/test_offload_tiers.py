@@ -121,6 +121,16 @@ def test_a_large_pools_shortlist_has_the_endpoint_whose_tier_holds_the_prompt():
         assert fleet.endpoint(7) in choice.ranked
 
 
+def test_auto_follows_a_prompt_into_a_tier():
+    fleet = Fleet(4, kvOffload={"tokens": 4 * GPU_TOKENS})
+    for number in range(4):
+        fleet.scrape(number, kv_cache_tokens=GPU_TOKENS)
+    for number in range(12):
+        fleet.serve(chat(text(number, PROMPT_BYTES), subset=frozenset([address(2)])))
+    records = [fleet.serve(chat(text(number, PROMPT_BYTES))).record for number in range(6)]
+    assert [(record.endpoint, *record.hit.loads) for record in records] == [(fleet.endpoint(2), Source.CPU)] * 6
+
+
 class TestPeerPull:
     def on(self, number, size=PROMPT_BYTES):
         return chat(text("shared", PROMPT_BYTES)[:size], subset=frozenset([address(number)]))

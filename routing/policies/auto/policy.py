@@ -123,7 +123,8 @@ class Auto(Policy):
         self._reuse.wanted(ticket.blocks, now_s)
         if options := self._reuse.refit(now_s):
             caches = self.pool.cache
-            cache_bytes = fmean(cache.capacity_bytes * cache.capacity_scale for cache in caches.of.values())
+            whole = (cache.offload or cache for cache in caches.of.values())
+            cache_bytes = fmean(cache.capacity_bytes * cache.capacity_scale for cache in whole)
             cache_tokens = cache_bytes / caches.bytes_per_token
             work_s = self.pool.latency.speed.work_s
             self._reuse.horizon_s = best_horizon_s(options, self._usual, caches.reply_tokens, cache_tokens, work_s)
@@ -132,7 +133,7 @@ class Auto(Policy):
         ticket = attempt.ticket
         if attempt.is_prefill or attempt.from_replica:  # `choose` has not seen it.
             self._wanted(ticket, attempt.booked_at_s)
-        self._gates.booked(attempt, self._is_a_turn(ticket.request.prompt.size_bytes, attempt.cached_bytes))
+        self._gates.booked(attempt, self._is_a_turn(ticket.request.prompt.size_bytes, attempt.hit.size_bytes))
 
     def released(self, attempt: AttemptView, outcome: Outcome) -> None:
         ticket = attempt.ticket

@@ -44,6 +44,7 @@ def price(
     prices = []
     for forecast in forecasts:
         cache = caches.of[forecast.endpoint]
+        cache = cache.offload or cache  # What only the GPU evicts is not lost.
         new_bytes = size_bytes - forecast.cached_bytes
         capacity_bytes = cache.capacity_bytes * cache.capacity_scale
         lost_share, is_kept = reuse.victims(cache, new_bytes + GROWTH_ROOM * capacity_bytes, capacity_bytes, now_s)
