@@ -5,6 +5,7 @@ Both must do as it expects. Like test_go_epp.py, it is collected only with $GO_E
 
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -73,7 +74,7 @@ def hold_long_prompts(stack, channel, engine, count):
     [
         ({"latency-scorer": 1}, {60_000: 0, 1500: 2, 1: 1}),
         ({"most": 1}, {60_000: 1, 1500: 1, 1: 1}),
-        ({"slo-headroom-tier-filter": None, "queue-scorer": 1}, {60_000: 0, 1500: 2, 1: 0}),
+        ({"slo-headroom-tier-filter": None, "kv-cache-utilization-scorer": 1}, {60_000: 0, 1500: 2, 1: 0}),
     ],
 )
 def test_predicted_latency_leads_to_the_same_endpoint(tmp_path, predictor, members, best_by_ttft_ms):
@@ -84,65 +85,65 @@ def test_predicted_latency_leads_to_the_same_endpoint(tmp_path, predictor, membe
         profiles={"p": members},
     )
     with engines_with(tmp_path, {}, {}, {}) as engines, both(config, tmp_path, os.environ | predictor) as pickers:
-        if "queue-scorer" in members:
-            for engine, waiting in zip(engines, [0, 2, 1], strict=True):
-                engine.report(waiting)
+        for engine, kv_use in zip(engines, [0, 0.2, 0.1], strict=True):
+            engine.report(kv_use=kv_use)
+        scraped(engines)
         for channel in pickers:
             with ExitStack() as stack:
-                for engine, count in zip(engines, [12, 2, 4], strict=True):
+                for engine, count in zip(engines, [12, 1, 3], strict=True):
                     hold_long_prompts(stack, channel, engine, count)
-                    engine.reads.clear()
-                scraped(engines)
                 for ttft_ms, best in best_by_ttft_ms.items():
-                    reply = pick(channel, "Hello", headers=objectives(ttft_ms))
+                    # It stays open. Beside a prompt answer, the silent endpoints would be taken to have hung.
+                    reply = stack.enter_context(request(channel, "Hello", headers=objectives(ttft_ms)))
                     assert reply.destination == engines[best].address, (ttft_ms, pickers.index(channel))
 
 
 def order_served(name, config, folder, earlier, waiting):
     """Serves `earlier`, and then queues a request for each of `waiting` behind one that runs."""
-    served = []
-
-    def wait_for_turn(label):
-        with request(channel, "Hello", headers=waiting[label], answer=usage(1)):
-            served.append(label)
+    port = free_port()
 
     def queued():
         page = Page(httpx.get(f"http://127.0.0.1:{port}/metrics").text)
         return sum(sample.value for sample in page.series("llm_d_epp_flow_control_queue_size"))
 
+    def left_behind(headers):
+        with request(channel, "Hello", headers=headers, answer=usage(1)):
+            time.sleep(0.2)
+            return queued()
+
+    def one_by_one():
+        """None if the Go EPP let two go at once. It does when it is slow to count the first."""
+        turns = {}
+        with ThreadPoolExecutor(len(waiting)) as threads, request(channel, "Hello"):
+            for label, headers in waiting.items():
+                turns[label] = threads.submit(left_behind, headers)
+                until(lambda: queued() == len(turns))
+        by_place = {len(turns) - turn.result(): label for label, turn in turns.items()}
+        return "".join(by_place[place] for place in sorted(by_place)) if len(by_place) == len(turns) else None
+
     command = [BINARY] if name == "go" else OURS
-    with picker(name, command, config, folder, port := free_port()) as channel, ThreadPoolExecutor(9) as threads:
+    with engines_with(folder, {}) as [engine], picker(name, command, config, folder, port) as channel:
+        until(lambda: engine.reads[f"/{name}"] >= 2)
         for headers, prompt_tokens in earlier:
             pick(channel, "Hello", headers=headers, answer=usage(prompt_tokens))
-        with request(channel, "Hello"):
-            for count, label in enumerate(waiting, 1):
-                threads.submit(wait_for_turn, label)
-                until(lambda count=count: queued() == count)
-    return "".join(served)
+        return until(one_by_one)
 
 
 @pytest.mark.parametrize("name", ["go", "ours"])
-@pytest.mark.parametrize(
-    ("policy", "expected"), [("slo-deadline-ordering-policy", "cba"), ("edf-ordering-policy", "abc")]
-)
-def test_ordering_policies_serve_in_the_same_order(tmp_path, name, policy, expected):
-    waiting = {"a": {}, "b": objectives(50_000), "c": objectives(20_000)}
-    with engines_with(tmp_path, {}):
-        assert (
-            order_served(name, go_configs.one_at_a_time(policy, orderingPolicyRef=policy), tmp_path, [], waiting)
-            == expected
-        )
+@pytest.mark.parametrize(("policy", "order"), [("slo-deadline-ordering-policy", "cba"), ("edf-ordering-policy", "abc")])
+def test_ordering_policies_serve_in_the_same_order(tmp_path, name, policy, order):
+    config = go_configs.one_at_a_time(policy, orderingPolicyRef=policy)
+    assert (
+        order_served(name, config, tmp_path, [], {"a": {}, "b": objectives(50_000), "c": objectives(20_000)}) == order
+    )
 
 
 @pytest.mark.parametrize("name", ["go", "ours"])
 def test_the_agent_that_has_been_served_least_goes_first(tmp_path, name):
+    policy = "program-aware-fairness"
+    config = go_configs.one_at_a_time("agent-identity", policy, fairnessPolicyRef=policy)
     agents = {agent: {"x-claude-code-session-id": agent} for agent in "abc"}
-    earlier = [(agents["a"], 90_000), (agents["b"], 40_000)]
-    config = go_configs.one_at_a_time(
-        "agent-identity", "program-aware-fairness", fairnessPolicyRef="program-aware-fairness"
-    )
-    with engines_with(tmp_path, {}):
-        assert order_served(name, config, tmp_path, earlier, agents) == "cba"
+    assert order_served(name, config, tmp_path, [(agents["a"], 90_000), (agents["b"], 40_000)], agents) == "cba"
 
 
 @pytest.fixture(scope="module")
