@@ -50,7 +50,9 @@ def report_loads(engines, rng):
             rank = prefill_ranks.pop()
             engine.report(4 * rank, 0.3 * rank, "")
         else:
-            engine.report(rng.choice([0, 0, 2, 5, 20]), rng.randrange(100) / 100, rng.choice(["sql", "a", "a,b"]))
+            waiting = rng.choice([0, 0, 2, 5, 20])
+            # With nothing running, a full cache would be a fault, which only this picker avoids.
+            engine.report(waiting, rng.randrange(100) / 100, rng.choice(["sql", "a", "a,b"]), running=1)
     scraped(engines)
 
 
