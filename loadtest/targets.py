@@ -94,9 +94,8 @@ class Study:
         for case in OVERLOADED:
             yield self._against_best(case, GOODPUT, 2)
             yield self._against_best(case, P99_TTFT)
-        for policy, target in ("auto", 1.5), ("auto-300", 2):
-            yield self._against_best(CROWD, FINISHED, target, policy)
-            yield self._against_best(CROWD, WORST_RATE, 0.8, policy)
+        yield self._against_best(CROWD, FINISHED, 1.4)
+        yield self._against_best(CROWD, WORST_RATE, 1)
         for case in WITH_ROOM:
             yield self._against_best(case, GOODPUT, 0.95)
             yield from (self._against_best(case, measure, 1.05) for measure in (MEAN_TTFT, P99_TTFT, LATENCY))
@@ -105,13 +104,12 @@ class Study:
         for case, target in KNEES.items():
             yield self._against_best_capacity(case, target)
 
-    def _against_best(self, case: Case, measure: Measure, target: float | None = None, policy: str = "auto") -> Verdict:
+    def _against_best(self, case: Case, measure: Measure, target: float | None = None) -> Verdict:
         case = self._on_engine(case)
         rivals = [(self._mean(case, name, measure), name) for name in self._contenders(case, measure)]
         best, rival = max(rivals) if measure.higher_is_better else min(rivals)
-        label = measure.name if policy == "auto" else f"{measure.name}, maxWait 300"
-        ours = self._mean(case, policy, measure)
-        return Verdict(str(case), label, ours, best, rival, target, measure.higher_is_better)
+        ours = self._mean(case, "auto", measure)
+        return Verdict(str(case), measure.name, ours, best, rival, target, measure.higher_is_better)
 
     def _against_one_replica(self, case: Case, measure: Measure, target: float) -> Verdict:
         alone = self._on_engine(case)

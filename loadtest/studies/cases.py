@@ -15,8 +15,6 @@ from loadtest.simulation.simulator import simulate
 from loadtest.studies.saved import Saved
 from loadtest.workloads.model import MAX_PAUSE_S
 from loadtest.workloads.traffic import Traffic
-from routing.config.pool import PoolSettings, Queue
-from routing.config.schema import Duration
 
 SEEDS = (1, 2, 3)
 AGENTS = "agent_sessions.jsonl"
@@ -25,7 +23,6 @@ DOCUMENTS = "document_qa.jsonl"
 TRACES = AGENTS, CONVERSATION, DOCUMENTS
 STRATEGIES = {
     "auto": Strategy(),
-    "auto-300": Strategy(PoolSettings("simulated", queue=Queue(max_wait=Duration(300)))),
     **BASELINES,
     **FLOW_CONTROL,
 }
@@ -62,7 +59,7 @@ class Simulations:
     saved: Saved = Saved()  # For baselines. `Auto` is always simulated afresh.
 
     def run(self, case: Case, policy: str, seed: int) -> Run:
-        if policy.startswith("auto"):
+        if policy == "auto":
             return self._simulate(case, policy, seed)
         key = f"{self.engine} {case} {case.endpoints} {case.seconds} {policy} {seed}"
         return self.saved.get(key, Run, lambda: self._simulate(case, policy, seed))

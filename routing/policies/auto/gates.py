@@ -23,12 +23,13 @@ PRIORITY = "requests of a higher priority"
 SOON_WORK = 20_000  # Two steps of prefill, which keep an engine busy until the next request arrives.
 PROMPT_WORK = 40_000  # A first token within this and twice its prefill feels prompt.
 OVERTAKING_WORK = 400_000  # Newcomers that can still be prompt add at most this to the wait of those that are late.
-PATIENCE_WORK = 2_400_000  # A wait for a lull ends by this. A turn is allowed its full share from twice this.
+PATIENCE_PREFILLS = 40  # After waiting this many times its prefill, a request asks half as much of a lull.
+FULL_TURNS_WORK = 4_800_000  # Turns have their full share from this wait on.
 BUSY_SHARE = 0.88  # From this useful share of its time, more requests add little but slower replies.
-BUSY_POOL_SHARE = 0.8
+BUSY_POOL_SHARE = 0.75
 IDLE_POOL_SHARE = 0.5  # Below this the pool has time to spare, so the forecast that a turn pays was wrong.
 TURN_SHARE = 0.36  # Of an engine's time. Turns then come fast enough for a tail within twice a plain router's.
-LARGE = 2  # Times the usual prefill.
+LARGE = 1.5  # Times the usual prefill.
 RESERVE = 0.05  # Of a busy engine's cache, kept free for a request that outranks the queue.
 MIN_CACHE_USE = 0.2  # Slow first tokens may only be the network's. An engine that is really busy fills its cache.
 CLAIM_S = 1.0
@@ -111,7 +112,7 @@ class Check:
         )
         if not last or not size_is_known:
             return True
-        share = TURN_SHARE * min(1, self._patience_spent(forecast) / 2)
+        share = TURN_SHARE * min(1, self._query.waited_s / (FULL_TURNS_WORK * forecast.work_s))
         return (self._now_s - last.at_s) * share >= last.work * forecast.work_s or self._pool_share < IDLE_POOL_SHARE
 
     def _is_claimed(self, endpoint: EndpointView) -> bool:
@@ -120,13 +121,13 @@ class Check:
 
     def _would_stall(self, forecast: Forecast) -> bool:
         latency = self._pool.latency
-        patience_left = 1 - self._patience_spent(forecast)
-        if forecast.work < LARGE * latency.usual_work or patience_left <= 0:
+        # Other senders would fill any lull.
+        if forecast.work < LARGE * latency.usual_work or latency.of(forecast.endpoint).others.queued_requests:
             return False
-        if latency.of(forecast.endpoint).others.queued_requests:  # They would fill any lull.
-            return False
+        patience_s = PATIENCE_PREFILLS * forecast.prefill_s
+        patience_left = patience_s / (patience_s + self._query.waited_s)
         share = latency.useful_share(forecast.endpoint, forecast.work * patience_left)
-        return share > BUSY_SHARE and self._pool_share > BUSY_POOL_SHARE
+        return share > 1 - (1 - BUSY_SHARE) * patience_left and self._pool_share > BUSY_POOL_SHARE
 
     def _starts_soon(self, forecast: Forecast, is_filling: bool) -> bool:
         if not forecast.requests:
@@ -157,9 +158,6 @@ class Check:
                 return False
             self._gates.overtakes -= 1
         return True
-
-    def _patience_spent(self, forecast: Forecast) -> float:
-        return self._query.waited_s / (PATIENCE_WORK * forecast.work_s)
 
     @cached_property
     def _pool_share(self) -> float:

@@ -12,7 +12,8 @@ from routing.kv_cache.work import STEP_WORK, prefill_work
 from routing.latency.model import USUAL_OVER_REQUESTS, decode_work
 from routing.policies.auto.reuse import Keeping
 
-WORTHWHILE_GAIN = 1.05
+WORTHWHILE_GAIN = 1.2  # Turns spend part of any gain, so a smaller one is not worth the waits.
+NEAR_BEST = 0.99  # A longer horizon that adds less only lengthens waits.
 
 
 class UsualRequest:
@@ -38,13 +39,13 @@ def best_horizon_s(
     room = cache_tokens / (usual.own_tokens + reply_tokens + 1)  # In requests.
     steps_s = work_s * STEP_WORK * (reply_tokens + 1)
     decode_s = work_s * reply_tokens * decode_work(1, usual.tokens)
-    best_s = best_rate = 0.0
+    rates = {}
     for keeping in options:
         busy_s = decode_s + work_s * usual.cold_work * (1 - keeping.hit_share)
         # Little's law gives room = rate * (idle_s + steps_s / (1 - rate * busy_s)), which is solved for the rate.
         middle = keeping.idle_s + steps_s + room * busy_s
-        rate = 2 * room / (middle + sqrt(middle**2 - 4 * keeping.idle_s * busy_s * room))
-        if rate > WORTHWHILE_GAIN * best_rate:
-            best_s = keeping.horizon_s
-            best_rate = rate
-    return best_s
+        rates[keeping.horizon_s] = 2 * room / (middle + sqrt(middle**2 - 4 * keeping.idle_s * busy_s * room))
+    best_rate = max(rates.values())
+    if best_rate < WORTHWHILE_GAIN * rates[0]:
+        return 0
+    return next(horizon_s for horizon_s, rate in rates.items() if rate >= NEAR_BEST * best_rate)
