@@ -250,11 +250,14 @@ class WaitQueue(Generic[Grant]):
         self._rest_until_s = now_s + asked * REST_PER_REQUEST_S
 
     def _expire(self, waiter: Waiter) -> None:
-        if waiter.wait is Wait.CHOICE and not self._is_past_max_wait(waiter):
-            if self._try(waiter.submission, may_hold=True):
-                self._refuse(waiter, refusals.too_late(self.standing(waiter.submission).expected_wait_s))
-            return
         if waiter.wait is Wait.CHOICE:
+            self._set_wait(waiter, Wait.CHOICE)  # `maxWait` may have changed.
+            if waiter.deadline_s > self._clock():
+                return
+            if not self._ends_at_max_wait(waiter):
+                if self._try(waiter.submission, may_hold=True):
+                    self._refuse(waiter, refusals.too_late(self.standing(waiter.submission).expected_wait_s))
+                return
             self._send_on_above(waiter.ticket.priority)
         wait = self._try(waiter.submission, may_hold=False)
         if wait and waiter.wait is Wait.CHOICE:
@@ -264,7 +267,7 @@ class WaitQueue(Generic[Grant]):
         elif wait:
             self._refuse(waiter, refusals.timed_out(wait))
 
-    def _is_past_max_wait(self, waiter: Waiter) -> bool:
+    def _ends_at_max_wait(self, waiter: Waiter) -> bool:
         return waiter.deadline_s >= waiter.ticket.arrived_at_s + self._patience_s(Wait.CHOICE)
 
     def _send_on_above(self, priority: int) -> None:
@@ -276,7 +279,7 @@ class WaitQueue(Generic[Grant]):
 
     def _refuse_if_hopeless(self, waiter: Waiter) -> None:
         """A client that would give up before its turn is told so now, and when to come back."""
-        if waiter.wait is not Wait.CHOICE or waiter.submission not in self._waiters or self._is_past_max_wait(waiter):
+        if waiter.wait is not Wait.CHOICE or waiter.submission not in self._waiters or self._ends_at_max_wait(waiter):
             return
         timeout_s = waiter.ticket.request.timeout_s
         if timeout_s and (self._pace.wait_s(_reason(waiter), len(self)) or 0) > timeout_s:

@@ -9,7 +9,7 @@ from routing.model.load import Load
 from routing.model.views import AttemptView, EndpointView
 
 SAME_SPEED = 1.3  # Speeds within this ratio of the pool's count as equal to it, or noise would break every tie.
-IDLE_FADING = 0.97  # For each scrape.
+IDLE_FADING = 0.97  # For each scrape, so evidence halves in about ten seconds.
 
 
 class Others(NamedTuple):

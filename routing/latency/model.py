@@ -12,7 +12,7 @@ from msgspec import Struct
 from routing.kv_cache.views import CacheView
 from routing.kv_cache.work import STEP_WORK, prefill_work, work_of
 from routing.latency.estimate import EndpointEstimate, Others
-from routing.latency.speed import SHARE_WINDOW_WORK, Speed
+from routing.latency.speed import MEMORY_SAMPLES, SHARE_WINDOW_WORK, Speed
 from routing.model.load import STALE_AFTER_S
 from routing.model.observers import AttemptObserver
 from routing.model.outcome import Outcome
@@ -23,7 +23,6 @@ from routing.model.views import AttemptView, EndpointView
 CONTEXT_READ_WORK = 1 / 600  # For each context token in a decode step.
 DECODE_TOKEN_WORK = 1 / 3  # For each running request in a decode step.
 MOST_USEFUL_SHARE = 0.98  # Bookings can pass 1, but replies never stop.
-USUAL_OVER_REQUESTS = 100
 
 
 class Forecast(Struct, frozen=True, gc=False):
@@ -142,7 +141,7 @@ class LatencyModel(AttemptObserver):
         estimate = self.of(attempt.endpoint)
         now_s = self._clock()
         work = work_of(attempt, self._cache.bytes_per_token)
-        self.usual_work += (work - self.usual_work) / USUAL_OVER_REQUESTS
+        self.usual_work += (work - self.usual_work) / MEMORY_SAMPLES
         estimate.backlog.add(attempt, work, now_s)
         work -= STEP_WORK  # On a busy engine, its step would have been taken anyway.
         estimate.work_of[attempt] = work

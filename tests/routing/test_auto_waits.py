@@ -68,6 +68,14 @@ def test_a_request_that_outranks_a_flood_does_not_wait_behind_it(fields):
     assert isinstance(fleet.send(prompt("urgent", **fields)).decision, Reservation)
 
 
+@pytest.mark.parametrize("fields", [{"priority": 10}, {"tenant": "second"}])
+def test_a_second_flood_that_outranks_the_first_waits_in_the_picker_too(fields):
+    fleet, _ = flooded()
+    for n in range(50):
+        fleet.send(prompt(f"second {n}", **fields))
+    assert len(fleet.running()) <= 6
+
+
 def test_a_small_request_of_a_lower_priority_does_not_slip_past_one_that_waits():
     fleet = Fleet(1)
     scrape(fleet)
@@ -124,6 +132,7 @@ def test_a_long_prompt_waits_for_a_lull_only_if_the_engines_bear_out_that_they_a
     scrape(fleet, kv_cache_used_fraction=cache_use)
     assert waits_for(fleet, fleet.send(prompt("long", 60_000))) == reason
     assert fleet.send(prompt("short", 100)).decision
+    assert waits_for(fleet, fleet.send(prompt("hasty", 60_000, timeout_s=10))) != LULL
 
 
 def crowded(returning):

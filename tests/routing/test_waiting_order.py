@@ -87,6 +87,14 @@ def test_with_no_max_wait_a_request_is_held_for_ten_minutes_and_then_refused():
     assert (held.decision.reason, held.decision.status) == (Reason.QUEUE_TIMEOUT, 429)
 
 
+def test_a_request_that_waits_while_max_wait_is_removed_goes_on_waiting():
+    fleet = Fleet(1, policy=AlwaysHolds, queue={"maxWait": 10})
+    held = fleet.send()
+    fleet.update(queue={})
+    fleet.advance(100)
+    assert held.decision is None
+
+
 def test_max_wait_sends_no_request_past_a_higher_priority():
     fleet = Fleet(1, policy=AlwaysHolds, queue={"maxWait": 10})
     fleet.send(chat(id="low"))

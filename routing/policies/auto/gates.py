@@ -24,7 +24,7 @@ SOON_WORK = 20_000  # Two steps of prefill, which keep an engine busy until the 
 PROMPT_WORK = 40_000  # A first token within this and twice its prefill feels prompt.
 OVERTAKING_WORK = 400_000  # Newcomers that can still be prompt add at most this to the wait of those that are late.
 PATIENCE_PREFILLS = 40  # After waiting this many times its prefill, a request asks half as much of a lull.
-FULL_TURNS_WORK = 4_800_000  # Turns have their full share from this wait on.
+PATIENCE_WORK = 4_800_000  # The wait that a request with no objective is taken to accept. Turns reach their full share.
 BUSY_SHARE = 0.88  # From this useful share of its time, more requests add little but slower replies.
 BUSY_POOL_SHARE = 0.75
 IDLE_POOL_SHARE = 0.5  # Below this the pool has time to spare, so the forecast that a turn pays was wrong.
@@ -89,7 +89,10 @@ class Check:
     def obstacle(self, forecast: Forecast, evicts: bool) -> str | None:
         """`evicts`: the request would push out blocks that are worth keeping."""
         endpoint = forecast.endpoint
-        if self._query.is_first or not (load := endpoint.fresh_load(self._now_s)):
+        if not (load := endpoint.fresh_load(self._now_s)):
+            return None
+        # Any other request would have been held sooner, which keeps this much for one that outranks them.
+        if self._query.is_first and forecast.wait_s <= 2 * PROMPT_WORK * forecast.work_s:
             return None
         is_filling = (load.kv_cache_used_fraction or 0) > MIN_CACHE_USE
         if evicts and not self._has_its_turn(forecast):
@@ -112,7 +115,7 @@ class Check:
         )
         if not last or not size_is_known:
             return True
-        share = TURN_SHARE * min(1, self._query.waited_s / (FULL_TURNS_WORK * forecast.work_s))
+        share = TURN_SHARE * min(1, self._query.waited_s / (PATIENCE_WORK * forecast.work_s))
         return (self._now_s - last.at_s) * share >= last.work * forecast.work_s or self._pool_share < IDLE_POOL_SHARE
 
     def _is_claimed(self, endpoint: EndpointView) -> bool:
@@ -125,6 +128,8 @@ class Check:
         if forecast.work < LARGE * latency.usual_work or latency.of(forecast.endpoint).others.queued_requests:
             return False
         patience_s = PATIENCE_PREFILLS * forecast.prefill_s
+        if patience_s > (self._query.ticket.request.timeout_s or patience_s):  # A lull is not worth a refusal.
+            return False
         patience_left = patience_s / (patience_s + self._query.waited_s)
         share = latency.useful_share(forecast.endpoint, forecast.work * patience_left)
         return share > 1 - (1 - BUSY_SHARE) * patience_left and self._pool_share > BUSY_POOL_SHARE

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from math import sqrt
 
 from routing.kv_cache.work import STEP_WORK, prefill_work
-from routing.latency.model import USUAL_OVER_REQUESTS, decode_work
+from routing.latency.model import decode_work
+from routing.latency.speed import MEMORY_SAMPLES
 from routing.policies.auto.reuse import Keeping
 
 WORTHWHILE_GAIN = 1.2  # Turns spend part of any gain, so a smaller one is not worth the waits.
-NEAR_BEST = 0.99  # A longer horizon that adds less only lengthens waits.
 
 
 class UsualRequest:
@@ -26,7 +26,7 @@ class UsualRequest:
         self._count = 0
 
     def observe(self, tokens: float, shared_tokens: float) -> None:
-        self._count = min(self._count + 1, USUAL_OVER_REQUESTS)
+        self._count = min(self._count + 1, MEMORY_SAMPLES)
         self.tokens += (tokens - self.tokens) / self._count
         self.own_tokens += (tokens - shared_tokens - self.own_tokens) / self._count
         self.cold_work += (prefill_work(tokens, shared_tokens) - STEP_WORK - self.cold_work) / self._count
@@ -45,7 +45,5 @@ def best_horizon_s(
         # Little's law gives room = rate * (idle_s + steps_s / (1 - rate * busy_s)), which is solved for the rate.
         middle = keeping.idle_s + steps_s + room * busy_s
         rates[keeping.horizon_s] = 2 * room / (middle + sqrt(middle**2 - 4 * keeping.idle_s * busy_s * room))
-    best_rate = max(rates.values())
-    if best_rate < WORTHWHILE_GAIN * rates[0]:
-        return 0
-    return next(horizon_s for horizon_s, rate in rates.items() if rate >= NEAR_BEST * best_rate)
+    best_s = max(rates, key=rates.__getitem__)
+    return best_s if rates[best_s] >= WORTHWHILE_GAIN * rates[0] else 0

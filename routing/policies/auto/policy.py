@@ -10,7 +10,7 @@ from routing.model.placement import Choice, Hold
 from routing.model.prompt import bytes_in
 from routing.model.request import Ticket
 from routing.model.views import AttemptView, EndpointView
-from routing.policies.auto.gates import CLAIM_S, PROMPT_WORK, TURN, Check, Gates
+from routing.policies.auto.gates import CLAIM_S, PATIENCE_WORK, PROMPT_WORK, TURN, Check, Gates
 from routing.policies.auto.horizon import UsualRequest, best_horizon_s
 from routing.policies.auto.prices import COLUMNS, Price, price
 from routing.policies.auto.reuse import ReuseEstimator
@@ -19,7 +19,6 @@ from routing.policies.interface import Policy, PoolView, Query
 OBJECTIVE = "an endpoint that can meet its objective"
 
 PLACE_IN_LINE_WEIGHT = 20  # A second of prefill puts a request this many seconds back in its line.
-PATIENCE_WORK = 2_400_000  # A request with no objective has its place as if it wanted a token within this.
 SMALL_PROMPT = 0.25  # Of the usual one. It evicts too little to need a turn.
 OBJECTIVE_MARGIN = 0.8  # A forecast is a mean, and an objective is for nearly all requests.
 

@@ -15,11 +15,11 @@ from routing.kv_cache.views import EndpointCacheView
 from routing.model.prompt import blocks_in
 
 AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)
-SOON_S = 60
+SOON_S = 60  # A block that returns later would have been evicted anyway.
 MAX_RUNS_WEIGHED = 8  # The last stands for any after it.
-WATCHES = 1024
+WATCHES = 1024  # With the next, about the last four minutes.
 WATCH_EVERY_S = 0.25
-REFIT_EVERY_S = 2.0
+REFIT_EVERY_S = 2.0  # A fit reads every watch.
 DOUBT = 2.0  # This many blocks that never return are imagined, so that a few lucky ones prove nothing.
 
 
