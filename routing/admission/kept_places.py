@@ -1,4 +1,4 @@
-"""The places in line of requests that waited and were not answered, which their retries take over."""
+"""The places in line of requests that were held and then left or were refused, which their retries take over."""
 
 from routing.bounded_dict import BoundedDict
 from routing.model.request import Request

@@ -115,6 +115,19 @@ class Lines:
         if band := self.bands.get(priority):
             band.charge(tenant, cost)
 
+    @property
+    def count(self) -> int:
+        return sum(len(band.lines) for band in self.bands.values())
+
+    def about_ahead_of(self, waiter: Waiter) -> int:
+        """With no walk through the queue: as if the other lines of its band were all of one length."""
+        priority = waiter.ticket.priority
+        band = self.bands[priority]
+        line = band.lines[waiter.tenant]
+        in_line = bisect_left(line, waiter)
+        beside = min(band.requests - len(line), (in_line + 1) * (len(band.lines) - 1))
+        return in_line + beside + sum(above.requests for other, above in self.bands.items() if other > priority)
+
     def would_be_first(self, priority: int, tenant: str) -> bool:
         """Whether requests wait, and a new one would go before them all by its priority or its tenant's share."""
         if not self.bands:

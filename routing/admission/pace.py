@@ -28,6 +28,6 @@ class Pace:
         departures.interval_s += (interval_s - departures.interval_s) / departures.count
         departures.last_at_s = now_s
 
-    def wait_s(self, reason: str, ahead: int) -> float | None:
+    def wait_s(self, reason: str, ahead: float) -> float | None:
         departures = self._departures.get(reason)
         return (ahead + 1) * departures.interval_s if departures and departures.count >= MIN_REQUESTS else None

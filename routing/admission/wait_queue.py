@@ -5,10 +5,11 @@ It is refused only if its client would otherwise give up on it, or after ten min
 """
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from itertools import count, islice, takewhile
 from math import inf
+from statistics import fmean
 from typing import Generic, Protocol
 
 from routing.admission import refusals
@@ -27,6 +28,7 @@ from routing.model.request import Ticket
 # A pass places this many requests at most, and then rests in proportion, so a deep queue cannot take over the process.
 LOOKAHEAD = 128
 REST_PER_REQUEST_S = 0.0005
+REST_PER_LINE_S = 0.000_01
 # It passes over those that wait for what a request ahead of them has just been denied, but for a few long unasked.
 SCAN = 1024
 REASK_AFTER_S = 5.0
@@ -94,10 +96,8 @@ class WaitQueue(Generic[Grant]):
 
     def standing(self, submission: Submission[Grant]) -> Standing:
         waiter = self._waiters[submission]
-        ahead = list(takewhile(lambda other: other is not waiter, self._in_order(len(self))))
-        reason = _reason(waiter)
-        expected_s = self._pace.wait_s(reason, sum(_reason(other) == reason for other in ahead))
-        return Standing(len(ahead) + 1, len(self), reason, expected_s)
+        ahead = sum(1 for _ in takewhile(lambda other: other is not waiter, self._in_order(len(self))))
+        return Standing(ahead + 1, len(self), _reason(waiter), self._expected_wait_s(waiter))
 
     def admit(self, submission: Submission[Grant]) -> None:
         ticket = submission.ticket
@@ -120,11 +120,7 @@ class WaitQueue(Generic[Grant]):
 
     def discard(self, submission: Submission[Grant]) -> None:
         if waiter := self._waiters.get(submission):
-            self._remove(waiter)
-
-    def answered(self, record: RequestRecord) -> None:
-        """A request that waited has been served, so the same prompt again is no retry."""
-        self._kept_places.take(record.tenant, record.prompt.turn_key, self._clock())
+            self._remove_unserved(waiter)
 
     def served(self, record: RequestRecord, bytes_per_token: float) -> None:
         """A request has ended on an endpoint."""
@@ -220,10 +216,10 @@ class WaitQueue(Generic[Grant]):
         self._changed = False
         asked = sent = reasked = 0
         only_pinned = False  # The only free slots are on endpoints with no weight, which pinned requests alone can use.
-        denied: set[tuple[str | None, str]] = set()
+        denied: set[Hashable] = set()
         for waiter in islice(self._in_order(SCAN), SCAN):
             submission = waiter.submission
-            if denied and (submission.placement.side, _reason(waiter)) in denied:
+            if denied and _want(waiter) in denied:
                 if reasked == REASKS or now_s < waiter.asked_at_s + REASK_AFTER_S:
                     continue
                 reasked += 1
@@ -242,12 +238,12 @@ class WaitQueue(Generic[Grant]):
                 if waiter.wait is not Wait.CHOICE:
                     self._set_wait(waiter, wait)
                 if (hold := submission.placement.hold) and hold.holds_those_behind:
-                    denied.add((submission.placement.side, hold.reason))
+                    denied.add(_want(waiter))
             elif wait is not Wait.SLOT or not gate.has_slot(pinned=True):
                 break  # Those behind may want another side or endpoint, but none has room.
             else:
                 only_pinned = not gate.has_slot(pinned=False)
-        self._rest_until_s = now_s + asked * REST_PER_REQUEST_S
+        self._rest_until_s = now_s + asked * REST_PER_REQUEST_S + self._lines.count * REST_PER_LINE_S
 
     def _expire(self, waiter: Waiter) -> None:
         if waiter.wait is Wait.CHOICE:
@@ -256,7 +252,7 @@ class WaitQueue(Generic[Grant]):
                 return
             if not self._ends_at_max_wait(waiter):
                 if self._try(waiter.submission, may_hold=True):
-                    self._refuse(waiter, refusals.too_late(self.standing(waiter.submission).expected_wait_s))
+                    self._refuse(waiter, refusals.too_late(self._expected_wait_s(waiter)))
                 return
             self._send_on_above(waiter.ticket.priority)
         wait = self._try(waiter.submission, may_hold=False)
@@ -282,10 +278,14 @@ class WaitQueue(Generic[Grant]):
         if waiter.wait is not Wait.CHOICE or waiter.submission not in self._waiters or self._ends_at_max_wait(waiter):
             return
         timeout_s = waiter.ticket.request.timeout_s
-        if timeout_s and (self._pace.wait_s(_reason(waiter), len(self)) or 0) > timeout_s:
-            expected_s = self.standing(waiter.submission).expected_wait_s
-            if expected_s and expected_s > timeout_s:
-                self._refuse(waiter, refusals.too_late(expected_s))
+        if timeout_s and (expected_s := self._expected_wait_s(waiter)) and expected_s > timeout_s:
+            self._refuse(waiter, refusals.too_late(expected_s))
+
+    def _expected_wait_s(self, waiter: Waiter) -> float | None:
+        """Only those that wait for the same thing hold it up. The oldest tell their share."""
+        reason = _reason(waiter)
+        alike = fmean(_reason(other) == reason for other in islice(self._waiters.values(), LOOKAHEAD))
+        return self._pace.wait_s(reason, alike * self._lines.about_ahead_of(waiter))
 
     def _make_room_for(self, newcomer: Waiter) -> None:
         settings = self.settings
@@ -305,7 +305,7 @@ class WaitQueue(Generic[Grant]):
         return refusals.SHUTTING_DOWN if self._draining else refusals.no_room(self.settings, wait)
 
     def _refuse(self, waiter: Waiter, refusal: Refusal) -> None:
-        self._remove(waiter)
+        self._remove_unserved(waiter)
         self._gate.refuse(waiter.submission, refusal)
 
     def _patience_s(self, wait: Wait) -> float:
@@ -358,12 +358,16 @@ class WaitQueue(Generic[Grant]):
             return min(longest_s, max(timeout_s / 2, TIMEOUT_SHARE * timeout_s - first_byte_s))
         return longest_s
 
+    def _remove_unserved(self, waiter: Waiter) -> None:
+        self._remove(waiter)
+        if waiter.was_held:
+            self._kept_places.keep(waiter.ticket.request, waiter.submission.in_line_since_s, self._clock())
+
     def _remove(self, waiter: Waiter) -> None:
         submission = waiter.submission
         del self._waiters[submission]
         self.held_by_choice -= waiter.wait is Wait.CHOICE
         self._lines.remove(waiter)
-        self._kept_places.keep(waiter.ticket.request, submission.in_line_since_s, self._clock())
         if len(self._deadlines) > 4 * len(self):
             self._deadlines = sorted((waiter.deadline_s, waiter) for waiter in self._waiters.values())
 
@@ -373,6 +377,12 @@ class WaitQueue(Generic[Grant]):
     def _ask_for_tick(self) -> None:
         if self._waiters:
             self._wake_at(min(self._next_pass_s(), self._deadlines[0][0]))
+
+
+def _want(waiter: Waiter) -> Hashable:
+    """Equal for requests that wait for the same thing from the same endpoints."""
+    ticket = waiter.ticket
+    return _reason(waiter), waiter.submission.placement.side, ticket.model, ticket.request.subset
 
 
 def _reason(waiter: Waiter) -> str:

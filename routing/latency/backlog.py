@@ -11,7 +11,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self._work_of: dict[AttemptView, float] = {}
-        self._work = 0.0
+        self.work = 0.0
         self._head_began_s = 0.0
         self._sample_began_s = 0.0
         self._sample_work = 0.0
@@ -30,7 +30,7 @@ class Backlog:
 
     @property
     def behind_head_work(self) -> float:
-        return self._work - self.head_work if self._work_of else 0.0
+        return self.work - self.head_work if self._work_of else 0.0
 
     def seconds(self, now_s: float, work_s: float) -> float:
         while self._work_of:
@@ -38,16 +38,16 @@ class Backlog:
             done_s = now_s - self._head_began_s
             takes_s = work * work_s
             if done_s < takes_s or head.ticket.request.streamed:
-                return max(0, self._work * work_s - min(done_s, takes_s))
+                return max(0, self.work * work_s - min(done_s, takes_s))
             self.remove(head, self._head_began_s + takes_s)
         return 0.0
 
     def add(self, attempt: AttemptView, work: float, now_s: float) -> None:
         if not self._work_of:
             self._head_began_s = self._sample_began_s = now_s
-            self._work = self._sample_work = 0.0
+            self.work = self._sample_work = 0.0
         self._work_of[attempt] = work
-        self._work += work
+        self.work += work
 
     def first_token(self, attempt: AttemptView, now_s: float) -> tuple[float, float] | None:
         """Gives the work and seconds of a sample of speed, if this ends one."""
@@ -75,5 +75,5 @@ class Backlog:
         if attempt is next(iter(self._work_of)):
             self._head_began_s = now_s
         work = self._work_of.pop(attempt)
-        self._work -= work
+        self.work -= work
         return work

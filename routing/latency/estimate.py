@@ -28,8 +28,8 @@ class EndpointEstimate:
         self.prefill_share = PrefillShare()
         self.work_of: dict[AttemptView, float] = {}  # The prefill of each attempt in flight, done or not.
         self.others = Others()
-        # How many times more prefill the engine takes in at once than is usual, before any request has to queue.
-        self.intake = 1.0
+        # Twice the prefill that the engine was seen to take in at once with no queue, so that a low guess soon rises.
+        self.intake_work = 0.0
         self._queued: list[AttemptView] = []  # Ours in the engine's queue at the last scrape, oldest last.
         self._scraped_at_s = float("-inf")
 
@@ -45,7 +45,7 @@ class EndpointEstimate:
             queued.pop()
         return now_s - queued[-1].booked_at_s if queued else 0.0
 
-    def scraped(self, endpoint: EndpointView, load: Load, unexplained_bytes: float) -> None:
+    def scraped(self, endpoint: EndpointView, load: Load, unexplained_bytes: float, prefillers_queue: bool) -> None:
         foreign = endpoint.foreign_requests
         self.others = Others(foreign, min(foreign, load.queued_requests), unexplained_bytes if foreign else 0)
         if self.others.queued_requests:
@@ -53,9 +53,11 @@ class EndpointEstimate:
         newest_first = (attempt for attempt in reversed(self.work_of) if attempt.first_token_at_s is None)
         self._queued = list(islice(newest_first, load.queued_requests - self.others.queued_requests))
         if load.queued_requests:
-            self.intake = 1.0
-        elif self.backlog.has_two_since(self._scraped_at_s):
-            self.intake = min(2 * self.intake, 1e6)
+            self.intake_work = 0.0
+        elif not self.backlog:
+            self.intake_work /= 2
+        elif self.backlog.has_two_since(self._scraped_at_s) and not prefillers_queue:
+            self.intake_work = max(self.intake_work, 2 * self.backlog.work)
         self._scraped_at_s = endpoint.scraped_at_s
         # Evidence of slowness fades on an idle endpoint, or it would never get a request that shows it has recovered.
         if not endpoint.attempts:

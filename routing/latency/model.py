@@ -53,6 +53,7 @@ class LatencyModel(AttemptObserver):
         self._cache = cache
         self._clock = clock
         self._estimates: dict[EndpointView, EndpointEstimate] = {}
+        self._queueing_prefillers: set[EndpointView] = set()  # A request that waits there is in no decoder's queue.
         self.usual_work = prefill_work(1000, 0)
 
     def of(self, endpoint: EndpointView) -> EndpointEstimate:
@@ -180,7 +181,11 @@ class LatencyModel(AttemptObserver):
         cache = self._cache.of[endpoint]
         estimate = self.of(endpoint)
         used_bytes = (load.kv_cache_used_fraction or 0) * cache.capacity_bytes
-        estimate.scraped(endpoint, load, max(0, used_bytes - cache.pinned_size))
+        estimate.backlog.seconds(self._clock(), self.speed.work_s * estimate.slowness)  # Drops what must have ended.
+        self._queueing_prefillers = {e for e in self._queueing_prefillers if e.attempts and e is not endpoint}
+        if load.queued_requests and any(attempt.is_prefill for attempt in endpoint.attempts):
+            self._queueing_prefillers.add(endpoint)
+        estimate.scraped(endpoint, load, max(0, used_bytes - cache.pinned_size), bool(self._queueing_prefillers))
         estimate.compare_speed(self.speed)
 
     def _time_whole_reply(self, work: float, outcome: Outcome, seconds: float) -> None:

@@ -261,8 +261,6 @@ class Pool:
 
     def _ended(self, record: RequestRecord) -> None:
         del self.running[record]
-        if record.waited_for and record.outcome and record.outcome.fulfilled:
-            self.queue.answered(record)
         self.queue.served(record, self.cache.bytes_per_token)
         tell_ended(self._observers, record)
 

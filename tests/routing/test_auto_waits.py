@@ -7,7 +7,7 @@ from routing.policies.auto.gates import LULL, PRIORITY, START, TURN
 from routing.policies.auto.horizon import UsualRequest, best_horizon_s
 from routing.policies.auto.reuse import Keeping
 from routing.scheduling.reservation import Reservation
-from tests.support.routing import OK, Fleet, address, chat, text
+from tests.support.routing import OK, Fleet, address, chat, endpoints, text
 
 CACHE_TOKENS = 400_000
 
@@ -26,8 +26,8 @@ def waits_for(fleet, sent):
     return None if sent.decision else fleet.pool.queue.standing(sent.submission).waits_for
 
 
-def flooded(endpoints=1, **fields):
-    fleet = Fleet(endpoints)
+def flooded(count=1, **fields):
+    fleet = Fleet(count)
     scrape(fleet)
     return fleet, [fleet.send(prompt(n, **fields)) for n in range(50)]
 
@@ -43,6 +43,55 @@ def test_an_engine_is_given_only_what_it_can_start_soon():
         fleet.advance(0.5)
         scrape(fleet)
     assert all(isinstance(sent.decision, Reservation) for sent in flood)
+
+
+@pytest.mark.parametrize("trouble", ["no metrics", "other senders"])
+def test_an_endpoint_that_is_never_waited_for_does_not_draw_the_whole_queue(trouble):
+    fleet = Fleet(4)
+    for number in range(3):
+        fleet.scrape(number, kv_cache_tokens=CACHE_TOKENS)
+    if trouble == "other senders":
+        fleet.scrape(3, queued=30, running=20, kv_cache_tokens=CACHE_TOKENS, kv_cache_used_fraction=0.99)
+    for n in range(200):
+        fleet.send(prompt(n))
+    assert len(fleet.endpoint(3).attempts) <= 3 + len(fleet.endpoint(0).attempts)
+
+
+def test_long_replies_that_are_not_streamed_do_not_make_an_engine_seem_to_take_any_burst():
+    fleet = Fleet(1)
+    running = [fleet.reservation(chat(text(n))) for n in range(2)]
+    for _ in range(20):
+        fleet.advance(0.5)
+        scrape(fleet)
+    for n in range(100):
+        fleet.send(prompt(n))
+    assert len(fleet.running()) <= len(running) + 4
+
+
+def test_a_flood_does_not_drain_into_a_prefillers_queue():
+    specs = endpoints(1, **{"llm-d.ai/role": "prefill"}) + endpoints(1, 1, **{"llm-d.ai/role": "decode"})
+    fleet = Fleet(specs, traffic={"prefill": {}})
+    fleet.scrape(1)
+    for n in range(100):
+        fleet.send(prompt(n))
+    for _ in range(10):
+        fleet.scrape(0, queued=len(fleet.endpoint(0).attempts) - 1, running=1)
+        fleet.scrape(1)
+        fleet.advance(0.5)
+    assert len(fleet.pool.queue) > 90
+
+
+def test_requests_that_wait_for_one_endpoint_do_not_keep_others_from_theirs():
+    fleet = Fleet(2)
+    scrape(fleet)
+    for number in range(2):
+        for n in range(10):
+            fleet.send(prompt(f"{number} {n}", subset=frozenset([address(number)])))
+    for reservation in fleet.running():
+        if reservation.endpoint is fleet.endpoint(1):
+            reservation.release(OK)
+    fleet.advance(0.2)
+    assert fleet.endpoint(1).attempts
 
 
 def test_nothing_waits_for_an_engine_that_gives_no_metrics():
@@ -132,7 +181,8 @@ def test_a_long_prompt_waits_for_a_lull_only_if_the_engines_bear_out_that_they_a
     scrape(fleet, kv_cache_used_fraction=cache_use)
     assert waits_for(fleet, fleet.send(prompt("long", 60_000))) == reason
     assert fleet.send(prompt("short", 100)).decision
-    assert waits_for(fleet, fleet.send(prompt("hasty", 60_000, timeout_s=10))) != LULL
+    for hurry in {"timeout_s": 10}, {"ttft_objective_s": 10}:
+        assert waits_for(fleet, fleet.send(prompt("hasty", 60_000, **hurry))) != LULL
 
 
 def crowded(returning):

@@ -8,6 +8,12 @@ from routing.scheduling.reservation import Reservation
 from tests.support.routing import OK, AlwaysHolds, Fleet, chat, text
 
 
+class OneAtATime(AlwaysHolds):
+    def choose(self, query):
+        is_idle = not query.candidates[0].attempts and (query.held or not self.pool.held_requests)
+        return super().choose(type(query)(query.ticket, query.candidates) if is_idle else query)
+
+
 def one_slot(**settings):
     fleet = Fleet(1, limits={"maxConcurrentRequests": 1, "maxQueueSize": 1000}, **settings)
     fleet.reservation()
@@ -56,7 +62,8 @@ def test_deadline_order_puts_the_earliest_objective_first_and_those_with_none_la
 
 @pytest.mark.parametrize(("tenant", "first"), [("a", "retry"), ("b", "later")])
 def test_a_retry_keeps_its_place_and_another_tenants_same_prompt_does_not(tenant, first):
-    fleet = one_slot(queue={"fair": False})
+    fleet = Fleet(1, policy=OneAtATime, queue={"fair": False})
+    fleet.reservation()
     gave_up = fleet.send(chat(text(1), tenant="a"))
     fleet.advance(5)
     fleet.send(chat(text(2), id="later"))
@@ -66,16 +73,15 @@ def test_a_retry_keeps_its_place_and_another_tenants_same_prompt_does_not(tenant
     assert serve_next(fleet).id == first
 
 
-def test_a_prompt_that_was_answered_has_no_place_to_keep():
-    fleet = one_slot()
+def test_a_prompt_that_was_sent_on_has_no_place_to_hand_to_its_twins():
+    fleet = Fleet(1, policy=OneAtATime)
+    fleet.reservation()
     fleet.send(chat(text(1)))
     fleet.advance(5)
-    for name in "next", "then":
-        fleet.send(chat(text(name), id=name))
+    fleet.send(chat(text(2), id="other"))
     serve_next(fleet)
-    serve_next(fleet)
-    fleet.send(chat(text(1), id="again"))
-    assert serve_next(fleet).id == "then"
+    fleet.send(chat(text(1), id="twin"))
+    assert serve_next(fleet).id == "other"
 
 
 def test_with_no_max_wait_a_request_is_held_for_ten_minutes_and_then_refused():
@@ -112,12 +118,6 @@ def test_a_client_is_answered_before_it_would_give_up(max_wait, outcome):
     held = fleet.send(chat(timeout_s=60))
     fleet.advance(54.5)
     assert held.decision.reason is outcome if outcome else isinstance(held.decision, Reservation)
-
-
-class OneAtATime(AlwaysHolds):
-    def choose(self, query):
-        is_idle = not query.candidates[0].attempts and (query.held or not self.pool.held_requests)
-        return super().choose(type(query)(query.ticket, query.candidates) if is_idle else query)
 
 
 def test_a_client_that_would_give_up_before_its_turn_is_told_at_once_when_to_come_back():

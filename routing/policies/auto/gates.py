@@ -1,4 +1,4 @@
-"""What a request must wait for before an endpoint is given it. Each wait gives way as it grows.
+"""What a request must wait for before an endpoint is given it.
 
 Times named WORK are in the unit of `prefill_work`, so they follow the fleet's speed: 40,000 is a second for an 8B model
 on an H100.
@@ -128,7 +128,8 @@ class Check:
         if forecast.work < LARGE * latency.usual_work or latency.of(forecast.endpoint).others.queued_requests:
             return False
         patience_s = PATIENCE_PREFILLS * forecast.prefill_s
-        if patience_s > (self._query.ticket.request.timeout_s or patience_s):  # A lull is not worth a refusal.
+        ticket = self._query.ticket
+        if patience_s > (ticket.ttft_objective_s or ticket.request.timeout_s or patience_s):  # It cannot wait so long.
             return False
         patience_left = patience_s / (patience_s + self._query.waited_s)
         share = latency.useful_share(forecast.endpoint, forecast.work * patience_left)
@@ -143,7 +144,7 @@ class Check:
         backlog = estimate.backlog
         if 0 < estimate.others.requests >= len(backlog):  # Holding back would only give our place to other senders.
             return True
-        soon_s = forecast.work_s * (SOON_WORK * estimate.intake + STEP_WORK * len(backlog))
+        soon_s = forecast.work_s * (max(SOON_WORK, estimate.intake_work) + STEP_WORK * len(backlog))
         if not self._query.held and self._pool.held_requests:  # An opening goes to those who waited for it.
             soon_s /= 2
         # The prompt under way will take its time whoever waits behind it, so a short one may.

@@ -10,7 +10,7 @@ from routing.model.placement import Choice, Hold
 from routing.model.prompt import bytes_in
 from routing.model.request import Ticket
 from routing.model.views import AttemptView, EndpointView
-from routing.policies.auto.gates import CLAIM_S, PATIENCE_WORK, PROMPT_WORK, TURN, Check, Gates
+from routing.policies.auto.gates import CLAIM_S, PATIENCE_WORK, PROMPT_WORK, START, TURN, Check, Gates
 from routing.policies.auto.horizon import UsualRequest, best_horizon_s
 from routing.policies.auto.prices import COLUMNS, Price, price
 from routing.policies.auto.reuse import ReuseEstimator
@@ -84,6 +84,9 @@ class Auto(Policy):
                 continue
             evicts = each.evicts_kept_blocks and self._is_a_turn(size_bytes, forecast.cached_bytes)
             obstacle = check.obstacle(forecast, evicts)
+            # One that is never waited for, because it is silent or others use it, must not draw the whole queue.
+            if obstacles and forecast.wait_s > best.wait_s + PROMPT_WORK * best.work_s:
+                obstacle = obstacle or START
             if not obstacle or pool.cache.is_too_long(forecast.endpoint, size_bytes):  # The engine will refuse it.
                 return each
             obstacles[forecast.endpoint] = obstacle
