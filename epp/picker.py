@@ -246,7 +246,13 @@ class Picker:
         self._budget.configure(fleet.config.limits)
         self._second_passes.configure(fleet.config.limits)
         self._settings.configure(fleet.config, [pool.config for pool in pools])
-        self.router.update([PoolSnapshot(pool.config, pool.endpoints) for pool in pools], fleet.config.tenants)
+        snapshots = [PoolSnapshot(pool.config, pool.endpoints) for pool in pools]
+        self.router.update(snapshots, fleet.config.tenants, partial(self._commit_servers, fleet))
+        # Keys that a reload drops stay for as long as an endpoint that they guarded may serve.
+        if fleet.is_complete and fleet.config is self.config:
+            self._keys.follow(fleet.config.api_keys_file)
+
+    def _commit_servers(self, fleet: Fleet) -> None:
         self._settings.upstreams.commit(
             {
                 endpoint: fleet.pools[pool.name].server(endpoint.spec)
@@ -254,9 +260,6 @@ class Picker:
                 for endpoint in pool.endpoints.values()
             }
         )
-        # Keys that a reload drops stay for as long as an endpoint that they guarded may serve.
-        if fleet.is_complete and fleet.config is self.config:
-            self._keys.follow(fleet.config.api_keys_file)
 
     def _keep_ledger(self, file: LedgerFile, store: Store | None) -> None:
         shared = None

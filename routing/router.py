@@ -65,8 +65,16 @@ class Router:
         for pool in self.pools.values():
             pool.report_attempts_to(self._attempt_observers)
 
-    def update(self, snapshots: Sequence[PoolSnapshot], tenants: Sequence[Tenant] = ()) -> None:
-        """Swaps in the whole configuration. A pool that keeps its name keeps what it has learned."""
+    def update(
+        self,
+        snapshots: Sequence[PoolSnapshot],
+        tenants: Sequence[Tenant] = (),
+        on_swapped: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Swaps in the whole configuration. A pool that keeps its name keeps what it has learned.
+
+        `on_swapped` runs once the pools have their endpoints, and before any request is sent to one.
+        """
         earlier = dict(self.pools)
         self.pools.clear()
         for snapshot in snapshots:
@@ -76,6 +84,7 @@ class Router:
                 pool.set_drained(self._drained_names)
             self.pools[pool.name] = pool
             pool.update(snapshot)
+        on_swapped()
         if self._draining:
             self.drain()
         self.quotas.configure(tenants)

@@ -86,6 +86,19 @@ async def test_a_key_that_a_client_brings_for_one_pool_does_not_fall_back_with_i
         assert routed(picker, theirs).removed == ["authorization", "x-api-key", "x-epp-envoy"]
 
 
+async def test_a_request_that_waited_in_a_renamed_pool_has_the_pools_key_and_not_its_own(pool):
+    secured = pool("a", "engine-secret")
+    async with running(secured | {"endpoints": [], "queue": {"emptyPoolTimeout": "1m"}}) as picker:
+        call = Call(picker.open_exchange)
+        assert not call.say(*request(OWN_ENVOY | {"authorization": "Bearer theirs"}))
+        picker.reload(config_of(secured | {"name": "renamed"}))
+        await eventually(lambda: call.replies)
+        call.exchange.close()
+    reply = call.replies[0]
+    assert "authorization" in reply.removed
+    assert keys_for_envoy(reply) == {reply.destination: "Bearer engine-secret"}
+
+
 @asynccontextmanager
 async def relayed(port, source):
     """Gives a port whose connections go on to `port` from the address `source`."""
