@@ -16,8 +16,10 @@ def pull_source(cache: CacheModel, members: Members, endpoint: Endpoint, ticket:
     def can_serve(peer: Endpoint) -> bool:
         if peer.rank_index:  # The sidecar finds a peer by its port, and so reaches only the first rank there.
             return False
+        if peer.health.ejected or peer in members.drained:
+            return False
         # Another revision's KV cache may not fit this engine.
-        return peer.address != endpoint.address and not peer.health.ejected and members.side_of(peer) == side
+        return peer.address != endpoint.address and members.side_of(peer) == side
 
     holders = (members.by_id[holder.id] for holder in cache.best_holders_in_any_tier(ticket.blocks))
     peers = list(islice(filter(can_serve, holders), SHORTLIST_HOLDERS))

@@ -171,6 +171,12 @@ class TestPeerPull:
         fleet.reservation(chat(subset=frozenset([address(1)])))
         assert fleet.serve(self.on(2)).record.pull_from is fleet.endpoint(0)
 
+    def test_not_from_a_drained_peer_whose_server_may_stop(self):
+        fleet = Fleet(2, kvOffload={"peerPull": {}})
+        fleet.serve(self.on(0))
+        fleet.router.set_drained(frozenset([address(0)]))
+        assert fleet.serve(self.on(1)).record.pull_from is None
+
     def test_not_from_another_side_of_a_split(self):
         specs = endpoints(1, revision="old") + endpoints(1, first=1, revision="new")
         split = {"label": "revision", "weights": {"old": 1, "new": 1}}
