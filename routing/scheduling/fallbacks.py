@@ -106,5 +106,5 @@ def _unclaimed(decision: Reservation | Refusal) -> None:
 
 
 def _moved(ticket: Ticket, passed: Passed, step: _Step) -> Ticket:
-    request = replace(ticket.request, model=step.model, model_override=None)
+    request = replace(ticket.request, model=step.model, model_override=None, rank_index=None)
     return replace(step.pool.ticket_for(request, ticket.arrived_at_s), passed=(*ticket.passed, passed))

@@ -61,7 +61,7 @@ def destination_of(
     if content_length is not None and "content-length" in request.headers:
         headers["content-length"] = str(content_length)
     if reservation.ticket.passed:  # What the client brought was meant for the pool that it asked for.
-        withheld = (*withheld, *CLIENT_CREDENTIALS)
+        withheld = (*withheld, *CLIENT_CREDENTIALS, names.RANK)
     if server := upstreams.server_of(reservation.endpoint):
         if server.credentials.api_key:
             withheld = (*withheld, *CLIENT_CREDENTIALS)

@@ -7,6 +7,9 @@ import pytest
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.response_watch import ResponseWatch
+from routing.config.pool import PoolSettings
+from routing.config.schema import from_plain
+from routing.scheduling.pool import PoolSnapshot
 from tests.support.exchange import Desk
 from tests.support.routing import Fleet, chat, endpoints, ranks_of
 
@@ -35,6 +38,16 @@ def test_a_key_that_may_not_steer_gets_the_pickers_rank_in_place_of_its_own():
     replies = [desk.post(headers={RANK: "2", "authorization": "Bearer secret"}).replies[0] for _ in range(4)]
     assert {routed.headers[RANK] for routed in replies} == {"0", "1", "2", "3"}
     assert not any(RANK in routed.removed for routed in replies)
+
+
+@pytest.mark.parametrize(("spare", "rank"), [(endpoints(1), None), (ranks_of(endpoints(1), 2), "0")])
+def test_a_clients_own_rank_does_not_fall_back_to_a_pool_that_may_lack_it(spare, rank):
+    desk = Desk()
+    first = from_plain({"name": "chat", "fallbackTo": [{"pool": "spare"}]}, PoolSettings)
+    second = from_plain({"name": "spare", "models": ["small"], "traffic": {"algorithm": "RoundRobin"}}, PoolSettings)
+    desk.fleet.router.update([PoolSnapshot(first, ()), PoolSnapshot(second, tuple(spare))])
+    routed = desk.post(headers={RANK: "3"}).replies[0]
+    assert (routed.headers.get(RANK), RANK in routed.removed) == (rank, rank is None)
 
 
 def error(message):
