@@ -148,6 +148,7 @@ def lane(rng: Random) -> None:
 
 class _Socket(asyncio.Transport):
     def __init__(self) -> None:
+        super().__init__()
         self.closed = False
 
     def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:

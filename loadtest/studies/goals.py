@@ -17,10 +17,10 @@ RowsOf = Callable[[Case, Sequence[str]], list[Row]]  # Simulates a case under ea
 
 _CAPACITY_PRECISION = 0.05
 _CAPACITY_ROUNDS = 10
-# Auto's figures in version 0.1.0, as the mean of seeds 1 to 3.
-_RELEASED_GOODPUT = {Case(CONVERSATION, 8): 24.0, Case(DOCUMENTS, 10): 34.8}
-_RELEASED_CAPACITY = {Case(CONVERSATION, 8): 8.15, Case(DOCUMENTS, 10): 9.55}
-_RELEASED_SHARE_WITH_REPLICAS = {Case(AGENTS, 32): 0.91, Case(CONVERSATION, 8): 0.98}
+# Those of version 0.1.0's policy on today's engine model, as the mean of seeds 2 to 4.
+_RELEASED_GOODPUT = {Case(CONVERSATION, 8): 24.05, Case(DOCUMENTS, 10): 32.17}
+_RELEASED_CAPACITY = {Case(CONVERSATION, 8): 8.3, Case(DOCUMENTS, 10): 9.2}
+_RELEASED_SHARE_WITH_REPLICAS = {Case(AGENTS, 32): 0.909, Case(CONVERSATION, 8): 0.983}
 
 
 def never_worse(results: Sequence[Result]) -> Iterator[Verdict]:

@@ -57,12 +57,20 @@ def _check_models(pool: PoolSettings, taken_by: Mapping[str, str], is_fallen_bac
                 "get none of its requests. Keep one, or name the second in the first's `fallbackTo`"
             )
     for model in rewritten_to:
-        if pool.models and model not in pool.models and model in taken_by:
+        if _names_what_it_serves(pool) and model not in pool.models and model in taken_by:
             raise ValueError(
                 f"pool {pool.name} rewrites to {model!r}, which only pool {taken_by[model]} lists, and a rewrite never "
                 f"leaves its pool. Move the rule there, or use `fallbackTo`. If {pool.name}'s servers have that model "
                 f"too, add it to its `models`, and put the pool after {taken_by[model]}"
             )
+
+
+def _names_what_it_serves(pool: PoolSettings) -> bool:
+    """One that lists only aliases says what its servers have by rewriting to it."""
+    aliases = {match.model.value for rule in pool.model_rewrites for match in rule.matches}
+    if not all(rule.matches for rule in pool.model_rewrites):
+        aliases = set(pool.models)
+    return bool(set(pool.models) - (aliases - set(_rewritten_to(pool))))
 
 
 def _rewritten_to(pool: PoolSettings) -> list[str]:

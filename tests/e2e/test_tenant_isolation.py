@@ -16,7 +16,7 @@ from tests.support.stack import chat_body, gateway, model_servers, pool_of, stac
 CHAT = "/v1/chat/completions"
 STEERING_HEADERS = {
     "x-vllm-priority": "-999",
-    "x-data-parallel-rank": "1",
+    "x-data-parallel-rank": "0",
     "x-override-priority": "999",
     "x-override-bootstrap-host": "127.0.0.1",
     "x-sgl-supernode-peer": "127.0.0.1:1",

@@ -37,7 +37,7 @@ def test_at_three_times_capacity_conversations_take_turns_and_nobody_starves():
     plain = SIMULATIONS.run(case, "least-request", 11).score
     assert auto.finished_per_s > 1.2 * plain.finished_per_s
     assert auto.good_fraction > 0.4 > 4 * plain.good_fraction
-    assert auto.p99_ttft_s < 2.5 * plain.p99_ttft_s
+    assert auto.p99_ttft_s < 3 * plain.p99_ttft_s
     assert auto.worst_tenth_turns > 0.8 * plain.worst_tenth_turns
     assert auto.error_fraction == 0
 

@@ -211,13 +211,19 @@ def test_a_prompt_on_which_two_servers_went_down_falls_back_only_if_the_rest_pro
         ([pool("a", "m", to=["b"]), pool("b", "n", to=["c"]), pool("c", to=["a"])], "loop, a -> b -> c -> a"),
         ([pool("a", "m", to=[{"pool": "b", "model": "typo"}]), pool("b", "n")], "'typo', which b does not list"),
         ([pool("a", "m", to=["b"]), pool("b", "n", "o")], "several models. Give `model`: one of n, o"),
-        ([pool("a", "m", modelRewrites=rewrite("m", "n")), pool("b", "n")], "'n', which only pool b lists"),
+        ([pool("a", "m", modelRewrites=rewrite("old", "n")), pool("b", "n")], "'n', which only pool b lists"),
         ([pool("a", "m"), pool("b", "m")], "'m' is listed by the pools a and b"),
     ],
 )
 def test_pools_that_do_not_fit_together_are_a_configuration_error(pools, error):
     with pytest.raises(ValueError, match=error):
         check_links(pools)
+
+
+def test_a_pool_that_lists_only_an_alias_may_rewrite_it_to_another_pools_model():
+    tiers = pool("chat", "llama"), pool("fast", "premium", modelRewrites=rewrite("premium", "llama"))
+    check_links(tiers)
+    assert Pools(*((tier, 1) for tier in tiers)).where(model="premium") == ("fast", "llama")
 
 
 def test_a_pool_may_rewrite_to_another_pools_model_if_it_lists_it_too():
