@@ -26,13 +26,13 @@ OVERTAKING_WORK = 400_000  # Newcomers that can still be prompt add at most this
 PATIENCE_PREFILLS = 40  # After waiting this many times its prefill, a request asks half as much of a lull.
 PATIENCE_WORK = 4_800_000  # The wait that a request with no objective is taken to accept. Turns reach their full share.
 BUSY_SHARE = 0.88  # From this useful share of its time, more requests add little but slower replies.
-BUSY_POOL_SHARE = 0.75
+BUSY_POOL_SHARE = 0.75  # A pool below this is in a lull.
 IDLE_POOL_SHARE = 0.5  # Below this the pool has time to spare, so the forecast that a turn pays was wrong.
 TURN_SHARE = 0.36  # Of an engine's time. Turns then come fast enough for a tail within twice a plain router's.
 LARGE = 1.5  # Times the usual prefill.
 RESERVE = 0.05  # Of a busy engine's cache, kept free for a request that outranks the queue.
 MIN_CACHE_USE = 0.2  # Slow first tokens may only be the network's. An engine that is really busy fills its cache.
-CLAIM_S = 1.0
+CLAIM_S = 1.0  # A claim is renewed while its request waits, so this only ends that of one that has left.
 
 
 class _Turn(NamedTuple):

@@ -111,7 +111,7 @@ class Auto(Policy):
         tpot_s = ticket.tpot_objective_s
         return not tpot_s or self.pool.latency.tpot_s(forecast.endpoint, forecast.work) <= OBJECTIVE_MARGIN * tpot_s
 
-    def _hold_or_shed(self, query: Query, best: Forecast, now_s: float) -> Hold | Refusal | Choice:
+    def _hold_or_shed(self, query: Query, best: Forecast, now_s: float) -> Hold | Refusal:
         ticket = query.ticket
         if query.may_hold and ticket.ttft_objective_s and best.prefill_s < _time_left_s(ticket, now_s) / 2:
             return self._hold(ticket, best, OBJECTIVE, False, now_s)
