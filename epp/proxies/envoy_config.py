@@ -111,14 +111,9 @@ def bootstrap(listener: Json, clusters: list[Json]) -> Json:
         "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
         max_active_downstream_connections=MAX_CLIENT_CONNECTIONS,
     )
-    internal = extension("envoy.bootstrap.internal_listener", "bootstrap.internal_listener.v3.InternalListener")
     return {
-        "static_resources": {
-            "listeners": [listener, retries.pause_listener()],
-            "clusters": [*clusters, retries.pause_cluster()],
-        },
+        "static_resources": {"listeners": [listener], "clusters": clusters},
         "overload_manager": {"resource_monitors": [connections]},
-        "bootstrap_extensions": [internal],
     }
 
 

@@ -7,7 +7,7 @@ from string import Template
 
 from epp.dataplane.extproc import headers as names
 from epp.proxies.addressing import ADDRESS_SERVER
-from epp.proxies.messages import Json, extension, members, metadata_key
+from epp.proxies.messages import Json, extension, metadata_key
 
 PICKER_HEADERS = (names.MAX_RETRIES, names.RETRY_ON, names.RETRIABLE_STATUS_CODES, names.FIRST_BYTE_TIMEOUT_MS)
 POLICY = {
@@ -16,32 +16,17 @@ POLICY = {
     "retry_back_off": {"base_interval": "0.001s"},
 }
 NEXT_ADDRESS = metadata_key(names.RETRIES_NAMESPACE, "next")
-_PAUSE = "_pause"  # No pool can have this name.
 
-# Envoy resends only until its router has seen a response's headers, and vLLM sends a stream's headers while the request
-# is still queued. So this keeps them from the router until the body begins. Lua has no call for that, but it stops the
-# headers during an httpCall, and they stay stopped if the script then waits for a chunk.
+# Never pause a response here, as an httpCall would. If the reply ends meanwhile and the client's connection is backed
+# up, Envoy 1.40 crashes as it resumes. So a stream's headers pass at once, and from then on it cannot be resent.
 _WATCH_RESPONSE = """
-local function hold_headers_until_body(handle)
-  handle:httpCall("$pause", {[":method"] = "GET", [":path"] = "/", [":authority"] = "pause"}, nil, 1000)
-  local body_is_still_to_come, next_chunk = pcall(handle.bodyChunks, handle)
-  if body_is_still_to_come then next_chunk() end
-end
-
 function envoy_on_response(handle)
-  local headers = handle:headers()
-  local status = headers:get(":status")
-  local failed = tonumber(status) >= 400
-  if not failed and headers:get("content-length") then return end
+  local status = handle:headers():get(":status")
+  if tonumber(status) < 400 then return end
   local metadata = handle:streamInfo():dynamicMetadata()
   local lb = metadata:get("$lb")
-  local served = lb["$served"]
-  if failed then
-    local earlier = lb["$error_statuses"]
-    metadata:set("$lb", "$error_statuses", (earlier and earlier .. "," or "") .. served .. "=" .. status)
-  elseif lb["$destination"]:find(served .. ",", 1, true) or (metadata:get("$own") or {})["$may_fall_back"] then
-    hold_headers_until_body(handle)  -- Another endpoint or pool is left to try.
-  end
+  local earlier = lb["$error_statuses"]
+  metadata:set("$lb", "$error_statuses", (earlier and earlier .. "," or "") .. lb["$served"] .. "=" .. status)
 end
 """
 # An ORIGINAL_DST cluster reads one address. These two move it along the list, and report it as override_host does.
@@ -94,25 +79,6 @@ def attempt_filters(original_dst: bool) -> list[Json]:
     return [_lua("attempt", script), extension("codec", "filters.http.upstream_codec.v3.UpstreamCodec")]
 
 
-def pause_listener() -> Json:
-    """Answers the httpCall that holds a response's headers. It is inside Envoy, and has no socket."""
-    route = {"match": {"prefix": "/"}, "direct_response": {"status": 204}}
-    http = extension(
-        "http",
-        "filters.network.http_connection_manager.v3.HttpConnectionManager",
-        stat_prefix=_PAUSE,
-        generate_request_id=False,
-        route_config={"virtual_hosts": [{"name": _PAUSE, "domains": ["*"], "routes": [route]}]},
-        http_filters=[extension("router", "filters.http.router.v3.Router")],
-    )
-    return {"name": _PAUSE, "internal_listener": {}, "filter_chains": [{"filters": [http]}]}
-
-
-def pause_cluster() -> Json:
-    address = {"envoy_internal_address": {"server_listener_name": _PAUSE}}
-    return {"name": _PAUSE, "load_assignment": members(_PAUSE, [address])}
-
-
 def _lua(name: str, script: str) -> Json:
     source = Template(script).substitute(
         lb=names.LB_NAMESPACE,
@@ -120,8 +86,6 @@ def _lua(name: str, script: str) -> Json:
         served=names.SERVED,
         error_statuses=names.ERROR_STATUSES,
         own=names.RETRIES_NAMESPACE,
-        may_fall_back=names.MAY_FALL_BACK,
-        pause=_PAUSE,
         rank=names.RANK,
         ranks=names.RANKS,
         server_name=names.SERVER_NAME,

@@ -194,7 +194,7 @@ class Gateway:
         exchange.call.record.first_token_s = self._timeline.now_s
         exchange.reservation.answered(Verdict.SERVED)
         if self._scenario.streamed:
-            exchange.call.streaming = True  # The proxy holds a stream's headers until its first byte.
+            exchange.call.streaming = True  # Until now a timeout is retried, even if headers had come.
             exchange.reservation.first_token()
 
     def _finished(self, job: Job) -> None:

@@ -61,7 +61,7 @@ class Findings:
     def judge_request(
         self, call: Call, answer: Answer, visits: Sequence[Visit], dropped_at_s: Mapping[str, Sequence[float]]
     ) -> None:
-        """A reply that has begun cannot be resent, and a 500 or a 200 with garbage is passed on by design."""
+        """A reply whose headers were sent cannot be resent, and a 500 or a 200 with garbage is passed on by design."""
 
         def dropped_meanwhile(seen: Visit) -> bool:
             drops = dropped_at_s.get(seen.endpoint, ())
@@ -97,7 +97,7 @@ class Findings:
             ending = "faulty endpoint's 500 or garbage"
         elif answer.error is None and is_servers and answer.status == usual_status:
             ending = "answered" if len(delivered) == 1 else "answered when resent"
-        elif visit.status == usual_status and visit.reply and dropped_meanwhile(visit):
+        elif visit.status == usual_status and dropped_meanwhile(visit):
             ending = "cut after its reply began"
         else:
             ending = "unexplained"

@@ -97,7 +97,7 @@ class PoolHealth:
         statuses = self.resend_budget.statuses(request, now_s)
         if request.may_store or self.quarantined.addresses(attempt.ticket, now_s):
             return Offer(endpoints, statuses)
-        if attempt.endpoint.health.stalled and request.streamed:  # A probe, which must not cost its client the request.
+        if attempt.endpoint.health.stalled and request.streamed:  # A probe goes on if not even its headers come.
             return Offer(endpoints[:2], statuses, True, self.stalls.first_token_due_s(attempt))
         reach = most_that_may_crash(working)
         if attempt.endpoint.health.has_just_failed:  # It failed without this request, so it is no loss to the pool.

@@ -102,9 +102,7 @@ def test_a_slow_request_ejects_nobody(fleet, slow_request):
         assert set.union(*seen) <= {"healthy", "no metrics"}
 
 
-@pytest.mark.parametrize(
-    "fault", ["unauthorized", "forbidden", "rate_limited", "bad_gateway", "busy", "reset", "reset_after_headers"]
-)
+@pytest.mark.parametrize("fault", ["unauthorized", "forbidden", "rate_limited", "bad_gateway", "busy", "reset"])
 def test_a_server_that_refuses_or_resets_costs_no_request(fleet, fault):
     with fleet() as (front, servers), ThreadPoolExecutor(3) as clients:
         broken = holder_of_the_prompt(front, servers)
@@ -133,7 +131,7 @@ def test_the_rendered_envoy_resends_with_default_settings():
 def test_requests_on_a_server_that_dies_are_served_by_another(fleet):
     with fleet() as (front, servers), ThreadPoolExecutor(2) as clients:
         doomed = holder_of_the_prompt(front, servers)
-        doomed.fail("hang_after_headers")
+        doomed.fail("hang")
         waiting = clients.submit(ask, front, stream=True)
         until(lambda: doomed.open_requests)
         doomed.kill()

@@ -135,9 +135,9 @@ def test_what_falls_back_is_what_would_be_resent(front_for, main, spare):
     assert (response.status_code, response.headers["x-epp-fallback-pool"]) == (500, "spare")
 
 
-def test_a_stream_that_is_queued_when_the_last_server_dies_falls_back(front_for, main):
+def test_a_stream_that_has_no_headers_yet_when_the_last_server_dies_falls_back(front_for, main):
     front = front_for(main.address)
-    main.fail("hang_after_headers")
+    main.fail("hang")
     with ThreadPoolExecutor() as threads:
         pending = threads.submit(front.chat, stream=True)
         until(lambda: main.received)

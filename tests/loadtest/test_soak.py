@@ -76,7 +76,7 @@ def visit(endpoint="a", **changes):
         (CUT_OFF, [visit(fault="stall")], {}, Check.FAILURES),
         (FROM_ENVOY, [], {"a": [15]}, Check.FAILURES),
         (FROM_ENVOY, [visit(**UNANSWERED)], {"a": [15]}, Check.FAILURES),
-        (FROM_ENVOY, [visit(reply=b"", finished=False)], {"a": [15]}, Check.FAILURES),
+        (FROM_ENVOY, [visit(reply=b"", finished=False)], {"a": [15]}, None),
         (ANSWERED | {"status": 503}, [visit(status=503, fault="busy")], {}, Check.FAILURES),
         (ANSWERED | {"status": 401}, [visit(status=401, fault="unauthorized")], {}, Check.FAILURES),
         (ANSWERED, [visit("b", status=503), visit()], {}, None),

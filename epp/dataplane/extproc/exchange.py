@@ -374,11 +374,11 @@ class Exchange:
         destination = destination_of(reservation, self._settings, withheld, length, self._stream)
         if self._restarted:
             destination = over_first_pass(destination, self._request.headers, self._restarted.headers)
-        more = self._prepare_second_pass(self._relay, reservation, original)
+        self._prepare_second_pass(self._relay, reservation, original)
         if not duplex and ended_by == "request_body":
-            send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None) + more)
+            send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None))
         elif duplex or ended_by == "request_headers":
-            send(replies.routed("request_headers", *destination) + more)
+            send(replies.routed("request_headers", *destination))
             for piece in pieces:
                 for reply in streamed_replies(
                     REQUEST_BODY_REPLY, piece, piece is pieces[-1] and ended_by == "request_body"
@@ -387,15 +387,14 @@ class Exchange:
         if ended_by == "request_trailers":
             send(replies.UNCHANGED[ended_by])
 
-    def _prepare_second_pass(self, relay: Relay, reservation: Reservation, body: bytes) -> bytes:
-        """Gives what to add to the reply. Envoy starts a request again only once."""
+    def _prepare_second_pass(self, relay: Relay, reservation: Reservation, body: bytes) -> None:
+        """Envoy starts a request again only once."""
         can_restart = body and self._request.headers.get(names.OWN_ENVOY) == names.CAN_RESTART and not self._restarted
         if not (can_restart and self._router.may_fall_back(reservation.ticket)):
-            return b""
+            return
         self._original = Original(self._request, body, self._caller)
         self._second_passes.keep(self._original)
         relay.on_failure = partial(self._ask_for_second_pass, reservation, self._original)
-        return replies.MAY_FALL_BACK_METADATA
 
     def _ask_for_second_pass(self, reservation: Reservation, original: Original, failure: LastFailure) -> bool:
         if original.body is None or not (submission := self._router.fallbacks.take_back(reservation, failure)):

@@ -38,7 +38,6 @@ CAN_RESTART = "restarts"  # Its value, if that Envoy can also begin a second pas
 # Metadata from such an Envoy: ADDRESS=STATUS for each attempt that got 400 or more.
 ERROR_STATUSES = "x-epp-error-statuses"
 RETRIES_NAMESPACE = "epp.retries"  # Metadata that only Envoy reads. `envoy.lb` comes back with every token.
-MAY_FALL_BACK = "may_fall_back"  # In that namespace.
 # On a response it asks for a second pass. In that namespace, and then on the request, it holds the token.
 SECOND_PASS = "x-epp-second-pass"
 SECOND_PASS_PATH = "/_second_pass"

@@ -7,7 +7,6 @@ from epp.dataplane.extproc.ext_proc_pb2 import HeaderMutation, ProcessingRespons
 from epp.dataplane.extproc.headers import (
     DESTINATION,
     LB_NAMESPACE,
-    MAY_FALL_BACK,
     RETRIES_NAMESPACE,
     SECOND_PASS,
     UPSTREAM_NAMESPACE,
@@ -84,10 +83,6 @@ def _mutate(mutation: HeaderMutation, headers: Headers, remove: Sequence[str]) -
         mutation.remove_headers.extend(remove)
 
 
-# Added to the end of a serialized reply, it merges with it.
-MAY_FALL_BACK_METADATA = ProcessingResponse(
-    dynamic_metadata={RETRIES_NAMESPACE: {MAY_FALL_BACK: True}}
-).SerializeToString()
 UNCHANGED = {
     phase: proceed(phase) for phase in ("request_headers", "request_body", "response_headers", "response_body")
 }

@@ -16,7 +16,6 @@ from epp.dataplane.extproc.ext_proc_pb2 import ProcessingRequest
 from epp.proxies import envoy_config, standalone
 from loadtest.harness.ports import free_port
 from routing.config.schema import from_plain
-from tests.support.processes import until
 from tests.support.stack import H2C, chat_body, envoy_running, model_servers
 
 CHAT = "/v1/chat/completions"
@@ -115,7 +114,7 @@ def servers(deployment):
 
 @pytest.mark.parametrize(
     ("fault", "status"),
-    [("reset", None), ("reset_after_headers", None), ("busy", 503), ("rate_limited", 429), ("unauthorized", 401)],
+    [("reset", None), ("busy", 503), ("rate_limited", 429), ("unauthorized", 401)],
 )
 def test_each_kind_of_retry_walks_the_list_and_is_reported(client, picker, servers, fault, status):
     *failing, last = servers
@@ -130,7 +129,7 @@ def test_each_kind_of_retry_walks_the_list_and_is_reported(client, picker, serve
     assert picker.report.get(names.ERROR_STATUSES) == statuses
 
 
-@pytest.mark.parametrize("fault", ["reset", "reset_after_headers", "busy"])
+@pytest.mark.parametrize("fault", ["reset", "busy"])
 def test_the_route_alone_resends_nothing_that_reached_a_server_whatever_the_client_asks(client, picker, servers, fault):
     picker.headers = {}
     servers[0].fail(fault)
@@ -147,24 +146,10 @@ def test_the_picker_can_tell_envoys_503_from_a_servers(client, picker, servers):
         assert picker.report[names.SERVED] == servers[-1].address
 
 
-def test_a_queued_stream_is_resent_when_its_server_dies_long_after_its_headers(client, picker, servers):
-    servers[0].fail("hang_after_headers")
-    with pytest.raises(httpx.ReadTimeout), client.stream("POST", CHAT, json=chat_body(stream=True), timeout=0.5):
-        pass  # Not even the headers have come.
-    with ThreadPoolExecutor() as threads:
-        pending = threads.submit(client.post, CHAT, json=chat_body(stream=True))
-        until(lambda: len(servers[0].received) == 2)
-        with pytest.raises(TimeoutError):
-            pending.result(0.5)
-        servers[0].start()
-        assert pending.result().headers["x-served-by"] == servers[1].address
-
-
 def test_a_stream_is_passed_on_from_its_first_token_and_never_resent_after_it(client, picker, servers):
     servers[0].fail("stall")
-    for _ in range(20):  # The token comes before, during or after Envoy's pause.
-        with client.stream("POST", CHAT, json=chat_body(stream=True), timeout=10) as response:
-            assert next(response.iter_raw()).startswith(b"data: ")
+    with client.stream("POST", CHAT, json=chat_body(stream=True), timeout=10) as response:
+        assert next(response.iter_raw()).startswith(b"data: ")
     with client.stream("POST", CHAT, json=chat_body(stream=True)) as response:
         servers[0].start()
         with pytest.raises(httpx.TransportError):
@@ -181,7 +166,7 @@ def test_a_body_of_any_allowed_size_is_resent_whole(client, picker, servers, siz
     assert [server.received[0].body == body for server in servers] == [True] * 3
 
 
-def test_a_large_reply_that_comes_all_at_once_while_its_headers_are_held_is_not_cut():
+def test_a_large_reply_that_comes_all_at_once_is_not_cut():
     reply = b"x" * 2**24
 
     class Flood(BaseHTTPRequestHandler):
