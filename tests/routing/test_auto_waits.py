@@ -94,6 +94,16 @@ def test_requests_that_wait_for_one_endpoint_do_not_keep_others_from_theirs():
     assert fleet.endpoint(1).attempts
 
 
+def test_a_hot_prefix_spreads_to_an_idle_endpoint_while_requests_wait():
+    fleet = Fleet(2)
+    scrape(fleet)
+    shared = text("system", 80_000)
+    for n in range(60):
+        fleet.send(chat(shared + text(n), streamed=True, subset=frozenset([address(0)])))
+    assert fleet.pool.queue
+    assert fleet.reservation(chat(shared + text("free"), streamed=True)).endpoint is fleet.endpoint(1)
+
+
 def test_nothing_waits_for_an_engine_that_gives_no_metrics():
     fleet = Fleet(1)
     assert all(fleet.send(prompt(n)).decision for n in range(50))

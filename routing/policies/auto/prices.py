@@ -49,10 +49,12 @@ def price(
         capacity_bytes = cache.capacity_bytes * cache.capacity_scale
         lost_share, is_kept = reuse.victims(cache, new_bytes + GROWTH_ROOM * capacity_bytes, capacity_bytes, now_s)
         eviction_s = forecast.work_s * lost_share * new_bytes / bytes_per_token
+        # Behind a queue, a copy pays only where there is time to spare. Elsewhere it pushes out another prefix.
+        copy_weight = weight if 2 * forecast.requests < holder.requests else PREFILL_WEIGHT
         cost_s = (
             forecast.wait_s
             + (weight + STALL_WEIGHT * forecast.requests) * forecast.prefill_s
-            - weight * others_share * max(0, forecast.work - holder.work) * forecast.work_s
+            - copy_weight * others_share * max(0, forecast.work - holder.work) * forecast.work_s
             + DECODE_WEIGHT * forecast.decode_s
             + EVICTION_WEIGHT * eviction_s
             + 2 * forecast.no_room_s  # Those behind it wait too.
