@@ -16,17 +16,12 @@ from epp.dataplane.auth import origins
 from epp.dataplane.auth.caller import Caller
 from epp.dataplane.auth.keys import INVALID_KEY, ApiKey, Authenticator
 from epp.dataplane.bodies.apis import Api, api_of
-from epp.dataplane.bodies.edits import Edit, edited
-from epp.dataplane.bodies.forms import form_with_model, is_form
-from epp.dataplane.bodies.model_name import with_model
 from epp.dataplane.bodies.reader import BodyReader
 from epp.dataplane.bodies.request_reader import Reading
 from epp.dataplane.bodies.stream_usage import ask_for_usage
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import (
-    MAX_CHUNK_BYTES,
-    REQUEST_BODY_REPLY,
     RESPONSE_BODY_REPLY,
     Bytes,
     cut_out_request_body,
@@ -43,8 +38,9 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
     STREAMED,
     ProcessingRequest,
 )
+from epp.dataplane.extproc.forwarding import NO_EDITS, PossibleEdits, forward_buffered, forward_in_duplex
 from epp.dataplane.extproc.relay import Relay
-from epp.dataplane.extproc.second_pass import NOT_KEPT, Original, SecondPasses, over_first_pass
+from epp.dataplane.extproc.second_pass import NOT_KEPT, SecondPasses, over_first_pass
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upload import USUAL_HEADER_BYTES, BodyBudget, Upload
 from epp.dataplane.local_replies import LocalReply, refused
@@ -54,7 +50,7 @@ from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.request import Request
 from routing.router import Router
 from routing.scheduling.pool import Pending
-from routing.scheduling.reservation import LastFailure, Reservation
+from routing.scheduling.reservation import Reservation
 
 _UNSUPPORTED_MODE = Refusal(
     Reason.UNSUPPORTED_BODY_MODE,
@@ -116,9 +112,7 @@ class Exchange:
         self._request = _NO_REQUEST
         self._api = Api.OTHER
         self._caller: Caller | None = None
-        self._salt: Edit | None = None
-        self._usage_option: Edit | None = None
-        self._wants_usage = False
+        self._edits = NO_EDITS
         self._cors_headers: replies.Headers = ()  # For whatever answers a page that is allowed.
         self._upload = Upload(budget)
         self._extra_header_bytes = 0
@@ -126,7 +120,6 @@ class Exchange:
         self._submission: Pending | None = None
         self._reservation: Reservation | None = None
         self._relay: Relay | None = None
-        self._original: Original | None = None  # Kept until the response, if it may need a second pass.
         self._restarted: Request | None = None  # In a second pass, the request as the proxy now has it.
         events.opened()
 
@@ -152,7 +145,9 @@ class Exchange:
             self._on_body(message, kind, message.request_body.body or large_piece)
         elif kind.startswith("response_") and relay:
             relay.receive(message, kind)
-            self._drop_original()
+            if relay.passed_on:  # The request belongs to its second pass now.
+                self._state = _State.OVERTAKEN
+                self._submission = self._reservation = self._relay = None
         elif kind == "response_headers" or (kind.startswith("response_") and self._state is _State.OVERTAKEN):
             self._hand_back(message, kind)
         else:
@@ -169,7 +164,6 @@ class Exchange:
 
     def _let_go(self) -> None:
         self._upload.drop()
-        self._drop_original()
         if self._relay:
             self._relay.close()
         elif self._reservation:
@@ -287,11 +281,8 @@ class Exchange:
             reading = self._reader.read(self._request, self._api, body, self._router.body_fields, salt)
         else:
             reading = Reading(self._request)
-        self._usage_option = ask_for_usage(reading)
-        if not caller:
-            return reading.request, None
-        self._salt = caller.salt_for(reading)
-        return reading.request, caller.denial(reading, body)
+        self._edits = PossibleEdits(caller.salt_for(reading) if caller else None, ask_for_usage(reading))
+        return reading.request, caller.denial(reading, body) if caller else None
 
     def _submit(self, read: tuple[Request, Refusal | None]) -> None:
         request, denial = read
@@ -322,19 +313,17 @@ class Exchange:
             return
         self._reservation = decision
         body = self._upload.body()
-        model = decision.ticket.model
         pool = str(decision.ticket.pool)
-        self._wants_usage = self._response_mode in _WHOLE_RESPONSE and self._settings.wants_usage(
-            pool, bool(self._caller)
+        settings = self._settings
+        wants_usage = self._response_mode in _WHOLE_RESPONSE and settings.wants_usage(pool, bool(self._caller))
+        change = self._edits.change(
+            self._request, decision.ticket.model, settings.salts_cache.get(pool, True), wants_usage
         )
-        edits = [self._salt] if self._salt and self._settings.salts_cache.get(pool, True) else []
-        if self._wants_usage and self._usage_option:
-            edits.append(self._usage_option)
-        forward = partial(self._forward, decision, body)
-        if model != self._request.model or (edits and any(edit.replaces for edit in edits)):
-            self._work_on_body(partial(_rewritten, self._request, body, model, edits), forward)
+        forward = partial(self._forward, decision, wants_usage, body)
+        if change and change.parses:
+            self._work_on_body(partial(change.applied_to, body), forward)
         else:
-            self._go_on(forward, lambda: edited(body, edits) if edits else [body])
+            self._go_on(forward, lambda: change.applied_to(body) if change else [body])
 
     def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
@@ -351,83 +340,52 @@ class Exchange:
                 self._reservation.release(Outcome(_OWN_FAULT.status))
             self._refuse(_OWN_FAULT)
 
-    def _forward(self, reservation: Reservation, original: bytes, pieces: list[Bytes]) -> None:
+    def _forward(self, reservation: Reservation, wants_usage: bool, original: bytes, pieces: list[Bytes]) -> None:
         self._state = _State.ROUTED
         self._upload.drop()
-        tap = self._events.open_tap(reservation, original)
-        asked_for_usage = self._wants_usage and self._usage_option is not None
+        request = self._request
+        restarted = self._restarted
         self._relay = Relay(
-            self._settings, self._stream, reservation, self._api, self._response_mode, tap, asked_for_usage
+            self._settings,
+            self._stream,
+            reservation,
+            self._api,
+            self._response_mode,
+            self._events.open_tap(reservation, original),
+            wants_usage and self._edits.usage_option is not None,
+            self._cors_headers,
+            None if restarted else self._second_passes.prepare(request, original, self._caller, reservation),
         )
-        self._relay.added_headers = self._cors_headers
-        send = self._stream.send
-        ended_by = self._ended_by
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
-        changed = pieces[0] is not original or self._restarted is not None
-        size_bytes = sum(map(len, pieces))
-        if changed and (not duplex or size_bytes <= MAX_CHUNK_BYTES):  # A small copy costs less than another message.
-            pieces = [b"".join(pieces)]
-        length = size_bytes if changed or (duplex and original) else None  # In full-duplex mode the proxy removed it.
-        withheld = self._caller.withheld(self._request.headers) if self._caller else []
-        if self._wants_usage:  # The usage in a compressed reply could not be read.
+        changed = pieces[0] is not original or restarted is not None
+        length = sum(map(len, pieces)) if changed or (duplex and original) else None  # Full duplex removes it.
+        withheld = self._caller.withheld(request.headers) if self._caller else []
+        if wants_usage:  # The usage in a compressed reply could not be read.
             withheld.append("accept-encoding")
         destination = destination_of(reservation, self._settings, withheld, length, self._stream)
-        if self._restarted:
-            destination = over_first_pass(destination, self._request.headers, self._restarted.headers)
-        self._prepare_second_pass(self._relay, reservation, original)
-        if not duplex and ended_by == "request_body":
-            send(replies.routed(ended_by, *destination, bytes(pieces[0]) if changed else None))
-        elif duplex or ended_by == "request_headers":
-            send(replies.routed("request_headers", *destination))
-            for piece in pieces:
-                for reply in streamed_replies(
-                    REQUEST_BODY_REPLY, piece, piece is pieces[-1] and ended_by == "request_body"
-                ):
-                    send(reply)
-        if ended_by == "request_trailers":
-            send(replies.UNCHANGED[ended_by])
-
-    def _prepare_second_pass(self, relay: Relay, reservation: Reservation, body: bytes) -> None:
-        """Envoy starts a request again only once."""
-        can_restart = body and self._request.headers.get(names.OWN_ENVOY) == names.CAN_RESTART and not self._restarted
-        if not (can_restart and self._router.may_fall_back(reservation.ticket)):
-            return
-        self._original = Original(self._request, body, self._caller)
-        self._second_passes.keep(self._original)
-        relay.on_failure = partial(self._ask_for_second_pass, reservation, self._original)
-
-    def _ask_for_second_pass(self, reservation: Reservation, original: Original, failure: LastFailure) -> bool:
-        if original.body is None or not (submission := self._router.fallbacks.take_back(reservation, failure)):
-            return False
-        self._state = _State.OVERTAKEN
-        self._original = self._submission = self._reservation = self._relay = None
-        self._stream.send(replies.second_pass(self._second_passes.expect(original, submission)))
-        return True
+        if restarted:
+            destination = over_first_pass(destination, request.headers, restarted.headers)
+        if duplex:
+            forward_in_duplex(self._stream, destination, pieces, self._ended_by)
+        else:
+            forward_buffered(self._stream, destination, pieces if changed else None, self._ended_by)
 
     def _begin_second_pass(self, restarted: Request) -> None:
-        if not (expected := self._second_passes.claim(restarted.headers[names.SECOND_PASS])):
+        if not (claimed := self._second_passes.claim(restarted.headers[names.SECOND_PASS])):
             self._request = restarted
             self._turn_away(NOT_KEPT)
             return
-        original = expected.original
+        original, self._submission = claimed
         self._restarted = restarted
-        self._submission = expected.submission
         self._request = original.request
         self._caller = original.caller
         self._api = api_of(original.request.path)
         if "origin" in self._request.headers:
             self._meet_page(self._request.headers)  # For the response's headers. The first pass let it in.
-        body = original.body
-        self._second_passes.drop(original)
-        if refusal := NOT_KEPT if body is None else self._upload.add(body):
+        if refusal := NOT_KEPT if original.body is None else self._upload.add(original.body):
             self._turn_away(refusal)
         elif self._request_mode != FULL_DUPLEX_STREAMED:
             self._stream.send(replies.UNCHANGED["request_headers"])
-
-    def _drop_original(self) -> None:
-        if self._original:
-            self._second_passes.drop(self._original)
-            self._original = None
 
     def _answer_or_turn_away(self, answer: LocalReply | Refusal) -> None:
         if isinstance(answer, Refusal):
@@ -453,14 +411,6 @@ class Exchange:
     def _finish(self) -> None:
         self.close()
         self._stream.finish()
-
-
-def _rewritten(request: Request, body: bytes, model: str, edits: list[Edit]) -> list[Bytes]:
-    if is_form(request.headers):
-        return [form_with_model(request.headers["content-type"], body, model)]
-    if model != request.model:
-        body = with_model(body, model)
-    return edited(body, edits)
 
 
 def _asks_for_models(request: Request) -> bool:

@@ -1,7 +1,6 @@
 """The response half of an exchange: hands each piece back at once, and shows it to whoever is watching."""
 
 import re
-from collections.abc import Callable
 
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.model_name import NameRestorer
@@ -19,6 +18,7 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
     STREAMED,
     ProcessingRequest,
 )
+from epp.dataplane.extproc.second_pass import FirstPass
 from epp.dataplane.extproc.settings import ExchangeSettings
 from epp.dataplane.extproc.upstreams import KEY_REFUSED
 from epp.dataplane.local_replies import header_safe, refused
@@ -42,6 +42,8 @@ class Relay:
         mode: int,
         tap: Tap | None,
         asked_for_usage: bool,
+        added_headers: replies.Headers,
+        first_pass: FirstPass | None,
     ) -> None:
         """`asked_for_usage` says that we did and the client did not."""
         self._settings = settings
@@ -52,6 +54,8 @@ class Relay:
         self._mode = mode
         self._tap = tap
         self._asked_for_usage = asked_for_usage
+        self._added_headers = added_headers
+        self._first_pass = first_pass
         self._remover: UsageRemover | None = None
         self._watch: ResponseWatch | None = None
         self._restorer: NameRestorer | None = None
@@ -60,9 +64,7 @@ class Relay:
         self._ended = False
         # Whether chunks can take the fast path, `echo`. Those of a stream that is renamed or captured cannot.
         self.echoes = False
-        # Offered a failure before the client is. If it takes it, the relay is done and sends nothing.
-        self.on_failure: Callable[[LastFailure], bool] | None = None
-        self.added_headers: replies.Headers = ()
+        self.passed_on = False  # To a second pass. The relay is then done, and must not be closed.
 
     def echo(self, chunk: bytes) -> None:
         if shown := self._remover.feed(chunk) if self._remover else chunk:
@@ -98,10 +100,7 @@ class Relay:
         written = headers.get(":status", "")
         status = int(written[:3]) if written.isdecimal() else 200
         refuses_our_key = self._settings.upstreams.refuses_our_key(reservation, status, self._stream)
-        failure = _last_failure(message, status, refuses_our_key) if self.on_failure and status >= 400 else None
-        if failure and self.on_failure and self.on_failure(failure):
-            if self._tap:
-                self._tap.discard()
+        if self._first_pass and self._pass_on(self._first_pass, _last_failure(message, status, refuses_our_key)):
             return
         if refuses_our_key:
             self._answer_instead(KEY_REFUSED)
@@ -124,10 +123,19 @@ class Relay:
         if message.response_headers.end_of_stream:
             self._end(complete=True)
 
+    def _pass_on(self, first_pass: FirstPass, failure: LastFailure | None) -> bool:
+        self._first_pass = None
+        if token := first_pass.end(self._reservation, failure):
+            self.passed_on = True
+            self._send(replies.second_pass(token))
+            if self._tap:
+                self._tap.discard()
+        return self.passed_on
+
     def _answer_instead(self, refusal: Refusal) -> None:
         """The server's own words would blame the client's key, and may repeat ours."""
         self._watch = ResponseWatch(self._reservation, self._api, refusal.status, event_stream=False)
-        self._send(replies.immediate(refused(refusal, self._reservation.ticket.request), self.added_headers))
+        self._send(replies.immediate(refused(refusal, self._reservation.ticket.request), self._added_headers))
         self._end(complete=True)
 
     def _report_attempts(self, message: ProcessingRequest, served: str) -> None:
@@ -140,7 +148,7 @@ class Relay:
 
     def _own_headers(self, served: str | None) -> list[tuple[str, str]]:
         own = self._reservation.response_headers()
-        own += self.added_headers
+        own += self._added_headers
         if allowance := self._reservation.allowance():
             own += rate_limit_headers(allowance)
         if self._settings.reveal_endpoint:
@@ -175,6 +183,8 @@ class Relay:
             return
         self._ended = True
         self.echoes = False
+        if self._first_pass:
+            self._first_pass.end(self._reservation)
         if self._watch:
             self._watch.finish(complete)
         else:
@@ -184,6 +194,8 @@ class Relay:
 
 
 def _last_failure(message: ProcessingRequest, status: int, refuses_our_key: bool) -> LastFailure | None:
+    if status < 400:
+        return None
     details = names.response_code_details(message)
     if details == "via_upstream":
         return LastFailure(status, refuses_our_key=refuses_our_key)

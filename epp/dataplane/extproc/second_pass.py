@@ -8,7 +8,7 @@ edited for the first pool, so the new exchange replaces it with the client's own
 import secrets
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from epp.config.model import BodyLimits
@@ -19,6 +19,7 @@ from routing.model.outcome import Reason, Refusal
 from routing.model.request import Request
 from routing.router import Router
 from routing.scheduling.pool import Pending
+from routing.scheduling.reservation import LastFailure, Reservation
 
 KEPT_SHARE = 0.25  # Of limits.maxBufferedBytes, and beside it, so that what is kept never has a request refused.
 # Envoy comes back at once, unless its client has just left.
@@ -55,7 +56,18 @@ class SecondPasses:
     def configure(self, limits: BodyLimits) -> None:
         self._limits = limits
 
-    def keep(self, original: Original) -> None:
+    def prepare(
+        self, request: Request, body: bytes, caller: Caller | None, reservation: Reservation
+    ) -> "FirstPass | None":
+        """For a request that is being forwarded. None if it could not have a second pass."""
+        can_restart = body and request.headers.get(names.OWN_ENVOY) == names.CAN_RESTART
+        if not (can_restart and self._router.may_fall_back(reservation.ticket)):
+            return None
+        original = Original(request, body, caller)
+        self._keep(original)
+        return FirstPass(self, original)
+
+    def _keep(self, original: Original) -> None:
         """The oldest bodies make room: their servers took them, while a dead pool fails the newest."""
         self._give_up_on_overdue()
         self._kept[original] = None
@@ -69,14 +81,21 @@ class SecondPasses:
             self.kept_bytes -= len(original.body)
             original.body = None
 
-    def expect(self, original: Original, submission: Pending) -> str:
-        """Gives the token."""
+    def expect(self, original: Original, reservation: Reservation, failure: LastFailure) -> str | None:
+        """Gives the token, or None if no other pool can have the request."""
+        if original.body is None or not (submission := self._router.fallbacks.take_back(reservation, failure)):
+            return None
         token = secrets.token_hex(16)
         self._expected[token] = Expected(original, submission, self._router.clock() + COMES_BACK_WITHIN_S)
         return token
 
-    def claim(self, token: str) -> Expected | None:
-        return self._expected.pop(token, None)
+    def claim(self, token: str) -> tuple[Original, Pending] | None:
+        """From now on the body counts as the claimant's upload."""
+        if not (expected := self._expected.pop(token, None)):
+            return None
+        original = replace(expected.original)
+        self.drop(expected.original)
+        return original, expected.submission
 
     def _give_up_on_overdue(self) -> None:
         now_s = self._router.clock()
@@ -84,6 +103,21 @@ class SecondPasses:
             overdue = self._expected.pop(token)
             self.drop(overdue.original)
             self._router.cancel(overdue.submission)
+
+
+@dataclass(frozen=True, slots=True)
+class FirstPass:
+    """A forwarded request whose original is kept until its response begins."""
+
+    _passes: SecondPasses
+    _original: Original
+
+    def end(self, reservation: Reservation, failure: LastFailure | None = None) -> str | None:
+        """Gives a token if the failure calls for a second pass, which then has the reservation's request."""
+        token = self._passes.expect(self._original, reservation, failure) if failure else None
+        if not token:
+            self._passes.drop(self._original)
+        return token
 
 
 def over_first_pass(destination: Destination, original: Mapping[str, str], current: Mapping[str, str]) -> Destination:
