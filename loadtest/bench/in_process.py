@@ -4,7 +4,7 @@ import asyncio
 import statistics
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -63,6 +63,9 @@ COMPARISONS: dict[str, tuple[Setup, Setup | None]] = {
 
 class _Nowhere:
     def send(self, message: bytes) -> None: ...
+
+    def later(self, step: Callable[[], None]) -> None:
+        step()
 
     def is_local(self) -> bool:
         return True

@@ -55,6 +55,9 @@ class Call:
         assert not self.finished
         self.replies.append(extproc.Reply(message))
 
+    def later(self, step):
+        step()
+
     def is_local(self):
         return True
 

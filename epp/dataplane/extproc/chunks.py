@@ -1,8 +1,10 @@
 """Body chunks in protobuf's wire format, by hand: every streamed token passes through here, in both directions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
+
+from epp.dataplane.extproc.wire import before, tag, varint
 
 Bytes = bytes | memoryview
 
@@ -15,7 +17,6 @@ _REQUEST_BODY = 0x22
 _RESPONSE_BODY = 0x2A
 _METADATA_CONTEXT = 0x42
 _FIELD_1 = 0x0A
-_FIELD_3 = 0x1A
 _END_OF_STREAM = b"\x10\x01"
 _LONG = rb"([\x80-\xff]{2,3}[\x01-\x7f])"  # A varint of 16 KiB or more.
 _LARGE_REQUEST_BODY = re.compile(b"%c%b%c%b" % (_REQUEST_BODY, _LONG, _FIELD_1, _LONG))
@@ -64,29 +65,25 @@ def cut_out_request_body(message: bytes) -> tuple[bytes, Bytes]:
         outer_end = lengths.end(1) + _number(lengths[1])
         # The view keeps the whole message in memory, so little else may be in it.
         if end <= outer_end <= len(message) < end + 1024:
-            return bytes([_REQUEST_BODY]) + _varint(outer_end - end) + message[end:], memoryview(message)[start:end]
+            return bytes([_REQUEST_BODY]) + varint(outer_end - end) + message[end:], memoryview(message)[start:end]
     return message, b""
 
 
 @lru_cache(maxsize=4096)
 def opening(reply_tag: int, size: int, last: bool = False) -> bytes:
     """What precedes `size` bytes in `{reply: {response: {body_mutation: {streamed_response: {body: ...}}}}}`."""
-    prefix = (_END_OF_STREAM if last else b"") + bytes([_FIELD_1]) + _varint(size)
-    for tag in _FIELD_3, _FIELD_3, _FIELD_1, reply_tag:
-        prefix = bytes([tag]) + _varint(len(prefix) + size) + prefix
-    return prefix
+    end = _END_OF_STREAM if last else b""
+    return before((bytes([reply_tag]), tag(1), tag(3), tag(3), end + tag(1)), size)
 
 
-def streamed_replies(reply_tag: int, body: Bytes, last: bool) -> Iterator[bytes]:
+def streamed_replies(reply_tag: int, body: Bytes, last: bool) -> Iterable[bytes]:
     """An empty body still gets one reply if it has the end to carry."""
+    size = len(body)
+    if size <= MAX_CHUNK_BYTES:
+        return [opening(reply_tag, size, last) + body] if size or last else []
     view = memoryview(body)
-    for at in range(0, len(body) or last, MAX_CHUNK_BYTES):
-        piece = view[at : at + MAX_CHUNK_BYTES]
-        yield opening(reply_tag, len(piece), last and at + MAX_CHUNK_BYTES >= len(body)) + piece
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    pieces = ((view[at : at + MAX_CHUNK_BYTES], at + MAX_CHUNK_BYTES >= size) for at in range(0, size, MAX_CHUNK_BYTES))
+    return (opening(reply_tag, len(piece), last and is_final) + piece for piece, is_final in pieces)
 
 
 def _number(varint: bytes) -> int:

@@ -5,9 +5,8 @@ It decides once and finishes once. However the stream ends, `close` cancels the 
 
 import logging
 from collections.abc import Callable, Mapping
-from enum import Enum, auto
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
@@ -75,13 +74,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class _State(Enum):
-    NEW = auto()
-    READING = auto()
-    WAITING = auto()
-    ROUTED = auto()
-    OVERTAKEN = auto()  # The proxy is answering by itself, say on a timeout.
-    DONE = auto()
+# When it is overtaken, the proxy is answering by itself, say on a timeout. An Enum's members are slow to look up.
+_State = Literal["new", "reading", "waiting", "routed", "overtaken", "done"]
 
 
 class Exchange:
@@ -106,7 +100,7 @@ class Exchange:
         self._settings = settings
         self._list_models = list_models
         self._stream = stream
-        self._state = _State.NEW
+        self._state: _State = "new"
         # An older Envoy does not say which mode it uses; this is the one that the Go EPP needs.
         self._request_mode = self._response_mode = FULL_DUPLEX_STREAMED
         self._request = _NO_REQUEST
@@ -128,7 +122,7 @@ class Exchange:
         if relay and relay.echoes and (chunk := plain_response_chunk(data)) is not None:
             relay.echo(chunk)
             return
-        if self._state is _State.DONE:
+        if self._state == "done":
             return
         data, large_piece = cut_out_request_body(data)
         try:
@@ -136,27 +130,27 @@ class Exchange:
         except DecodeError as cause:
             raise ProtocolError("the message is not a ProcessingRequest") from cause
         kind = message.WhichOneof("request") or "an empty message"
-        if self._state is _State.NEW and message.HasField("protocol_config"):
+        if self._state == "new" and message.HasField("protocol_config"):
             self._request_mode = message.protocol_config.request_body_mode
             self._response_mode = message.protocol_config.response_body_mode
-        if kind == "request_headers" and self._state is _State.NEW:
+        if kind == "request_headers" and self._state == "new":
             self._on_headers(message, len(data))
-        elif kind in ("request_body", "request_trailers") and self._state is not _State.NEW:
+        elif kind in ("request_body", "request_trailers") and self._state != "new":
             self._on_body(message, kind, message.request_body.body or large_piece)
         elif kind.startswith("response_") and relay:
             relay.receive(message, kind)
             if relay.passed_on:  # The request belongs to its second pass now.
-                self._state = _State.OVERTAKEN
+                self._state = "overtaken"
                 self._submission = self._reservation = self._relay = None
-        elif kind == "response_headers" or (kind.startswith("response_") and self._state is _State.OVERTAKEN):
+        elif kind == "response_headers" or (kind.startswith("response_") and self._state == "overtaken"):
             self._hand_back(message, kind)
         else:
             raise ProtocolError(f"{kind} came out of order; processing_mode must send request and response headers")
 
     def close(self) -> None:
-        if self._state is _State.DONE:
+        if self._state == "done":
             return
-        self._state = _State.DONE
+        self._state = "done"
         self._events.closed()
         if self._extra_header_bytes:
             self._budget.give_back_headers(self._extra_header_bytes)
@@ -174,7 +168,7 @@ class Exchange:
 
     def _hand_back(self, message: ProcessingRequest, kind: str) -> None:
         """Echoes the proxy's own answer. In full-duplex mode it keeps no copy, so the stream stays open to the end."""
-        self._state = _State.OVERTAKEN
+        self._state = "overtaken"
         self._let_go()
         if kind == "response_body":
             last = message.response_body.end_of_stream
@@ -188,7 +182,7 @@ class Exchange:
             self._finish()
 
     def _on_headers(self, message: ProcessingRequest, size_bytes: int) -> None:
-        self._state = _State.READING
+        self._state = "reading"
         request = names.request_in(message, self._settings.tenant_headers)
         if request.path == names.SECOND_PASS_PATH and names.SECOND_PASS in request.headers:
             self._begin_second_pass(request)
@@ -245,24 +239,26 @@ class Exchange:
 
     def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
-        if self._state is not _State.READING:
+        if self._state != "reading":
             if kind == "request_trailers" and not duplex:
                 self._stream.send(replies.UNCHANGED[kind])
             return
         if (subset := names.subset_hint(message)) is not None:
             self._request = replace(self._request, subset=subset)
-        if self._restarted:
-            piece = b""  # The client's own body stands in for the proxy's copy.
-        is_first_piece = piece and not self._upload.size_bytes
-        if refusal := (is_first_piece and self._router.refusal_of_body(self._request)) or self._upload.add(piece):
+        # In a second pass, the client's own body stands in for the proxy's copy.
+        if piece and not self._restarted and (refusal := self._add_to_body(piece)):
             self._turn_away(refusal)
         elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
             self._route(kind)
         else:
             self._budget.expect_more(self._upload, self._turn_away)
 
+    def _add_to_body(self, piece: Bytes) -> Refusal | None:
+        over_quota = None if self._upload.size_bytes else self._router.refusal_of_body(self._request)
+        return over_quota or self._upload.add(piece)
+
     def _route(self, ended_by: str) -> None:
-        self._state = _State.WAITING
+        self._state = "waiting"
         self._ended_by = ended_by
         self._budget.expect_no_more(self._upload)
         # Bodies that wait for one tenant's share must not fill the buffer that all tenants need.
@@ -271,7 +267,7 @@ class Exchange:
         ):
             self._turn_away(_PARSER_BEHIND)
         else:
-            self._work_on_body(self._read, self._submit)
+            self._stream.later(partial(self._work_on_body, self._read, self._on_read))
 
     def _read(self) -> tuple[Request, Refusal | None]:
         """Also gives the API key's denial, if any. The body is empty if the client left while others had the thread."""
@@ -283,6 +279,9 @@ class Exchange:
             reading = Reading(self._request)
         self._edits = PossibleEdits(caller.salt_for(reading) if caller else None, ask_for_usage(reading))
         return reading.request, caller.denial(reading, body) if caller else None
+
+    def _on_read(self, reading: Callable[[], tuple[Request, Refusal | None]]) -> None:
+        self._stream.later(partial(self._go_on, self._submit, reading()))
 
     def _submit(self, read: tuple[Request, Refusal | None]) -> None:
         request, denial = read
@@ -320,28 +319,32 @@ class Exchange:
             self._request, decision.ticket.model, settings.salts_cache.get(pool, True), wants_usage
         )
         forward = partial(self._forward, decision, wants_usage, body)
+        edit = partial(change.applied_to, body) if change else lambda: [body]
         if change and change.parses:
-            self._work_on_body(partial(change.applied_to, body), forward)
+            self._work_on_body(edit, forward)
         else:
-            self._go_on(forward, lambda: change.applied_to(body) if change else [body])
+            self._stream.later(partial(self._go_on, forward, edit))
 
-    def _work_on_body(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
+    def _work_on_body(self, work: Callable[[], T], then: Callable[[Callable[[], T]], None]) -> None:
         """With a large body `work` runs on another thread, perhaps after `close`, so it must not touch the router."""
         first = self._reservation is not None  # It holds a place on an endpoint meanwhile.
         self._reader.schedule(self._request.tenant, self._upload.size_bytes, work, partial(self._go_on, then), first)
 
-    def _go_on(self, then: Callable[[T], None], result: Callable[[], T]) -> None:
+    def _go_on(self, step: Callable[[T], None], given: T) -> None:
         try:
-            if self._state is _State.WAITING:
-                then(result())
+            if self._state == "waiting":
+                step(given)
         except Exception:  # The caller may be the queue's timer or another stream, and neither may fail.
             log.exception("Could not handle a request")
             if self._reservation:
                 self._reservation.release(Outcome(_OWN_FAULT.status))
             self._refuse(_OWN_FAULT)
 
-    def _forward(self, reservation: Reservation, wants_usage: bool, original: bytes, pieces: list[Bytes]) -> None:
-        self._state = _State.ROUTED
+    def _forward(
+        self, reservation: Reservation, wants_usage: bool, original: bytes, edit: Callable[[], list[Bytes]]
+    ) -> None:
+        pieces = edit()
+        self._state = "routed"
         self._upload.drop()
         request = self._request
         restarted = self._restarted

@@ -1,6 +1,7 @@
 """The response half of an exchange: hands each piece back at once, and shows it to whoever is watching."""
 
 import re
+from functools import partial
 
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.model_name import NameRestorer
@@ -185,6 +186,9 @@ class Relay:
         self.echoes = False
         if self._first_pass:
             self._first_pass.end(self._reservation)
+        self._stream.later(partial(self._report, complete))
+
+    def _report(self, complete: bool) -> None:
         if self._watch:
             self._watch.finish(complete)
         else:

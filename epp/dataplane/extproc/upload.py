@@ -2,7 +2,8 @@
 
 from codecs import BOM_UTF8
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from epp.config.model import BodyLimits
 from epp.dataplane.extproc.chunks import Bytes
@@ -21,7 +22,7 @@ _OUT_OF_BUFFER_FOR_HEADERS = Refusal(
 Refuse = Callable[[Refusal], None]
 
 
-class _Arriving(NamedTuple):
+class _Arriving(Struct):
     began_at_s: float
     refuse: Refuse
 

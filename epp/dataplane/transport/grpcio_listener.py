@@ -90,6 +90,9 @@ class _GrpcioStream:
         self._outcome = self._outcome or outcome
         self._writable.set()
 
+    def later(self, step: Callable[[], None]) -> None:
+        step()
+
     def is_local(self) -> bool:
         address = unquote(self._peer()).partition(":")[2]  # It is written like ipv6:%5B::1%5D:41000.
         return address.rpartition(":")[0].strip("[]") in LOCAL_PEERS

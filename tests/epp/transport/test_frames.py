@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import struct
+from functools import partial
 
 import pytest
 from h2.errors import ErrorCodes
@@ -125,6 +126,50 @@ async def test_open_streams_outlive_the_peers_goaway(h2_rig):
     stream = client.open()
     client.write(frames.GoAwayFrame(0))
     assert await echoes(client, stream)
+
+
+class InSteps:
+    """Answers a message after two steps, and notes what happens in which order."""
+
+    def __init__(self, events, stream):
+        self._events = events
+        self._stream = stream
+
+    def receive(self, message):
+        self._events.append(message.decode())
+        self._stream.later(partial(self._prepare, message))
+
+    def _prepare(self, message):
+        self._events.append(f"prepared {message.decode()}")
+        self._stream.later(partial(self._stream.send, message))
+
+    def close(self):
+        self._events.append("closed")
+
+
+async def test_streams_of_one_read_take_each_step_together_and_each_keeps_its_own_order(h2_rig):
+    events = []
+    await h2_rig.start(partial(InSteps, events))
+    client = await h2_rig.raw()
+    first, second, third, fourth = (client.open() for _ in range(4))
+    await client.settle()
+    client.write(
+        frames.DataFrame(first, framed(b"a")),
+        frames.DataFrame(second, framed(b"b")),
+        frames.DataFrame(third, framed(b"c") + framed(b"d"), flags=["END_STREAM"]),
+        frames.DataFrame(fourth, framed(b"e")),
+        frames.RstStreamFrame(fourth),
+    )
+    await client.settle()
+    await client.until(lambda: client.streams[second].messages)
+    assert events == [
+        *("a", "b"),
+        *("c", "prepared c", "d", "prepared d", "closed"),
+        *("e", "prepared e", "closed"),
+        *("prepared a", "prepared b"),
+    ]
+    sent = [client.streams[stream].messages for stream in (first, second, third, fourth)]
+    assert sent == [[b"a"], [b"b"], [b"c", b"d"], []]
 
 
 async def test_thousands_of_requests_share_a_connection_and_are_reset_at_once(rig):

@@ -1,7 +1,7 @@
 """A connection's output: everything that one socket read or one turn of the loop produced goes in one write."""
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Protocol
 
 from epp.dataplane.stream import LOCAL_PEERS
@@ -13,12 +13,14 @@ TURN_BYTES = 512 * 2**10
 SHARE_BYTES = 64 * 2**10
 
 
-class Backlog(Protocol):
+class Sender(Protocol):
+    def take_step(self) -> None: ...
+
     def write_queued(self, most_bytes: int) -> None: ...
 
 
 class Outlet:
-    __slots__ = ("_transport", "flush_due", "is_local", "paused", "pieces", "turns", "window")
+    __slots__ = ("_transport", "flush_due", "is_local", "paused", "pieces", "steps", "turns", "window")
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -26,7 +28,8 @@ class Outlet:
         transport.set_write_buffer_limits(2 * TURN_BYTES)
         self.pieces: list[bytes | memoryview] = []
         self.window = DEFAULT_WINDOW_BYTES
-        self.turns: OrderedDict[Backlog, None] = OrderedDict()  # Streams with queued replies and credit of their own.
+        self.turns: OrderedDict[Sender, None] = OrderedDict()  # Streams with queued replies and credit of their own.
+        self.steps: deque[Sender] = deque()  # Streams with work to do before the next write. See `Stream.later`.
         self.flush_due = False
         self.paused = False
 
@@ -43,6 +46,8 @@ class Outlet:
 
     def flush(self) -> None:
         self.flush_due = True
+        while self.steps:
+            self.steps.popleft().take_step()
         if self.turns and not self.paused:
             floor = max(0, self.window - TURN_BYTES)
             while self.turns and self.window > floor:
@@ -54,5 +59,5 @@ class Outlet:
             if not self._transport.is_closing():
                 self._transport.write(data)
         self.flush_due = False
-        if self.turns and self.window and not self.paused:
+        if self.steps or (self.turns and self.window and not self.paused):
             self.flush_soon()

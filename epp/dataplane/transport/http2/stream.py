@@ -35,6 +35,7 @@ class H2Stream:
         "_peer_ended",
         "_queue",
         "_reader",
+        "_step",
         "_trailers",
         "_uncredited",
         "_usage",
@@ -58,6 +59,7 @@ class H2Stream:
         self._reader = MessageReader(usage, encoding)
         self._handler: Handler | None = None  # None once the call is over, though replies may still be queued.
         self._queue: deque[bytes | memoryview] | None = None
+        self._step: Callable[[], None] | None = None
         self._trailers = b""
         self._uncredited = 0  # Bytes received and not yet returned in a WINDOW_UPDATE.
         self._peer_ended = False
@@ -91,6 +93,26 @@ class H2Stream:
         if not outlet.flush_due:
             outlet.flush_soon()
 
+    def later(self, step: Callable[[], None]) -> None:
+        if self._step:
+            self._catch_up()
+        self._step = step
+        if not self._handler:
+            self.take_step()
+            return
+        outlet = self._outlet
+        outlet.steps.append(self)
+        if not outlet.flush_due:
+            outlet.flush_soon()
+
+    def take_step(self) -> None:
+        if step := self._step:
+            self._step = None
+            try:
+                step()
+            except Exception as cause:
+                self._end(*report(cause))
+
     def is_local(self) -> bool:
         return self._outlet.is_local
 
@@ -101,6 +123,8 @@ class H2Stream:
 
     def on_data(self, data: memoryview, start: int, end: int) -> None:
         """Takes the payload of a DATA frame, in place. Nearly always it is exactly one message."""
+        if self._step:
+            self._catch_up()
         size = end - start
         self._uncredited += size
         try:
@@ -111,7 +135,9 @@ class H2Stream:
                     self._handler.receive(data[start + 5 : end].tobytes())
             elif self._handler:
                 for message in self._reader.feed(data[start:end]):
-                    self._handler.receive(message)
+                    self._catch_up()
+                    if self._handler:
+                        self._handler.receive(message)
                     if not self._handler:
                         break
         except Exception as cause:
@@ -124,8 +150,11 @@ class H2Stream:
             self.reset(ErrorCodes.STREAM_CLOSED)
             return
         self._peer_ended = last
-        self._uncredited += padding_bytes
-        self.on_data(memoryview(data), 0, len(data))
+        if data or padding_bytes:
+            self._uncredited += padding_bytes
+            self.on_data(memoryview(data), 0, len(data))
+        if last:
+            self._catch_up()
         if last and self._handler:  # A half-close: the proxy has no more use for this stream.
             if self._reader.partway:
                 self._end(*report(CallError(Status.INTERNAL, "the stream ended in the middle of a message")))
@@ -177,6 +206,10 @@ class H2Stream:
         self._forget(self._id)
         self._close_handler()
 
+    def _catch_up(self) -> None:
+        while self._step:
+            self.take_step()
+
     def _give_credit(self) -> None:
         if self._uncredited > STREAM_WINDOW_BYTES:
             self.reset(ErrorCodes.FLOW_CONTROL_ERROR)
@@ -205,6 +238,7 @@ class H2Stream:
     def _close_handler(self) -> None:
         handler = self._handler
         self._handler = None
+        self._catch_up()
         if self._reader.partway:
             self._reader.take()
         if handler:
