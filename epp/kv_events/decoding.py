@@ -3,10 +3,10 @@
 import re
 from itertools import chain, groupby
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Annotated
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from routing.kv_cache.anchors import BlockHash
 from routing.kv_cache.events.changes import Change, Cleared, Medium, Removed, Stored
@@ -23,6 +23,7 @@ MEDIA = {
 # A hybrid model has a group of blocks for each kind of layer. Only these hold a whole prefix.
 WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 MAX_BLOCK_TOKENS = 2**20
+MAX_EVENTS = 100_000  # In a batch, which is read in one go. A step of vLLM's has one for each block that it evicts.
 
 _TOKEN_IDS_KEY = b"\xa9token_ids"
 _LONG_ARRAY = b"\xdc\xdd"
@@ -52,9 +53,9 @@ class _Event(Struct, gc=False):
     session_id: str | None = None
 
 
-class _Batch(Struct, array_like=True, gc=False):
-    time_s: float
-    events: list[_Event]
+class Batch(Struct, array_like=True, gc=False):
+    time_s: float  # By the engine's clock.
+    events: Annotated[list[_Event], Meta(max_length=MAX_EVENTS)]
     rank: int | None = None
 
 
@@ -85,17 +86,11 @@ class _OldBatch(Struct, array_like=True, gc=False):
     """Events were arrays before they were maps."""
 
     time_s: float
-    events: list[_OldStored | _OldRemoved | _OldCleared]
+    events: Annotated[list[_OldStored | _OldRemoved | _OldCleared], Meta(max_length=MAX_EVENTS)]
     rank: int | None = None
 
 
-class Batch(NamedTuple):
-    time_s: float  # By the engine's clock.
-    rank: int | None
-    events: list[_Event]
-
-
-_read_batch = msgspec.msgpack.Decoder(_Batch).decode
+_read_batch = msgspec.msgpack.Decoder(Batch).decode
 _read_old_batch = msgspec.msgpack.Decoder(_OldBatch).decode
 _kind_of = attrgetter("type", "medium", "group_idx", "locality", "ownership")
 _hashes_of = attrgetter("block_hashes")
@@ -104,14 +99,13 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 def read_batch(payload: bytes) -> Batch:
     try:
-        batch = _read_batch(without_token_ids(payload))
-        return Batch(batch.time_s, batch.rank, batch.events)
+        return _read_batch(without_token_ids(payload))
     except _UNREADABLE as as_maps:
         try:
             old = _read_old_batch(payload)
         except _UNREADABLE:
             raise Unreadable(str(as_maps)[:200]) from None
-    return Batch(old.time_s, old.rank, list(map(_renewed, old.events)))
+    return Batch(old.time_s, list(map(_renewed, old.events)), old.rank)
 
 
 def without_token_ids(payload: bytes) -> bytes:

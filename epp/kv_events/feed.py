@@ -15,6 +15,7 @@ class Feed:
         self.endpoint = endpoint
         self._counts = counts
         self._sieve = Sieve()
+        self._interruptions = 0  # The engine's, when the sieve was made.
         self._last_sequence: int | None = None
         self._last_time_s = 0.0
         self._rank: int | None = None
@@ -30,6 +31,9 @@ class Feed:
         if last is not None and batch.rank != self._rank:  # Ranks that share an endpoint count their batches apart.
             return
         self._rank = batch.rank
+        if self._interruptions != events.interruptions[self.endpoint]:  # A new process may have other blocks.
+            self._interruptions = events.interruptions[self.endpoint]
+            self._sieve = Sieve()
         changes = []
         if last is not None and sequence <= last:
             if batch.time_s <= self._last_time_s:

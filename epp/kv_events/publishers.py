@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from epp.config.kv_events import KvEvents
-from epp.upstream.client import ask
+from epp.upstream.client import RequestFailed, ask
 from epp.upstream.server import Server
 from routing.model.address import join_address
 from routing.model.views import EndpointView
@@ -36,12 +36,14 @@ class _VllmSource(Struct):
 
 
 class _SglangSource(Struct):
-    endpoint_port_base: int | None = None
+    endpoint_port_base: int
+    endpoint_host: str = "*"
+    dp_size: int = 1
     replay_endpoint_port_base: int | None = None
 
 
 class _SglangInfo(Struct):
-    kv_events: _SglangSource | None = None
+    kv_events: _SglangSource
 
 
 def configured(settings: KvEvents, host: str, rank: int) -> Publisher:
@@ -52,14 +54,11 @@ def configured(settings: KvEvents, host: str, rank: int) -> Publisher:
 async def asked(server: Server, endpoint: EndpointView, settings: KvEvents) -> Publisher:
     """Raises RequestFailed if the engine gave no answer."""
     try:
-        if (answer := await ask(server, "/kv_event_sources")).status == 200:
-            publisher = _of_vllm(msgspec.json.decode(answer.body, type=dict[int, _VllmSource]), endpoint)
-        elif (answer := await ask(server, "/server_info")).status == 200:
-            source = msgspec.json.decode(answer.body, type=_SglangInfo).kv_events or _SglangSource()
-            ports = source.endpoint_port_base, source.replay_endpoint_port_base
-            publisher = _publisher(endpoint.host, *ports, endpoint.rank or 0)
+        if page := await _page(server, "/kv_event_sources"):
+            publisher = _of_vllm(msgspec.json.decode(page, type=dict[int, _VllmSource]), endpoint)
         else:
-            raise NoPublisher
+            page = await _page(server, "/server_info")
+            publisher = _of_sglang(msgspec.json.decode(page, type=_SglangInfo).kv_events, endpoint)
     except (msgspec.DecodeError, ValueError, RecursionError):
         raise NoPublisher from None
     if settings.replay_port:
@@ -67,16 +66,40 @@ async def asked(server: Server, endpoint: EndpointView, settings: KvEvents) -> P
     return publisher
 
 
+async def _page(server: Server, path: str) -> bytes:
+    """Empty if the engine has no such page."""
+    answer = await ask(server, path)
+    if answer.status >= 500:
+        raise RequestFailed(f"the answer was {answer.status}")
+    return answer.body if answer.status == 200 else b""
+
+
 def _of_vllm(by_rank: dict[int, _VllmSource], endpoint: EndpointView) -> Publisher:
     """Its addresses have the rank added already."""
-    if endpoint.rank is None and len(by_rank) > 1:
-        raise NoPublisher("its data-parallel ranks have a cache each, and are routed to as one endpoint")
+    _require_one_cache(endpoint, len(by_rank))
     source = next(iter(by_rank.values()), None) if endpoint.rank is None else by_rank.get(endpoint.rank)
     if not source:
         raise NoPublisher
-    if not (port := _own_port(source.endpoint, endpoint.host)):
-        raise NoPublisher(f"it sends them to {source.endpoint[:100]!r}. If that is this picker, set `kvEvents.listen`")
+    port = _bound_port(source.endpoint, endpoint.host)
     return _publisher(endpoint.host, port, _own_port(source.replay_endpoint or "", endpoint.host))
+
+
+def _of_sglang(source: _SglangSource, endpoint: EndpointView) -> Publisher:
+    _require_one_cache(endpoint, source.dp_size)
+    port = _bound_port(f"tcp://{source.endpoint_host}:{source.endpoint_port_base}", endpoint.host)
+    return _publisher(endpoint.host, port, source.replay_endpoint_port_base, endpoint.rank or 0)
+
+
+def _require_one_cache(endpoint: EndpointView, ranks: int) -> None:
+    if endpoint.rank is None and ranks > 1:
+        raise NoPublisher("its data-parallel ranks have a cache each, and are routed to as one endpoint")
+
+
+def _bound_port(address: str, host: str) -> int:
+    """An engine connects out to an address that is not its own."""
+    if not (port := _own_port(address, host)):
+        raise NoPublisher(f"it sends them to {address[:100]!r}. If that is this picker, set `kvEvents.listen`")
+    return port
 
 
 def _own_port(address: str, host: str) -> int | None:

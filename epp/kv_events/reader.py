@@ -40,7 +40,7 @@ class _Target:
     task: asyncio.Task[None] | None = None
     started_at_s: float = float("-inf")
     interruptions: int | None = None  # The engine's, when the task started. None: start another.
-    publisher: Publisher | None = None
+    named_address: str | None = None  # Where the engine last said that it publishes.
     problem: ProblemLatch = field(default_factory=ProblemLatch)
 
 
@@ -128,7 +128,6 @@ class KvEventsReader:
     def _stop(self, target: _Target) -> None:
         if target.task:
             target.task.cancel()
-        target.publisher = None
         target.feed.pool.cache.events.unfollow(target.feed.endpoint)
 
     async def _follow(self, target: _Target) -> None:
@@ -141,14 +140,21 @@ class KvEventsReader:
             events.follow(endpoint)
             return
         try:
-            publisher = target.publisher = await self._publisher_of(target)
+            if settings.port:
+                publisher = configured(settings, endpoint.host, target.rank)
+            else:
+                publisher = await asked(target.server, endpoint, settings)
+                target.named_address = publisher.address
+                if claimants := self._claimants_of(target):
+                    self._set_aside(claimants, publisher)
+                    return
             events.follow(endpoint)
             async with aclosing(self._sockets.subscribe(publisher.host, publisher.port, settings.topic)) as messages:
                 async for message in messages:
                     if batch := self._read(target, message):
                         await self._take(target, message.sequence, batch, publisher.replay_port)
         except NoPublisher as none:
-            target.publisher = None
+            target.named_address = None
             events.unfollow(endpoint)
             if none.args:
                 self._report(target, str(none))
@@ -158,21 +164,21 @@ class KvEventsReader:
             target.interruptions = None
             self._report(target, f"there can be no socket for them: {error.strerror}")
 
-    async def _publisher_of(self, target: _Target) -> Publisher:
-        endpoint = target.feed.endpoint
-        if target.settings.port:
-            return configured(target.settings, endpoint.host, target.rank)
-        publisher = await asked(target.server, endpoint, target.settings)
-        # Containers on one host may all name one port, each its own. The events there are then of one of them at most.
-        for other in self._targets.values():
-            is_same_engine = (other.server.address, other.feed.endpoint.rank) == (endpoint.address, endpoint.rank)
-            if other.publisher and other.publisher.address == publisher.address and not is_same_engine:
-                problem = f"several endpoints name {publisher.address}. Give each engine a port of its own"
-                self._stop(other)
-                other.publisher = publisher
-                self._report(other, problem)
-                raise NoPublisher(problem)
-        return publisher
+    def _claimants_of(self, target: _Target) -> list[_Target]:
+        """Containers on one host may all name one port, each its own. The events there are of one of them at most."""
+        claimants = [
+            other
+            for other in self._targets.values()
+            if other.named_address == target.named_address and other.feed.endpoint.health.reachable
+        ]
+        engines = {(each.feed.endpoint.address, each.feed.endpoint.rank) for each in claimants}
+        return claimants if len(engines) > 1 else []
+
+    def _set_aside(self, claimants: list[_Target], publisher: Publisher) -> None:
+        for target in claimants:
+            self._stop(target)
+            target.interruptions = None  # It is asked again, since the others may leave.
+            self._report(target, f"several endpoints name {publisher.address}. Give each engine a port of its own")
 
     async def _listen(self, listen: str) -> None:
         problem = ProblemLatch()
@@ -180,7 +186,7 @@ class KvEventsReader:
             try:
                 async with aclosing(self._sockets.subscribe(*split_address(listen), "", binds=True)) as messages:
                     async for message in messages:
-                        await self._take_from_sender(listen, message)
+                        await _logging_faults(self._take_from_sender(listen, message))
             except OSError as error:
                 if problem.update(str(error)):
                     log.warning("Cannot listen for KV events on %s: %s", listen, error.strerror)

@@ -11,9 +11,8 @@ class Anchors:
 
     def __init__(self, engine_holds: Callable[[BlockHash | None], bool]) -> None:
         self.of: dict[int, BlockHash] = {}
-        self.depth_of: dict[
-            int, int | None
-        ] = {}  # The engine's blocks up to and with each anchor, where that is known.
+        # The engine's blocks up to and with each anchor, where that is known.
+        self.depth_of: dict[int, int | None] = {}
         self._engine_holds = engine_holds
 
     def is_held(self, block: int) -> bool:

@@ -222,6 +222,18 @@ def test_an_engine_that_never_tells_of_evictions_cannot_fill_the_pickers_memory(
     assert GPU_TOKENS / BLOCK_TOKENS < most <= MAX_BLOCKS_SCALE * GPU_TOKENS / BLOCK_TOKENS
 
 
+def test_a_pools_engines_share_one_bound_on_their_blocks_in_all_tiers():
+    engines = CachedEngines(count=4)
+    engines.events.max_blocks = 4000
+    endpoint = engines.fleet.endpoint(0)
+    most = 0
+    for first in range(0, 5000, 100):
+        hashes = list(range(first, first + 100))
+        engines.events.apply(endpoint, [Stored(medium, hashes, None, 1) for medium in Medium], engines.fleet.now)
+        most = max(most, engines.events.trackers[endpoint].blocks)
+    assert most == 900
+
+
 def test_a_stamp_is_the_same_on_every_replica_and_differs_between_tenants():
     def stamp(**fields):
         return CachedEngines(**fields.pop("engines", {})).fleet.reservation(chat(text("same"), **fields)).stamp

@@ -14,11 +14,13 @@ from routing.model.views import EndpointView
 
 # A match sees an eviction at once. The room is given back in a sweep, each time this share of a cache has gone.
 SWEEP_SHARE = 1 / 16
+MAX_BLOCKS = 4_000_000  # Of all the engines in all their tiers, shared equally. Each takes about 115 bytes.
 _TIERS = {Medium.CPU: Source.CPU, Medium.STORAGE: Source.STORAGE}
 
 
 class FollowedEngines:
     def __init__(self, gpu: PrefixIndex, tiers: OffloadTiers, calibration: Calibration) -> None:
+        self.max_blocks = MAX_BLOCKS
         self.trackers: dict[EndpointView, EventTracker] = {}
         # How often each engine has restarted or fallen silent. Its events may then be on another port.
         self.interruptions: Counter[EndpointView] = Counter()
@@ -75,7 +77,7 @@ class FollowedEngines:
             if isinstance(change, Removed):
                 self._unswept_blocks[endpoint] += len(change.hashes)
             tracker.apply(change, now_s)
-        tracker.check_size()
+        tracker.check_size(self.max_blocks // len(self.trackers))
         if self._unswept_blocks[endpoint] > SWEEP_SHARE * tracker.gpu_blocks:
             self._sweep(endpoint)
 

@@ -20,7 +20,6 @@ from routing.model.views import AttemptView
 LATE_EVENTS_S = 0.5  # A request's last events may come this long after its response.
 SILENT_REQUESTS = 3  # In a row that had blocks to store, and brought no event. After them the events count as lost.
 MAX_BLOCKS_SCALE = 4  # An engine that announces this many times its cache's size is not telling of its evictions.
-MAX_OFFLOADED_BLOCKS = 2_000_000  # In each lower tier.
 
 
 @dataclass(slots=True, eq=False)
@@ -108,10 +107,10 @@ class EventTracker:
         self.is_silent = False
         self._close_ended(now_s)
 
-    def check_size(self) -> None:
+    def check_size(self, max_blocks: int) -> None:
         gpu_bytes = self._cache.capacity_bytes * max(1, self._cache.capacity_scale)
         is_gpu_overfull = len(self._gpu) * self.block_bytes > MAX_BLOCKS_SCALE * gpu_bytes
-        if is_gpu_overfull or any(len(tier) > MAX_OFFLOADED_BLOCKS for tier in self._offloaded.values()):
+        if is_gpu_overfull or self.blocks > max_blocks:
             self.start_over()
 
     def booked(self, attempt: AttemptView) -> Hit:

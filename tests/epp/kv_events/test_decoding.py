@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epp.kv_events.decoding import Sieve, Unreadable, read_batch, without_token_ids
+from epp.kv_events.decoding import MAX_EVENTS, Sieve, Unreadable, read_batch, without_token_ids
 from routing.kv_cache.events.changes import Cleared, Medium, Removed, Stored
 from tests.support.exchange import CAPTURES
 
@@ -88,6 +88,13 @@ def test_what_is_unknown_empty_or_remote_is_passed_over():
 def test_garbage_is_unreadable(payload):
     with pytest.raises(Unreadable):
         read_batch(payload)
+
+
+@pytest.mark.parametrize("event", [{"type": "AllBlocksCleared"}, ["AllBlocksCleared"]], ids=["map", "array"])
+def test_a_batch_with_too_many_events_is_not_read(event):
+    assert changes(*[event] * MAX_EVENTS) == [Cleared()]
+    with pytest.raises(Unreadable, match="length <= 100000"):
+        changes(*[event] * (MAX_EVENTS + 1))
 
 
 # Token ids and text whose bytes spell the keys by which token ids are found.

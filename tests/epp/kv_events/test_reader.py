@@ -111,7 +111,8 @@ def answering(pages):
             if page is None and scope["path"] != "/kv_event_sources":
                 await app(scope, receive, send)
             else:
-                await JSONResponse(page, 404 if page is None else 200)(scope, receive, send)
+                answer = page if isinstance(page, JSONResponse) else JSONResponse(page, 404 if page is None else 200)
+                await answer(scope, receive, send)
 
         return answer
 
@@ -126,6 +127,29 @@ async def test_vllm_is_asked_for_its_port():
 async def test_sglang_is_asked_for_its_port():
     engine = server(middleware=answering(lambda: {"/server_info": {"kv_events": {"endpoint_port_base": port}}}))
     port = engine.publishers[0].port
+    async with following(engine) as rig:
+        await assert_sees_an_eviction(rig, engine)
+
+
+@pytest.mark.parametrize(
+    ("described", "cause"),
+    [
+        ({"dp_size": 2}, "ranks have a cache each"),
+        ({"endpoint_host": "127.0.0.2"}, "it sends them to 'tcp://127.0.0.2"),
+    ],
+)
+async def test_sglang_is_not_followed_where_its_port_would_mislead(described, cause):
+    engine = server(middleware=answering(lambda: {"/server_info": {"kv_events": source}}))
+    source = {"endpoint_port_base": engine.publishers[0].port, **described}
+    async with following(engine) as rig:
+        assert cause in await eventually(lambda: rig.reader.problem_of(rig.endpoints[0]))
+        assert not rig.events.trackers
+
+
+async def test_an_engine_that_fails_to_answer_is_asked_again():
+    answers = iter([{"/kv_event_sources": JSONResponse({}, 503)}])
+    engine = server(middleware=answering(lambda: next(answers, {"/kv_event_sources": {"0": source}})))
+    source = engine.publishers[0].source
     async with following(engine) as rig:
         await assert_sees_an_eviction(rig, engine)
 
@@ -189,6 +213,19 @@ async def test_a_restart_in_place_empties_the_cache():
         assert (rig.held_bytes(words("before")), rig.held_bytes(words("after"))) == (0, 8192)
 
 
+async def test_a_restart_with_smaller_blocks_is_followed_though_its_sequence_has_passed_the_old_one():
+    async with bare_publishers("127.0.0.1") as (rig, [socket]):
+        [endpoint] = rig.endpoints
+        socket.send_multipart(frames(0, encoded([Stored(Medium.GPU, [1], None, 64)])))
+        await eventually(rig.batches)
+        socket.recv()
+        rig.events.restarted(endpoint)
+        await eventually(lambda: socket.poll(0) and socket.recv() == b"\x01")
+        socket.send_multipart(frames(5, encoded([Stored(Medium.GPU, [2, 3], None, 16)])))
+        await eventually(lambda: rig.batches() == 2)
+        assert rig.events.trackers[endpoint].blocks == 2
+
+
 async def test_an_engine_that_restarts_is_asked_again():
     engine = server()
     async with following(specs=[EndpointSpec(engine.address)]) as rig:
@@ -211,12 +248,15 @@ async def test_an_engine_cannot_send_the_picker_to_another_host():
         assert (other.publishers[0].subscriptions, rig.fleet.reservation(chat(b"hello")).stamp) == (0, None)
 
 
-async def test_engines_that_name_the_same_port_are_not_followed():
+async def test_engines_that_name_the_same_port_are_not_followed_until_one_has_gone():
     first = server()
     second = server(middleware=answering(lambda: {"/kv_event_sources": {"0": first.publishers[0].source}}))
     async with following(first, second) as rig:
         await eventually(lambda: all(map(rig.reader.problem_of, rig.endpoints)))
         assert not rig.events.trackers
+        rig.fleet.update([rig.endpoints[0].spec])
+        rig.configure({})
+        await eventually(lambda: rig.endpoints[0] in rig.events.trackers)
 
 
 async def test_an_engine_whose_events_never_come_is_reported_until_they_do():
@@ -249,6 +289,7 @@ async def bare_publishers(*hosts):
         try:
             for socket, host in zip(sockets, hosts, strict=True):
                 socket.sndhwm = 0
+                socket.xpub_verbose = True
                 socket.bind(f"tcp://{host}:{port}")
             async with following(specs=[EndpointSpec(f"{host}:{port}") for host in hosts], port=port) as rig:
                 await eventually(lambda: all(socket.poll(0) for socket in sockets))
