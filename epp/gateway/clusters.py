@@ -51,8 +51,9 @@ class Clusters:
         clusters = [pool_cluster(each.name, each.protocol, listed, tls[each]) for each, listed in addresses.items()]
         self._xds.publish("clusters", [typed("config.cluster.v3.Cluster", **cluster) for cluster in clusters])
         try:
-            if await asyncio.wait_for(self._xds.is_rejected("clusters"), APPLY_TIMEOUT_S):
-                log.error("Envoy has rejected the new endpoints. Its own message says why")
+            async with asyncio.timeout(APPLY_TIMEOUT_S):
+                if await self._xds.is_rejected("clusters"):
+                    log.error("Envoy has rejected the new endpoints. Its own message says why")
         except TimeoutError:
             log.error("Envoy has not taken the new endpoints after %g s", APPLY_TIMEOUT_S)
 

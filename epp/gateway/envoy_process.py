@@ -10,6 +10,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from collections import deque
 from contextlib import AsyncExitStack, suppress
@@ -96,12 +97,12 @@ class EnvoyProcess:
         self.pid = process.pid
         assert process.stdin
         try:
-            lines = asyncio.StreamReader()
+            lines = asyncio.StreamReader(limit=sys.maxsize)  # One line may quote a whole resource.
             protocol = asyncio.StreamReaderProtocol(lines)
             await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, process.stderr)
             async for line in lines:
                 if not is_notice_of_filter(text := line.decode(errors="replace").strip()) and not self._has_quit:
-                    self._last_lines.append(text)
+                    self._last_lines.append(text[:2000])
                     log.warning("%s", text)
             status = await asyncio.to_thread(process.wait)
             if not self._has_quit:

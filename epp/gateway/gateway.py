@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from epp.common.errors import ConfigError
 from epp.config.options import LOOPBACK
 from epp.dataplane.extproc.headers import POOL
 from epp.discovery.fleet import Fleet
@@ -47,6 +48,9 @@ class Gateway:
             await self._envoy.started()
             if self._certificate:
                 await self._certificate.check_accepted(self._envoy.xds)
+            # Envoy starts even without a cluster that it has rejected, and that pool's requests would all fail.
+            if await self._envoy.xds.is_rejected("clusters") or await self._envoy.xds.is_rejected("routes"):
+                raise ConfigError("Envoy rejected a pool's settings. Its own message, above, says why.")
             self.ready.set()
 
     async def _publish_routes(self, fleet: Fleet) -> None:

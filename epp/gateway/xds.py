@@ -77,18 +77,27 @@ class XdsServer:
         return False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        kind = scope["path"].removeprefix("/v3/discovery:")
-        asked = msgspec.json.decode(await Request(scope, receive).body(), type=_DiscoveryRequest)
+        response = await self._answer(Request(scope, receive))
+        await response(scope, receive, send)
+
+    async def _answer(self, request: Request) -> Response:
+        kind = request.scope["path"].removeprefix("/v3/discovery:")
+        if kind not in self._latest:
+            return Response("There are no such resources.", 404)
+        try:
+            asked = msgspec.json.decode(await request.body(), type=_DiscoveryRequest)
+        except (ValueError, RecursionError) as cause:
+            return Response(f"This is no DiscoveryRequest: {cause}", 400)
         self._subscribed.add(kind)
         version = self._latest[kind]
         if version.sent:
             version.accepted = asked.version_info == str(version.number)
             version.judged.set()
-            await _until_set_or_disconnected(version.replaced, receive)
+            await _until_set_or_disconnected(version.replaced, request.receive)
             version = self._latest[kind]
         version.sent = True
         answer = msgspec.json.encode({"version_info": str(version.number), "resources": version.resources})
-        await Response(answer, media_type="application/json")(scope, receive, send)
+        return Response(answer, media_type="application/json")
 
 
 async def _until_set_or_disconnected(event: asyncio.Event, receive: Receive) -> None:

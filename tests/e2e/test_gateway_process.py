@@ -1,6 +1,7 @@
 """How `epp gateway` and `epp demo` start, listen and stop."""
 
 import asyncio
+import json
 import re
 import resource
 import shlex
@@ -17,8 +18,11 @@ import httpx
 import openai
 import psutil
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 
+from epp.common.errors import ConfigError
 from epp.config.options import Options
+from epp.gateway.envoy_process import EnvoyProcess
 from loadtest.harness.ports import free_port
 from tests.support.certificates import write_pair
 from tests.support.processes import EPP, running, until
@@ -172,6 +176,24 @@ def test_a_certificate_that_only_envoy_rejects_stops_the_start(server, tmp_path)
     with running([*EPP, "gateway", "--endpoint", server.address, *flags]) as process:
         assert process.wait(30) == 1
         assert re.search("neither subject CN nor SAN.*epp: Envoy rejected", process.output, re.DOTALL)
+
+
+def test_so_does_a_pools_certificate_that_only_envoy_rejects(server, tmp_path):
+    write_pair(tmp_path, ec.generate_private_key(ec.SECP256K1()))
+    upstream = {"scheme": "https", "certFile": "tls.crt", "keyFile": "tls.key"}
+    (file := tmp_path / "epp.yaml").write_text(json.dumps({"pools": [pool_of([server], upstream=upstream)]}))
+    ports = ["--port", free_port(), "--admin-port", free_port(), "--metrics-port", free_port()]
+    with running([*EPP, "gateway", "--config-file", file, *ports]) as process:
+        assert process.wait(30) == 1
+        assert "epp: Envoy rejected a pool's settings" in process.output
+
+
+async def test_a_long_line_in_envoys_log_ends_nothing(tmp_path):
+    """Envoy may quote a whole resource, with its certificates."""
+    (program := tmp_path / "envoy").write_text("#!/bin/sh\nprintf '%0200000d\\nlast words\\n' 0 >&2; exit 3\n")
+    program.chmod(0o700)
+    with pytest.raises(ConfigError, match=r"status 3\. 0{1,2000} last words$"):
+        await EnvoyProcess(program).run({"static_resources": {"clusters": []}})
 
 
 @pytest.mark.parametrize(("trusted", "destinations"), [(0, 1), (1, 2)])
