@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 # vLLM's and SGLang's name for a model's context length, Anthropic's, two of hosted providers', and llama.cpp's.
 _CONTEXT_KEYS = "max_model_len", "max_input_tokens", "context_length", "context_window", "n_ctx"
+_TYPES = {"id": str, "created": int, "owned_by": str, "root": str, "parent": str}
 _LAST_SECOND = 253_402_300_799  # Of the year 9999.
 
 
@@ -51,9 +52,13 @@ def cards_in(page: bytes) -> list[Card] | None:
 
 def _card(entry: Json) -> Card:
     facts = entry["meta"] | entry if isinstance(entry.get("meta"), dict) else entry
-    lengths = (length for key in _CONTEXT_KEYS if isinstance(length := facts.get(key), int) and length > 0)
-    own = {"context_tokens": next(lengths, None), "entry": msgspec.json.encode(entry)}
-    return msgspec.convert(entry | own, Card)
+    lengths = (length for key in _CONTEXT_KEYS if type(length := facts.get(key)) is int and length > 0)
+    # Providers differ in what they put there, and one odd field must not hide all their models.
+    usable = {key: entry[key] for key, kind in _TYPES.items() if type(entry.get(key)) is kind}
+    card = msgspec.convert(usable | {"context_tokens": next(lengths, None), "entry": msgspec.json.encode(entry)}, Card)
+    if card.parent and card.owned_by == "sglang":  # For an adapter's bare name it would run the base model.
+        return msgspec.structs.replace(card, id=f"{card.parent}:{card.id}")
+    return card
 
 
 class _Paging(msgspec.Struct):

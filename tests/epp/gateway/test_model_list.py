@@ -15,6 +15,7 @@ from epp.config.options import Options
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
 from epp.picker import Picker
 from routing.config.schema import from_plain
+from routing.model.request import Request
 from tests.support import extproc
 from tests.support.exchange import CAPTURES, Call
 from tests.support.observed import ANY_PORTS, started
@@ -64,6 +65,14 @@ async def clients_of():
 
     async with AsyncExitStack() as running:
         yield start
+
+
+async def test_sglangs_adapter_is_listed_and_routed_by_the_name_that_selects_it(clients_of):
+    base = {"id": "llama", "root": "llama", "owned_by": "sglang"}
+    adapter = {"id": "sql", "root": "/adapters/sql", "parent": "llama", "owned_by": "sglang"}
+    clients = await clients_of(([listing(base, adapter)], {"models": ["llama"]}))
+    assert [model.id for model in clients.openai.models.list()] == ["llama", "llama:sql"]
+    assert clients.picker.router.pool_for(Request(model="llama:sql"))
 
 
 @pytest.mark.parametrize("entry", [VLLM, LLAMA_CPP], ids=["vllm", "llama.cpp"])
