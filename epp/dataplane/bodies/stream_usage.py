@@ -46,7 +46,6 @@ def ask_for_usage(reading: Reading) -> Edit | None:
         return None
     if not isinstance(options, dict) or _is_true(options.get("include_usage")):
         return None
-    options.pop("continuous_usage_stats", None)  # It had no effect, and would now put usage in every event.
     value = msgspec.json.encode(options | {"include_usage": True})
     return Edit(_OPTIONS, value, replaces=bool(_is_flat_object(written)))
 

@@ -60,7 +60,9 @@ def cuts_of(stream):
         ({"stream": "yes"}, [ASKED]),
         ({"stream": True, "stream_options": None}, [ASKED]),
         ({"stream": True, "stream_options": {}}, [ASKED]),
-        ({"stream": True, "stream_options": {"include_usage": False, "continuous_usage_stats": True}}, [ASKED]),
+        ({"stream": True, "stream_options": {"include_usage": False}}, [ASKED]),
+        # SGLang obeys it even without `include_usage`.
+        ({"stream": True, "stream_options": {"continuous_usage_stats": 1}}, [{"continuous_usage_stats": 1, **ASKED}]),
         ({"stream": True, "stream_options": {"include_usage": "no", "mine": '}"'}}, [{**ASKED, "mine": '}"'}]),
         ({"stream": True, "stream_options": {"mine": {}}}, [{"mine": []}, {**ASKED, "mine": []}]),
         ({"stream": True, "stream_options": {"include_usage": "true"}}, [{"include_usage": "true"}]),
