@@ -4,6 +4,7 @@ The SDK reads the other variables itself: the collector's address and credential
 """
 
 import logging
+import re
 from collections.abc import Mapping
 
 from epp.config.options import Tracing
@@ -29,9 +30,10 @@ def _read(variables: Mapping[str, str]) -> Tracing | None:
 
     def positive(name: str, default: int) -> int:
         written = variables.get(name, str(default))
-        if not written.isdecimal() or not 0 < int(written) < 2**31:
-            raise ValueError(f"{name} is {written!r}. Give a whole number above 0")
-        return int(written)
+        if re.fullmatch("[0-9]{1,9}", written) and int(written):
+            return int(written)
+        log.warning("%s is %r, and not a whole number above 0. Using %d", name, written, default)
+        return default
 
     exporters = {name.strip() for name in variables.get("OTEL_TRACES_EXPORTER", "").lower().split(",")} - {""}
     if variables.get("OTEL_SDK_DISABLED", "").lower() == "true" or "none" in exporters:

@@ -37,7 +37,6 @@ def test_tracing_is_on_only_where_a_collector_is_named(variables, expected, capl
         ({"OTEL_TRACES_EXPORTER": "otlp"}, "no collector is named"),
         (NAMED | {"OTEL_TRACES_EXPORTER": "zipkin"}, "only otlp"),
         (NAMED | {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, "Use grpc or http/protobuf"),
-        (NAMED | {"OTEL_BSP_SCHEDULE_DELAY": "5s"}, "OTEL_BSP_SCHEDULE_DELAY is '5s'"),
     ],
 )
 def test_a_variable_that_cannot_be_followed_is_named_and_leaves_tracing_off(variables, cause, caplog):
@@ -45,7 +44,13 @@ def test_a_variable_that_cannot_be_followed_is_named_and_leaves_tracing_off(vari
     assert cause in caplog.text
 
 
-def test_so_is_one_that_the_sdk_refuses(monkeypatch, caplog):
+@pytest.mark.parametrize("written", ["5s", "0", "9" * 5000], ids=["a unit", "zero", "huge"])
+def test_a_number_that_cannot_be_used_is_named_and_ignored_as_the_specification_asks(written, caplog):
+    assert tracing_from(NAMED | {"OTEL_BSP_SCHEDULE_DELAY": written}) == Tracing()
+    assert "OTEL_BSP_SCHEDULE_DELAY is" in caplog.text
+
+
+def test_a_variable_that_the_sdk_refuses_leaves_tracing_off(monkeypatch, caplog):
     for name, value in (NAMED | {"OTEL_EXPORTER_OTLP_COMPRESSION": "zip"}).items():
         monkeypatch.setenv(name, value)
     assert open_tracer(Tracing(), time.monotonic) is None
