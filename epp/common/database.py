@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
-
 
 class StateFileError(Exception):
     pass
@@ -70,5 +68,5 @@ def explained() -> Iterator[None]:
     """Turns any trouble with a file, or with what it holds, into a StateFileError."""
     try:
         yield
-    except (OSError, sqlite3.Error, msgspec.DecodeError, TypeError, UnicodeError, OverflowError) as cause:
+    except (OSError, sqlite3.Error, ValueError, TypeError, OverflowError, RecursionError) as cause:
         raise StateFileError(str(cause)) from cause

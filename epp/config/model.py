@@ -21,6 +21,7 @@ from routing.model.address import BaseUrl, join_address, split_address
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _BASE_PATH = re.compile(r"(/(?!\.\.?(/|$))([\w.~:=+@,-]|%[0-9A-Fa-f]{2})+)*", re.ASCII)
+_NUMBERS = re.compile(r"(([0-9]*|0x[0-9a-f]*)\.)*([0-9]*|0x[0-9a-f]*)")
 _API_PATH = re.compile(r"/(chat/completions|completions|embeddings|responses|messages|v1/models)$")
 
 
@@ -41,8 +42,8 @@ def parse_endpoint(written: str) -> BaseUrl:
     if scheme and ":" not in address.rpartition("]")[2]:
         address = f"{address}:{DEFAULT_PORTS[scheme]}"
     host, port = split_address(join_address(*split_address(address)))
-    # The system's resolver would take 10.0.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8.
-    if host.replace(".", "").isdigit():
+    # The system's resolver would take 10.0.1 and 0xa.1 for 10.0.0.1, and 10.0.0.010 for 10.0.0.8.
+    if _NUMBERS.fullmatch(host):
         try:
             ipaddress.IPv4Address(host)
         except ValueError:

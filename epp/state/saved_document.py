@@ -56,7 +56,7 @@ class SavedDocument(Generic[State]):
             if envelope.version > self.format_version:
                 raise self._error(f"a newer release wrote it, in format {envelope.version}. Run that release")
             return msgspec.json.decode(envelope.state, type=self.kind)
-        except msgspec.DecodeError as cause:
+        except (msgspec.DecodeError, RecursionError) as cause:
             raise self._error(f"it is damaged ({cause}). {self.if_damaged}") from None
 
     def _error(self, problem: str) -> StoreError:

@@ -77,7 +77,9 @@ class CredentialFiles:
 def parse_api_key(source: str, content: bytes) -> str:
     key = content.decode(TEXT_ENCODING, "replace").strip()
     if not re.fullmatch(f"[!-~]{{1,{MAX_KEY_BYTES}}}", key):
-        raise ConfigError(f"{source} must hold one API key and nothing else: ASCII with no spaces, 16 KiB at most.")
+        raise ConfigError(
+            f"{source} must hold one API key and nothing else: ASCII (not UTF-16), no spaces, 16 KiB at most."
+        )
     return key
 
 

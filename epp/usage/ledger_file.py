@@ -6,9 +6,10 @@ from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
+import msgspec
 from msgspec.structs import astuple
 
-from epp.common.database import Database
+from epp.common.database import Database, explained
 from epp.usage.sharing import Position, Received, Row, new_name
 from epp.usage.tally import COUNTS, Counts, Group
 
@@ -40,6 +41,8 @@ _TOKENS_BY_TENANT = (
 )
 _UNSHARED = f"SELECT {_ROW} FROM usage INDEXED BY unshared WHERE shared = 0 AND day >= ? ORDER BY day DESC LIMIT ?"
 _POSITION = "SELECT reader, change FROM position"
+_SumRow = tuple[str, str, str, str, int, int, int, int, int, int, int]
+_WriterRow = tuple[str, str, str, str, str, int, int, int, int, int, int, int]
 
 
 class LedgerFile:
@@ -58,21 +61,21 @@ class LedgerFile:
 
     def sums(self, after: Group, last_day: str, limit: int) -> dict[Group, Counts]:
         """Over all writers, in order."""
-        found = self._database.select(_SUMS, *after, last_day, limit)
+        found = self._select(_SumRow, _SUMS, *after, last_day, limit)
         return {Group(day, tenant, key, model): Counts(*counts) for day, tenant, key, model, *counts in found}
 
     def tokens_by_tenant(self, day: str) -> dict[str, int]:
-        return dict(self._database.select(_TOKENS_BY_TENANT, day))
+        return dict(self._select(tuple[str, int], _TOKENS_BY_TENANT, day))
 
     def unshared(self, first_day: str, limit: int) -> list[Row]:
         """Rows that the store lacks, the latest days first."""
         return [
             Row(Group(day, tenant, key, model), writer, Counts(*counts))
-            for day, tenant, key, model, writer, *counts in self._database.select(_UNSHARED, first_day, limit)
+            for day, tenant, key, model, writer, *counts in self._select(_WriterRow, _UNSHARED, first_day, limit)
         ]
 
     def position(self) -> Position:
-        return self._position_in(self._database.select(_POSITION))
+        return self._position_in(self._select(Position, _POSITION))
 
     def exchanged(self, position: Position, sent: Sequence[Row], received: Received | None) -> None:
         """Takes in the store's answer. With None, everything is to be sent and read again."""
@@ -90,6 +93,11 @@ class LedgerFile:
                 position = Position(new_name(), 0)
             connection.execute("DELETE FROM position")
             connection.execute("INSERT INTO position VALUES (?, ?)", position)
+
+    def _select(self, row: Any, query: str, *parameters: object) -> list[Any]:
+        """SQLite lets a cell hold any type, and sums text as if it were a number."""
+        with explained():
+            return msgspec.convert(self._database.select(query, *parameters), list[row])
 
     def _position_in(self, found: list[Any]) -> Position:
         return Position(*found[0]) if found else self._beginning

@@ -15,7 +15,9 @@ def fuzz(*targets: str, seconds: float = 10, seed: int | None = None) -> None:
     Parameters
     ----------
     targets
-        Any of lane, frames, chunks, uploads, requests, histories, rewrite, responses and metrics. Default: all.
+        Any of lane, frames, chunks, uploads, compressed, requests, histories, rewrite, responses, usage-options,
+        usage-events, metrics, kv-batches, kv-tracking, traceparent, times, model-lists, drains, databases, urls and
+        xds. Default: all.
     seconds
         For each target. At least one case runs.
     seed
@@ -25,7 +27,7 @@ def fuzz(*targets: str, seconds: float = 10, seed: int | None = None) -> None:
         raise SystemExit(f"No such target: {', '.join(sorted(unknown))}. Use any of: {', '.join(TARGETS)}.")
     if not __debug__:
         raise SystemExit("The checks are assertions, so run Python without -O.")
-    logging.disable()  # Bad input is logged, and nearly all of this is bad.
+    logging.getLogger().addHandler(logging.NullHandler())  # Bad input is logged, and nearly all of this is bad.
     first = random.randrange(10**9) if seed is None else seed
     passed = [_run(target, first, seconds) for target in targets or TARGETS]
     raise SystemExit(0 if all(passed) else 1)

@@ -1,14 +1,17 @@
-"""Request reading, the model rewrite and response watching, against the standard library's JSON parser."""
+"""The reading and editing of requests and replies, against the standard library's JSON parser."""
 
 import json
 from random import Random
 from typing import Any, cast
 
 from epp.dataplane.bodies.apis import Api
+from epp.dataplane.bodies.edits import edited
 from epp.dataplane.bodies.model_name import NameRestorer, with_model
+from epp.dataplane.bodies.reader import BodyReader
 from epp.dataplane.bodies.request_reader import read_body
 from epp.dataplane.bodies.response_watch import ResponseWatch
-from loadtest.fuzz.inputs import Members, cut, damaged, json_object, text, written
+from epp.dataplane.bodies.stream_usage import UsageRemover, ask_for_usage
+from loadtest.fuzz.inputs import Members, cut, damaged, json_object, json_value, text, written
 from routing.model.outcome import Outcome, Usage
 from routing.model.request import Request, Ticket
 from routing.scheduling.reservation import Reservation
@@ -148,3 +151,43 @@ def responses(rng: Random) -> None:
     assert restored == reply("asked")
     broken = damaged(data, rng)
     assert vars(_watched([broken], api, streamed)) == vars(_watched(cut(broken, rng), api, streamed))
+
+
+def usage_options(rng: Random) -> None:
+    """Asking for a stream's usage changes nothing else that an engine reads."""
+    options = Members((key, json_value(rng, 1)) for key in rng.sample(["include_usage", "continuous_usage_stats"], 1))
+    members = json_object(rng)
+    members += [("stream_options", rng.choice([None, options, json_value(rng)])) for _ in range(rng.randrange(3))]
+    rng.shuffle(members)
+    body = written(Members([*members, ("stream", True)]), rng).encode()
+    reading = BodyReader().read(Request(path="/v1/chat/completions"), Api.CHAT, body, ())
+    before = json.loads(body)
+    given = before.get("stream_options")
+    if edit := ask_for_usage(reading):
+        expected = before | {"stream_options": (given or {}) | {"include_usage": True}}
+        assert json.loads(b"".join(edited(body, [edit]))) == expected, body
+    else:
+        assert given is not None, body
+
+
+def usage_events(rng: Random) -> None:
+    """However a stream is cut, its usage event goes and every other byte stays."""
+    line_end = rng.choice(["\n", "\r\n", "\r"])
+    separators = rng.choice([(",", ":"), (", ", ": ")])
+
+    def event(**fields: object) -> bytes:
+        return f"data: {json.dumps(fields, separators=separators, ensure_ascii=False)}{line_end * 2}".encode()
+
+    counts = {"prompt_tokens": 7}
+    texts = [text(rng) * rng.choice([1, 1, 30]) for _ in range(rng.randrange(5))]
+    tokens = b"".join(event(choices=[{"text": each}], usage=rng.choice([None, counts])) for each in texts)
+    ending = rng.choice([b"", f"data: [DONE]{line_end * 2}".encode()])
+    stream = tokens + event(choices=[], usage=counts) + ending
+
+    def shown(data: bytes) -> bytes:
+        remover = UsageRemover()
+        return b"".join(map(remover.feed, cut(data, rng))) + remover.feed(b"", last=True)
+
+    assert shown(stream) == tokens + ending, stream
+    broken = damaged(stream, rng)
+    assert len(shown(broken)) <= len(broken)

@@ -20,9 +20,10 @@ from epp.dataplane.extproc.chunks import (
     streamed_replies,
 )
 from epp.dataplane.extproc.ext_proc_pb2 import HttpBody, ProcessingRequest, ProcessingResponse
-from epp.dataplane.transport.calls import PortUsage, Status
+from epp.dataplane.transport.calls import CallError, PortUsage, Status
 from epp.dataplane.transport.http2.connection import Connection
 from epp.dataplane.transport.http2.listener import READ_BYTES
+from epp.dataplane.transport.http2.messages import MessageReader
 from epp.dataplane.transport.server import PROCESS, ExtProcServer
 from loadtest.fuzz.inputs import cut, damaged
 from loadtest.fuzz.raw_client import MAX_FRAME, PREFACE, Echo, RawClient, framed
@@ -79,6 +80,20 @@ def _decoded(message: bytes, piece: Bytes = b"") -> ProcessingRequest | None:
     if piece and request.HasField("request_body"):
         request.request_body.body = request.request_body.body or bytes(piece)
     return request
+
+
+def compressed(rng: Random) -> None:
+    """A gzip message is refused, or inflates as the standard library has it."""
+    message = rng.randbytes(rng.choice([0, 1, 300])) * rng.choice([1, 1000])
+    packed = gzip.compress(message, rng.randrange(10), mtime=0)
+    for variant in packed, damaged(packed, rng), packed + packed:
+        reader = MessageReader(PortUsage(), "gzip")
+        try:
+            read = [each for piece in cut(framed(variant, True), rng) for each in reader.feed(memoryview(piece))]
+        except CallError:
+            assert variant != packed
+        else:
+            assert read == [gzip.decompress(variant)]
 
 
 @dataclass

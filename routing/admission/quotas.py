@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from math import inf
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from routing.admission.budgets import Budget
@@ -22,6 +22,7 @@ from routing.model.outcome import Allowance, Cost, Outcome, Reason, Refusal
 from routing.model.request import Request
 
 ANY_TENANT = "*"  # One quota that all unlisted tenants share.
+_Tokens = Annotated[int, Meta(ge=-(2**63))]  # As read from a file. It must fit a float.
 
 
 @dataclass(slots=True)
@@ -156,9 +157,9 @@ class Balance(NamedTuple):
 class Levels(Struct, frozen=True):
     """The tokens in each bucket that is not full. It is part of a stored format."""
 
-    own: dict[str, int] = {}  # By tenant.
-    borrowable: dict[str, int] = {}  # By tenant.
-    spare: dict[str, int] = {}  # By cohort.
+    own: dict[str, _Tokens] = {}  # By tenant.
+    borrowable: dict[str, _Tokens] = {}  # By tenant.
+    spare: dict[str, _Tokens] = {}  # By cohort.
 
 
 class Quotas:

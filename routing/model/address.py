@@ -5,7 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[A-Za-z0-9_][A-Za-z0-9_.-]*)):(?P<port>[0-9]{1,5})")
+_IPV6 = r"[0-9A-Fa-f]*:[0-9A-Fa-f:.]+(?:%[A-Za-z0-9_.-]+)?"  # Perhaps with its interface.
+_HOST_AND_PORT = re.compile(rf"(?:\[(?P<ipv6>{_IPV6})\]|(?P<host>[A-Za-z0-9_][A-Za-z0-9_.-]*)):(?P<port>[0-9]{{1,5}})")
 
 
 class BaseUrl(NamedTuple):

@@ -7,10 +7,12 @@ from loadtest.fuzz import wire
 from loadtest.fuzz.targets import TARGETS, run_case
 from tests.support.processes import running
 
+SLOW_TARGETS = {"lane": 15, "kv-tracking": 60, "times": 40, "databases": 60, "xds": 60}  # How many cases each gets.
+
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_our_parsers_agree_with_independent_ones(target):
-    for seed in range(15 if target == "lane" else 300):
+    for seed in range(SLOW_TARGETS.get(target, 300)):
         run_case(target, seed)
 
 
