@@ -1,5 +1,7 @@
 """`epp render`: configurations for proxies that users run themselves."""
 
+from codecs import BOM_UTF8
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -75,6 +77,9 @@ def envoy(
     to_picker = picker_cluster(
         address, secure_serving, _trust(address, secure_serving, picker_ca, insecure_skip_verify)
     )
+    for upstream in (pool.upstream for pool in config.pools) if config else ():
+        _refuse_byte_order_mark(upstream.ca_file, upstream.cert_file, upstream.key_file)
+    _refuse_byte_order_mark(picker_ca)
     listener = Listener(listen_ip(host), port, body_mode, all_paths=all_paths)
     written = standalone.bootstrap(listener, to_picker, config, app_protocol)
     print(msgspec.yaml.encode(written).decode(), end="")
@@ -128,3 +133,13 @@ def _trust(picker: str, tls: bool, ca_file: Path | None, skips_verifying: bool) 
             "and give --picker-ca, or give --insecure-skip-verify."
         )
     return PickerTrust(ca_file.absolute(), host) if ca_file else None
+
+
+def _refuse_byte_order_mark(*files: str | Path | None) -> None:
+    """This Envoy reads the files itself, and would pass over the first certificate or key."""
+    for file in filter(None, files):
+        with suppress(OSError):  # It may exist only where Envoy runs.
+            if Path(file).read_bytes().startswith(BOM_UTF8):
+                raise ConfigError(
+                    f"{file} starts with a byte-order mark, which Envoy cannot read. Save it without one."
+                )

@@ -1,5 +1,6 @@
 """`epp render envoy`, run by real Envoy beside `epp serve`."""
 
+from codecs import BOM_UTF8
 from contextlib import contextmanager
 
 import httpx
@@ -71,6 +72,14 @@ def test_a_picker_beyond_loopback_goes_unchecked_only_if_that_is_asked_for(tmp_p
     command(picker="picker.invalid:9002", insecure_skip_verify=True)
     command(picker="picker.invalid:9002", picker_ca=tmp_path / "ca.crt")
     assert capsys.readouterr().out.count(str(tmp_path / "ca.crt")) == 1
+
+
+@pytest.mark.parametrize("marked", ["picker.crt", "ca.crt"])
+def test_a_certificate_that_envoy_could_not_read_is_refused(tmp_path, marked):
+    (tmp_path / marked).write_bytes(BOM_UTF8 + (write_pair(tmp_path) / "tls.crt").read_bytes())
+    (file := tmp_path / "epp.yaml").write_text("pools: [{name: a, endpoints: [https://a], upstream: {caFile: ca.crt}}]")
+    with pytest.raises(ConfigError, match=f"{marked} starts with a byte-order mark"):
+        render(config_file=file, picker_ca=tmp_path / "picker.crt")
 
 
 def test_listed_endpoints_are_retried_and_later_ones_reached_and_keys_hold(tmp_path, capsys):
