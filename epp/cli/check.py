@@ -11,11 +11,11 @@ import yaml
 from epp.cli.parameters import Switch
 from epp.common.errors import ConfigError
 from epp.config.documents import read_file
-from epp.config.endpoints_file import endpoints_file
 from epp.config.json_schema import json_schema
 from epp.config.loading import map_paths, read_config
 from epp.config.model import Config
 from epp.dataplane.auth.keys_file import parse_keys
+from epp.discovery.endpoints_file import endpoints_file
 from epp.discovery.scrape.probe import tls_context
 from epp.upstream.credentials import CredentialFiles
 from routing.config.schema import to_plain

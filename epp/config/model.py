@@ -9,9 +9,8 @@ from msgspec import Meta
 
 from epp.config.capture import DataCapture
 from epp.config.cors import Cors
-from epp.config.kv_events import KvEvents
 from epp.config.policies import find_policy
-from epp.config.scrape import AppProtocol, Port, Scrape
+from epp.config.scrape import AppProtocol, KvEvents, Port, Scrape
 from epp.config.store import Store
 from epp.config.upstream import Upstream
 from routing.config.pool import PoolSettings, Tenant

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from epp.config.endpoints_file import endpoints_file
 from epp.config.model import PoolConfig, listed_endpoints
+from epp.discovery.endpoints_file import endpoints_file
 from epp.discovery.fleet import Listing, Source
 from epp.discovery.resolver import Resolver, host_names
 

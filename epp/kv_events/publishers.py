@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct
 
-from epp.config.kv_events import KvEvents
+from epp.config.scrape import KvEvents
 from epp.upstream.client import RequestFailed, ask
 from epp.upstream.server import Server
 from routing.model.address import join_address

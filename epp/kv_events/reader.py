@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from epp.common.problems import ProblemLatch
-from epp.config.kv_events import KvEvents
+from epp.config.scrape import KvEvents
 from epp.discovery.fleet import Fleet
 from epp.kv_events.decoding import Batch, Unreadable, read_batch
 from epp.kv_events.feed import Feed

@@ -8,10 +8,10 @@ import yaml
 
 from epp.common.errors import ConfigError
 from epp.config.documents import read_document
-from epp.config.endpoints_file import parse_endpoints_file
 from epp.config.loading import parse_config
 from epp.config.model import Config, parse_endpoint
 from epp.config.watched_file import WatchedFile
+from epp.discovery.endpoints_file import parse_endpoints_file
 from epp.discovery.resolver import Resolver
 from epp.discovery.sources import Sources
 from tests.support.observed import eventually

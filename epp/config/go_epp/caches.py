@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from epp.config.go_epp.catalog import ESTIMATED_PRODUCER, PRECISE_PRODUCER, PRECISE_SCORER
 from epp.config.go_epp.plugins import Plugin, Plugins
-from epp.config.kv_events import KvEvents
-from epp.config.scrape import Port
+from epp.config.scrape import KvEvents, Port
 from routing.config.kv_offload import KvOffload, PeerPull
 from routing.config.schema import Count, Name, Positive, Quantity, Settings
 from routing.config.scored import Fraction

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epp.config.kv_events import KvEvents
+from epp.config.scrape import KvEvents
 from routing.config.schema import to_plain
 from tests.support.cached_engines import CachedEngines
 from tests.support.extproc import chat_body, response_body, response_headers
