@@ -1,6 +1,6 @@
 """Corrects the picker's picture of the caches from the token counts that engines report."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from routing.model.prompt import LARGE_BLOCK_BYTES, could_be_same_text
 
@@ -16,7 +16,7 @@ MIN_CAPACITY_SCALE = 1 / 16
 MAX_CAPACITY_SCALE = 16.0
 
 
-class Counted(NamedTuple):
+class Counted(Struct, frozen=True, gc=False):
     """Some prompts, as the picker saw them and as the engine counted them."""
 
     prompts: int
@@ -29,7 +29,7 @@ class Counted(NamedTuple):
     reach_tokens: float | None = None
 
 
-class Surprise(NamedTuple):
+class Surprise(Struct, frozen=True, gc=False):
     """Bytes that hit beyond what was expected, or 0 if noise could explain it."""
 
     gpu_bytes: float = 0

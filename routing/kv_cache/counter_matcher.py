@@ -4,7 +4,8 @@ vLLM counts a prompt when it leaves the queue, and SGLang when its request finis
 """
 
 from collections import deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from routing.kv_cache.calibration import Counted
 from routing.model.load import Load
@@ -14,7 +15,7 @@ MAX_UNCOUNTED_PROMPTS = 1024
 _NO_COUNTERS = Load(0, 0)
 
 
-class _Sent(NamedTuple):
+class _Sent(Struct, frozen=True, gc=False):
     size_bytes: int
     cached_bytes: int
     reach_bytes: int

@@ -7,13 +7,13 @@ grows with its length. Sizes are in whatever unit `size_of` gives.
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from routing.kv_cache.anchors import Anchors
 
 
-@dataclass(slots=True, eq=False)
-class Run:
+class Run(Struct, eq=False, gc=False):
     """Consecutive blocks of a chain that were last used together."""
 
     start: int
@@ -60,9 +60,9 @@ class PrefixCache:
             head.reused = True
         held_size = self._size_of(held)
         if held < len(chain):
-            new = Run(held, chain[held:], self._size_of(len(chain)) - held_size, users=1)
-            new.parent = chain[held - 1] if held else None
-            self.run_from[chain[held]] = new
+            new_size = self._size_of(len(chain)) - held_size
+            parent = chain[held - 1] if held else None
+            self.run_from[chain[held]] = Run(held, chain[held:], new_size, users=1, parent=parent)
         self.pinned_size += size - self._size_of(pinned)
         self.size += size - held_size
         self.blocks += len(chain) - held
@@ -180,7 +180,9 @@ class PrefixCache:
 
 def _end_of_match(run: Run, chain: list[int]) -> int:
     start, blocks = run.start, run.blocks
-    end = min(start + len(blocks), len(chain))
+    end = start + len(blocks)
+    if end > len(chain):
+        end = len(chain)
     if blocks[end - start - 1] == chain[end - 1]:
         return end
     return bisect_left(range(end), True, lo=start + 1, key=lambda at: blocks[at - start] != chain[at])

@@ -24,7 +24,7 @@ class Hit(Struct, frozen=True, gc=False):
 
     @property
     def size_bytes(self) -> int:
-        return self.cached_bytes + sum(self.loads.values())
+        return self.cached_bytes + sum(self.loads.values()) if self.loads else self.cached_bytes
 
 
 NO_HIT = Hit()

@@ -61,7 +61,7 @@ class Outcome(Struct, frozen=True, gc=False):
     @property
     def fulfilled(self) -> bool:
         """The engine did all of the work. A redirect succeeds without that."""
-        return self.succeeded and not self.turned_down
+        return self.complete and self.status is not None and self.status < 300
 
     @property
     def output_tokens(self) -> int:

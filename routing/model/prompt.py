@@ -1,7 +1,6 @@
 """A prompt as the router sees it: a chain of block hashes, so that equal hashes mean an equal prefix."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -16,6 +15,7 @@ SMALL_BLOCK_BYTES = 256
 SMALL_BLOCKS = 32
 LARGE_BLOCK_BYTES = 2048
 _SMALL_BYTES = SMALL_BLOCK_BYTES * SMALL_BLOCKS
+_SMALL_SIZES = [SMALL_BLOCK_BYTES] * SMALL_BLOCKS
 # About a million tokens. Text beyond it still counts in the prompt's size.
 MAX_HASHED_BYTES = 4 * 2**20
 # An image costs the engine about a thousand tokens, however many bytes carry it.
@@ -69,8 +69,7 @@ class Prompt(Struct, frozen=True, gc=False):
 NO_PROMPT = Prompt([], 0)
 
 
-@dataclass(slots=True)
-class Chain:
+class Chain(Struct, frozen=True, gc=False):
     """A prompt's text so far, as hashes. It is the same however the text was cut, and it never changes."""
 
     blocks: list[int]
@@ -92,12 +91,15 @@ class Chain:
         size_bytes = self.size_bytes - len(self.rest) + len(text)
         had = blocks_in(self.size_bytes)
         has = blocks_in(size_bytes)
-        sizes = [SMALL_BLOCK_BYTES] * (min(has, SMALL_BLOCKS) - had)
-        sizes += [LARGE_BLOCK_BYTES] * (has - max(had, SMALL_BLOCKS))
+        sizes = _SMALL_SIZES[had:has]
+        sizes += [LARGE_BLOCK_BYTES] * (has - had - len(sizes))
+        blocks = self.blocks.copy()
         last_hash = self.last_hash
         end = 0
-        hashes = [last_hash := xxh3_64_intdigest(text[end : (end := end + size)], last_hash) for size in sizes]
-        return Chain((self.blocks + hashes)[:_MAX_BLOCKS], last_hash, bytes(text[end:]), size_bytes)
+        for size in sizes:
+            blocks.append(last_hash := xxh3_64_intdigest(text[end : (end := end + size)], last_hash))
+        del blocks[_MAX_BLOCKS:]
+        return Chain(blocks, last_hash, text[end:].tobytes(), size_bytes)
 
     def prompt(self, previous_turn_key: int | None = None, billing_key: int = 0, media: tuple[int, ...] = ()) -> Prompt:
         key = self.key

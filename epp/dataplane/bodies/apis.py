@@ -2,7 +2,9 @@
 
 import re
 from enum import Enum
+from functools import lru_cache
 
+REMEMBERED_PATHS = 32
 RESPONSES_OPERATIONS = "compact", "input_tokens", "render"  # They stand where an id would.
 _STORED_RESPONSE = re.compile(r"/responses/([^/]+)(?:/cancel|/input_items)?$")
 _NOT_CACHED = ("/tokenize", "/detokenize", "/count_tokens", "/input_tokens", "/audio/speech", "/images/generations")
@@ -25,6 +27,7 @@ class Api(Enum):
 _ENDINGS = [(api.value, api) for api in Api]
 
 
+@lru_cache(maxsize=REMEMBERED_PATHS)
 def api_of(path: str) -> Api:
     for ending, api in _ENDINGS:
         if path.endswith(ending):
@@ -42,6 +45,7 @@ def may_be_cached(path: str) -> bool:
     return not path.endswith(_NOT_CACHED)
 
 
+@lru_cache(maxsize=REMEMBERED_PATHS)
 def may_store(path: str) -> bool:
     """Whether a request may leave something on its server. One to a path that we do not know may."""
     api = api_of(path)
@@ -51,5 +55,5 @@ def may_store(path: str) -> bool:
 
 
 def stored_response_id(path: str) -> str | None:
-    match = _STORED_RESPONSE.search(path)
+    match = "/responses/" in path and _STORED_RESPONSE.search(path)
     return match[1] if match and match[1] not in RESPONSES_OPERATIONS else None

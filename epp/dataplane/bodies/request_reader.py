@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from itertools import filterfalse
+from operator import attrgetter
 
 import msgspec
 from msgspec import Raw
@@ -75,6 +76,9 @@ class Reading(msgspec.Struct, gc=False):
         return _own_salt(self.fields) if self.fields else ""
 
 
+_TRUE = Raw(b"true")
+_FALSE = Raw(b"false")
+_rare_fields = attrgetter("background", "prompt_cache_key", "user", "session_id", "vllm_xargs", "previous_response_id")
 _read_body = msgspec.json.Decoder(_Body).decode
 _read_fields = msgspec.json.Decoder(_Fields).decode
 _read_generate = msgspec.json.Decoder(_Generate).decode
@@ -123,10 +127,10 @@ def reading_of(
         if wants_prompt and known is not None and (read := _last_turn(request, body, wanted_fields, known, secret)):
             return read
         fields = _fields_and_messages(body) if wants_prompt and not has_too_many_objects(body) else _read_fields(body)
-        request = _with_fields(request, fields, body, wanted_fields)
+        prompt = request.prompt
         if isinstance(fields, _Body):
-            request = replace(request, prompt=_prompt(_opening(fields, secret), fields.messages, fields.input))
-        return Reading(request, fields)
+            prompt = _prompt(_opening(fields, secret), fields.messages, fields.input)
+        return Reading(_with_fields(request, prompt, fields, body, wanted_fields), fields)
     except UNREADABLE:
         if (mended := without_surrogates(body)) != body:
             return reading_of(request, api, mended, wanted_fields, known, secret)
@@ -156,8 +160,8 @@ def _last_turn(
         text = history.after(_opening(fields, secret), known)
     except UNREADABLE:
         return None
-    request = _with_fields(request, fields, rest, wanted_fields)
-    return Reading(replace(request, prompt=_prompt(text, fields.messages[1:], fields.input)), fields)
+    prompt = _prompt(text, fields.messages[1:], fields.input)
+    return Reading(_with_fields(request, prompt, fields, rest, wanted_fields), fields)
 
 
 def _generation(request: Request, body: bytes, wanted_fields: Collection[str], secret: int) -> Reading:
@@ -169,40 +173,46 @@ def _generation(request: Request, body: bytes, wanted_fields: Collection[str], s
         sampling = _read_sampling(fields.sampling_params)
     except msgspec.DecodeError:  # There are none, or a list of them for a batch.
         sampling = _Sampling()
-    request = _with_fields(request, fields, body, wanted_fields)
+    request = _with_fields(request, text.prompt(), fields, body, wanted_fields)
     # The engine ignores a limit at the top level, so it must not lower a quota's charge.
     limit = _token_limit(max(sampling.max_new_tokens or 0, sampling.max_tokens or 0))
-    return Reading(replace(request, prompt=text.prompt(), max_output_tokens=limit), fields)
+    return Reading(replace(request, max_output_tokens=limit), fields)
 
 
 def _token_limit(limit: object) -> int | None:
     return limit if type(limit) is int and 0 < limit < 2**31 else None
 
 
-def _with_fields(request: Request, fields: _Fields, body: bytes, wanted_fields: Collection[str]) -> Request:
-    limit = (
-        small_value(fields.max_completion_tokens)
-        or small_value(fields.max_tokens)
-        or small_value(fields.max_output_tokens)
-    )
-    return replace(
+def _with_fields(
+    request: Request, prompt: Prompt, fields: _Fields, body: bytes, wanted_fields: Collection[str]
+) -> Request:
+    request = replace(
         request,
         model=_text(fields.model) or "",
-        streamed=small_value(fields.stream) is True,
+        prompt=prompt,
+        streamed=fields.stream == _TRUE,
+        may_store=request.may_store and fields.store != _FALSE,
+    )
+    if any(limits := (fields.max_completion_tokens, fields.max_tokens, fields.max_output_tokens)):
+        limit = next(filter(None, map(small_value, limits)), None)
+        request = replace(request, max_output_tokens=_token_limit(limit))
+    if wanted_fields:
+        request = replace(request, body_fields=_wanted(body, wanted_fields))
+    return _with_rare_fields(request, fields) if any(_rare_fields(fields)) else request
+
+
+def _with_rare_fields(request: Request, fields: _Fields) -> Request:
+    return replace(
+        request,
         background=bool(small_value(fields.background)),  # vLLM also takes 1 and "true".
-        may_store=request.may_store and small_value(fields.store) is not False,
-        max_output_tokens=_token_limit(limit),
         session=request.session or _text(fields.prompt_cache_key) or _text(fields.user),
         engine_session=_engine_session(request, fields),
         previous_response_id=request.previous_response_id or _text(fields.previous_response_id),
-        body_fields=_wanted(body, wanted_fields) if wanted_fields else request.body_fields,
     )
 
 
 def _engine_session(request: Request, fields: _Fields) -> str | None:
     """vLLM takes the body's, then the header's, and then one among `vllm_xargs`. Empty: there may be such a one."""
-    if not (fields.session_id or fields.vllm_xargs):
-        return request.engine_session
     return _text(fields.session_id) or request.engine_session or (None if is_empty(fields.vllm_xargs) else "")
 
 
@@ -239,8 +249,8 @@ def _opening(fields: _Fields, secret: int, *prompts: Raw) -> PromptText:
         if part and not is_empty(part):
             secret = xxh3_64_intdigest(part, secret)
     chain = Chain.empty(bytes(fields.cache_salt) if salt is None else salt.encode(), secret)
-    opening = filter(None, (fields.tools, fields.functions, fields.instructions, fields.prompt, *prompts))
-    text = PromptText(chain, [*filterfalse(is_empty, opening)])
+    opening = fields.tools, fields.functions, fields.instructions, fields.prompt, *prompts
+    text = PromptText(chain, [*filterfalse(is_empty, filter(None, opening))] if any(opening) else [])
     if fields.system:
         text.add_system(fields.system)
     return text

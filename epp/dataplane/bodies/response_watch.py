@@ -1,6 +1,6 @@
 """Tells a reservation how its response goes, without changing, delaying or failing it.
 
-A token costs an append and a count. The two ends of the response are kept, and read once.
+A token costs an append. The two ends of the response are kept, and read once.
 """
 
 import re
@@ -48,6 +48,8 @@ class ResponseWatch:
         "_event_stream",
         "_head",
         "_lines",
+        "_read_above",
+        "_read_bytes",
         "_reservation",
         "_size",
         "_status",
@@ -63,6 +65,8 @@ class ResponseWatch:
         self._awaits_id = api is Api.RESPONSES and status < 400
         self._head = b""
         self._tail = bytearray()
+        self._read_bytes = 0  # Of the tail.
+        self._read_above = 0
         self._trim_above = 2 * KEPT_BYTES
         self._size = self._lines = 0
         self._awaited = _FIRST_TOKEN.get(api, _ANY_DATA) if event_stream and status < 400 else None
@@ -70,15 +74,14 @@ class ResponseWatch:
     def feed(self, chunk: bytes) -> None:
         tail = self._tail
         tail += chunk
-        if self._size < KEPT_BYTES or self._awaited:
-            self._read_opening(chunk)
-        self._size += len(chunk)
-        self._lines += chunk.count(b"\n")
-        if len(tail) > self._trim_above:
-            self._trim()
+        if len(tail) > self._read_above:
+            self._read()
 
     def finish(self, complete: bool) -> None:
-        self._trim()  # So that what is read does not depend on how the bytes were cut.
+        if len(self._tail) > self._read_bytes:
+            self._read()
+        if self._size > KEPT_BYTES:
+            self._trim()  # So that what is read does not depend on how the bytes were cut.
         status, events, tail = self._status, 0, bytes(self._tail)
         if self._event_stream:
             events = self._lines // (3 if self._api in _FIRST_TOKEN else 2)
@@ -90,9 +93,26 @@ class ResponseWatch:
         usage = Usage() if self._reservation.ticket.request.bodyless else self._usage(tail, complete)
         self._reservation.release(Outcome(status, complete, usage, events, self._size, self._api not in _NOT_TEXT))
 
-    def _read_opening(self, chunk: bytes) -> None:
-        self._head += chunk[: KEPT_BYTES - len(self._head)]
-        if self._awaited and self._awaited.search(self._tail, len(self._tail) - len(chunk) - _MARK_BYTES):
+    def _read(self) -> None:
+        """Takes in the bytes that have come since the last time."""
+        tail = self._tail
+        start = self._read_bytes
+        if self._size < KEPT_BYTES:
+            self._head += tail[start : start + KEPT_BYTES - self._size]
+        if self._awaited or self._awaits_id:
+            self._read_opening(start)
+        self._size += len(tail) - start
+        if self._event_stream:
+            self._lines += tail.count(b"\n", start)
+        if len(tail) > self._trim_above:
+            self._trim()
+        self._read_bytes = len(tail)
+        # Only the first token and a stored response's id must be told at once.
+        is_awaiting = self._awaited or (self._awaits_id and self._size < KEPT_BYTES)
+        self._read_above = 0 if is_awaiting else self._trim_above
+
+    def _read_opening(self, start: int) -> None:
+        if self._awaited and self._awaited.search(self._tail, start - _MARK_BYTES):
             self._awaited = None
             if not _streamed_error(self._head):
                 self._reservation.first_token()

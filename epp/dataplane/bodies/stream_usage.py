@@ -18,6 +18,7 @@ _is_flat_object = re.compile(_FLAT_OBJECT).fullmatch
 _OPTIONS = Member("stream_options", _FLAT_OBJECT)
 _ADD_OPTIONS = Edit(_OPTIONS, b'{"include_usage":true}', replaces=False)
 _TRUE_WORDS = ("1", "1.0", "on", "t", "true", "y", "yes")  # What pydantic takes for true, and so vLLM and SGLang do.
+_FALSE = msgspec.Raw(b"false")
 _MARK = b'"prompt_tokens"'  # Not `"usage"`, which some servers put in every event, as null.
 _LINE_FEED = ord("\n")
 
@@ -34,7 +35,12 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 def ask_for_usage(reading: Reading) -> Edit | None:
     """None if the reply will report its usage anyway, or if the client's `stream_options` cannot be read."""
     fields = reading.fields
-    if not fields or not fields.stream or not reading.request.path.endswith(_REPORT_IF_ASKED):
+    if (
+        not fields
+        or not fields.stream
+        or fields.stream == _FALSE
+        or not reading.request.path.endswith(_REPORT_IF_ASKED)
+    ):
         return None
     try:
         if not reading.request.streamed and not _is_true(small_value(fields.stream)):

@@ -62,10 +62,11 @@ def counts_in_events(events: bytes, opening: bool = False) -> Counts:
 
 def openai_usage(counts: Counts) -> Usage:
     details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
+    cached = details if isinstance(details, dict) else counts
     return Usage(
         _count(counts, "prompt_tokens", "input_tokens", "total_tokens"),  # A reranker may give only the last.
         _count(counts, "completion_tokens", "output_tokens"),
-        _count(details, "cached_tokens") if isinstance(details, dict) else _count(counts, "cached_tokens"),
+        _count(cached, "cached_tokens") if "cached_tokens" in cached else None,
     )
 
 
@@ -79,6 +80,6 @@ def anthropic_usage(opening: Counts, closing: Counts) -> Usage:
 
 def _count(counts: Counts, *names: str) -> int | None:
     for name in names:
-        if type(count := counts.get(name)) is int and 0 <= count < 2**31:
+        if name in counts and type(count := counts[name]) is int and 0 <= count < 2**31:
             return count
     return None
