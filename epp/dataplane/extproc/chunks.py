@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from epp.dataplane.extproc.wire import before, tag, varint
+from epp.dataplane.extproc.wire import before, number_in, tag, varint
 
 Bytes = bytes | memoryview
 
@@ -19,50 +19,47 @@ _METADATA_CONTEXT = 0x42
 _FIELD_1 = 0x0A
 _END_OF_STREAM = b"\x10\x01"
 _LONG = rb"([\x80-\xff]{2,3}[\x01-\x7f])"  # A varint of 16 KiB or more.
+_SHORT = rb"([\x80-\xff]?[\x00-\x7f])"  # A smaller one.
 _LARGE_REQUEST_BODY = re.compile(b"%c%b%c%b" % (_REQUEST_BODY, _LONG, _FIELD_1, _LONG))
+_SMALL_RESPONSE_BODY = re.compile(b"[%c]%b%c%b" % (_RESPONSE_BODY, _SHORT, _FIELD_1, _SHORT))
+_SMALL_METADATA = re.compile(b"%c%b" % (_METADATA_CONTEXT, _SHORT))
 
 
 def plain_response_chunk(message: bytes) -> bytes | None:
     """The bytes of a `response_body` that is not the last and is under 16 KB. For all else, None: use the decoder.
 
-    The layout is `tag, outer length, (tag, size, bytes)`, and perhaps `tag, length, metadata` after it. Each length is
-    a varint of one or two bytes, read in line because a call for each would be paid on every token.
+    The layout is `tag, outer length, (tag, size, bytes)`, and perhaps `tag, length, metadata` after it. Tokens come in
+    few sizes, so what the tags and lengths say is remembered.
     """
-    try:
-        if message[0] != _RESPONSE_BODY:
-            return None
-        outer = message[1]
-        at = 2
-        if outer > 127:
-            outer += (message[2] << 7) - 128
-            at = 3
-        end = at + outer
-        size = message[at + 1]
-        start = at + 2
-        if size > 127:
-            size += (message[start] << 7) - 128
-            start += 1
-        if outer >= 2**14 or message[at] != _FIELD_1 or start + size != end:
-            return None
-        if end != len(message):
-            rest = message[end + 1]
-            after = end + 2
-            if rest > 127:
-                rest += (message[after] << 7) - 128
-                after += 1
-            if message[end] != _METADATA_CONTEXT or rest >= 2**14 or after + rest != len(message):
-                return None
-    except IndexError:
+    if span := _span_of_chunk(message[:6]):
+        start, end = span
+        if len(message) - end == _size_of_metadata(message[end : end + 3]):
+            return message[start:end]
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _span_of_chunk(head: bytes) -> tuple[int, int] | None:
+    if not (lengths := _SMALL_RESPONSE_BODY.match(head)):
         return None
-    return message[start:end]
+    end = lengths.end() + number_in(lengths[2])
+    return (lengths.end(), end) if end == lengths.end(1) + number_in(lengths[1]) else None
+
+
+@lru_cache(maxsize=256)
+def _size_of_metadata(head: bytes) -> int | None:
+    """With its tag and length. None if something else begins there."""
+    if length := _SMALL_METADATA.match(head):
+        return length.end() + number_in(length[1])
+    return None if head else 0
 
 
 def cut_out_request_body(message: bytes) -> tuple[bytes, Bytes]:
     """Splits a large `request_body` into the rest and a view of its bytes, which the decoder would copy twice."""
     if len(message) > 2**14 and (lengths := _LARGE_REQUEST_BODY.match(message)):
         start = lengths.end()
-        end = start + _number(lengths[2])
-        outer_end = lengths.end(1) + _number(lengths[1])
+        end = start + number_in(lengths[2])
+        outer_end = lengths.end(1) + number_in(lengths[1])
         # The view keeps the whole message in memory, so little else may be in it.
         if end <= outer_end <= len(message) < end + 1024:
             return bytes([_REQUEST_BODY]) + varint(outer_end - end) + message[end:], memoryview(message)[start:end]
@@ -84,7 +81,3 @@ def streamed_replies(reply_tag: int, body: Bytes, last: bool) -> Iterable[bytes]
     view = memoryview(body)
     pieces = ((view[at : at + MAX_CHUNK_BYTES], at + MAX_CHUNK_BYTES >= size) for at in range(0, size, MAX_CHUNK_BYTES))
     return (opening(reply_tag, len(piece), last and is_final) + piece for piece, is_final in pieces)
-
-
-def _number(varint: bytes) -> int:
-    return varint[0] & 127 | _number(varint[1:]) << 7 if varint else 0

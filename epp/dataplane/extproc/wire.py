@@ -14,6 +14,13 @@ def varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
+def number_in(varint: bytes) -> int:
+    number = 0
+    for byte in reversed(varint):
+        number = number << 7 | byte & 127
+    return number
+
+
 def nested(path: Path, value: bytes) -> bytes:
     return before(path, len(value)) + value
 

@@ -131,22 +131,22 @@ class Connection(asyncio.BufferedProtocol):
         at = 0
         size = len(data)
         streams = self._streams
-        while at + 9 <= size:
+        received = 0
+        while (start := at + 9) <= size:
             head, flags, stream_id = _read_head(data, at)
-            kind = head & 255
             length = head >> 8
             if length > MAX_FRAME_BYTES:
                 raise BrokenConnectionError(f"a frame is over {MAX_FRAME_BYTES} bytes", ErrorCodes.FRAME_SIZE_ERROR)
-            start = at + 9
-            if start + length > size:
+            if (end := start + length) > size:
                 break
-            at = start + length
-            if kind == DATA:
-                self._uncredited += length
+            at = end
+            if head & 255 == DATA:
+                received += length
                 if not flags and not self._unfinished_headers and (stream := streams.get(stream_id)):
-                    stream.on_data(data, start, at)
+                    stream.on_data(data, start, end)
                     continue
-            self._on_frame(kind, flags, stream_id & MAX_31_BITS, data[start:at].tobytes())
+            self._on_frame(head & 255, flags, stream_id & MAX_31_BITS, data[start:end].tobytes())
+        self._uncredited += received
         self._unread = data[at:].tobytes()
         if self._uncredited >= CONNECTION_WINDOW_BYTES // 4:
             self._outlet.write(frames.window_update(0, self._uncredited))

@@ -28,6 +28,7 @@ _frame_head = frames.HEAD.pack
 
 class H2Stream:
     __slots__ = (
+        "_encoding",
         "_forget",
         "_handler",
         "_id",
@@ -56,7 +57,8 @@ class H2Stream:
         self._window = window
         self._usage = usage
         self._forget = forget
-        self._reader = MessageReader(usage, encoding)
+        self._encoding = encoding
+        self._reader: MessageReader | None = None  # Only while a message is partway.
         self._handler: Handler | None = None  # None once the call is over, though replies may still be queued.
         self._queue: deque[bytes | memoryview] | None = None
         self._step: Callable[[], None] | None = None
@@ -128,18 +130,16 @@ class H2Stream:
         size = end - start
         self._uncredited += size
         try:
-            if self._reader.missing > size and self._handler:
-                self._reader.keep(data[start:end])
-            elif size >= 5 and _read_prefix(data, start) == (0, size - 5) and not self._reader.partway:
-                if self._handler:
-                    self._handler.receive(data[start + 5 : end].tobytes())
-            elif self._handler:
-                for message in self._reader.feed(data[start:end]):
-                    self._catch_up()
-                    if self._handler:
-                        self._handler.receive(message)
-                    if not self._handler:
-                        break
+            if reader := self._reader:
+                if reader.missing > size:
+                    reader.keep(data[start:end])
+                else:
+                    self._receive_through(reader, data[start:end])
+            elif handler := self._handler:
+                if size >= 5 and _read_prefix(data, start) == (0, size - 5):
+                    handler.receive(data[start + 5 : end].tobytes())
+                else:
+                    self._receive_through(MessageReader(self._usage, self._encoding), data[start:end])
         except Exception as cause:
             self._end(*report(cause))
         if self._uncredited >= _CREDIT_STEP_BYTES:
@@ -156,7 +156,7 @@ class H2Stream:
         if last:
             self._catch_up()
         if last and self._handler:  # A half-close: the proxy has no more use for this stream.
-            if self._reader.partway:
+            if self._reader:
                 self._end(*report(CallError(Status.INTERNAL, "the stream ended in the middle of a message")))
             else:
                 self._end(Status.OK, "")
@@ -206,6 +206,17 @@ class H2Stream:
         self._forget(self._id)
         self._close_handler()
 
+    def _receive_through(self, reader: MessageReader, data: memoryview) -> None:
+        self._reader = reader
+        for message in reader.feed(data):
+            self._catch_up()
+            if self._handler:
+                self._handler.receive(message)
+            if not self._handler:
+                return
+        if not reader.partway:
+            self._reader = None
+
     def _catch_up(self) -> None:
         while self._step:
             self.take_step()
@@ -239,7 +250,8 @@ class H2Stream:
         handler = self._handler
         self._handler = None
         self._catch_up()
-        if self._reader.partway:
+        if self._reader:
             self._reader.take()
+            self._reader = None
         if handler:
             close_handler(handler)
