@@ -7,7 +7,6 @@ from itertools import count
 import httpx
 import pytest
 
-from loadtest.harness.ports import free_port
 from tests.support.processes import in_a_loop, until
 from tests.support.stack import chat_body, gateway, model_servers, pool_of, stack
 
@@ -28,9 +27,7 @@ def fleet(running_gateway):
     @contextmanager
     def configured(size=4, server_options=None, **settings):
         with model_servers(size, **server_options or {}) as servers:
-            name = f"pool{free_port()}"
-            running_gateway.configure(pool_of(servers, name, **settings))
-            until(lambda: running_gateway.admin("status")["pools"][0]["name"] == name)
+            running_gateway.configure_afresh(pool_of(servers, **settings))
             until(lambda: set(health(running_gateway).values()) == {"healthy"})
             yield running_gateway, servers
 

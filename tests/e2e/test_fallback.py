@@ -14,7 +14,7 @@ from epp.dataplane.auth.keys import hash_of
 from epp.proxies.envoy_config import pool_cluster
 from loadtest.harness.ports import free_port
 from tests.support.processes import until
-from tests.support.stack import H2C, chat_body, envoy_running, gateway, model_servers, pool_of, stack
+from tests.support.stack import H2C, chat_body, envoy_running, gateway, model_servers, nobody, pool_of, stack
 
 CHAT = "/v1/chat/completions"
 UNSCRAPED = {"metrics": {"enabled": False}}  # So that only Envoy can tell the picker of a failure.
@@ -64,19 +64,12 @@ def front_for(deployment, spare):
     front, keys, follows_changes = deployment
 
     def configured(*addresses):
-        name = f"pool{free_port()}"
-        first = {"name": name, "models": ["demo"], "endpoints": addresses, "fallbackTo": [{"pool": "spare"}]}
+        first = {"models": ["demo"], "endpoints": addresses, "fallbackTo": [{"pool": "spare"}]}
         protocol = H2C if follows_changes else "http"
         second = pool_of([spare], "spare", models=["small"], cacheSalt=False, appProtocol=protocol)
-        front.configure(first | UNSCRAPED, second, apiKeysFile=keys)
-        until(lambda: name in [pool["name"] for pool in front.admin("status")["pools"]])
-        return front
+        return front.configure_afresh(first | UNSCRAPED, second, apiKeysFile=keys)
 
     return configured
-
-
-def nobody():
-    return f"127.0.0.1:{free_port()}"
 
 
 def test_the_next_pool_gets_the_clients_own_request_and_the_client_is_told(front_for, spare):

@@ -5,35 +5,18 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from loadtest.harness.ports import free_port
 from tests.support.processes import in_a_loop, until
-from tests.support.stack import H2C, chat_body, gateway, model_servers, pool_of
+from tests.support.stack import H2C, chat_body, gateway, model_servers, nobody, pool_of
 
 # With no scrapes, only what Envoy reports can tell the picker of a failure.
 UNSCRAPED = {"metrics": {"enabled": False}, "traffic": {"algorithm": "RoundRobin"}}
 
 
 @pytest.fixture(scope="module")
-def running_gateway():
-    with gateway({"name": "none", "endpoints": []}) as front:
-        yield front
-
-
-@pytest.fixture
-def front_for(running_gateway):
+def front_for():
     """Gives the one gateway a fresh pool."""
-
-    def configured(pool, **settings):
-        name = f"pool{free_port()}"
-        running_gateway.configure(pool | {"name": name}, **settings)
-        until(lambda: name in [pool["name"] for pool in running_gateway.admin("status")["pools"]])
-        return running_gateway
-
-    return configured
-
-
-def nobody():
-    return f"127.0.0.1:{free_port()}"
+    with gateway({"name": "none", "endpoints": []}) as front:
+        yield front.configure_afresh
 
 
 def explained(front, response):

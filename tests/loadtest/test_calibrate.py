@@ -121,7 +121,8 @@ def test_the_command_writes_an_engine_file_and_keeps_the_key_to_itself(tmp_path)
         assert {request.headers["connection"] for request in server.received} == {"close"}
         served_tokens = server.engine.prompt_tokens_total + server.engine.generation_tokens_total
     profile = read_profile(str(output))
-    assert (profile.kv_cache_tokens, profile.max_running) == (50_016, 3)
+    assert profile.kv_cache_tokens == 50_016
+    assert f" {profile.max_running:,} requests at once" in ran.stdout  # What is timed is checked on a virtual clock.
     assert "at most 100,000 tokens" in ran.stderr
     assert f"of {served_tokens:,} tokens" in ran.stdout
     assert "not fitted to" in ran.stdout

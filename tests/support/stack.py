@@ -97,6 +97,11 @@ def pool_of(servers, name="main", **settings):
     return {"name": name, "endpoints": [server.address for server in servers], **settings}
 
 
+def nobody():
+    """An address that refuses connections."""
+    return f"127.0.0.1:{free_port()}"
+
+
 def chat_body(text="hello", **fields):
     return {"model": DEFAULT_MODEL, "messages": [{"role": "user", "content": text}], "max_tokens": 4, **fields}
 
@@ -136,6 +141,13 @@ class Front:
     def configure(self, *pools, **settings):
         """Replaces the configuration file. The picker takes about a second to notice."""
         _write_config(self.config_file, pools, settings)
+
+    def configure_afresh(self, pool, *others, **settings):
+        """Gives the first pool a new name, so that nothing is known of its endpoints, and waits until it serves."""
+        name = f"pool{free_port()}"
+        self.configure(pool | {"name": name}, *others, **settings)
+        until(lambda: name in [each["name"] for each in self.admin("status")["pools"]])
+        return self
 
 
 def _write_config(path, pools, settings):
