@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from math import inf
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -20,6 +21,8 @@ from routing.router import Router
 
 MAX_DRAINS = 1000
 MAX_NAMED = 8  # In one line.
+# vLLM answers a background request before its engine has it, and its metrics count it only from the next step.
+COUNTED_WITHIN_S = 2.0
 
 
 class _Command(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,7 +34,7 @@ class Progress(msgspec.Struct):
 
     name: str
     in_flight: int  # Of all the replicas that this one hears from.
-    in_engine: int  # By fresh metrics. It includes background responses, and requests that came by another way.
+    in_engine: int  # By its metrics. It includes background responses, and requests that came by another way.
     awaited_replicas: list[str] | None  # None while the others cannot be heard.
     emptied_pools: list[str]  # Those with no endpoint left in service, and no fallback.
     problem: str | None  # With the store.
@@ -141,8 +144,13 @@ async def _name_in(request: Request) -> str:
 
 
 def _in_engine(endpoint: Endpoint, now_s: float) -> int:
-    load = endpoint.fresh_load(now_s) if endpoint.health.reachable else None
-    return load.running_requests + load.queued_requests if load else 0
+    if not (load := endpoint.load) or not endpoint.health.reachable:
+        return 0
+    counted = load.running_requests + load.queued_requests
+    if endpoint.scraped_at_s < endpoint.backgrounded_at_s + COUNTED_WITHIN_S:
+        return max(1, counted)
+    # A server that has hung must become safe to stop, so old counts lapse, unless a background response may be in them.
+    return counted if endpoint.fresh_load(now_s) or endpoint.backgrounded_at_s > -inf else 0
 
 
 def _listed(names: Iterable[str]) -> str:

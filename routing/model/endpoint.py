@@ -88,6 +88,7 @@ class Endpoint:
         self.foreign_requests = 0
         self.load: Load | None = None
         self.scraped_at_s = float("-inf")
+        self.backgrounded_at_s = float("-inf")  # When it last took a response that goes on with no request open.
 
     def __repr__(self) -> str:
         return f"Endpoint({self.id})"

@@ -53,6 +53,8 @@ class Bookings:
     def release(self, attempt: Attempt, outcome: Outcome, never_began: bool = False) -> None:
         """With `never_began`, the endpoint gets no credit for the prompt."""
         self._remove(attempt, PASSED_OVER if never_began else outcome)
+        if attempt.ticket.request.background and not outcome.turned_down:
+            attempt.endpoint.backgrounded_at_s = self._clock()
         self._on_room()
         tell(self._observers, "released", attempt, outcome)
         self._learn(attempt, outcome)

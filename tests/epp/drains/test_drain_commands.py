@@ -15,7 +15,7 @@ from epp.state.file_store import FileStore
 from epp.telemetry.admin.server import AdminServer
 from routing.model.endpoint import EndpointSpec
 from tests.support.observed import ANY_PORTS, eventually
-from tests.support.routing import OK, Fleet, address
+from tests.support.routing import OK, Fleet, address, chat
 
 
 class Replica:
@@ -70,6 +70,21 @@ async def test_it_is_safe_once_neither_the_picker_nor_the_engine_has_a_request(t
         assert not (await operator.progress())["safe"]
         operator.fleet.scrape(0)
         assert (await operator.progress())["safe"]
+
+
+async def test_a_background_response_is_awaited_until_a_scrape_that_would_show_it_does_not(tmp_path):
+    async with picker(tmp_path, specs=1) as operator:
+        fleet = operator.fleet
+        fleet.scrape(0)
+        fleet.serve(chat(background=True))
+        await operator.ask("drain", address(0))
+        safe = []
+        for seconds, running in (0.1, None), (0.1, 0), (3, 1), (60, None), (1, 0):
+            fleet.advance(seconds)
+            if running is not None:
+                fleet.scrape(0, running=running)
+            safe.append((await operator.progress())["safe"])
+    assert safe == [False, False, False, False, True]
 
 
 async def test_a_name_that_no_endpoint_has_is_refused_and_any_of_its_names_undrains_one(tmp_path):
