@@ -75,10 +75,12 @@ class Issued(_Event):
     response_id: str
     owner: str | None = None
     rank: int | None = None
+    fell_back_from: str | None = None
 
     @classmethod
     def of(cls, response_id: str, stored: StoredResponse) -> "Issued":
-        return cls(stored.pool, stored.address, stored.model, response_id, stored.owner, stored.rank)
+        pool = stored.pool
+        return cls(pool, stored.address, stored.model, response_id, stored.owner, stored.rank, stored.fell_back_from)
 
 
 class Released(_Event):
@@ -306,7 +308,7 @@ class Replication(AttemptObserver):
         return _Remote(pool, attempt, charge)
 
     def _remember_response(self, event: Issued) -> None:
-        stored = StoredResponse(event.pool, event.endpoint, event.model, event.owner, event.rank)
+        stored = StoredResponse(event.pool, event.endpoint, event.model, event.owner, event.fell_back_from, event.rank)
         if stored != self._router.responses.find(event.response_id):
             self._router.responses.remember(event.response_id, stored)
 

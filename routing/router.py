@@ -115,7 +115,7 @@ class Router:
         if isinstance(charge, Refusal):
             return self._refused(Ticket.unread(request, now_s, pool.name), charge, on_decided)
         ticket = pool.ticket_for(request, now_s)
-        if request.previous_response_id and pool.settings.fallback_to:
+        if request.previous_response_id:
             ticket = self.fallbacks.following_response(ticket)
             pool = self.pools[str(ticket.pool)]
         submission: Pending = Submission(ticket, charge, on_decided)

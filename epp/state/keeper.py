@@ -103,9 +103,7 @@ class StateKeeper:
         while page := await self._off_the_loop(self._file.responses, self._read_up_to, IDS_AT_ONCE):
             for saved in page:
                 if saved.id not in self._unsaved:  # It may have been forgotten since it was saved.
-                    self._responses.restore(
-                        saved.id, StoredResponse(saved.pool, saved.address, saved.model, saved.owner)
-                    )
+                    self._responses.restore(saved.id, saved.stored)
             self._read_up_to = page[-1].number
 
     def _restore_levels(self) -> None:

@@ -15,7 +15,7 @@ from routing.model.address import join_address
 VERSION = 1  # In `PRAGMA user_version`.
 _TABLES = (
     "CREATE TABLE responses (number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,"
-    " pool TEXT NOT NULL, address TEXT NOT NULL, model TEXT NOT NULL, owner TEXT)",
+    " pool TEXT NOT NULL, address TEXT NOT NULL, model TEXT NOT NULL, owner TEXT, fell_back_from TEXT)",
     "CREATE TABLE quotas (saved_at_unix_s REAL NOT NULL, levels TEXT NOT NULL)",  # At most one row. `levels` is JSON.
 )
 _RESPONSES_AFTER = "SELECT * FROM responses WHERE number > ? ORDER BY number LIMIT ?"
@@ -35,6 +35,11 @@ class SavedResponse(msgspec.Struct, array_like=True, gc=False):
     address: str
     model: str
     owner: str | None
+    fell_back_from: str | None
+
+    @property
+    def stored(self) -> StoredResponse:
+        return StoredResponse(self.pool, self.address, self.model, self.owner, self.fell_back_from)
 
 
 def file_name(options: Options, kind: str = "picker") -> str | None:
@@ -68,8 +73,12 @@ class PickerFile:
         with self._database.writing() as (database, is_new):
             database.executemany("DELETE FROM responses WHERE id = ?", [(name,) for name in changes])
             database.executemany(
-                "INSERT INTO responses (id, pool, address, model, owner) VALUES (?, ?, ?, ?, ?)",
-                [(name, new.pool, new.address, new.model, new.owner) for name, new in changes.items() if new],
+                "INSERT INTO responses (id, pool, address, model, owner, fell_back_from) VALUES (?, ?, ?, ?, ?, ?)",
+                [
+                    (name, new.pool, new.address, new.model, new.owner, new.fell_back_from)
+                    for name, new in changes.items()
+                    if new
+                ],
             )
             if levels:
                 database.execute("DELETE FROM quotas")

@@ -24,13 +24,16 @@ class StoredResponse(Struct, frozen=True, gc=False):
     address: str
     model: str
     owner: str | None = None  # The tenant of the API key that it was made with, if any.
+    fell_back_from: str | None = None  # The pool that its client had asked for, if another made it.
     rank: int | None = None  # Only a hint, so it is not saved.
 
     @classmethod
     def issued_by(cls, attempt: AttemptView) -> "StoredResponse":
         ticket = attempt.ticket
         owner = ticket.request.tenant if ticket.request.authenticated else None
-        return cls(str(ticket.pool), attempt.endpoint.address, ticket.model, owner, attempt.endpoint.rank)
+        endpoint = attempt.endpoint
+        fell_back_from = ticket.passed[0].pool if ticket.passed else None
+        return cls(str(ticket.pool), endpoint.address, ticket.model, owner, fell_back_from, endpoint.rank)
 
 
 class StoredResponses:

@@ -56,12 +56,16 @@ class Fallbacks:
         return Submission(_moved(ticket, passed, step), charge, _unclaimed, waited_for=reservation.record.waited_for)
 
     def following_response(self, ticket: Ticket) -> Ticket:
-        """A request that goes on from a response that a fallback pool stored belongs to that pool."""
-        stored = self._responses.find(ticket.request.previous_response_id)
-        if stored and stored.pool != ticket.pool:
+        """A request that names a response that a fallback pool stored falls back too, whichever model it names."""
+        if not (stored := self._responses.find(ticket.request.previous_response_id)):
+            return ticket
+        if stored.pool != ticket.pool:
             for step in self._allowed_steps(ticket):
                 if step.pool.name == stored.pool:
                     return _moved(ticket, Passed.by(ticket, "previous_response_id"), step)
+        if stored.fell_back_from not in (None, ticket.pool):
+            passed = replace(Passed.by(ticket, "previous_response_id"), pool=stored.fell_back_from)
+            return replace(ticket, passed=(passed,))
         return ticket
 
     def _next_unless_suspect(self, ticket: Ticket) -> _Step | None:

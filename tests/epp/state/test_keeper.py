@@ -88,7 +88,7 @@ async def test_only_the_user_can_read_it(file):
 
 
 async def test_a_full_table_comes_back_and_the_file_forgets_what_the_picker_does(file):
-    stored = StoredResponse("chat", address(1), "llama", "shop")
+    stored = StoredResponse("chat", address(1), "llama", "shop", "first")
     file.save({str(number): stored for number in range(REMEMBERED_RESPONSES)}, None)
     async with picker(file, max_wait_s=600) as fleet:
         assert fleet.router.responses.find("0") == fleet.router.responses.find("199999") == stored

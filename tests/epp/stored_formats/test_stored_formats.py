@@ -86,8 +86,8 @@ async def test_drains_1(tmp_path):
 def test_picker_state_1(tmp_path):
     file = PickerFile(shutil.copyfile(HERE / "picker_state_v1.sqlite3", tmp_path / "picker.sqlite3"))
     assert file.responses(0, 10) == [
-        SavedResponse(1, "resp_1", "chat", "10.0.0.1:8000", "llama", "shop"),
-        SavedResponse(2, "resp_2", "chat", "[::1]:8000", "modèle", None),
+        SavedResponse(1, "resp_1", "chat", "10.0.0.1:8000", "llama", "shop", None),
+        SavedResponse(2, "resp_2", "chat", "[::1]:8000", "modèle", None, "first"),
     ]
     assert file.levels() == (1_800_000_000.5, Levels({"shop": -4000, "*": 12}, {"guest": -300}, {"default": 250}))
 

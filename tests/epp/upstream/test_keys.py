@@ -1,6 +1,7 @@
 """Who is handed a pool's key, and which servers it is for. The test plays the proxy's part."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -84,6 +85,25 @@ async def test_a_key_that_a_client_brings_for_one_pool_does_not_fall_back_with_i
         picker.reload(config_of(first | {"endpoints": []}, pool("b")))
         await eventually(lambda: not picker.router.pools["a"].endpoints)
         assert routed(picker, theirs).removed == ["authorization", "x-api-key", "x-epp-envoy"]
+
+
+@pytest.mark.parametrize(("asked_for", "is_withheld"), [("a", True), ("b", False)])
+async def test_nor_does_it_follow_a_stored_response_to_the_pool_that_it_fell_back_to(pool, asked_for, is_withheld):
+    def headers(path, end=False):
+        return extproc.request_headers(path, {"authorization": f"Bearer for-{asked_for}"}, end)
+
+    def create(**fields):
+        return headers("/v1/responses"), extproc.request_body(json.dumps({"input": "hello", **fields}).encode())
+
+    first = pool("a") | {"endpoints": [], "fallbackTo": [{"pool": "b", "model": "b"}]}
+    async with running(first, spare := pool("b")) as picker:
+        response = extproc.response_headers(200, "application/json"), extproc.response_body(b'{"id":"resp_1"}', True)
+        Call(picker.open_exchange).say(*create(model=asked_for), *response)
+        later = [[headers("/v1/responses/resp_1", end=True)], [headers("/v1/responses/resp_1/cancel", end=True)]]
+        later += [create(previous_response_id="resp_1", **model) for model in ({}, {"model": "b"})]
+        replies = [Call(picker.open_exchange).say(*messages)[0] for messages in later]
+    assert {f"http://{reply.destination}" for reply in replies} == set(spare["endpoints"])
+    assert ["authorization" in reply.removed for reply in replies] == [is_withheld] * 4
 
 
 async def test_a_request_that_waited_in_a_renamed_pool_has_the_pools_key_and_not_its_own(pool):
