@@ -141,7 +141,6 @@ class Replication(AttemptObserver):
         # A new replica reads old batches before its first scrapes have shown it the servers' ranks.
         self._on_unknown_ranks: dict[tuple[str, str], list[Booked]] = {}  # By pool and endpoint id.
         self._ranks_due_s = router.clock() + RANKS_FOUND_WITHIN_S
-        self._peers_at_last_contact = 0
         router.observe_attempts(self)
 
     def take_batch(self) -> Batch:
@@ -162,13 +161,13 @@ class Replication(AttemptObserver):
 
     def cut_off(self) -> None:
         """Batches do not get through. That lasts until one of our own comes back."""
-        self._router.quotas.unheard_replicas = self._peers_at_last_contact
+        self._router.quotas.is_cut_off = True
         self._router.responses.is_complete = False
 
     def receive(self, batch: Batch) -> None:
         if batch.replica == self.name:
-            self._peers_at_last_contact = len(self.peers)
-            self._router.quotas.unheard_replicas = 0
+            self._router.quotas.other_replicas = len(self.peers)
+            self._router.quotas.is_cut_off = False
             self._router.responses.is_complete = True
             return
         peer = self.peers.get(batch.replica)

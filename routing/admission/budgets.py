@@ -9,6 +9,11 @@ from routing.model.outcome import Allowance, Reason, Refusal
 _ALL_SET_ASIDE = Refusal(
     Reason.BUDGET_EXCEEDED, "The rest of the tenant's budget is set aside for its open requests.", retry_after_s=1
 )
+_SHARE_SPENT = Refusal(
+    Reason.BUDGET_EXCEEDED,
+    "The replicas' store is away, and this one has used its share of the tenant's budget.",
+    retry_after_s=10,
+)
 
 
 class Budget:
@@ -17,6 +22,7 @@ class Budget:
         self._unix_time = unix_time
         self._counted = 0  # The ledger's sum at the last recount, and this replica's requests since.
         self._heard_of = 0  # Other replicas' requests since, until the ledger has them.
+        self._assumed = 0  # For replicas that were not heard from, until the ledger has what they really spent.
         self._set_aside = 0
         self._may_fall = False
         self._first_day = date.min
@@ -35,22 +41,26 @@ class Budget:
 
     def allowance(self) -> Allowance:
         limit_tokens = int(self.settings.tokens)
-        return Allowance(limit_tokens, max(0, limit_tokens - self.spent - self._set_aside), self._seconds_left())
+        remaining_tokens = limit_tokens - self.spent - self._assumed - self._set_aside
+        return Allowance(limit_tokens, max(0, remaining_tokens), self._seconds_left())
 
     def refusal(self) -> Refusal | None:
         spent = self.spent
         if spent >= self.settings.tokens:
             message = f"The tenant has used its budget of tokens for this {self.settings.per}."
             return Refusal(Reason.BUDGET_EXCEEDED, message, self._seconds_left(), is_lasting=True)
-        return _ALL_SET_ASIDE if spent + self._set_aside >= self.settings.tokens else None
+        if spent + self._assumed >= self.settings.tokens:
+            return _SHARE_SPENT
+        return _ALL_SET_ASIDE if spent + self._assumed + self._set_aside >= self.settings.tokens else None
 
     def set_aside(self, tokens: int) -> None:
         self._set_aside += tokens
 
-    def settle(self, set_aside: int, spent: int, from_replica: bool) -> None:
+    def settle(self, set_aside: int, spent: int, assumed: int, from_replica: bool) -> None:
         """A request counts in the period in which it ends, as it does in the ledger."""
         self._seconds_left()
         self._set_aside -= set_aside
+        self._assumed += assumed
         if from_replica:
             self._heard_of += spent
         else:
@@ -67,6 +77,7 @@ class Budget:
         self._may_fall = False
         if has_replicas:
             self._heard_of = 0
+            self._assumed = 0
 
     def lost_tenants(self) -> None:
         """Some who shared this budget now have their own, so the next recount may lower what is spent."""
@@ -86,4 +97,5 @@ class Budget:
             self._ends_at_unix_s = end.timestamp()
             self._counted = 0
             self._heard_of = 0
+            self._assumed = 0
         return self._ends_at_unix_s - now_unix_s

@@ -119,7 +119,7 @@ class Charge:
     def __init__(
         self, limits: _Limits, buckets: Sequence[_Bucket], request: Request, from_replica: bool = False, times: int = 1
     ) -> None:
-        """The buckets pay `times` over. A budget is a record of real use, so it pays once."""
+        """It is paid `times` over, the rest being for replicas that are not heard from."""
         self._limits = limits
         self._from_replica = from_replica
         self._times = times
@@ -128,7 +128,7 @@ class Charge:
         for bucket in buckets:
             bucket.tokens -= times * self._estimate.tokens
         if limits.budget:
-            limits.budget.set_aside(self._estimate.tokens)
+            limits.budget.set_aside(times * self._estimate.tokens)
 
     def allowance(self, now_s: float) -> Allowance | None:
         return self._limits.allowance(now_s)
@@ -145,7 +145,7 @@ class Charge:
         for bucket in self._buckets:
             bucket.fill(self._times * (self._estimate.tokens - tokens))
         if budget := self._limits.budget:
-            budget.settle(self._estimate.tokens, tokens, self._from_replica)
+            budget.settle(self._times * self._estimate.tokens, tokens, (self._times - 1) * tokens, self._from_replica)
 
 
 class Balance(NamedTuple):
@@ -160,13 +160,14 @@ class Levels(Struct, frozen=True):
     own: dict[str, _Tokens] = {}  # By tenant.
     borrowable: dict[str, _Tokens] = {}  # By tenant.
     spare: dict[str, _Tokens] = {}  # By cohort.
+    other_replicas: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # That shared them, for a start while the store is away.
 
 
 class Quotas:
     def __init__(self, clock: Callable[[], float], unix_time: Callable[[], float]) -> None:
         self.budgets: dict[str, Budget] = {}  # By tenant.
-        # Replicas whose requests we do not hear of. Each is taken to spend as much as this one does.
-        self.unheard_replicas = 0
+        self.other_replicas: int | None = None  # When they were last heard from.
+        self.is_cut_off = False  # Then each of them is taken to spend as much as this one does.
         self._clock = clock
         self._unix_time = unix_time
         self._tenants: Sequence[Tenant] = ()
@@ -215,11 +216,14 @@ class Quotas:
             own=_not_full({name: account.own for name, account in self._accounts.items()}),
             borrowable=_not_full({name: account.borrowable for name, account in self._accounts.items()}),
             spare=_not_full({name: cohort.spare for name, cohort in self._cohorts.items()}),
+            other_replicas=(self.other_replicas or 0) if self._limits else 0,
         )
 
     def restore(self, levels: Levels, age_s: float) -> None:
         """Takes over the levels of `age_s` ago, refilled since. It never gives back what has been spent here."""
         current = self.levels()
+        if self.other_replicas is None:
+            self.other_replicas = levels.other_replicas
         for name, cohort in self._cohorts.items():
             cohort.spare.tokens = min(cohort.spare.per_minute, levels.spare.get(name, inf))
         for name, account in self._accounts.items():
@@ -242,7 +246,7 @@ class Quotas:
         verdict = limits.admit(self._clock())
         if isinstance(verdict, Refusal):
             return verdict
-        return Charge(limits, verdict, request, times=1 + self.unheard_replicas)
+        return Charge(limits, verdict, request, times=1 + (self.other_replicas or 0) if self.is_cut_off else 1)
 
     def charge(self, request: Request) -> Charge | None:
         """For a request that another replica admitted."""

@@ -171,14 +171,35 @@ def test_a_new_replica_learns_every_response_id_however_old(a, b):
     assert a.batch().events == b.batch().events == []
 
 
-def test_replicas_that_are_cut_off_divide_a_quota_until_they_are_back(a, b):
-    def spend(replica):
-        served = 0
-        while not isinstance(reservation := replica.send(chat(tenant="team")).decision, Refusal):
-            reservation.release(Outcome(200, True, Usage(60, 40)))
-            served += 100
-        return served
+def spend(replica):
+    served = 0
+    while not isinstance(reservation := replica.send(chat(tenant="team")).decision, Refusal):
+        reservation.release(Outcome(200, True, Usage(60, 40)))
+        served += 100
+    return served
 
+
+def test_replicas_that_are_cut_off_divide_what_is_left_of_a_budget_and_lose_none_of_it(a, b):
+    for replica in a, b:
+        replica.update(tenants=[{"name": "team", "budget": {"tokens": 5000, "per": "day"}}])
+    exchange(a, b)
+    a.replication.cut_off()
+    assert spend(a) == 2500
+    assert not a.send(chat(tenant="team")).decision.is_lasting
+    exchange(a, b)
+    a.router.quotas.recount(a.router.quotas.budgets["team"].first_day, {"team": 2500})
+    assert spend(a) == 2500
+
+
+def test_a_replica_that_restarts_while_the_store_is_away_keeps_to_its_share(a, b):
+    exchange(a, b)
+    restarted = Replica("a2")
+    restarted.replication.cut_off()
+    restarted.router.quotas.restore(a.router.quotas.levels(), age_s=1)
+    assert spend(restarted) == 2500
+
+
+def test_replicas_that_are_cut_off_divide_a_quota_until_they_are_back(a, b):
     exchange(a, b)
     for replica in a, b:
         replica.advance(10)
