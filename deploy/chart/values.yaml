@@ -18,7 +18,7 @@ secrets: [] # Each is mounted at /etc/epp-secrets/NAME, for settings that name a
 
 # A volume for each replica's usage ledger, response ids, quota debts and drains. The pods are then a StatefulSet.
 persistence:
-  enabled: null # Default: only for the gateway.
+  enabled: null # Default: only for the gateway. A picker with tenants or keys, and no store, must say.
   size: 1Gi
   storageClass: "" # Default: the cluster's.
 

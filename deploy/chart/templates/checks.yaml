@@ -36,6 +36,9 @@
 {{- if and (include "epp.persists" $) .leaderElection (not .store.url) }}
   {{- fail "Each replica has its own volume, so the state would not follow the leader. Set store.url too." }}
 {{- end }}
+{{- if and (or .config.tenants .apiKeysSecret.name .config.apiKeysFile) (not (or .store.url (include "epp.persists" $) (kindIs "bool" .persistence.enabled))) }}
+  {{- fail "Tenants' usage, debts and response ids would end with the pod. Set store.url or persistence.enabled=true, or accept that with persistence.enabled=false." }}
+{{- end }}
 {{- if and (ne .provider.name "none") (include "epp.hasProxy" $) }}
   {{- fail "provider is for a Gateway that calls the picker, and this release has a proxy of its own. Keep one." }}
 {{- end }}

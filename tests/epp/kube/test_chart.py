@@ -259,6 +259,8 @@ def test_any_release_name_gives_names_that_kubernetes_takes(namespace):
         ({"gateway": {"enabled": True}, "config": POOLS_OF_GATEWAY}, "Set apiKeysSecret.name"),
         ({"gateway": OPEN_GATEWAY, "config": POOLS_OF_GATEWAY, "leaderElection": True}, "takes no sidecar"),
         ({"leaderElection": True, "persistence": {"enabled": True}}, "Set store.url too"),
+        ({"config": {"tenants": [{"name": "a", "nominal": "1k"}]}}, "Set store.url or persistence.enabled=true"),
+        ({"apiKeysSecret": {"name": "keys"}}, "Set store.url or persistence.enabled=true"),
         ({"provider": {"name": "gke"}, "sidecar": {"type": "envoy"}}, "has a proxy of its own"),
         ({"podLabels": {"app.kubernetes.io/name": "x"}}, "Leave them out"),
         ({"store": {"url": "redis://:sesame@valkey"}}, "Use store.passwordSecret"),
