@@ -91,7 +91,7 @@ class Picker:
         self.authenticator = Authenticator()
         self._keys = KeyFollower(self.authenticator, config.api_keys_file, options.keys_required)
         self._budget = BodyBudget(config.limits, time.monotonic, self._unsent_bytes)
-        self._second_passes = SecondPasses(self.router, config.limits)
+        self._second_passes = SecondPasses(self.router, config.limits, self._wake_at)
         self._events = Events()
         body_reader = body_reader or BodyReader(body_thread())
         self.open_exchange = partial(
@@ -320,6 +320,7 @@ class Picker:
 
     def _tick(self) -> None:
         self._timer = None
+        self._second_passes.tick()
         self.router.tick()
 
 

@@ -17,6 +17,7 @@ from routing.policies.interface import PolicyFactory
 from routing.policies.registry import BUILT_IN_POLICIES
 from routing.scheduling.fallbacks import Fallbacks
 from routing.scheduling.pool import Pending, Pool, PoolSnapshot
+from routing.scheduling.rescues import Rescues
 from routing.scheduling.reservation import Reservation
 from routing.scheduling.suspects import Suspects
 
@@ -40,6 +41,7 @@ class Router:
         self.quotas = Quotas(clock, unix_time or clock)
         self.responses = StoredResponses()
         self.fallbacks = Fallbacks(self.pools, self.responses)
+        self.rescues = Rescues(clock, wake_at)
         self.observers: list[RequestObserver] = []
         self.body_fields: frozenset[str] = frozenset()  # Those that hold callers' keys.
         self._new_pool = partial(
@@ -127,7 +129,7 @@ class Router:
         return bool(pool and pool.may_fall_back(ticket) and self.fallbacks.has_next(ticket))
 
     def resubmit(self, submission: Pending, on_decided: Callable[[Reservation | Refusal], None]) -> None:
-        """For what `Fallbacks.take_back` gave, once the proxy is ready to send it again."""
+        """For what `Fallbacks` or `Rescues` took back, once the proxy is ready to send it again."""
         submission.on_decided = on_decided
         self._suspects.admit_once_cleared(submission)
 
@@ -156,6 +158,7 @@ class Router:
         return self._catch_all or (next(iter(self.pools.values())) if len(self.pools) == 1 else None)
 
     def tick(self) -> None:
+        self.rescues.tick()
         self._suspects.tick()
         for pool in self.pools.values():
             pool.queue.tick()
@@ -163,6 +166,7 @@ class Router:
     def drain(self) -> None:
         """The picker is stopping: from now on nothing waits."""
         self._draining = True
+        self.rescues.are_on = False  # The proxy would bring the request back to our successor.
         for pool in self.pools.values():
             pool.queue.drain()
 

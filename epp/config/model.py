@@ -171,10 +171,6 @@ class Config(Settings, frozen=True):
         if len(unlimited := [pool.name for pool in self.pools if not pool.models]) > 1:
             raise ValueError(f"only one pool can take any model: give `models` to {' or '.join(unlimited)}")
 
-    @property
-    def falls_back(self) -> bool:
-        return any(pool.fallback_to for pool in self.pools)
-
 
 def _refuse_repeats(what: str, names: list[str], advice: str = "keep one") -> None:
     for name, times in Counter(names).items():

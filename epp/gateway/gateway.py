@@ -57,11 +57,11 @@ class Gateway:
         """They change with the body limit, up to which Envoy keeps a request for a retry, and with the origins."""
         to_pool = envoy_config.forward(int(fleet.config.limits.max_body_bytes), cluster_header=POOL)
         origins = cors.allowed_origins(fleet.config, self.picker.options.allow_origins)
-        routes = self._listener.route_config([to_pool], fleet.config.falls_back, origins)
+        routes = self._listener.route_config([to_pool], origins)
         self._envoy.xds.publish("routes", [typed("config.route.v3.RouteConfiguration", **routes)])
 
     def _bootstrap(self) -> Json:
         routes = {"rds": {"route_config_name": "public", "config_source": CONFIG_SOURCE}}
-        listener = self._listener.serving(routes, restarts=True)
+        listener = self._listener.serving(routes)
         to_picker = envoy_config.picker_cluster(join_address(LOOPBACK, self.picker.server.port))
         return envoy_config.bootstrap(listener, [to_picker]) | {"dynamic_resources": {"cds_config": CONFIG_SOURCE}}

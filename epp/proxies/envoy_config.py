@@ -41,11 +41,10 @@ def load_assignment(name: str, addresses: Iterable[str]) -> Json:
 def cluster(name: str, protocol: AppProtocol, http: Json | None = None, **fields: object) -> Json:
     """`http` adds to its HttpProtocolOptions."""
     limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests", "max_retries"), _NO_BREAKER)
-    options: Json = {"explicit_http_config": {"http2_protocol_options": {}}, "common_http_protocol_options": {}}
-    if protocol == "http":
-        options["explicit_http_config"] = {"http_protocol_options": {}}
-        # vLLM closes a connection that has idled for 5 s, and a request sent at that moment would fail.
-        options["common_http_protocol_options"] = {"idle_timeout": "4s"}
+    version = "http_protocol_options" if protocol == "http" else "http2_protocol_options"
+    # uvicorn and hypercorn close a connection that has idled for 5 s, and a request sent at that moment would fail.
+    idle = {} if name == PICKER else {"idle_timeout": "4s"}
+    options: Json = {"explicit_http_config": {version: {}}, "common_http_protocol_options": idle}
     kind = "extensions.upstreams.http.v3.HttpProtocolOptions"
     return {
         "name": name,
@@ -156,11 +155,10 @@ def _refuse_other_paths() -> list[Json]:
     return [_answer(one_model, 404, ask_picker_first=True), _answer({"prefix": "/", "headers": none_of_them}, 404)]
 
 
-def _strip_steering_headers(restarts: bool) -> Json:
+def _strip_steering_headers() -> Json:
     """Envoy itself removes only some `x-envoy` headers, and only from clients that it takes for external."""
     mutations: list[Json] = [{"remove": name} for name in (*names.STEERING, *names.MODEL_REWRITE, names.MODEL_NAME)]
     mutations.append({"remove_on_match": {"key_matcher": {"prefix": "x-envoy-"}}})
-    mutations.append({"append": {"header": {"key": names.OWN_ENVOY, "value": names.CAN_RESTART if restarts else "1"}}})
     return extension("strip", "http.early_header_mutation.header_mutation.v3.HeaderMutation", mutations=mutations)
 
 
@@ -196,35 +194,29 @@ class Listener:
     token: str | None = None  # For the picker, with each request.
     idle_timeout_s: int = 3600  # A long reply that is not streamed is silent until it is whole.
 
-    def route_config(self, to_models: list[Json], falls_back: bool = False, origins: Collection[str] = ()) -> Json:
+    def route_config(self, to_models: list[Json], origins: Collection[str] = ()) -> Json:
         refusals = [] if self.all_paths else _refuse_other_paths()
         answers = [_health(), _refuse_websocket(), *refusals]
+        for_pages = cors.for_pages(_answer(cors.PREFLIGHT, 200), answers, origins)
         host: Json = {
             "name": "models",
             "domains": ["*"],
-            "routes": [*cors.for_pages(_answer(cors.PREFLIGHT, 200), answers, origins), *answers, *to_models],
+            "routes": [second_pass.route(), *for_pages, *answers, *to_models],
             "typed_per_filter_config": cors.filter_policy(origins),
             # The next hop may be another gateway, or a sidecar that would obey these.
             "request_headers_to_remove": [
                 names.POOL,
                 names.DESTINATION,
-                names.OWN_ENVOY,
                 names.ENVOY_TOKEN,
                 "x-envoy-external-address",
                 "origin",  # It has been checked. A gateway behind this one may have no keys, and would refuse it.
             ],
         }
-        if falls_back:
-            host["routes"].insert(0, second_pass.route())
-            host["typed_per_filter_config"] |= second_pass.ENABLED
         return {"name": "public", "virtual_hosts": [host]}
 
-    def serving(self, routes: Json, original_dst: bool = False, restarts: bool = False) -> Json:
-        """`routes` is the connection manager's `route_config` or `rds`. `original_dst` is their clusters' kind.
-
-        `restarts` is for routes that fall back, or that may come to.
-        """
-        chain: Json = {"filters": [self._connection_manager(routes, original_dst, restarts)]}
+    def serving(self, routes: Json, original_dst: bool = False) -> Json:
+        """`routes` is the connection manager's `route_config` or `rds`. `original_dst` is their clusters' kind."""
+        chain: Json = {"name": names.OWN_FILTER_CHAIN, "filters": [self._connection_manager(routes, original_dst)]}
         if self.secret_source:
             secret = {"name": "public", "sds_config": self.secret_source}
             context = {"alpn_protocols": ["h2", "http/1.1"], "tls_certificate_sds_secret_configs": [secret]}
@@ -238,7 +230,7 @@ class Listener:
         listener["connection_balance_config"] = {"exact_balance": {}}  # Or one worker may get every connection.
         return listener
 
-    def _connection_manager(self, routes: Json, original_dst: bool, restarts: bool) -> Json:
+    def _connection_manager(self, routes: Json, original_dst: bool) -> Json:
         router = extension(
             "router",
             "filters.http.router.v3.Router",
@@ -266,10 +258,10 @@ class Listener:
             always_set_request_id_in_response=True,
             request_headers_timeout="60s",
             stream_idle_timeout=f"{self.idle_timeout_s}s",
-            early_header_mutation_extensions=[_strip_steering_headers(restarts), *_show_token(self.token)],
+            early_header_mutation_extensions=[_strip_steering_headers(), *_show_token(self.token)],
             **routes,
             http_filters=[
-                *(second_pass.filters() if restarts else []),
+                *second_pass.filters(),
                 cors.http_filter(),
                 _skipped_on_bad_http(self._ext_proc()),
                 *([retries.start_of_list()] if original_dst else []),
@@ -298,7 +290,7 @@ class Listener:
                 "request_trailer_mode": "SEND" if duplex else "SKIP",
                 "response_trailer_mode": "SEND" if duplex else "SKIP",
             },
-            request_attributes=["source.address"],
+            request_attributes=["source.address", names.FILTER_CHAIN_ATTRIBUTE],
             response_attributes=["response.code_details"],  # `via_upstream`, unless the reply is Envoy's own.
             metadata_options={
                 "forwarding_namespaces": {"untyped": [names.LB_NAMESPACE]},

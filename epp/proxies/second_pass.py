@@ -1,8 +1,7 @@
-"""How Envoy starts a request again when the picker asks, so that it can go to another pool.
+"""How Envoy starts a request again when the picker asks, so that it can go to another server or pool.
 
 Only the custom response filter can do so after Envoy's own errors, such as a refused connection. It drops the marked
-response and makes a new stream, as a GET of a fixed path. The picker then puts the client's request back. Envoy calls
-the filter work in progress, so no request passes through it unless a pool has `fallbackTo`.
+response and makes a new stream, as a GET of a fixed path. The picker then puts the client's request back.
 """
 
 from epp.dataplane.extproc import headers as names
@@ -12,7 +11,6 @@ FILTER = "envoy.filters.http.custom_response"
 # The filter changes the pseudo-headers, and Envoy otherwise lets no processor set them.
 PICKER_HEADERS = ":.*"
 _ON = typed("config.route.v3.FilterConfig", config={})
-ENABLED = {FILTER: _ON}  # For a virtual host.
 # A connection can fail before the router has any of the body, and ext-proc can only replace a body that is there.
 _SOME_BODY = "some_body"
 _SOME_BODY_SCRIPT = """
@@ -24,11 +22,11 @@ end
 
 
 def filters() -> list[Json]:
-    """They go before ext-proc, and so see each response after the picker. Both are off until a route enables them."""
+    """They go before ext-proc, and so see each response after the picker. The second is on only for `route`."""
     some_body = extension(
         _SOME_BODY, "filters.http.lua.v3.Lua", default_source_code={"inline_string": _SOME_BODY_SCRIPT}
     )
-    return [each | {"disabled": True} for each in (_restart_filter(), some_body)]
+    return [_restart_filter(), some_body | {"disabled": True}]
 
 
 def _restart_filter() -> Json:
@@ -47,7 +45,7 @@ def _restart_filter() -> Json:
 
 
 def is_notice_of_filter(envoy_line: str) -> bool:
-    """Envoy warns of the filter as it starts, whether or not any route enables it."""
+    """Envoy warns of the filter as it starts."""
     return "custom_response" in envoy_line and "marked as work-in-progress" in envoy_line
 
 

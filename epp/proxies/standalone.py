@@ -2,7 +2,7 @@
 
 Such an Envoy is never told of changes, so it connects to whatever addresses the picker names. All that it takes from
 the configuration is the body limit, which protocol each endpoint speaks, the names of each pool's TLS files,
-the allowed origins, and whether any pool falls back.
+and the allowed origins.
 """
 
 import re
@@ -40,9 +40,8 @@ def bootstrap(listener: Listener, to_picker: Json, config: Config | None, protoc
     clusters = [envoy.original_dst_cluster(_CLUSTERS[spoken], spoken) for spoken in sorted({usual, *listed.values()})]
     clusters += [_tls_cluster(pool, protocol) for pool in (config.pools if config else ()) if pool.uses_tls]
     origins = cors.allowed_origins(config) if config else ()
-    falls_back = bool(config and config.falls_back)
-    route_config = listener.route_config(routes, falls_back, origins)
-    public = listener.serving({"route_config": route_config}, original_dst=True, restarts=falls_back)
+    route_config = listener.route_config(routes, origins)
+    public = listener.serving({"route_config": route_config}, original_dst=True)
     if listener.body_mode == "BUFFERED":
         public["per_connection_buffer_limit_bytes"] = limit
     return envoy.bootstrap(public, [to_picker, *clusters])

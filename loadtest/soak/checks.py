@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from loadtest.soak.traffic import ALIAS, REWRITTEN_MODELS, UPLOAD_PATH, Answer, Call
-from loadtest.soak.witness import Visit
+from loadtest.soak.witness import HANGS, Visit
 
 # Envoy may send a request down a connection whose end it has not yet heard of.
 NOTICE_S = 0.5
@@ -67,13 +67,16 @@ class Findings:
             drops = dropped_at_s.get(seen.endpoint, ())
             return any(answer.sent_at_s - NOTICE_S <= at_s <= answer.ended_at_s for at_s in drops)
 
+        def has_failed(seen: Visit) -> bool:
+            return seen.status in RESENT_STATUSES or seen.fault in HANGS or dropped_meanwhile(seen)
+
         visit = visits[-1] if visits else Visit(answer.endpoint or "no endpoint")
         story = f"{call.id} ({call.path}, {call.model}, {len(call.body)} bytes) on {visit.endpoint}"
         delivered = [seen for seen in visits if seen.request is not None]
         name_for_body = _acceptable_bodies(call)
         if any(seen.request not in name_for_body for seen in delivered):
             self.fail(Check.REQUEST_BYTES, f"{story} arrived as {[len(seen.request or b'') for seen in visits]} bytes")
-        needless = any(seen.status not in RESENT_STATUSES and not dropped_meanwhile(seen) for seen in delivered[:-1])
+        needless = not all(map(has_failed, delivered[:-1]))
         if needless or len({seen.endpoint for seen in delivered}) < len(delivered):
             self.fail(Check.REQUEST_BYTES, f"{story} was resent: {[(seen.endpoint, seen.status) for seen in visits]}")
 
@@ -97,6 +100,8 @@ class Findings:
             ending = "faulty endpoint's 500 or garbage"
         elif answer.error is None and is_servers and answer.status == usual_status:
             ending = "answered" if len(delivered) == 1 else "answered when resent"
+            if any(seen.fault in HANGS for seen in delivered[:-1]):
+                ending = "answered when taken from a hung endpoint"
         elif visit.status == usual_status and dropped_meanwhile(visit):
             ending = "cut after its reply began"
         else:

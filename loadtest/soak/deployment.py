@@ -122,6 +122,14 @@ class Deployment:
         response = await self._client.get(f"http://{LOOPBACK}:{(picker or self.picker).admin_port}/api/status")
         return response.raise_for_status().json()
 
+    async def explain(self, request_id: str) -> str:
+        url = f"http://{LOOPBACK}:{self.picker.admin_port}/api/explain"
+        try:
+            response = (await self._client.get(url, params={"id": request_id})).raise_for_status()
+        except httpx.HTTPError:
+            return "nothing"
+        return "; ".join(f"{name}: {text}" for name, text in response.json()["facts"])
+
     async def gauges(self, *names: str) -> list[float]:
         page = (await self._client.get(f"http://{LOOPBACK}:{self.picker.metrics_port}/metrics")).text
         values = dict(line.split() for line in page.splitlines() if line.startswith(names))

@@ -39,16 +39,16 @@ class _Trouble(NamedTuple):
     share: float = 1
     metrics: Metrics = "live"
     beats: int = 1  # A hang lasts longer, so that a picker that does not notice it loses many requests.
-    is_resent: bool = False
+    needs_peers: bool = False  # It waits until the pool's other endpoints are back in service.
 
 
 TROUBLES = (
-    _Trouble("kill", None, is_resent=True),
+    _Trouble("kill", None, needs_peers=True),
     _Trouble("500", "error"),
-    _Trouble("503", "busy", is_resent=True),
-    _Trouble("401", "unauthorized", is_resent=True),
+    _Trouble("503", "busy", needs_peers=True),
+    _Trouble("401", "unauthorized", needs_peers=True),
     _Trouble("garbage", "garbage"),
-    _Trouble("reset", "reset", is_resent=True),
+    _Trouble("reset", "reset"),
     _Trouble("half cut", "cut", share=0.5),
     _Trouble("stall", "stall"),
     _Trouble("hang", "hang", metrics="silent", beats=3),
@@ -118,7 +118,11 @@ class Soak:
                 if visits and servers[visits[-1].endpoint].held_for_s(visits[-1]) >= GIVE_UP_S:
                     answer.gave_up = sending.cancel()
                 await asyncio.wait([sending], timeout=GIVE_UP_S / 10)
+            known = len(self._findings.problems.get(Check.FAILURES, []))
             self._findings.judge_request(call, answer, self._visits.pop(call.id), dropped_at_s)
+            if len(failures := self._findings.problems.get(Check.FAILURES, [])) > known:
+                explanation = await self._deployment.explain(call.id)
+                failures[known] += f". The picker says: {explanation}"
 
         rng = Random(self._seed)
         url = f"http://{LOOPBACK}:{self._deployment.port}"
@@ -141,7 +145,7 @@ class Soak:
                 return
             server = rng.choice(pool)
             await asyncio.sleep(self._beat_s)
-            if trouble.is_resent:
+            if trouble.needs_peers:
                 await comes_true(partial(self._others_are_back, pool, server))
             if trouble.fault:
                 server.fail(trouble.fault, trouble.share, metrics=trouble.metrics)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from routing.admission.quotas import Charge
+from routing.model.endpoint import Endpoint
 from routing.model.observers import RequestObserver, tell_ended
 from routing.model.outcome import Refusal
 from routing.model.placement import UNPLACED, Placement
@@ -12,6 +13,13 @@ from routing.model.record import RequestRecord
 from routing.model.request import Ticket
 
 Grant = TypeVar("Grant")
+
+
+class TakenBack(NamedTuple):
+    """From a server that gave no answer."""
+
+    endpoint: Endpoint
+    reset_at_s: float | None  # None: it hung.
 
 
 @dataclass(slots=True, eq=False)
@@ -22,9 +30,22 @@ class Submission(Generic[Grant]):
     placement: Placement = UNPLACED  # From the last try.
     waited_for: str | None = None  # The first thing, if there were several.
     in_line_since_s: float = 0.0  # For a retry, since its first try.
+    taken_back: TakenBack | None = None
+
+    @classmethod
+    def between_passes(
+        cls, ticket: Ticket, charge: Charge | None, waited_for: str | None, taken_back: TakenBack | None = None
+    ) -> "Submission[Grant]":
+        """Nobody awaits it until `Router.resubmit`, but it can be cancelled meanwhile."""
+        return cls(ticket, charge, lambda _: None, waited_for=waited_for, taken_back=taken_back)
 
     def record(self, now_s: float) -> RequestRecord:
-        return RequestRecord.of(self.ticket, self.placement, self.waited_for, now_s)
+        record = RequestRecord.of(self.ticket, self.placement, self.waited_for, now_s)
+        if self.taken_back:
+            record.was_taken_back = True
+            record.failed_on = (self.taken_back.endpoint,)
+            record.failed_with = (None,)
+        return record
 
     def decide(self, decision: Grant | Refusal) -> None:
         if on_decided := self.on_decided:

@@ -3,13 +3,18 @@
 An endpoint's backlog is the requests that its engine has shown no sign of. A request leaves it when it or a later one
 is answered, or when the engine makes progress and counts it. With a few in it and an answer overdue, the endpoint is
 passed over until its next progress. That may be a moment later, so a false alarm costs little.
+
+Requests that join a full backlog before then cannot be told from a burst. Those are in doubt, and are taken back if the
+backlog stays as it is. See `routing.scheduling.rescues`.
 """
 
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from statistics import median
 from typing import NamedTuple
 
-from routing.health.stalls import Stalls, awaits_first_token
+from routing.health.stalls import SHORTEST_STALL_S, Stalls, awaits_first_token
 from routing.kv_cache.views import CacheView
 from routing.kv_cache.work import prefill_work, work_of
 from routing.model.endpoint import Attempt, Endpoint
@@ -27,12 +32,25 @@ class _Pace(NamedTuple):
     s_per_work: float  # The quickest. The others spent some of their time on more than prefill.
 
 
+@dataclass(slots=True)
+class _Backlog:
+    waiting: dict[Attempt, bool] = field(default_factory=dict)  # In booking order, with whether each is in doubt.
+    # When each of the last few was booked whose client gave up. They count until the engine gets as far.
+    abandoned_s: deque[float] = field(default_factory=lambda: deque(maxlen=FULL_BACKLOG))
+    advanced_at_s: float = float("-inf")
+    scrape_gap_s: float = 0.0
+
+    @property
+    def size(self) -> int:
+        return len(self.waiting) + len(self.abandoned_s)
+
+
 class Backlogs:
     def __init__(self, cache: CacheView, stalls: Stalls) -> None:
         self.full: set[Endpoint] = set()
         self._cache = cache
         self._stalls = stalls
-        self._of: dict[Endpoint, dict[Attempt, None]] = {}  # In booking order.
+        self._of: defaultdict[Endpoint, _Backlog] = defaultdict(_Backlog)
         self._pace: _Pace | None = None
         self._engines_count_tokens = False
 
@@ -42,26 +60,58 @@ class Backlogs:
         counts_tokens = load.generated_tokens_total is not None if load else self._engines_count_tokens
         # Work on a reply that is not streamed shows only in the engine's count of tokens.
         if (attempt.ticket.request.streamed or counts_tokens) and awaits_first_token(attempt):
-            self._of.setdefault(endpoint, {})[attempt] = None
-            self._recount(endpoint)
+            backlog = self._of[endpoint]
+            ahead = backlog.size
+            backlog.waiting[attempt] = ahead >= FULL_BACKLOG
+            if ahead + 1 >= FULL_BACKLOG:
+                self.full.add(endpoint)
+
+    def abandoned(self, attempt: Attempt) -> None:
+        """Before `ended`."""
+        if self.has(attempt):
+            self._of[attempt.endpoint].abandoned_s.append(attempt.booked_at_s)
 
     def ended(self, attempt: Attempt) -> None:
-        if attempt in (backlog := self._of.get(attempt.endpoint, {})):
-            del backlog[attempt]
-            self._recount(attempt.endpoint)
+        if (backlog := self._of.get(attempt.endpoint)) and attempt in backlog.waiting:
+            del backlog.waiting[attempt]
+            self._recount(attempt.endpoint, backlog)
 
-    def reached(self, attempt: Attempt) -> None:
+    def reached(self, attempt: Attempt, now_s: float) -> None:
         """The engine has got as far as this attempt, so it has those before it too."""
-        if backlog := self._of.get(attempt.endpoint):
-            for seen in list(takewhile(lambda each: each.booked_at_s <= attempt.booked_at_s, backlog)):
-                del backlog[seen]
-            self._recount(attempt.endpoint)
+        if not (backlog := self._of.get(attempt.endpoint)):
+            return
+        for seen in list(takewhile(lambda each: each.booked_at_s <= attempt.booked_at_s, backlog.waiting)):
+            del backlog.waiting[seen]
+            backlog.advanced_at_s = now_s
+        if backlog.abandoned_s:
+            later_s = (booked_at_s for booked_at_s in backlog.abandoned_s if booked_at_s > attempt.booked_at_s)
+            backlog.abandoned_s = deque(later_s, FULL_BACKLOG)
+        self._recount(attempt.endpoint, backlog)
 
-    def scraped(self, endpoint: Endpoint, load: Load, made_progress: bool) -> None:
+    def scraped(self, endpoint: Endpoint, load: Load, made_progress: bool, gap_s: float) -> None:
+        """`gap_s` is the time since the scrape before."""
         self._engines_count_tokens |= load.generated_tokens_total is not None
+        self._of[endpoint].scrape_gap_s = gap_s
         counted = list(islice(endpoint.attempts, load.running_requests + load.queued_requests))
         if made_progress and counted:
-            self.reached(counted[-1])
+            self.reached(counted[-1], endpoint.scraped_at_s)
+
+    def has(self, attempt: Attempt) -> bool:
+        return attempt.endpoint in self._of and attempt in self._of[attempt.endpoint].waiting
+
+    def is_in_doubt(self, attempt: Attempt) -> bool:
+        """Whether it is in a backlog that was full before it came."""
+        backlog = self._of.get(attempt.endpoint)
+        return backlog is not None and backlog.waiting.get(attempt, False)
+
+    def is_stuck(self, attempt: Attempt, now_s: float) -> bool:
+        """Whether the backlog that it is in has stood still for longer than a pause, a scrape or a prefill explains."""
+        backlog = self._of[attempt.endpoint]
+        still_s = now_s - max(attempt.booked_at_s, backlog.advanced_at_s)
+        if still_s < max(SHORTEST_STALL_S, SLACK * backlog.scrape_gap_s) or not (pace := self._current_pace()):
+            return False
+        oldest = next(iter(backlog.waiting))
+        return still_s > SLACK * (pace.usual_s + pace.s_per_work * work_of(oldest, self._cache.bytes_per_token))
 
     def remove(self, endpoint: Endpoint) -> None:
         self._of.pop(endpoint, None)
@@ -78,7 +128,7 @@ class Backlogs:
         """Whether the request should go elsewhere. A stalled endpoint is ejected instead, and needs its probes."""
         if endpoint not in self.full or endpoint.health.stalled or not (pace := self._current_pace()):
             return False
-        oldest = next(iter(self._of[endpoint]))
+        oldest = next(iter(self._of[endpoint].waiting))
         silent_s = now_s - max(oldest.booked_at_s, self._stalls.progress_at(endpoint))
         unexplained_work = (silent_s / SLACK - pace.usual_s) / pace.s_per_work
         if unexplained_work <= 0:
@@ -87,11 +137,8 @@ class Backlogs:
         is_explained = unexplained_work <= work_of(oldest, self._cache.bytes_per_token)
         return not is_explained or unexplained_work > self._work_of_moving(ticket, endpoint)
 
-    def _recount(self, endpoint: Endpoint) -> None:
-        waiting = len(self._of[endpoint])
-        if waiting and waiting + self._stalls.abandoned_on(endpoint) >= FULL_BACKLOG:
-            self.full.add(endpoint)
-        else:
+    def _recount(self, endpoint: Endpoint, backlog: _Backlog) -> None:
+        if not backlog.waiting or backlog.size < FULL_BACKLOG:
             self.full.discard(endpoint)
 
     def _current_pace(self) -> _Pace | None:

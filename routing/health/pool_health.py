@@ -83,26 +83,50 @@ class PoolHealth:
     def resend_rules(self, attempt: Attempt, endpoints: Sequence[EndpointView]) -> Offer:
         request = attempt.ticket.request
         now_s = self._clock()
-        troubled = self.troubled
+        if not self.resend_budget.allows(request, now_s):
+            return Offer(endpoints)
+        may_repeat = not (request.may_store or self.quarantined.addresses(attempt.ticket, now_s))
         # When every fallback is in trouble too, the fleet is overloaded or down, and more tries would add to that.
         fallbacks_work = len(endpoints) > 1
-        working = self._serving.addresses_in_service  # A rank that crashes takes its whole server down.
-        if troubled:
-            unfit = {e for e in troubled if e.health.ejected or e.health.is_busy(now_s)}
+        if self.troubled:
+            unfit = {e for e in self.troubled if e.health.ejected or e.health.is_busy(now_s)}
             fallbacks_work = not unfit.issuperset(endpoints[1:])
-            down = {e.address for e in unfit if all(rank.health.is_down for rank in (e, *e.siblings))}
-            working -= len(down - {attempt.endpoint.address})
-        if not fallbacks_work or not self.resend_budget.allows(request, now_s):
-            return Offer(endpoints)
+        if not fallbacks_work:
+            return Offer(endpoints, after_harmless_reset=may_repeat and self._serving.addresses_in_service > 1)
         statuses = self.resend_budget.statuses(request, now_s)
-        if request.may_store or self.quarantined.addresses(attempt.ticket, now_s):
+        if not may_repeat:
             return Offer(endpoints, statuses)
         if attempt.endpoint.health.stalled and request.streamed:  # A probe goes on if not even its headers come.
             return Offer(endpoints[:2], statuses, True, self.stalls.first_token_due_s(attempt))
-        reach = most_that_may_crash(working)
+        reach = self.reach_from(attempt.endpoint)
         if attempt.endpoint.health.has_just_failed:  # It failed without this request, so it is no loss to the pool.
             reach = max(reach, 2)
-        return Offer(endpoints[:reach], statuses, after_reset=True) if reach > 1 else Offer(endpoints, statuses)
+        if reach > 1:
+            return Offer(endpoints[:reach], statuses, after_reset=True)
+        return Offer(endpoints, statuses, after_harmless_reset=True)
+
+    def reach_from(self, first: EndpointView) -> int:
+        """How many servers a request may be sent to, this one included, if it may be why each goes down."""
+        working = self._serving.addresses_in_service  # A rank that crashes takes its whole server down.
+        if self.troubled:
+            down = {e.address for e in self.troubled if all(rank.health.is_down for rank in (e, *e.siblings))}
+            working -= len(down - {first.address})
+        return most_that_may_crash(working)
+
+    def is_better_off_elsewhere(self, attempt: Attempt) -> bool:
+        """For one in a backlog: whether its endpoint has evidently hung, while another has not."""
+        endpoint = attempt.endpoint
+        health = endpoint.health
+        now_s = self._clock()
+        # If the endpoint refuses requests, the proxy has gone on, and it is another that has this one.
+        if health.has_just_failed or health.is_busy(now_s) or not health.reachable:
+            return False
+        self.review()
+        return self.backlogs.is_stuck(attempt, now_s) and any(
+            not peer.attempts or self.stalls.progress_at(peer) > attempt.booked_at_s
+            for peer in self._serving.in_service
+            if peer.address != endpoint.address and not peer.health.is_down and peer not in self.backlogs.full
+        )
 
     def answered(self, attempt: Attempt, verdict: Verdict) -> None:
         endpoint = attempt.endpoint
@@ -174,11 +198,12 @@ class PoolHealth:
         now_s = self._clock()
         self.stalls.answered(attempt, now_s)
         self._progressed(attempt.endpoint, now_s)
-        self.backlogs.reached(attempt)
+        self.backlogs.reached(attempt, now_s)
         if self._awaits_comparison:
             self._next_review_s = now_s
 
-    def scraped(self, endpoint: Endpoint, load: Load, earlier: Load | None) -> None:
+    def scraped(self, endpoint: Endpoint, load: Load, earlier: Load | None, gap_s: float) -> None:
+        """`gap_s` is the time since the `earlier` scrape."""
         now_s = self._clock()
         health = endpoint.health
         has_restarted = bool(earlier and load.follows_restart(earlier))
@@ -188,7 +213,7 @@ class PoolHealth:
             rank.health.no_such_rank = False
             self._update(rank, now_s)
         made_progress = earlier is not None and shows_progress(load, earlier)
-        self.backlogs.scraped(endpoint, load, made_progress)
+        self.backlogs.scraped(endpoint, load, made_progress, gap_s)
         if made_progress:
             self._progressed(endpoint, now_s)
             # On some routes an engine ignores the rank that it is told, so this work may be booked on a sibling.
@@ -245,6 +270,7 @@ class PoolHealth:
     def _note_if_abandoned(self, attempt: Attempt, now_s: float) -> None:
         if attempt.first_token_at_s is None and attempt.ticket.request.prompt.size_bytes:
             self.stalls.abandoned(attempt, now_s)
+            self.backlogs.abandoned(attempt)
             self.to_avoid.note(attempt.ticket, [attempt.endpoint.address], now_s)
             self._next_review_s = min(self._next_review_s, now_s)
 

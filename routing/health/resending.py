@@ -28,6 +28,8 @@ class Offer(NamedTuple):
     statuses: tuple[int, ...] = ()
     after_reset: bool = False
     first_byte_timeout_s: float | None = None
+    # The proxy may not go on after a reset, but the request could once its server is seen to have survived it.
+    after_harmless_reset: bool = False
 
 
 class _Debt(NamedTuple):
@@ -61,8 +63,11 @@ class ResendBudget:
         if all(status in _UNAUTHORIZED for status in statuses):  # Its credential is wrong, which takes no GPU.
             self._rejected_until_s.remember(_credential(request), now_s + REJECTED_FOR_S)
         else:
-            debt = min(BUDGET, self._debt(request.tenant, now_s) + len(statuses) - 1)
-            self._debts.remember(request.tenant, _Debt(debt, now_s))
+            self.spend(request, len(statuses) - 1, now_s)
+
+    def spend(self, request: Request, resends: int, now_s: float) -> None:
+        debt = min(BUDGET, self._debt(request.tenant, now_s) + resends)
+        self._debts.remember(request.tenant, _Debt(debt, now_s))
 
     def _debt(self, tenant: str, now_s: float) -> float:
         debt = self._debts.get(tenant)

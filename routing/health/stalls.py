@@ -69,10 +69,6 @@ class Stalls:
     def progress_at(self, endpoint: EndpointView) -> float:
         return self._progress_at_s.get(endpoint, float("-inf"))
 
-    def abandoned_on(self, endpoint: EndpointView) -> int:
-        """Since its last progress."""
-        return self._abandoned[endpoint].count if endpoint in self._abandoned else 0
-
     def never_began(self, attempt: AttemptView, now_s: float) -> bool:
         """Whether the endpoint has evidently not computed the attempt's prompt."""
         would_show = attempt.ticket.request.streamed or _counts_tokens(attempt.endpoint, now_s)

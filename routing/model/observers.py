@@ -35,7 +35,7 @@ class RequestObserver:
     """Follows this replica's requests. Each ends once, whether it was served, refused or given up."""
 
     def started(self, record: RequestRecord) -> None:
-        """It has an endpoint. If that pool's servers fail it, it may start again in another, with a new record."""
+        """It has an endpoint. If servers fail it, it may start again in that pool or another, with a new record."""
 
     def ended(self, record: RequestRecord) -> None: ...
 

@@ -50,6 +50,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     decided_at_s: float
     trace: Trace | None = None
     passed: Sequence[Passed] = ()  # The pools that it fell back from, the client's own first.
+    was_taken_back: bool = False  # From a server of this pool, which is then the first of `failed_on`.
     standing: Standing | None = None  # Only in the record that explains a request while it waits.
     refusal: Refusal | None = None
     choice: Choice | None = None
@@ -109,8 +110,8 @@ class RequestRecord(Struct, eq=False, gc=False):
 
     @property
     def started_before(self) -> bool:
-        """Observers have been told that it started in an earlier pool, whose servers failed it."""
-        return bool(self.passed) and any(passed.failures for passed in self.passed)
+        """Observers have been told that it started on servers that then failed it."""
+        return self.was_taken_back or (bool(self.passed) and any(passed.failures for passed in self.passed))
 
     @property
     def cached_bytes(self) -> int:

@@ -65,6 +65,7 @@ class Request(Struct, frozen=True, gc=False):
     timeout_s: float | None = None  # The client gives up after this long a silence.
     may_be_held: bool = True  # By the policy's choice.
     proxy_waits: bool = True  # False where the proxy's message timeout would fail a held request.
+    own_envoy: bool = False  # The proxy has our configuration, so it can resend a request and start it again.
     trace: Trace | None = None  # Only while tracing is on.
 
 
@@ -105,6 +106,7 @@ class Ticket(Struct, frozen=True, eq=False, gc=False):
     caller_key: str | None = None
     new_cookies: tuple[str, ...] = ()  # Values for `set-cookie`.
     passed: tuple[Passed, ...] = ()  # If it fell back. `request` then names the model as this pool knows it.
+    taken_from: str | None = None  # The address of a server of this pool that had it, and hung or reset.
 
     @classmethod
     def unread(cls, request: Request, now_s: float, pool: str | None = None) -> "Ticket":

@@ -66,7 +66,7 @@ class Eligibility:
 
     def can_serve(self, endpoint: Endpoint, ticket: Ticket) -> bool:
         """Whether it is worth keeping a request on this endpoint's side of a split."""
-        if self._health.backlogs.is_overdue(endpoint, ticket, self._clock()):
+        if endpoint.address == ticket.taken_from or self._health.backlogs.is_overdue(endpoint, ticket, self._clock()):
             return False
         is_unlisted = self._health.missing_models.is_unlisted
         return self.works(endpoint, ticket) and not is_unlisted(ticket.model, endpoint.address)
@@ -100,6 +100,8 @@ class Eligibility:
         health = self._health
         if crashed := health.quarantined.addresses(ticket, now_s):
             yield _Filter("in quarantine", _Strength.FIRM, _where(lambda e: e.address in crashed), QUARANTINED)
+        if ticket.taken_from:
+            yield _Filter("gave it no answer", _Strength.FIRM, _where(lambda e: e.address != ticket.taken_from))
         if troubled := health.troubled:
             works = _where(lambda e: health.admits(e, ticket, now_s) if may_probe else not e.health.ejected)
             yield _Filter("set aside for failing", _Strength.FIRM, works)

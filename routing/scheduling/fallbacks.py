@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from routing.admission.submission import Submission
 from routing.affinity.stored_responses import StoredResponses
 from routing.config.pool_links import model_in
-from routing.model.outcome import Refusal
 from routing.model.placement import UNPLACED
 from routing.model.request import Passed, Request, Ticket
 from routing.scheduling.pool import Pending, Pool
@@ -53,7 +52,7 @@ class Fallbacks:
             return None
         passed, charge = reservation.pass_on(failure)
         passed = replace(passed, crashed=tuple(self._pools[passed.pool].crashed_by(ticket)))
-        return Submission(_moved(ticket, passed, step), charge, _unclaimed, waited_for=reservation.record.waited_for)
+        return Submission.between_passes(_moved(ticket, passed, step), charge, reservation.record.waited_for)
 
     def following_response(self, ticket: Ticket) -> Ticket:
         """A request that names a response that a fallback pool stored falls back too, whichever model it names."""
@@ -103,10 +102,6 @@ def _may_go_on_after(failure: LastFailure, request: Request) -> bool:
     if failure.status == 429 or failure.never_connected or failure.refuses_our_key:
         return True
     return failure.status in (None, 502, 503) and not request.may_store  # The engine may have done the work.
-
-
-def _unclaimed(decision: Reservation | Refusal) -> None:
-    """Stands in until `Router.resubmit`, so that the request can be cancelled meanwhile."""
 
 
 def _moved(ticket: Ticket, passed: Passed, step: _Step) -> Ticket:

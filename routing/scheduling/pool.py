@@ -165,9 +165,10 @@ class Pool:
         if endpoint not in self.members:
             return
         earlier = endpoint.load
+        gap_s = self.clock() - endpoint.scraped_at_s if earlier else 0
         self._keeps_billing_line = load.keeps_billing_line
         endpoint.scraped(load, self.clock())
-        self.health.scraped(endpoint, load, earlier)
+        self.health.scraped(endpoint, load, earlier, gap_s)
         self.cache.learn_from_scrape(endpoint, load)
         tell(self._learners, "scraped", endpoint)
         self.queue.poke()

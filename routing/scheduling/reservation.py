@@ -49,7 +49,7 @@ class PoolParts:
 
 
 class Reservation:
-    __slots__ = ("_attempt", "_charge", "_helpers", "_offered", "_parts", "choice", "record", "ticket")
+    __slots__ = ("_attempt", "_charge", "_helpers", "_offer", "_parts", "choice", "record", "ticket")
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Reservation:
         self._attempt = attempt
         self._helpers = helpers
         self._charge = charge
-        self._offered = choice.ranked  # What the proxy may try, in order.
+        self._offer: Offer | None = None
         record.choice = choice
         record.endpoint = attempt.endpoint
         record.hit = attempt.hit
@@ -103,11 +103,29 @@ class Reservation:
                 if len(by_address) == count:
                     break
         endpoints = list(by_address.values())
-        offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends else Offer(endpoints)
-        if self.record.started_before:  # It may be why a server of the earlier pool went down.
-            offer = offer._replace(after_reset=False, first_byte_timeout_s=None)
-        self._offered = offer.endpoints
+        offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends and count > 1 else Offer(endpoints)
+        if self.record.started_before:  # It may be why an earlier server went down.
+            offer = Offer(offer.endpoints, offer.statuses)
+        self._offer = offer
         return offer
+
+    @property
+    def may_be_taken_back_if_hung(self) -> bool:
+        """Never before `offer`."""
+        offer = self._offer
+        if not offer or not self._parts.health.backlogs.is_in_doubt(self._attempt):
+            return False
+        may_repeat = offer.after_reset or self.may_be_taken_back_if_reset
+        return may_repeat and not offer.first_byte_timeout_s  # With a timeout, the proxy moves it itself.
+
+    @property
+    def may_be_taken_back_if_reset(self) -> bool:
+        return bool(self._offer and self._offer.after_harmless_reset and not self._parts.placer.pinned(self.ticket))
+
+    def is_hung(self) -> bool | None:
+        """False once the engine has shown a sign of the request, and None while there is no telling."""
+        health = self._parts.health
+        return health.backlogs.has(self._attempt) and (health.is_better_off_elsewhere(self._attempt) or None)
 
     def _best_first(self) -> Iterator[EndpointView]:
         yield from self.choice.ranked
@@ -135,12 +153,14 @@ class Reservation:
         if address == self._attempt.endpoint.address or record.outcome or record.first_token_at_s is not None:
             return
         parts = self._parts
-        rank = next((offered.rank for offered in self._offered if offered.address == address), None)
+        offered = self._offer.endpoints if self._offer else self.choice.ranked
+        rank = next((each.rank for each in offered if each.address == address), None)
         served = parts.members.nearest(address, rank)
-        if served and served in self._offered:
-            record.failed_on = self._offered[: self._offered.index(served)]
-            record.failed_with = [failures.get(tried.address) for tried in record.failed_on]
-            members = filter(None, (parts.members.by_id.get(tried.id) for tried in record.failed_on))
+        if served and served in offered:
+            failed_on = offered[: offered.index(served)]
+            record.failed_on = [*record.failed_on, *failed_on]
+            record.failed_with = [*record.failed_with, *(failures.get(tried.address) for tried in failed_on)]
+            members = filter(None, (parts.members.by_id.get(tried.id) for tried in failed_on))
             earlier = [Failure(endpoint, failures.get(endpoint.address)) for endpoint in members]
             last = Failure(served, failures[address]) if address in failures else None
             parts.health.resent(self.ticket, earlier, last, was_reset)
@@ -155,6 +175,8 @@ class Reservation:
     def answered(self, verdict: Verdict) -> None:
         if verdict is Verdict.FAILED and self.record.failed_on:  # It failed everywhere, so it may be the cause.
             verdict = Verdict.ERROR
+            if self.record.was_taken_back:
+                self._parts.health.resend_budget.spend(self.ticket.request, 1, self._parts.clock())
         if self._attempt.endpoint in self._parts.members:
             self._parts.health.answered(self._attempt, verdict)
 
@@ -199,12 +221,21 @@ class Reservation:
                     parts.health.judge(endpoint, Verdict.FAILED)
         elif verdict := verdict_of_status(last.status) if last.status else Verdict.FAILED:
             self.answered(verdict)
-        record.outcome = PASSED_OVER
-        self._release_helpers()
-        parts.bookings.release(self._attempt, PASSED_OVER)
-        parts.on_passed_on(record)
+        self._leave()
         failures = (FailedAttempt(endpoint.name, parts.members.side_of(endpoint), status) for endpoint, status in tried)
         return Passed.by(self.ticket, "servers_failed", tuple(failures)), self._charge
+
+    def take_back(self, verdict: Verdict) -> Charge | None:
+        """Like `pass_on`, for a request that stays in its pool."""
+        self.answered(verdict)
+        self._leave()
+        return self._charge
+
+    def _leave(self) -> None:
+        self.record.outcome = PASSED_OVER
+        self._release_helpers()
+        self._parts.bookings.release(self._attempt, PASSED_OVER)
+        self._parts.on_passed_on(self.record)
 
     def _release_helpers(self) -> None:
         attempts = self._helpers.attempts

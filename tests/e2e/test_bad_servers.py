@@ -109,10 +109,32 @@ def test_a_server_that_refuses_or_resets_costs_no_request(fleet, fault):
         assert 1 < len(broken.received) < 20
 
 
-def test_in_a_pool_of_two_a_server_that_resets_costs_one_request(fleet):
+def test_in_a_pool_of_two_a_server_that_resets_costs_no_request(fleet):
     with fleet(2, traffic={"algorithm": "RoundRobin"}) as (front, [broken, _]):
         broken.fail("reset")
-        assert sorted(statuses(ask(front) for _ in range(12))) == [200] * 11 + [503]
+        assert statuses(ask(front) for _ in range(12)) == [200] * 12
+        assert broken.received
+
+
+BY_USER = {"algorithm": "ConsistentHash", "consistentHash": {"type": "Body", "bodyField": "user"}}
+
+
+@pytest.mark.parametrize(("fault", "stream"), [("hang", False), ("hang_after_headers", True)])
+def test_of_a_burst_on_a_hung_server_all_but_three_are_served_by_another(fleet, fault, stream):
+    with fleet(traffic=BY_USER) as (front, servers), ThreadPoolExecutor(8) as clients:
+        home = front.chat(user="one").headers["x-served-by"]
+        [hung] = [server for server in servers if server.address == home]
+        hung.fail(fault)
+        try:
+            burst = [clients.submit(front.chat, f"{number}", user="one", stream=stream) for number in range(8)]
+            until(lambda: sum(each.done() for each in burst) == 5)
+            moved = [each.result() for each in burst if each.done()]
+        finally:
+            hung.fail(None)
+        assert statuses(each.result() for each in burst) == [200] * 8
+        facts = [dict(front.admin("explain", id=each.headers["x-request-id"])["facts"]) for each in moved]
+    # On a slow machine some are passed over it, and never get there.
+    assert sum(each.get("Failed on") == f"{home}, with no answer" for each in facts) == len(hung.received) - 4
 
 
 def test_the_rendered_envoy_resends_with_default_settings():

@@ -82,6 +82,7 @@ def visit(endpoint="a", **changes):
         (ANSWERED, [visit("b", status=503), visit()], {}, None),
         (ANSWERED, [visit("b", **UNANSWERED), visit()], {"b": [15]}, None),
         (ANSWERED, [visit("b", **UNANSWERED), visit()], {}, Check.REQUEST_BYTES),
+        (ANSWERED, [visit("b", fault="hang", **UNANSWERED), visit()], {}, None),
         (ANSWERED, [visit(status=503), visit()], {}, Check.REQUEST_BYTES),
         (FROM_ENVOY, [], {"a": [5]}, Check.FAILURES),
         (FROM_ENVOY, [visit(fault="error", status=500)], {}, Check.FAILURES),

@@ -39,7 +39,13 @@ def _metadata(namespace, key, value):
     return None if value is None else Metadata(filter_metadata={namespace: Struct.from_dict({key: value})})
 
 
-def request_headers(path="/v1/chat/completions", headers=None, end=False, mode=DUPLEX, response_mode=None, subset=None):
+def _attributes(name, value):
+    return {"envoy.filters.http.ext_proc": Struct.from_dict({name: value})} if value else {}
+
+
+def request_headers(
+    path="/v1/chat/completions", headers=None, end=False, mode=DUPLEX, response_mode=None, subset=None, own_envoy=False
+):
     """A `mode` of None leaves `protocol_config` out, as an older Envoy does."""
     pairs = {":method": "GET" if end else "POST", ":path": path, "x-request-id": "r1", **(headers or {})}
     modes = {"request_body_mode": mode, "response_body_mode": mode if response_mode is None else response_mode}
@@ -47,6 +53,7 @@ def request_headers(path="/v1/chat/completions", headers=None, end=False, mode=D
         request_headers=_headers(pairs, end),
         protocol_config=None if mode is None else ProtocolConfiguration(**modes),
         metadata_context=_metadata("envoy.lb.subset_hint", f"{DESTINATION}-subset", subset),
+        attributes=_attributes("xds.filter_chain_name", own_envoy and "inference-picker"),
     )
 
 
@@ -61,10 +68,11 @@ def request_trailers():
     return ProcessingRequest(request_trailers=HttpTrailers(trailers=HeaderMap()))
 
 
-def response_headers(status=200, content_type="text/event-stream", headers=None, end=False, served=None):
+def response_headers(status=200, content_type="text/event-stream", headers=None, end=False, served=None, details=None):
     return ProcessingRequest(
         response_headers=_headers({":status": str(status), "content-type": content_type, **(headers or {})}, end),
         metadata_context=_metadata("envoy.lb", f"{DESTINATION}-served", served),
+        attributes=_attributes("response.code_details", details),
     )
 
 

@@ -95,7 +95,8 @@ class Fleet:
         self.now = 1000.0
         self._wake = None
         self._policy = policy
-        self.router = NotingRouter(lambda: self.now, random.Random(seed), self._wake_at, self._find_policy)
+        self.router = NotingRouter(lambda: self.now, random.Random(seed), self.wake_at, self._find_policy)
+        self.on_tick = [self.router.tick]
         self._settings, self._tenants = {"name": "chat"}, tenants
         self.update(specs, **settings)
 
@@ -138,11 +139,12 @@ class Fleet:
         end = self.now + seconds
         while self._wake is not None and self._wake <= end:
             self.now, self._wake = max(self.now, self._wake), None
-            self.router.tick()
+            for tick in self.on_tick:
+                tick()
         self.now = end
 
     def _find_policy(self, algorithm):
         return self._policy if self._policy and algorithm == "Auto" else BUILT_IN_POLICIES[algorithm]
 
-    def _wake_at(self, at):
+    def wake_at(self, at):
         self._wake = at if self._wake is None else min(self._wake, at)

@@ -29,7 +29,7 @@ def destination_of(
 ) -> Destination:
     """`content_length` replaces the request's, if it has one. The `withheld` headers go no further."""
     request = reservation.ticket.request
-    is_own_envoy = names.OWN_ENVOY in request.headers
+    is_own_envoy = request.own_envoy
     upstreams = settings.upstreams
     reachable = None if settings.gateway else upstreams.with_tls_like(reservation.endpoint)
     primary_port = settings.primary_ports.get(str(reservation.ticket.pool))
@@ -64,7 +64,8 @@ def destination_of(
         withheld = (*withheld, *CLIENT_CREDENTIALS, names.RANK)
     if server := upstreams.server_of(reservation.endpoint):
         if server.credentials.api_key:
-            withheld = (*withheld, *CLIENT_CREDENTIALS)
+            # The key could not be masked in a compressed error.
+            withheld = (*withheld, *CLIENT_CREDENTIALS, "accept-encoding")
             if not is_own_envoy and upstreams.may_have_key(server, request, proxy):
                 headers["authorization"] = f"Bearer {server.credentials.api_key}"
         if server.has_tls and is_own_envoy and not settings.gateway:

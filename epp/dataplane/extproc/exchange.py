@@ -231,7 +231,7 @@ class Exchange:
         if self._authenticator.wants_key or origins.is_allowed(origin, self._settings.origins):
             self._cors_headers = origins.readable_by(origin)
             return origins.preflight_answer(headers)
-        return origins.refusal_of_origin(headers, proxy_may_allow=names.OWN_ENVOY not in headers)
+        return origins.refusal_of_origin(headers, proxy_may_allow=not self._request.own_envoy)
 
     def _keep_headers(self, size_bytes: int) -> Refusal | None:
         self._extra_header_bytes = size_bytes - USUAL_HEADER_BYTES
@@ -348,6 +348,18 @@ class Exchange:
         self._upload.drop()
         request = self._request
         restarted = self._restarted
+        duplex = self._request_mode == FULL_DUPLEX_STREAMED
+        changed = pieces[0] is not original or restarted is not None
+        length = sum(map(len, pieces)) if changed or (duplex and original) else None  # Full duplex removes it.
+        withheld = self._caller.withheld(request.headers) if self._caller else []
+        if wants_usage:  # The usage in a compressed reply could not be read.
+            withheld.append("accept-encoding")
+        destination = destination_of(reservation, self._settings, withheld, length, self._stream)
+        first_pass = None
+        if restarted:
+            destination = over_first_pass(destination, request.headers, restarted.headers)
+        else:
+            first_pass = self._second_passes.prepare(request, original, self._caller, reservation, self._stream)
         self._relay = Relay(
             self._settings,
             self._stream,
@@ -357,17 +369,8 @@ class Exchange:
             self._events.open_tap(reservation, original),
             wants_usage and self._edits.usage_option is not None,
             self._cors_headers,
-            None if restarted else self._second_passes.prepare(request, original, self._caller, reservation),
+            first_pass,
         )
-        duplex = self._request_mode == FULL_DUPLEX_STREAMED
-        changed = pieces[0] is not original or restarted is not None
-        length = sum(map(len, pieces)) if changed or (duplex and original) else None  # Full duplex removes it.
-        withheld = self._caller.withheld(request.headers) if self._caller else []
-        if wants_usage:  # The usage in a compressed reply could not be read.
-            withheld.append("accept-encoding")
-        destination = destination_of(reservation, self._settings, withheld, length, self._stream)
-        if restarted:
-            destination = over_first_pass(destination, request.headers, restarted.headers)
         if duplex:
             forward_in_duplex(self._stream, destination, pieces, self._ended_by)
         else:

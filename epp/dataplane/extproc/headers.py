@@ -33,8 +33,9 @@ MAX_RETRIES = "x-envoy-max-retries"  # Past the end of our list, Envoy would try
 RETRY_ON = "x-envoy-retry-on"
 RETRIABLE_STATUS_CODES = "x-envoy-retriable-status-codes"
 FIRST_BYTE_TIMEOUT_MS = "x-envoy-upstream-rq-per-try-timeout-ms"
-OWN_ENVOY = "x-epp-envoy"  # An Envoy that we configured adds it, to say that it can resend.
-CAN_RESTART = "restarts"  # Its value, if that Envoy can also begin a second pass.
+# An Envoy that we configured has a filter chain of this name, and reports it. Any client could send a header.
+OWN_FILTER_CHAIN = "inference-picker"
+FILTER_CHAIN_ATTRIBUTE = "xds.filter_chain_name"
 # Metadata from such an Envoy: ADDRESS=STATUS for each attempt that got 400 or more.
 ERROR_STATUSES = "x-epp-error-statuses"
 RETRIES_NAMESPACE = "epp.retries"  # Metadata that only Envoy reads. `envoy.lb` comes back with every token.
@@ -64,7 +65,6 @@ STEERING = (
     POOL,
     SERVER_NAME,
     ENVOY_TOKEN,
-    OWN_ENVOY,
     SECOND_PASS,
     RANKS,
     PREFILLER,
@@ -106,7 +106,13 @@ def request_in(message: ProcessingRequest, tenant_headers: Sequence[str]) -> Req
     """All that the request's headers message tells."""
     headers = message.request_headers
     subset = subset_hint(message)
-    return request_from(read_headers(headers), headers.end_of_stream, subset, reported_source(message), tenant_headers)
+    source = None
+    own_envoy = False
+    if _FILTER_NAME in (attributes := message.attributes):  # Those that the filter's `request_attributes` lists.
+        reported = attributes[_FILTER_NAME].fields
+        source = reported["source.address"].string_value.rpartition(":")[0].strip("[]")
+        own_envoy = reported[FILTER_CHAIN_ATTRIBUTE].string_value == OWN_FILTER_CHAIN
+    return request_from(read_headers(headers), headers.end_of_stream, subset, source, tenant_headers, own_envoy)
 
 
 def request_from(
@@ -115,6 +121,7 @@ def request_from(
     subset: frozenset[str] | None = None,
     source: str | None = None,
     tenant_headers: Sequence[str] = TENANT,
+    own_envoy: bool = False,
 ) -> Request:
     get = headers.get
     path = path_of(headers)
@@ -126,6 +133,7 @@ def request_from(
         bodyless=bodyless,
         may_store=may_store(path),
         subset=subset,
+        own_envoy=own_envoy,
         # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
         source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
         session=get(SESSION_ID) or get("x-claude-code-session-id") or _codex_session(headers),
@@ -181,13 +189,6 @@ def response_code_details(message: ProcessingRequest) -> str:
     if _FILTER_NAME not in (attributes := message.attributes):
         return ""
     return attributes[_FILTER_NAME].fields["response.code_details"].string_value
-
-
-def reported_source(message: ProcessingRequest) -> str | None:
-    """The peer's IP, where the filter's `request_attributes` lists `source.address`."""
-    if _FILTER_NAME not in (attributes := message.attributes):
-        return None
-    return attributes[_FILTER_NAME].fields["source.address"].string_value.rpartition(":")[0].strip("[]") or None
 
 
 def _metadata(message: ProcessingRequest, namespace: str, key: str) -> Value | None:

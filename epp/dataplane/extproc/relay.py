@@ -3,6 +3,9 @@
 import re
 from functools import partial
 
+from msgspec.structs import replace
+
+from epp.dataplane.auth.key_mask import KeyMask
 from epp.dataplane.bodies.apis import Api
 from epp.dataplane.bodies.model_name import NameRestorer
 from epp.dataplane.bodies.response_watch import ResponseWatch
@@ -21,16 +24,18 @@ from epp.dataplane.extproc.ext_proc_pb2 import (
 )
 from epp.dataplane.extproc.second_pass import FirstPass
 from epp.dataplane.extproc.settings import ExchangeSettings
-from epp.dataplane.extproc.upstreams import KEY_REFUSED
+from epp.dataplane.extproc.upstreams import KEY_REFUSED, WORDS_WITHHELD
 from epp.dataplane.local_replies import header_safe, refused
 from epp.dataplane.rate_limits import rate_limit_headers
 from epp.dataplane.stream import Stream
-from routing.model.outcome import Outcome, Refusal
+from routing.model.outcome import Outcome, Reason, Refusal
 from routing.scheduling.reservation import LastFailure, Reservation
 
 _ONE_PIECE = BUFFERED, BUFFERED_PARTIAL  # No more of the body comes after its first message.
 _NOT_CONNECTED = re.compile("connection_failure|connection_timeout|overflow|refused_stream")  # Envoy's reset reasons.
 _NO_ANSWER = ("upstream_reset", "upstream_per_try_timeout", "no_healthy_upstream")  # How Envoy's details begin.
+# A client sees it only if the server answers at that very moment.
+_HUNG = Refusal(Reason.NO_ENDPOINTS, "The model server showed no sign of the request.", retry_after_s=1)
 
 
 class Relay:
@@ -60,12 +65,16 @@ class Relay:
         self._remover: UsageRemover | None = None
         self._watch: ResponseWatch | None = None
         self._restorer: NameRestorer | None = None
+        self._mask: KeyMask | None = None
+        self._held_headers: bytes | None = None  # Our reply to them. Until it is sent, the request can be taken back.
         self._content_type = ""
         self._declares_length = False
         self._ended = False
         # Whether chunks can take the fast path, `echo`. Those of a stream that is renamed or captured cannot.
         self.echoes = False
-        self.passed_on = False  # To a second pass. The relay is then done, and must not be closed.
+        self.passed_on = False  # To a second pass. The relay is then done.
+        if first_pass and first_pass.may_hang:
+            first_pass.watch(self._on_hang_known)
 
     def echo(self, chunk: bytes) -> None:
         if shown := self._remover.feed(chunk) if self._remover else chunk:
@@ -73,11 +82,14 @@ class Relay:
         self._feed(chunk)
 
     def receive(self, message: ProcessingRequest, kind: str) -> None:
-        if self._ended and self._mode == FULL_DUPLEX_STREAMED:
+        if self.passed_on or (self._ended and self._mode == FULL_DUPLEX_STREAMED):
             return
         if kind == "response_headers":
             self._on_headers(message)
-        elif kind == "response_body":
+            return
+        if self._held_headers:
+            self._begin()
+        if kind == "response_body":
             last = message.response_body.end_of_stream or self._mode in _ONE_PIECE
             self._on_body(message.response_body.body, last, carries_end=last)
         else:
@@ -101,10 +113,12 @@ class Relay:
         written = headers.get(":status", "")
         status = int(written[:3]) if written.isdecimal() else 200
         refuses_our_key = self._settings.upstreams.refuses_our_key(reservation, status, self._stream)
-        if self._first_pass and self._pass_on(self._first_pass, _last_failure(message, status, refuses_our_key)):
+        failure = _last_failure(message, status, refuses_our_key) if self._first_pass else None
+        if failure and self._first_pass and (token := self._first_pass.after_failure(failure)):
+            self._pass_on(replies.second_pass(token))
             return
-        if refuses_our_key:
-            self._answer_instead(KEY_REFUSED)
+        if refusal := KEY_REFUSED if refuses_our_key else status >= 400 and self._hide_key(status, headers):
+            self._answer_instead(refusal)
             return
         self._content_type = headers.get("content-type", "")
         self._declares_length = "content-length" in headers
@@ -118,20 +132,50 @@ class Relay:
             # In STREAMED mode a reply that ends in trailers has no last chunk, so bytes held back for it would be lost.
             end_is_sure = self._mode != STREAMED
             self._restorer = NameRestorer(ticket.model, ticket.request.model, event_stream, end_is_sure)
-        self.echoes = self._mode == FULL_DUPLEX_STREAMED and not self._restorer and not self._tap
         own = self._own_headers(served)
-        self._send(replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"])
+        if self._mask:
+            own += self._mask.in_headers(headers)
+        self._held_headers = replies.proceed("response_headers", own) if own else replies.UNCHANGED["response_headers"]
         if message.response_headers.end_of_stream:
+            self._begin()
             self._end(complete=True)
+        # vLLM sends a stream's headers before its engine has the request. Only in this mode does the body come anyway.
+        elif not (self._first_pass and self._first_pass.may_hang and self._mode == FULL_DUPLEX_STREAMED):
+            self._begin()
 
-    def _pass_on(self, first_pass: FirstPass, failure: LastFailure | None) -> bool:
-        self._first_pass = None
-        if token := first_pass.end(self._reservation, failure):
-            self.passed_on = True
-            self._send(replies.second_pass(token))
-            if self._tap:
-                self._tap.discard()
-        return self.passed_on
+    def _begin(self) -> None:
+        """Lets the response's headers go to the client, after which there can be no second pass."""
+        if self._first_pass:
+            self._first_pass.end()
+            self._first_pass = None
+        if self._held_headers:
+            self._send(self._held_headers)
+            self._held_headers = None
+            self.echoes = self._mode == FULL_DUPLEX_STREAMED and not (self._restorer or self._tap or self._mask)
+
+    def _on_hang_known(self, is_hung: bool) -> None:
+        if is_hung and self._first_pass and (token := self._first_pass.after_hang()):
+            response = None if self._held_headers else refused(_HUNG, self._reservation.ticket.request)
+            self._pass_on(replies.second_pass(token, response))
+        elif self._held_headers:
+            self._begin()
+        elif self._first_pass:  # It may still fail, and go to another pool.
+            self._first_pass.may_hang = False
+
+    def _pass_on(self, reply: bytes) -> None:
+        self.passed_on = self._ended = True
+        self._send(reply)
+        if self._tap:
+            self._tap.discard()
+
+    def _hide_key(self, status: int, headers: dict[str, str]) -> Refusal | None:
+        """For an error. Gives what must take its place, if its text cannot be masked and is likely to quote a key."""
+        server = self._settings.upstreams.server_of(self._reservation.endpoint)
+        if not (server and server.credentials.api_key):
+            return None
+        self._mask = KeyMask(server.credentials.api_key)
+        is_unseen = self._mode in (NONE, BUFFERED_PARTIAL) or "content-encoding" in headers
+        return replace(WORDS_WITHHELD, configured_status=status) if is_unseen and status in (401, 403) else None
 
     def _answer_instead(self, refusal: Refusal) -> None:
         """The server's own words would blame the client's key, and may repeat ours."""
@@ -164,6 +208,7 @@ class Relay:
         if self._watch:
             self._watch.feed(chunk)
         shown = self._remover.feed(chunk, last) if self._remover else chunk
+        shown = self._mask.feed(shown, last) if self._mask else shown
         restored = self._restorer.feed(shown, last) if self._restorer else shown
         if self._tap:
             self._tap.feed(restored)
@@ -185,7 +230,7 @@ class Relay:
         self._ended = True
         self.echoes = False
         if self._first_pass:
-            self._first_pass.end(self._reservation)
+            self._first_pass.end()
         self._stream.later(partial(self._report, complete))
 
     def _report(self, complete: bool) -> None:

@@ -62,9 +62,10 @@ def routed(
     return nested(_COMMON_RESPONSE[phase], changes + _CLEAR_ROUTE_CACHE) + nested(_METADATA, metadata)
 
 
-def second_pass(token: str) -> bytes:
-    """A reply to the response's headers, which has our Envoy start the request again."""
-    reply = ProcessingResponse.FromString(proceed("response_headers", [(SECOND_PASS, "1")]))
+def second_pass(token: str, response: LocalReply | None = None) -> bytes:
+    """Has our Envoy drop the response whose headers it has sent us, or else `response`, and start the request again."""
+    mark = [(SECOND_PASS, "1")]
+    reply = ProcessingResponse.FromString(immediate(response, mark) if response else proceed("response_headers", mark))
     reply.dynamic_metadata.update({RETRIES_NAMESPACE: {SECOND_PASS: token}})
     return reply.SerializeToString()
 

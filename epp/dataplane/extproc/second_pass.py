@@ -1,13 +1,13 @@
-"""Lets our Envoy take a request that every server of its offer has failed to another pool.
+"""Lets our Envoy take a request elsewhere where its own retries cannot: to another pool, or from a hung server.
 
-Envoy's own retries cannot, since that pool wants another body, cluster and key. So the picker marks the failed
-response, and Envoy drops it and starts the request again with a token (see `epp.proxies.second_pass`). Envoy's copy was
-edited for the first pool, so the new exchange replaces it with the client's own headers and body, which are kept here.
+The picker marks the failed response, or makes one, and Envoy drops it and starts the request again with a token (see
+`epp.proxies.second_pass`). Envoy's copy was edited for the first pass, so the new exchange replaces it with the
+client's own headers and body, which are kept here.
 """
 
 import secrets
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -15,6 +15,7 @@ from epp.config.model import BodyLimits
 from epp.dataplane.auth.caller import Caller
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.destination import Destination
+from epp.dataplane.stream import Stream
 from routing.model.outcome import Reason, Refusal
 from routing.model.request import Request
 from routing.router import Router
@@ -46,8 +47,10 @@ class Expected:
 
 
 class SecondPasses:
-    def __init__(self, router: Router, limits: BodyLimits) -> None:
+    def __init__(self, router: Router, limits: BodyLimits, wake_at: Callable[[float], None]) -> None:
+        """`wake_at` asks for a `tick`, as the router's does."""
         self.kept_bytes = 0
+        self._wake_at = wake_at
         self._router = router
         self._limits = limits
         self._kept: OrderedDict[Original, None] = OrderedDict()
@@ -57,19 +60,22 @@ class SecondPasses:
         self._limits = limits
 
     def prepare(
-        self, request: Request, body: bytes, caller: Caller | None, reservation: Reservation
+        self, request: Request, body: bytes, caller: Caller | None, reservation: Reservation, proxy: Stream
     ) -> "FirstPass | None":
-        """For a request that is being forwarded. None if it could not have a second pass."""
-        can_restart = body and request.headers.get(names.OWN_ENVOY) == names.CAN_RESTART
-        if not (can_restart and self._router.may_fall_back(reservation.ticket)):
+        """For a request that has just had its offer. None if it could not have a second pass."""
+        if not (body and request.own_envoy):
+            return None
+        may_hang = reservation.may_be_taken_back_if_hung
+        # An Envoy elsewhere may serve several pickers, and bring the request back to one that does not know it.
+        may_stay = (may_hang or reservation.may_be_taken_back_if_reset) and proxy.is_local()
+        if not (may_stay or self._router.may_fall_back(reservation.ticket)):
             return None
         original = Original(request, body, caller)
         self._keep(original)
-        return FirstPass(self, original)
+        return FirstPass(self, self._router, original, reservation, may_stay, may_stay and may_hang)
 
     def _keep(self, original: Original) -> None:
         """The oldest bodies make room: their servers took them, while a dead pool fails the newest."""
-        self._give_up_on_overdue()
         self._kept[original] = None
         self.kept_bytes += len(original.body or b"")
         while self.kept_bytes > KEPT_SHARE * self._limits.max_buffered_bytes:
@@ -81,12 +87,11 @@ class SecondPasses:
             self.kept_bytes -= len(original.body)
             original.body = None
 
-    def expect(self, original: Original, reservation: Reservation, failure: LastFailure) -> str | None:
-        """Gives the token, or None if no other pool can have the request."""
-        if original.body is None or not (submission := self._router.fallbacks.take_back(reservation, failure)):
-            return None
+    def expect(self, original: Original, submission: Pending) -> str:
+        """Gives the token."""
         token = secrets.token_hex(16)
         self._expected[token] = Expected(original, submission, self._router.clock() + COMES_BACK_WITHIN_S)
+        self._wake_at(self._expected[token].until_s)
         return token
 
     def claim(self, token: str) -> tuple[Original, Pending] | None:
@@ -97,27 +102,54 @@ class SecondPasses:
         self.drop(expected.original)
         return original, expected.submission
 
-    def _give_up_on_overdue(self) -> None:
+    def tick(self) -> None:
+        """Ends the requests that Envoy has not brought back, which frees what their tenants had set aside."""
         now_s = self._router.clock()
         for token in list(takewhile(lambda token: self._expected[token].until_s <= now_s, self._expected)):
             overdue = self._expected.pop(token)
             self.drop(overdue.original)
             self._router.cancel(overdue.submission)
+        if self._expected:
+            self._wake_at(next(iter(self._expected.values())).until_s)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class FirstPass:
     """A forwarded request whose original is kept until its response begins."""
 
     _passes: SecondPasses
+    _router: Router
     _original: Original
+    _reservation: Reservation
+    _may_stay_in_pool: bool
+    may_hang: bool
 
-    def end(self, reservation: Reservation, failure: LastFailure | None = None) -> str | None:
-        """Gives a token if the failure calls for a second pass, which then has the reservation's request."""
-        token = self._passes.expect(self._original, reservation, failure) if failure else None
-        if not token:
-            self._passes.drop(self._original)
-        return token
+    def watch(self, on_known: Callable[[bool], None]) -> None:
+        """See `Rescues.watch`."""
+        self._router.rescues.watch(self._reservation, on_known)
+
+    def end(self) -> None:
+        self._router.rescues.unwatch(self._reservation)
+        self._passes.drop(self._original)
+
+    def after_hang(self) -> str | None:
+        """Gives a token if there is to be a second pass, which then has the reservation's request."""
+        if self._original.body is None:
+            return None
+        return self._expect(self._router.rescues.take_back_hung(self._reservation))
+
+    def after_failure(self, failure: LastFailure) -> str | None:
+        """The same."""
+        if self._original.body is None:
+            return None
+        submission = self._router.fallbacks.take_back(self._reservation, failure)
+        if not submission and self._may_stay_in_pool:
+            submission = self._router.rescues.take_back_reset(self._reservation, failure)
+        return self._expect(submission) if submission else None
+
+    def _expect(self, submission: Pending) -> str:
+        self._router.rescues.unwatch(self._reservation)
+        return self._passes.expect(self._original, submission)
 
 
 def over_first_pass(destination: Destination, original: Mapping[str, str], current: Mapping[str, str]) -> Destination:

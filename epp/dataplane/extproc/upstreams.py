@@ -28,6 +28,9 @@ CLIENT_CREDENTIALS = (*KEY_HEADERS, "api-key", "openai-organization", "openai-pr
 KEY_REFUSED = Refusal(
     Reason.UPSTREAM_KEY_REFUSED, "The model server refused the gateway's own key, not yours. See `epp status`."
 )
+WORDS_WITHHELD = Refusal(
+    Reason.UPSTREAM_KEY_REFUSED, "The model server refused the request. Its reply may quote a key, and is withheld."
+)
 
 log = logging.getLogger(__name__)
 
@@ -114,9 +117,7 @@ class Upstreams:
         if not (server.credentials.settings.key_to_remote_proxies or proxy.is_local()):
             return "it does not call over loopback. See `upstream.keyToRemoteProxies`"
         # Another proxy may send a request to a server that we did not name, or in the clear.
-        if names.OWN_ENVOY not in request.headers and (
-            server.has_tls or server.credentials.api_key != self._shared_key
-        ):
+        if not request.own_envoy and (server.has_tls or server.credentials.api_key != self._shared_key):
             return "it is not from `epp render envoy`, and not every server has this key over plain HTTP"
         return None
 

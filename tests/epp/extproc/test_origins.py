@@ -1,4 +1,4 @@
-"""Which pages the picker serves. With no `x-epp-envoy`, the proxy is the user's own and may have a CORS policy."""
+"""Which pages the picker serves. A proxy that is the user's own may have a CORS policy."""
 
 import pytest
 
@@ -82,7 +82,7 @@ def test_a_response_gets_the_headers_and_keeps_its_own_vary(was_routed):
     ],
 )
 def test_behind_the_users_proxy_only_what_needs_no_preflight_is_refused(headers, behind_theirs, behind_ours):
-    replies = [Desk().post(headers=headers | proxy).replies[0] for proxy in ({}, {"x-epp-envoy": "1"})]
+    replies = [Desk().post(headers=headers, own_envoy=own).replies[0] for own in (False, True)]
     assert [reply.status for reply in replies] == [behind_theirs, behind_ours]
     assert all(reply.destination or "cors.allowOrigins" in reply.error["message"] for reply in replies)
 

@@ -149,7 +149,7 @@ def test_a_rank_is_reached_through_its_hosts_primary_port_and_keeps_its_own_load
     desk = desk_for(go_config(handler, profiles=profiles), ranks)
     for endpoint in desk.fleet.pool.endpoints.values():
         desk.fleet.pool.scraped(endpoint, Load(0 if endpoint.address == "127.0.0.2:8001" else 9, 0))
-    call = desk.post(chat_body("x" * 1000), headers={"x-epp-envoy": "1", RANK: "127.0.0.2:8000"})
+    call = desk.post(chat_body("x" * 1000), headers={RANK: "127.0.0.2:8000"}, own_envoy=True)
     reply = call.replies[0]
     assert (reply.destination, reply.headers[RANK], RANK in reply.removed) == (
         f"127.0.0.2:{port}",

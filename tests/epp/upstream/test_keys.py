@@ -16,8 +16,6 @@ from tests.support.exchange import Call
 from tests.support.observed import ANY_PORTS, eventually, started
 from tests.support.picker_client import exchange, plain_channel
 
-OWN_ENVOY = {"x-epp-envoy": "1"}
-
 
 @pytest.fixture
 def pool(tmp_path):
@@ -40,13 +38,13 @@ def running(*pools, **options):
     return started(Picker(Options(**ANY_PORTS, **options), config_of(*pools)))
 
 
-def request(headers):
-    return extproc.request_headers(headers=headers), extproc.request_body(extproc.chat_body(model="a"))
+def request(headers=None, **proxy):
+    return extproc.request_headers(headers=headers, **proxy), extproc.request_body(extproc.chat_body(model="a"))
 
 
-def routed(picker, headers):
+def routed(picker, headers=None, own_envoy=True):
     call = Call(picker.open_exchange)
-    [reply, *_] = call.say(*request(headers))
+    [reply, *_] = call.say(*request(headers, own_envoy=own_envoy))
     call.exchange.close()
     return reply
 
@@ -61,30 +59,31 @@ def keys_for_envoy(reply):
 )
 async def test_another_proxy_gets_a_key_only_if_it_cannot_go_astray(pool, scheme, other_key, sent, caplog):
     async with running(pool("a", "one", scheme), pool("b", other_key)) as picker:
-        replies = [routed(picker, {"authorization": "Bearer theirs", "x-api-key": "theirs"}) for _ in range(2)]
+        theirs = {"authorization": "Bearer theirs", "x-api-key": "theirs", "x-epp-envoy": "1"}  # A claim is no proof.
+        replies = [routed(picker, theirs, own_envoy=False) for _ in range(2)]
     assert replies[0].headers.get("authorization") == sent
     assert replies[0].removed == (["x-api-key"] if sent else ["authorization", "x-api-key"])
     assert "epp.upstream" not in replies[0].metadata
     assert caplog.text.count("must add that itself") == (0 if sent else 1)
 
 
-@pytest.mark.parametrize("headers", [{}, OWN_ENVOY, OWN_ENVOY | {"x-epp-token": "é"}])
-async def test_the_gateway_hands_keys_to_its_own_envoy_alone(pool, headers):
+@pytest.mark.parametrize(("headers", "own_envoy"), [({}, False), ({}, True), ({"x-epp-token": "é"}, True)])
+async def test_the_gateway_hands_keys_to_its_own_envoy_alone(pool, headers, own_envoy):
     async with running(pool("a", "engine-secret"), gateway=True, envoy_token="random") as picker:
-        assert b"engine-secret" not in bytes(routed(picker, headers).message)
-        reply = routed(picker, OWN_ENVOY | {"x-epp-token": "random"})
+        assert b"engine-secret" not in bytes(routed(picker, headers, own_envoy).message)
+        reply = routed(picker, {"x-epp-token": "random"})
     assert keys_for_envoy(reply) == {reply.destination: "Bearer engine-secret"}
     assert "x-epp-token" in reply.removed
 
 
 async def test_a_key_that_a_client_brings_for_one_pool_does_not_fall_back_with_it(pool):
-    theirs = OWN_ENVOY | {"authorization": "Bearer for-a", "x-api-key": "for-a"}
+    theirs = {"authorization": "Bearer for-a", "x-api-key": "for-a"}
     first = pool("a") | {"fallbackTo": [{"pool": "b", "model": "b"}]}
     async with running(first, pool("b")) as picker:
-        assert routed(picker, theirs).removed == ["x-epp-envoy"]
+        assert routed(picker, theirs).removed == []
         picker.reload(config_of(first | {"endpoints": []}, pool("b")))
         await eventually(lambda: not picker.router.pools["a"].endpoints)
-        assert routed(picker, theirs).removed == ["authorization", "x-api-key", "x-epp-envoy"]
+        assert routed(picker, theirs).removed == ["authorization", "x-api-key"]
 
 
 @pytest.mark.parametrize(("asked_for", "is_withheld"), [("a", True), ("b", False)])
@@ -110,13 +109,53 @@ async def test_a_request_that_waited_in_a_renamed_pool_has_the_pools_key_and_not
     secured = pool("a", "engine-secret")
     async with running(secured | {"endpoints": [], "queue": {"emptyPoolTimeout": "1m"}}) as picker:
         call = Call(picker.open_exchange)
-        assert not call.say(*request(OWN_ENVOY | {"authorization": "Bearer theirs"}))
+        assert not call.say(*request({"authorization": "Bearer theirs"}, own_envoy=True))
         picker.reload(config_of(secured | {"name": "renamed"}))
         await eventually(lambda: call.replies)
         call.exchange.close()
     reply = call.replies[0]
     assert "authorization" in reply.removed
     assert keys_for_envoy(reply) == {reply.destination: "Bearer engine-secret"}
+
+
+QUOTED_KEY = "sk-0123456789/abcdefghij"
+
+
+@pytest.mark.parametrize("status", [400, 403, 500])
+@pytest.mark.parametrize("mode", [extproc.DUPLEX, extproc.Mode.STREAMED])
+async def test_an_error_that_quotes_the_key_has_it_masked_however_it_is_cut(pool, tmp_path, status, mode):
+    (tmp_path / "key").write_text(QUOTED_KEY)
+    error = b'{"error": "Bearer sk-0123456789/abcdefghij, or sk-0123456789\\/abcdefghij, may not"}'
+    masked = b'{"error": "Bearer ************************, or sk-**********\\/**********, may not"}'
+    headers = extproc.response_headers(status, "application/json", {"www-authenticate": f"Bad {QUOTED_KEY}"})
+    async with running(pool("a", apiKeyFile=str(tmp_path / "key"))) as picker:
+        for cut in range(1, len(error), 5):
+            call = Call(picker.open_exchange)
+            assert "accept-encoding" in call.say(*request({"accept-encoding": "gzip"}, response_mode=mode))[0].removed
+            assert call.say(headers)[0].headers["www-authenticate"] == "Bad " + "*" * len(QUOTED_KEY)
+            shown = b""
+            for piece, last in (error[:cut], False), (error[cut:], True):
+                replies = call.say(extproc.response_body(piece, last))
+                shown += b"".join(piece if reply.body is None else reply.body for reply in replies)
+            assert shown == masked
+
+
+@pytest.mark.parametrize(("mode", "headers"), [(extproc.Mode.NONE, {}), (extproc.DUPLEX, {"content-encoding": "gzip"})])
+async def test_a_403_that_the_picker_cannot_read_is_replaced(pool, mode, headers):
+    async with running(pool("a", "engine-secret")) as picker:
+        call = Call(picker.open_exchange)
+        reply = call.say(*request(response_mode=mode), extproc.response_headers(403, "application/json", headers))[-1]
+    assert (reply.status, reply.error["code"]) == (403, "upstream_key_refused")
+
+
+async def test_a_capture_has_the_masked_error(pool, tmp_path):
+    capture = {"directory": str(tmp_path), "modelPod": {"enabled": True}}
+    config = from_plain({"pools": [pool("a", "engine-secret")], "dataCapture": capture}, Config)
+    async with started(Picker(Options(**ANY_PORTS), config)) as picker:
+        error = extproc.response_headers(403, "application/json"), extproc.response_body(b'"Not engine-secret"', True)
+        Call(picker.open_exchange).say(*request(), *error)
+    [file] = (tmp_path / "pod").rglob("*.jsonl")
+    assert json.loads(file.read_text())["captureData"]["endpointOutput"]["data"] == '"Not *************"'
 
 
 @asynccontextmanager
@@ -148,8 +187,8 @@ async def relayed(port, source):
 async def test_a_proxy_elsewhere_gets_no_key_unless_that_is_allowed(pool, transport, source, allowed, is_handed):
     def first_replies(port):
         with plain_channel(port) as channel:
-            for headers in {}, OWN_ENVOY:
-                with exchange(channel, *request(headers)) as (_, replies):
+            for own_envoy in False, True:
+                with exchange(channel, *request(own_envoy=own_envoy)) as (_, replies):
                     yield next(replies)
 
     async with (
@@ -167,12 +206,12 @@ async def test_a_reload_that_names_other_servers_and_another_key_never_mixes_the
     async with running(old) as picker:
         picker.reload(config_of(new | {"models": ["a", "reloaded"]}))
         await eventually(lambda: "reloaded" in picker.router.pools["a"].settings.models)
-        assert keys_for_envoy(routed(picker, OWN_ENVOY)) == {old_address: "Bearer old"}
+        assert keys_for_envoy(routed(picker)) == {old_address: "Bearer old"}
         await eventually(lambda: "new.key: No such file" in caplog.text)
         (tmp_path / "new.key").write_text("new")
         await eventually(lambda: new_address in picker.router.pools["a"].endpoints)
-        assert keys_for_envoy(routed(picker, OWN_ENVOY)) == {new_address: "Bearer new"}
+        assert keys_for_envoy(routed(picker)) == {new_address: "Bearer new"}
 
         picker.reload(config_of({"name": "a", "endpointsFile": str(tmp_path / "absent"), "upstream": old["upstream"]}))
         await eventually(lambda: not picker.router.pools["a"].settings.models)
-        assert keys_for_envoy(routed(picker, OWN_ENVOY)) == {new_address: "Bearer new"}
+        assert keys_for_envoy(routed(picker)) == {new_address: "Bearer new"}
