@@ -26,14 +26,14 @@ _API_PATH = re.compile(r"/(chat/completions|completions|embeddings|responses|mes
 
 def parse_endpoint(written: str) -> BaseUrl:
     """Takes an address, or the base URL that a client would be given."""
-    scheme, _, rest = written.strip().rpartition("://")
+    scheme, separator, rest = written.strip().rpartition("://")
     scheme = scheme.lower()
     address, slash, path = rest.partition("/")
     path = (slash + path).rstrip("/")
     if "@" in address or "?" in written:  # It is not quoted, since either may hold a secret.
         raise ValueError("an endpoint's address takes no user, password or query. A key goes in `upstream.apiKeyFile`")
-    if scheme and scheme not in DEFAULT_PORTS:
-        raise ValueError(f"{written!r} uses {scheme}, but model servers are reached over HTTP or HTTPS")
+    if separator and scheme not in DEFAULT_PORTS:
+        raise ValueError(f"{written!r} uses {scheme or 'no scheme'}, but model servers are reached over HTTP or HTTPS")
     if not _BASE_PATH.fullmatch(path):
         raise ValueError(f"{written!r} has a path with an empty part, `..`, or a character that must be escaped")
     if _API_PATH.search(path):

@@ -159,6 +159,7 @@ def test_paths_in_a_file_are_relative_to_it_even_behind_a_symlink(tmp_path):
         (["--admin-host", "http://localhost"], "--admin-host: .* is not a host"),
         (["--endpoint", "a:1", "--endpoint", "http://a:1"], "^--endpoint: .*listed 2 times"),
         (["--endpoint", "grpc://a:1"], "--endpoint: .*HTTP or HTTPS"),
+        (["--endpoint", "://a:1"], "--endpoint: .*no scheme"),
         (["--pool-group", "inference.networking.x-k8s.io"], "epp doctor"),
         (["--endpoint-selector", "app=a"], "needs --endpoint-target-ports"),
         (["--config-file", "a", "--config-text", "b"], "not both"),
