@@ -6,13 +6,15 @@ This runs for every request, so it only adds to plain numbers. What follows from
 from collections import Counter, defaultdict
 
 from epp.discovery.fleet import Fleet
-from epp.telemetry.metrics.flows import DURATION_S, TTFT_S, Flow, Flows
+from epp.telemetry.metrics.flows import DURATION_S, OTHER, TTFT_S, Flow, Flows
 from epp.telemetry.metrics.page import Histogram
 from routing.model.observers import RequestObserver
 from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.record import RequestRecord
 from routing.model.views import EndpointView
 from routing.router import Router
+
+MAX_PICK_SERIES = 10_000  # Pairs of an endpoint and a target model. Past them a new pair's model is `other`.
 
 # The Go EPP's bounds and words.
 _PICK_S = (0.0001, 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
@@ -65,7 +67,7 @@ class PoolCounts:
         self.empty_side = 0
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # By the next pool, and the reason.
         self.sides: defaultdict[str, SideCounts] = defaultdict(SideCounts)
-        self.picks: dict[EndpointView, defaultdict[str, int]] = {}  # Then by target model.
+        self.picks: dict[EndpointView, dict[str, int]] = {}  # Then by target model.
 
 
 class RequestCounts(RequestObserver):
@@ -79,6 +81,7 @@ class RequestCounts(RequestObserver):
         self.pick_s = Histogram(_PICK_S)
         self.hit_ratio = Histogram(_HIT_RATIO)
         self.hit_bytes = Histogram(_HIT_BYTES)
+        self._pick_series = 0
 
     def commit(self, fleet: Fleet) -> None:
         """Drops the counts of departed pools, sides and endpoints, and starts those of new ones."""
@@ -88,19 +91,24 @@ class RequestCounts(RequestObserver):
             counts = self.pools[pool.name]
             sides = [side or "" for side in pool.members.sides] or [""]
             counts.sides = defaultdict(SideCounts, {side: counts.sides[side] for side in sides})
-            counts.picks = {e: counts.picks.get(e) or defaultdict(int) for e in pool.endpoints.values()}
+            counts.picks = {e: counts.picks.get(e) or {} for e in pool.endpoints.values()}
+        self._pick_series = sum(sum(map(len, counts.picks.values())) for counts in self.pools.values())
 
     def started(self, record: RequestRecord) -> None:
         flow = self.flows.of(record)
         pool_name = record.pool or ""
         pool = self.pools[pool_name]
         if record.endpoint and (picks := pool.picks.get(record.endpoint)) is not None:
-            picks[flow.target_model] += 1
+            if flow.target_model in picks:
+                picks[flow.target_model] += 1
+            else:
+                self._count_first_pick(picks, flow.target_model)
         if record.started_before:
             return
-        flow.request_bytes.observe(record.body_bytes)
+        flow.requests += 1
+        flow.histograms.request_bytes.observe(record.body_bytes)
         if record.waited_for:
-            flow.waits_s[pool_name, "Dispatched"].observe(record.waited_s)
+            flow.histograms.waits_s[pool_name, "Dispatched"].observe(record.waited_s)
         else:
             self.pick_s.observe(record.waited_s)
         if record.has_prefix:
@@ -122,13 +130,18 @@ class RequestCounts(RequestObserver):
         if record.choice and record.outcome:
             self._count_served(flow, record, record.outcome)
             return
-        flow.unbooked_requests += not record.started_before
+        flow.requests += not record.started_before
         wait_outcome = "EvictedContextCancelled"
         if refusal := record.refusal:
             self._count_refusal(flow, record, refusal)
             wait_outcome = _WAIT_OUTCOMES.get(refusal.reason, "EvictedOther")
         if record.waited_for:
-            flow.waits_s[record.pool or "", wait_outcome].observe(record.waited_s)
+            flow.histograms.waits_s[record.pool or "", wait_outcome].observe(record.waited_s)
+
+    def _count_first_pick(self, picks: dict[str, int], target_model: str) -> None:
+        label = target_model if self._pick_series < MAX_PICK_SERIES else OTHER
+        self._pick_series += label not in picks
+        picks[label] = picks.get(label, 0) + 1
 
     def _count_fallbacks(self, record: RequestRecord) -> None:
         next_pools = [*(passed.pool for passed in record.passed[1:]), record.pool or ""]
@@ -150,12 +163,12 @@ class RequestCounts(RequestObserver):
             for endpoint in record.failed_on:
                 pool.sides[routed.members.side_of(endpoint) or ""].failures["server_error"] += 1
         if (ttft_s := record.ttft_s) is not None:
-            flow.ttft_s.observe(ttft_s)
+            flow.histograms.ttft_s.observe(ttft_s)
             side.ttft_s.observe(ttft_s)
         if outcome.succeeded:
             duration_s = record.duration_s or 0.0
             side.duration_s.observe(duration_s)
-            flow.count_success(outcome, duration_s, ttft_s)
+            flow.histograms.count_success(outcome, duration_s, ttft_s)
         elif status >= 400:
             flow.errors["ModelServerError"] += 1
             side.failures["server_error" if status >= 500 else "client_error"] += 1

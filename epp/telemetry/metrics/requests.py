@@ -11,7 +11,7 @@ from routing.model.record import RequestRecord
 from routing.router import Router
 
 _TTFT_HELP = "Time to a stream's first token, any wait included."
-# The name after `llm_d_epp_`: the attribute of a flow, and its help.
+# The name after `llm_d_epp_`: the attribute of a flow's histograms, and its help.
 _FLOW_HISTOGRAMS = {
     "request_size_bytes": ("request_bytes", "Size of request bodies."),
     "response_size_bytes": ("response_bytes", "Size of whole responses."),
@@ -33,26 +33,30 @@ def publish_requests(metrics: Metrics, router: Router, counts: RequestCounts, fl
 
 
 def _publish_flows(metrics: Metrics, flows: Flows) -> None:
-    def histograms(attribute: str, *more_labels: str) -> Callable[[], list[tuple[Labels, Histogram]]]:
+    def histograms(attribute: str, *more_labels: str) -> Callable[[], Iterator[tuple[Labels, Histogram]]]:
         get = attrgetter(attribute)
-        return lambda: [((*flow.labels, *more_labels), get(flow)) for flow in flows if get(flow).count]
+        return lambda: (((*key, *more_labels), get(of)) for key, of in list(flows.histograms.items()) if get(of).count)
 
     for name, (attribute, help) in _FLOW_HISTOGRAMS.items():
         metrics.histogram(f"llm_d_epp_{name}", help, histograms(attribute), FLOW_LABELS)
     metrics.histogram(
         "llm_d_epp_request_ttft_seconds", _TTFT_HELP, histograms("ttft_s", "true"), (*FLOW_LABELS, "streaming")
     )
-    metrics.counter("llm_d_epp_request_total", "Requests.", lambda: {f.labels: f.requests for f in flows}, FLOW_LABELS)
+    metrics.counter(
+        "llm_d_epp_request_total", "Requests.", lambda: ((flow.labels, flow.requests) for flow in flows), FLOW_LABELS
+    )
     metrics.counter(
         "llm_d_epp_request_error_total",
         "Requests that the picker refused, or that a model server answered with an error.",
-        lambda: {(*flow.labels, code): n for flow in flows for code, n in flow.errors.items()},
+        lambda: (((*flow.labels, code), n) for flow in flows for code, n in list(flow.errors.items())),
         (*FLOW_LABELS, "error_code"),
     )
     metrics.histogram(
         "llm_d_epp_flow_control_request_queue_duration_seconds",
         "Time in the picker's queue, of requests that waited.",
-        lambda: [((*flow.labels, *key), waits_s) for flow in flows for key, waits_s in flow.waits_s.items()],
+        lambda: [
+            ((*key, *more), waits_s) for key, of in flows.histograms.items() for more, waits_s in of.waits_s.items()
+        ],
         (*FLOW_LABELS, "inference_pool", "outcome"),
     )
 

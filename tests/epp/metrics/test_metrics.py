@@ -13,11 +13,13 @@ from epp.config.options import Tls
 from epp.dataplane.auth.keys import ApiKey, Keyring, hash_of
 from epp.discovery.fleet import Fleet, ListedPool
 from epp.telemetry.metrics.aliases import ALIASES
-from epp.telemetry.metrics.flows import MAX_FLOWS
+from epp.telemetry.metrics.counts import MAX_PICK_SERIES
+from epp.telemetry.metrics.flows import MAX_CLIENT_FLOWS, MAX_FLOWS, MAX_HISTOGRAMS
 from epp.telemetry.metrics.page import SAMPLES_PER_TURN, Histogram, Metrics
 from routing.config.schema import from_plain
 from routing.model.endpoint import EndpointSpec
 from routing.model.outcome import Outcome, Usage
+from routing.model.request import Request
 from routing.replication import Replication
 from tests.support.certificates import write_pair
 from tests.support.extproc import chat_body
@@ -203,14 +205,48 @@ async def test_clients_cannot_grow_the_page_and_configured_names_keep_their_own(
         desk.fleet.serve(chat(model=f"m{n}", tenant=f"t{n}"))
     desk.fleet.serve(chat(model="chat", tenant="paying"))
     page = await desk.page()
-    assert len(page.series("llm_d_epp_request_total")) == MAX_FLOWS + 2
-    assert page("llm_d_epp_request_total", model_name="other", fairness_id="other") == 3000 - MAX_FLOWS
+    assert len(page.series("llm_d_epp_request_total")) == MAX_CLIENT_FLOWS + 2
+    assert page("llm_d_epp_request_total", model_name="other", fairness_id="other") == 3000 - MAX_CLIENT_FLOWS
     assert page("llm_d_epp_request_total", model_name="chat", fairness_id="paying") == 1
+
+
+async def lines_of(desk, *metrics):
+    """Parsing all of a page this large would take many seconds."""
+    page = b"".join([piece async for piece in desk.observability.metrics.page()]).decode()
+    return Page("".join(line for line in page.splitlines(keepends=True) if line.startswith(metrics)))
+
+
+async def test_many_keyed_tenants_keep_their_counters_and_share_their_models_histograms():
+    desk = Observed()
+    desk.authenticator.use(Keyring([]))
+    for n in range(1000):
+        desk.fleet.serve(chat(model="llama", tenant=f"t{n}"))
+    page = await lines_of(desk, "llm_d_epp_request_total", "llm_d_epp_request_size_bytes_count")
+    assert [sample.value for sample in page.series("llm_d_epp_request_total")] == [1] * 1000
+    assert len(page.series("llm_d_epp_request_size_bytes_count")) == MAX_HISTOGRAMS.by_tenant + 1
+    assert page("llm_d_epp_request_size_bytes_count", fairness_id="other") == 1000 - MAX_HISTOGRAMS.by_tenant
+
+
+async def test_configured_names_cannot_multiply_without_bound_and_no_request_is_lost():
+    models = [f"m{n}" for n in range(1100)]
+    desk = Observed(100, models=models, traffic={"algorithm": "Random"})
+    desk.authenticator.use(Keyring([]))
+    for n, model in enumerate([*models[:900] * 12, *models[900:]]):
+        desk.fleet.serve(Request(model=model, tenant=f"t{n % 1999}"))
+    most_series = {
+        "llm_d_epp_request_total": MAX_FLOWS.by_model + 1,
+        "llm_d_epp_request_size_bytes_count": MAX_HISTOGRAMS.by_model + 1,
+        "llm_d_epp_scheduler_attempts_total": MAX_PICK_SERIES + 100,
+    }
+    page = await lines_of(desk, *most_series)
+    for metric, most in most_series.items():
+        assert most - 100 <= len(page.series(metric)) <= most
+        assert page(metric) == 11_000
 
 
 async def test_a_keys_tenant_keeps_its_name_and_a_strangers_claim_gets_none():
     desk = Observed()
-    for number in range(MAX_FLOWS):
+    for number in range(MAX_CLIENT_FLOWS):
         desk.fleet.serve(chat(model=f"m{number}"))
     desk.authenticator.use(Keyring([]))
     desk.post(headers={"x-llm-d-inference-fairness-id": "claimed"})
