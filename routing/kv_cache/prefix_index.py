@@ -1,11 +1,10 @@
 """Which endpoint probably holds which prompt prefix. Each endpoint's cache is modelled as its engine runs it."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from itertools import count
 from typing import NamedTuple
 
 from routing.kv_cache.anchors import BlockHash
+from routing.kv_cache.holders import Holders
 from routing.kv_cache.prefix_cache import PrefixCache
 from routing.model.outcome import Outcome
 from routing.model.prompt import bytes_in, could_be_same_text
@@ -23,9 +22,8 @@ class _Pin(NamedTuple):
 class EndpointCache(PrefixCache):
     """Sizes are bytes of prompt."""
 
-    def __init__(self, bit: int) -> None:
+    def __init__(self) -> None:
         super().__init__(bytes_in)
-        self.bit = bit  # Stands for the endpoint in a mask of holders.
         self.capacity_bytes = DEFAULT_CAPACITY_BYTES
         self.capacity_scale = 1.0  # How many times larger than that its hits show it to be.
         self.has_fixed_scale = False
@@ -46,17 +44,15 @@ class PrefixIndex:
         self.caches: dict[EndpointView, EndpointCache] = {}
         self._max_blocks = max_blocks
         self._fixed_scale: float | None = None
-        self._endpoint_of: dict[int, EndpointView] = {}
-        # Block hash to a mask of holders. Only a large pool asks who holds a prompt, so a small one keeps none.
-        self._holders: dict[int, int] | None = None
+        self._holders: Holders | None = None  # Only a large pool asks who holds a prompt, so a small one keeps none.
 
     def __len__(self) -> int:
         return sum(cache.blocks for cache in self.caches.values())
 
     def add(self, endpoint: EndpointView) -> None:
-        bit = next(1 << n for n in count(max(0, len(self.caches) - 1)) if 1 << n not in self._endpoint_of)
-        self._endpoint_of[bit] = endpoint
-        cache = self.caches[endpoint] = EndpointCache(bit)
+        cache = self.caches[endpoint] = EndpointCache()
+        if self._holders:
+            self._holders.add(endpoint, cache)
         cache.capacity_scale = self._fixed_scale or 1.0
         cache.has_fixed_scale = bool(self._fixed_scale)
 
@@ -68,8 +64,11 @@ class PrefixIndex:
             cache.has_fixed_scale = bool(scale)
 
     def remove(self, endpoint: EndpointView) -> None:
-        self.forget(endpoint)
-        del self._endpoint_of[self.caches.pop(endpoint).bit]
+        cache = self.caches.pop(endpoint)
+        if not self.caches:
+            self._holders = None
+        elif self._holders:
+            self._holders.remove(cache)
 
     def forget(self, endpoint: EndpointView) -> None:
         """The endpoint's cache is empty."""
@@ -93,21 +92,11 @@ class PrefixIndex:
 
     def best_holders(self, blocks: list[int]) -> Iterator[EndpointView]:
         """The endpoints that hold any of the chain, longest match first."""
-        if (holders := self._holders) is None:
-            holders = self._holders = {}
-            for cache in self.caches.values():
-                for run in cache.run_from.values():
-                    self._hold(cache, run.blocks)
-        seen = 0
-        end = len(blocks)
-        # A holder of a block holds all before it, so bisection finds the last block that has a holder not yet seen.
-        while end := bisect_left(blocks, True, hi=end, key=lambda block: not holders.get(block, 0) & ~seen):
-            fresh = holders[blocks[end - 1]] & ~seen
-            seen |= fresh
-            while fresh:
-                bit = fresh & -fresh
-                fresh ^= bit
-                yield self._endpoint_of[bit]
+        if not self._holders:
+            self._holders = Holders()
+            for endpoint, cache in self.caches.items():
+                self._holders.add(endpoint, cache)
+        return self._holders.best(blocks)
 
     def is_too_long(self, endpoint: EndpointView, prompt_bytes: int) -> bool:
         """Whether a prompt seems larger than the whole cache. The engine would refuse it, and evict nothing."""
@@ -152,7 +141,8 @@ class PrefixIndex:
     def _pin(self, cache: EndpointCache, blocks: list[int], size_bytes: int) -> int:
         not_evicted = cache.match(blocks)[0] if cache.anchors else 0
         held = cache.pin(blocks, size_bytes)
-        self._hold(cache, blocks[held:])
+        if self._holders:
+            self._holders.hold(cache, blocks[held:])
         if cache.anchors:  # What the engine had evicted is now on its way back.
             cache.anchors.drop(blocks[not_evicted:held])
             held = not_evicted
@@ -165,15 +155,8 @@ class PrefixIndex:
             cache.has_evicted = True
             self._drop(cache, evicted)
 
-    def _hold(self, cache: EndpointCache, blocks: list[int]) -> None:
-        if (holders := self._holders) is not None:
-            for block in blocks:
-                holders[block] = holders[block] | cache.bit if block in holders else cache.bit
-
     def _drop(self, cache: EndpointCache, blocks: list[int]) -> None:
         if cache.anchors:
             cache.anchors.drop(blocks)
-        if (holders := self._holders) is not None:
-            for block in blocks:
-                if others := holders.pop(block) ^ cache.bit:
-                    holders[block] = others
+        if self._holders:
+            self._holders.drop(cache, blocks)

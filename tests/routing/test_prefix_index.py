@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from routing.kv_cache.holders import BLOCKS_A_STEP
 from routing.kv_cache.prefix_index import PrefixIndex
 from routing.model.endpoint import Attempt, Endpoint
 from routing.model.outcome import Outcome
@@ -137,6 +138,24 @@ def test_the_holders_are_those_of_the_caches_whatever_happens_to_a_pool(seed):
         assert (cache.size, cache.blocks, cache.run_from, len(cache.idle)) == (0, 0, {}, 0)
     # A holder that was not dropped would show only when its prompt comes again.
     assert not any(list(index.best_holders([block])) for sent in texts for block in prompt_of(sent).blocks)
+
+
+def test_holders_are_right_while_full_caches_are_still_being_entered_and_struck_off():
+    rng, index = random.Random(1), PrefixIndex()
+    members = [Endpoint(spec, 0) for spec in endpoints(12)]
+    shared = [rng.getrandbits(64) for _ in range(50)]
+    for number, endpoint in enumerate(members):
+        index.add(endpoint)
+        index.caches[endpoint].capacity_bytes = 10**9
+        index.touch(endpoint, shared[: 1 + number * 7 % 50], 0)
+        for _ in range(3):
+            index.touch(endpoint, [rng.getrandbits(64) for _ in range(BLOCKS_A_STEP)], 0)
+    for step in range(12):
+        assert_holders_match_caches(index, shared)
+        if step % 2:
+            index.remove(rng.choice(list(index.caches)))
+            index.add(Endpoint(members[step].spec, step))
+        index.touch(rng.choice(list(index.caches)), shared[: rng.randint(1, 50)], step)
 
 
 def assert_holders_match_caches(index, blocks):
