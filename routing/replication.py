@@ -5,7 +5,7 @@ our own. Nothing waits for a peer: a lost batch or a silent replica only means a
 """
 
 from array import array
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -27,7 +27,9 @@ from routing.scheduling.pool import Pool
 HEARTBEAT_S = 1.0
 LAPSE_AFTER_S = 5.0
 RANKS_FOUND_WITHIN_S = 60.0
-RETOLD_IDS_A_BATCH = 250  # Bounds how long a peer takes to apply one.
+# These bound how long a peer takes to apply one.
+RETOLD_IDS_A_BATCH = 250
+RETOLD_ATTEMPTS_A_BATCH = 50
 REMEMBERED_UNLISTED = 16  # Endpoints that a peer booked before we knew them. Once one is listed, we ask again.
 
 
@@ -137,6 +139,9 @@ class Replication(AttemptObserver):
         self._own: dict[AttemptView, int] = {}
         self._unlisted: BoundedDict[tuple[str, str], None] = BoundedDict(REMEMBERED_UNLISTED)  # Pools and addresses.
         self._ids_to_retell: deque[str] = deque(maxlen=REMEMBERED_RESPONSES)
+        self._attempts_to_retell: OrderedDict[AttemptView, None] = OrderedDict()
+        self._owes_balances = False
+        self._dropped: deque[_Remote] = deque()  # Of peers that lapsed or were not heard in full. Still booked.
         self._has_asked_for_ids = False
         # A new replica reads old batches before its first scrapes have shown it the servers' ranks.
         self._on_unknown_ranks: dict[tuple[str, str], list[Booked]] = {}  # By pool and endpoint id.
@@ -151,8 +156,12 @@ class Replication(AttemptObserver):
             self._unlisted.clear()
             self._tell(Hello())
         self._touch_found_ranks()
+        self._release_dropped()
+        self._retell_attempts()
         events = self._pending
         self._pending = []
+        if self._attempts_to_retell or self._dropped:
+            self._on_pending()
         return Batch(self.name, next(self._sequence), events + self._retold())
 
     def not_sent(self, batch: Batch) -> None:
@@ -179,6 +188,7 @@ class Replication(AttemptObserver):
                 self._has_asked_for_ids = True
         peer.sequence = batch.sequence
         peer.heard_at_s = self._router.clock()
+        self._release_dropped()
         for event in batch.events:
             self._apply(peer, event)
 
@@ -203,6 +213,8 @@ class Replication(AttemptObserver):
     def moved(self, earlier: AttemptView, attempt: AttemptView) -> None:
         if earlier in self._own:
             self._own[attempt] = self._own.pop(earlier)
+            if earlier in self._attempts_to_retell:
+                self._attempts_to_retell[attempt] = None
             self._tell(Moved(self._own[attempt], attempt.endpoint.address, attempt.endpoint.rank))
 
     def first_token(self, attempt: AttemptView) -> None:
@@ -234,6 +246,19 @@ class Replication(AttemptObserver):
             if self._touch(events[0]) or self._router.clock() > self._ranks_due_s:
                 for event in self._on_unknown_ranks.pop(where)[1:]:
                     self._touch(event)
+
+    def _retell_attempts(self) -> None:
+        """The balances come last, since they include what these attempts were charged."""
+        waiting = self._attempts_to_retell
+        for _ in range(min(RETOLD_ATTEMPTS_A_BATCH, len(waiting))):
+            attempt, _ = waiting.popitem(last=False)
+            if attempt in self._own:
+                self._announce(attempt)
+                if attempt.first_token_at_s is not None:
+                    self.first_token(attempt)
+        if self._owes_balances and not waiting:
+            self._owes_balances = False
+            self._tell(Balances(self._router.quotas.balances()))
 
     def _retold(self) -> list[Issued]:
         waiting = self._ids_to_retell
@@ -287,15 +312,14 @@ class Replication(AttemptObserver):
             case Issued():
                 self._remember_response(event)
             case Balances():
+                self._release_dropped(len(self._dropped))  # A refund after this would be a gift.
                 self._router.quotas.lower_to(event.tokens)
             case Hello():
                 if event.asks_for_ids == self.name:
                     self._ids_to_retell.extend(self._router.responses.ids())
-                for attempt in self._own:
-                    self._announce(attempt)
-                    if attempt.first_token_at_s is not None:
-                        self.first_token(attempt)
-                self._tell(Balances(self._router.quotas.balances()))
+                self._attempts_to_retell.update(dict.fromkeys(self._own))
+                self._owes_balances = True
+                self._on_pending()
 
     def _book(self, pool: Pool, event: Booked) -> _Remote:
         ticket = self._ticket(event)
@@ -346,10 +370,14 @@ class Replication(AttemptObserver):
 
     def _drop(self, name: str) -> None:
         if peer := self.peers.pop(name, None):
-            for remote in peer.attempts.values():
-                remote.pool.bookings.release(remote.attempt, Outcome())
-                if remote.charge:  # A peer that is still there will tell of it again, and of its balances.
-                    remote.charge.refund()
+            self._dropped += peer.attempts.values()
+
+    def _release_dropped(self, most: int = RETOLD_ATTEMPTS_A_BATCH) -> None:
+        for _ in range(min(most, len(self._dropped))):
+            remote = self._dropped.popleft()
+            remote.pool.bookings.release(remote.attempt, Outcome())
+            if remote.charge:  # A peer that is still there will tell of it again, and of its balances.
+                remote.charge.refund()
 
 
 def _has_begun(remote: _Remote) -> bool:

@@ -23,7 +23,7 @@ GATHER_S = 0.004  # Events this close together share one write.
 KEPT_BATCHES = 100_000
 KEPT_WHEN_FULL = 1000
 CATCH_UP_S = 900
-BATCHES_A_READ = 50  # Bounds how long catching up blocks the event loop.
+BATCHES_A_READ = 50
 MAX_EMPTY_READS = 5  # In a row. Each waits a heartbeat, in which our own batch should have come back.
 
 log = logging.getLogger(__name__)
@@ -148,6 +148,7 @@ class ReplicationClient:
                     if b"batch" in fields:
                         is_old = self._last_read.time_ms < now.time_ms - LAPSE_AFTER_S * 1000
                         self._take(fields[b"batch"], is_old)
+                        await asyncio.sleep(0)
         raise ValkeyError("what is written to it cannot be read back")
 
     def _take(self, encoded: bytes, is_old: bool) -> None:

@@ -4,7 +4,7 @@ import pytest
 from routing.model.health import Verdict
 from routing.model.outcome import Outcome, Reason, Refusal, Usage
 from routing.model.request import Request
-from routing.replication import Batch, Issued, Replication
+from routing.replication import RETOLD_ATTEMPTS_A_BATCH, Batch, Issued, Replication
 from tests.support.routing import OK, Fleet, address, chat, text
 
 
@@ -61,6 +61,27 @@ def test_replicas_share_reservations_prefixes_response_ids_and_quota(a, b):
     assert b.serve(chat(text(1, 9000))).endpoint.address == reservation.endpoint.address
     assert b.serve(chat(previous_response_id="resp_1")).endpoint.address == reservation.endpoint.address
     assert b.send(chat(tenant="team")).decision.reason is Reason.QUOTA_EXCEEDED
+
+
+def test_many_open_attempts_are_retold_a_few_at_a_time_and_each_is_booked_once(a, b):
+    a.update(tenants=[{"name": "large", "nominal": "1M"}], traffic={"algorithm": "Random"})
+    b.update(tenants=[{"name": "large", "nominal": "1M"}])
+    reservations = [a.reservation(chat(text(n), tenant="large")) for n in range(4 * RETOLD_ATTEMPTS_A_BATCH)]
+    exchange(a, b)
+    a.batch()  # Lost.
+    b.replication.receive(a.batch())
+    a.replication.receive(b.batch())
+    first = a.batch()
+    assert len(first.events) == RETOLD_ATTEMPTS_A_BATCH
+    b.replication.receive(first)
+    reservations.pop().release(OK)
+    last = reservations[-1]
+    last.served_by(next(each for each in a.pool.endpoints if each != last.endpoint.address))
+    exchange(a, b)
+    exchange(a, b)
+    for name, endpoint in a.pool.endpoints.items():
+        assert len(b.pool.endpoints[name].attempts) == len(endpoint.attempts)
+    assert b.router.quotas.balances() == pytest.approx(a.router.quotas.balances())
 
 
 def test_a_silent_replicas_reservations_lapse(a, b):
