@@ -52,6 +52,11 @@ class History:
     def body_with_stand_in(self) -> bytes:
         return b"".join([self.body[: self.start], _STAND_IN, self.body[self.end :]])
 
+    def put_back(self, with_stand_in: bytes) -> list[bytes | memoryview]:
+        """Undoes `body_with_stand_in`, after any edits to that. The history itself is not copied."""
+        before, _, after = with_stand_in.partition(_STAND_IN)
+        return [before, memoryview(self.body)[self.start : self.end], after]
+
     def after(self, opening: PromptText, known: KnownHistories) -> PromptText:
         """The prompt's text up to the last reply. Only what no earlier turn has brought is parsed."""
         view, state = memoryview(self.body), opening.state()

@@ -75,7 +75,12 @@ class NameRestorer:
         self._client_name = client_name
         self._event_stream = event_stream
         self._seeks_end = not event_stream and not end_is_sure
-        self._served, self._client = msgspec.json.encode(served_name), msgspec.json.encode(client_name)
+        served = msgspec.json.encode(served_name)
+        client = msgspec.json.encode(client_name)
+        self._compact_served = b'"model":' + served
+        self._compact_client = b'"model":' + client
+        self._spaced_served = b'"model": ' + served
+        self._spaced_client = b'"model": ' + client
         self._held = bytearray()
         self._parsed_bytes = 0
         self._done = False
@@ -112,5 +117,6 @@ class NameRestorer:
 
     def _in_events(self, lines: bytes) -> bytes:
         # Not only at the top: Responses and Anthropic events name the model one level down.
-        lines = lines.replace(b'"model":' + self._served, b'"model":' + self._client)
-        return lines.replace(b'"model": ' + self._served, b'"model": ' + self._client)
+        return lines.replace(self._compact_served, self._compact_client).replace(
+            self._spaced_served, self._spaced_client
+        )

@@ -69,6 +69,7 @@ class _Sampling(msgspec.Struct, gc=False):
 class Reading(msgspec.Struct, gc=False):
     request: Request
     fields: _Fields | None = None  # None unless the body is a JSON object. They keep the body in memory.
+    history: slice | None = None  # These bytes of the body are whole messages, and hold no top-level member.
 
     @property
     def own_salt(self) -> str | None:
@@ -161,7 +162,8 @@ def _last_turn(
     except UNREADABLE:
         return None
     prompt = _prompt(text, fields.messages[1:], fields.input)
-    return Reading(_with_fields(request, prompt, fields, rest, wanted_fields), fields)
+    span = slice(history.start, history.end)
+    return Reading(_with_fields(request, prompt, fields, rest, wanted_fields), fields, span)
 
 
 def _generation(request: Request, body: bytes, wanted_fields: Collection[str], secret: int) -> Reading:

@@ -277,7 +277,9 @@ class Exchange:
             reading = self._reader.read(self._request, self._api, body, self._router.body_fields, salt)
         else:
             reading = Reading(self._request)
-        self._edits = PossibleEdits(caller.salt_for(reading) if caller else None, ask_for_usage(reading))
+        self._edits = PossibleEdits(
+            caller.salt_for(reading) if caller else None, ask_for_usage(reading), reading.history
+        )
         return reading.request, caller.denial(reading, body) if caller else None
 
     def _on_read(self, reading: Callable[[], tuple[Request, Refusal | None]]) -> None:

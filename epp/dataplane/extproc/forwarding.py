@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from epp.dataplane.bodies.edits import Edit, edited
 from epp.dataplane.bodies.forms import form_with_model, is_form
+from epp.dataplane.bodies.history import History
 from epp.dataplane.bodies.model_name import with_model
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import MAX_CHUNK_BYTES, REQUEST_BODY_REPLY, Bytes, streamed_replies
@@ -18,6 +19,7 @@ class BodyChange(Struct, frozen=True, gc=False):
     request: Request
     model: str
     edits: list[Edit]
+    history: slice | None
 
     @property
     def parses(self) -> bool:
@@ -25,6 +27,12 @@ class BodyChange(Struct, frozen=True, gc=False):
         return self.model != self.request.model or any(edit.replaces for edit in self.edits)
 
     def applied_to(self, body: bytes) -> list[Bytes]:
+        if not (self.history and self.parses):
+            return self._edited(body)
+        history = History(body, self.history.start, self.history.stop)
+        return history.put_back(b"".join(self._edited(history.body_with_stand_in())))
+
+    def _edited(self, body: bytes) -> list[Bytes]:
         if self.model != self.request.model:
             headers = self.request.headers
             if is_form(headers):
@@ -38,12 +46,13 @@ class PossibleEdits(Struct, frozen=True, gc=False):
 
     salt: Edit | None = None
     usage_option: Edit | None = None
+    history: slice | None = None  # Of the body. No edit needs to search it.
 
     def change(self, request: Request, model: str, salts_cache: bool, wants_usage: bool) -> BodyChange | None:
         edits = [self.salt] if self.salt and salts_cache else []
         if self.usage_option and wants_usage:
             edits.append(self.usage_option)
-        return BodyChange(request, model, edits) if edits or model != request.model else None
+        return BodyChange(request, model, edits, self.history) if edits or model != request.model else None
 
 
 NO_EDITS = PossibleEdits()

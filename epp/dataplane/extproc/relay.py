@@ -12,7 +12,7 @@ from epp.dataplane.bodies.response_watch import ResponseWatch
 from epp.dataplane.bodies.stream_usage import UsageRemover
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
-from epp.dataplane.extproc.chunks import RESPONSE_BODY_REPLY, opening, streamed_replies
+from epp.dataplane.extproc.chunks import MAX_CHUNK_BYTES, RESPONSE_BODY_REPLY, opening, streamed_replies
 from epp.dataplane.extproc.events import Tap
 from epp.dataplane.extproc.ext_proc_pb2 import (
     BUFFERED,
@@ -70,14 +70,21 @@ class Relay:
         self._content_type = ""
         self._declares_length = False
         self._ended = False
-        # Whether chunks can take the fast path, `echo`. Those of a stream that is renamed or captured cannot.
+        # Whether chunks can take the fast path, `echo`. Those of a stream that is captured or masked cannot.
         self.echoes = False
         self.passed_on = False  # To a second pass. The relay is then done.
         if first_pass and first_pass.may_hang:
             first_pass.watch(self._on_hang_known)
 
     def echo(self, chunk: bytes) -> None:
-        if shown := self._remover.feed(chunk) if self._remover else chunk:
+        shown = self._remover.feed(chunk) if self._remover else chunk
+        if self._restorer:
+            shown = self._restorer.feed(shown, False)
+            if len(shown) > MAX_CHUNK_BYTES:  # It had held back a long line.
+                for reply in streamed_replies(RESPONSE_BODY_REPLY, shown, False):
+                    self._send(reply)
+                shown = b""
+        if shown:
             self._send(opening(RESPONSE_BODY_REPLY, len(shown)) + shown)
         self._feed(chunk)
 
@@ -151,7 +158,7 @@ class Relay:
         if self._held_headers:
             self._send(self._held_headers)
             self._held_headers = None
-            self.echoes = self._mode == FULL_DUPLEX_STREAMED and not (self._restorer or self._tap or self._mask)
+            self.echoes = self._mode == FULL_DUPLEX_STREAMED and not (self._tap or self._mask)
 
     def _on_hang_known(self, is_hung: bool) -> None:
         if is_hung and self._first_pass and (token := self._first_pass.after_hang()):

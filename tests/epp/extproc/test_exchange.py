@@ -327,6 +327,27 @@ def test_a_rewrite_changes_the_model_and_the_length_and_the_client_sees_its_own_
     assert body_of(replies, "response_body") == b'{"model":"llama"}'
 
 
+@pytest.mark.parametrize("mode", [DUPLEX, Mode.BUFFERED])
+@pytest.mark.parametrize("cut_emoji", [b"", rb"\ud83d"])
+def test_a_long_conversation_is_rewritten_around_its_history(mode, cut_emoji):
+    turn = b'{"role":"user","model":"llama","content":"%b%b"},{"role":"assistant","content":"a"}'
+    turns = b",".join([turn % (b"tide " * 2000, cut_emoji)] * 10)
+    template = b'{"model":%%b,"messages":[%b],"mod\\u0065l" : %%b,"tools":[{"model":"llama"}]}' % turns
+    desk = Desk(modelRewrites=TO_V2)
+    for _ in "new", "remembered":
+        call = desk.post(template % (b'"llama"', b'"llama"'), mode=mode)
+        assert body_of(call.replies, "request_body") == template % (b'"llama-v2"', b'"llama-v2"')
+
+
+def test_a_long_line_that_was_held_for_its_name_goes_back_in_pieces_that_a_proxy_takes():
+    call = Desk(modelRewrites=TO_V2).post()
+    call.say(response_headers())
+    pieces = [b'data: {"model":"llama-v2","text":"', *[b"x" * 10_000] * 20, b'"}\n\n']
+    replies = call.say(*map(response_body, pieces))
+    assert body_of(replies, "response_body") == b"".join(pieces).replace(b"llama-v2", b"llama")
+    assert max(len(body_of([reply], "response_body")) for reply in replies) < 64_000
+
+
 @pytest.mark.parametrize("mode", [Mode.BUFFERED, Mode.BUFFERED_PARTIAL])
 def test_restoring_a_name_holds_nothing_back_where_no_more_of_the_reply_will_come(mode):
     call = Desk(modelRewrites=TO_V2).post(mode=Mode.BUFFERED, response_mode=mode)
