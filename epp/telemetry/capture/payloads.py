@@ -12,7 +12,10 @@ from epp.telemetry.capture.records import Payload
 _REDACTED = b"[redacted]"
 _CREDENTIAL_HEADER = re.compile(r"authorization|api[-_]?key|token|secret")
 # Bodies carry credentials too, such as those for an MCP server. The value may have been cut by the size limit.
-_CREDENTIAL_NAME = re.compile(rb'"(?i:(?:x-)?api[-_]?key|authorization(?:_token)?|access_token|client_secret)"')
+# The first letter stands apart, which makes the search more than twice as quick: most quotes fail on it.
+_CREDENTIAL_NAME = re.compile(
+    rb'"[AaCcXx](?i:(?<=a)(?:pi[-_]?key|uthorization(?:_token)?|ccess_token)|(?<=c)lient_secret|(?<=x)-api[-_]?key)"'
+)
 _VALUE = re.compile(rb'\s*:\s*"((?:[^"\\]++|\\.)*+)')
 # Searched at a time. A regex search holds the GIL, and so blocks the event loop, until it returns.
 _SEARCHED_BYTES = 2**16

@@ -22,6 +22,7 @@ _WRITE_BYTES = 2**20  # Encoded records are written once about this much has gat
 _OUR_FILES = re.compile(r"\d{8}T\d{12}Z-\d+\.jsonl")
 
 log = logging.getLogger(__name__)
+_encode_into = msgspec.json.Encoder().encode_into
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Writer:
         count = 0
         for left in reversed(range(len(self._queue))):
             record, size_bytes = self._queue.popleft()
-            lines += msgspec.json.encode(record())
+            _encode_into(record(), lines, len(lines))
             lines += b"\n"
             count += 1
             self._bytes_taken += size_bytes
