@@ -117,6 +117,6 @@ def _editing(file: Path) -> Iterator[list[ApiKey]]:
             keys = list(before.keys)
             yield keys
             after = KeysFile(1, tuple(keys), _lasting_secret(before))
-            replace_file(file, yaml.safe_dump(to_plain(after), sort_keys=False).encode())
+            replace_file(file, yaml.dump(to_plain(after), Dumper=yaml.CSafeDumper, sort_keys=False).encode())
     except OSError as cause:
         raise ConfigError(f"cannot write {file}: {cause.strerror}.") from None

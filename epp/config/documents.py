@@ -13,6 +13,7 @@ from msgspec import inspect
 
 from epp.common.errors import ConfigError
 from epp.common.files import TEXT_ENCODING
+from epp.config.plain_yaml import plain_data
 from routing.config.schema import from_plain
 
 T = TypeVar("T")
@@ -65,7 +66,8 @@ for _scalar in "bool", "int", "float", "timestamp", "value":
 class Document:
     source: str
     data: Any
-    node: yaml.Node
+    content: bytes
+    node: yaml.Node | None = None  # None for plain data, which has no blank, and needs nodes only for an error's line.
 
     @property
     def kind(self) -> str | None:
@@ -99,7 +101,7 @@ class Document:
 
     def refuse_blank(self, at: At, fix: str) -> None:
         """Raises if the key is there with no value. That usually counts as absent, but here absence grants access."""
-        node: yaml.Node | None = self.node
+        node = self.node
         for step in at:
             if isinstance(node, yaml.MappingNode):
                 node = {key.value: value for key, value in node.value}.get(step)
@@ -109,8 +111,9 @@ class Document:
             raise self.error(f"this is empty. {fix}", at)
 
     def error(self, problem: str, at: At = ()) -> DocumentError:
-        node = self.node
-        line = self.node.start_mark.line
+        node = self.node or yaml.compose(self.content, _Loader)
+        assert node
+        line = node.start_mark.line
         for step in at:
             if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
                 node = node.value[step]
@@ -137,13 +140,15 @@ def read_text(path: Path, errors: str = "replace") -> str:
 
 
 def read_documents(content: bytes, source: str) -> list[Document]:
+    if (plain := plain_data(content)) is not None:
+        return [Document(source, plain, content)]
     loader = _Loader(content)
     documents = []
     try:
         while loader.check_node():
             node = loader.get_node()
             if node is not None and (data := loader.construct_document(node)) is not None:
-                documents.append(Document(source, data, node))
+                documents.append(Document(source, data, content, node))
     except yaml.MarkedYAMLError as cause:
         line = f":{cause.problem_mark.line + 1}" if cause.problem_mark else ""
         problem = " ".join(filter(None, [cause.problem, cause.context]))

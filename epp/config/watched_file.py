@@ -105,7 +105,7 @@ class WatchedFile(Generic[T]):
             return False
         self._content = None
         try:
-            self.value = self._while_growing(self.value, await self._parsed(version))
+            self.value = await asyncio.to_thread(self._while_growing, self.value, await self._parsed(version))
         except Exception as cause:
             return self._reject(cause)
         return True

@@ -89,9 +89,9 @@ class KeyFollower:
                 if problem.update(str(cause)):
                     log.error("Refusing every key. %s", cause)
                 await asyncio.sleep(1)
-        self._authenticator.use(_keyring(self._file.value))
+        self._authenticator.use(await asyncio.to_thread(_keyring, self._file.value))
         async for file in self._file.changes():
-            self._authenticator.use(_keyring(file))
+            self._authenticator.use(await asyncio.to_thread(_keyring, file))
 
 
 def _watch(path: str) -> WatchedFile[KeysFile]:
