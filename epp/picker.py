@@ -1,11 +1,9 @@
 """Puts the parts together, runs them, and stops them in order."""
 
 import asyncio
-import gc
 import logging
 import random
 import signal
-import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -13,6 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from epp.common import interpreter
 from epp.common.errors import ConfigError
 from epp.config.loading import current
 from epp.config.model import Config, PoolConfig
@@ -135,6 +134,8 @@ class Picker:
         self.reconciler.on_prepare(recorder.prepare)
         for commit in self._commit, rollouts.commit, recorder.commit, self.models.commit, self.observability.commit:
             self.reconciler.on_commit(commit)
+        for follow in self.observability.endpoint_followers:
+            self.reconciler.after_commit(follow)
         self._services += [self.reconciler.run, self._keys.run, self.observability.run, rollouts.run, recorder.run]
         self.add_service(self.models.run)
 
@@ -231,14 +232,9 @@ class Picker:
 
         for stop_signal in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(stop_signal, stop)
-        # Requests leave no cycles behind, so the collector has little to find, and each run of it stalls every stream.
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
-        # glibc keeps twice its largest freed block (32 MiB at most) for reuse. Freeing one now spares large bodies
-        # the page faults of fresh memory, a third of their cost.
-        bytes(31 * 2**20)
-        # How long the event loop waits for a thread to let go of the interpreter. Python's default is 5 ms.
-        sys.setswitchinterval(0.0005)
+        interpreter.tune()
+        self.add_service(interpreter.collect_young_garbage)
+        self.add_service(partial(interpreter.collect_old_garbage, lambda: not self._events.open_streams))
         await self.run()
 
     def _commit(self, fleet: Fleet) -> None:

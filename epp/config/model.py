@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -16,7 +17,7 @@ from epp.config.upstream import Upstream
 from routing.config.pool import PoolSettings, Tenant
 from routing.config.pool_links import check_links
 from routing.config.schema import HeaderName, Name, Quantity, Settings
-from routing.model.address import BaseUrl, join_address, split_address
+from routing.model.address import REMEMBERED_ADDRESSES, BaseUrl, join_address, split_address
 
 DEFAULT_PORTS = {"http": 80, "https": 443}
 _BASE_PATH = re.compile(r"(/(?!\.\.?(/|$))([\w.~:=+@,-]|%[0-9A-Fa-f]{2})+)*", re.ASCII)
@@ -24,6 +25,7 @@ _NUMBERS = re.compile(r"(([0-9]*|0x[0-9a-f]*)\.)*([0-9]*|0x[0-9a-f]*)")
 _API_PATH = re.compile(r"/(chat/completions|completions|embeddings|responses|messages|v1/models)$")
 
 
+@lru_cache(maxsize=REMEMBERED_ADDRESSES)
 def parse_endpoint(written: str) -> BaseUrl:
     """Takes an address, or the base URL that a client would be given."""
     scheme, separator, rest = written.strip().rpartition("://")

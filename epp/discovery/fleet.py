@@ -42,9 +42,12 @@ class ListedPool:
     endpoints: tuple[EndpointSpec, ...]
     credentials: Credentials = field(default_factory=Credentials)
     has_unread_settings: bool = False  # See `Overrides`.
+    _servers: dict[str, Server] = field(default_factory=dict, init=False, repr=False, compare=False)  # By address.
 
     def server(self, spec: EndpointSpec) -> Server:
-        return Server.of(spec, self.credentials, self.config.app_protocol)
+        if not (server := self._servers.get(spec.address)):
+            server = self._servers[spec.address] = Server.of(spec, self.credentials, self.config.app_protocol)
+        return server
 
 
 @dataclass(frozen=True, slots=True)

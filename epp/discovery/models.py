@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import chain
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -18,6 +19,7 @@ from epp.discovery.fleet import Fleet, ListedPool
 from epp.discovery.model_cards import Card, anthropic_page, cards_in
 from epp.discovery.model_lists import ModelLists
 from epp.upstream.access import AccessProblems
+from routing.config.pool import PoolSettings
 from routing.model.endpoint import Endpoint
 from routing.model.outcome import Reason, Refusal
 from routing.model.request import Request
@@ -26,8 +28,18 @@ from routing.scheduling.pool import Pool
 
 POLL_S = 5.0
 ASKED_PER_POLL = 8  # In each pool, in turn. A large pool's servers are much alike.
+START_GAP_S = 0.001  # Between requests, or those of many pools would all fall in one turn of the event loop.
 
 log = logging.getLogger(__name__)
+
+
+class _Offer(NamedTuple):
+    """What one pool offers, and what that was worked out from."""
+
+    settings: PoolSettings
+    lists: dict[Endpoint, list[Card]]
+    cards: list[Card]
+    is_mixed: bool  # Its servers have no model in common.
 
 
 class Models:
@@ -41,8 +53,10 @@ class Models:
         self._lists = ModelLists(access or AccessProblems(), router.clock)
         self._pools: Mapping[str, ListedPool] = {}
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
+        self._offers: dict[Pool, _Offer] = {}
         self._offered: dict[str, Card] = {}
         self._mixed_pools = ProblemLatch()
+        self._starting = asyncio.Lock()
         self._changed = asyncio.Event()
         self.polled = asyncio.Event()
 
@@ -55,8 +69,9 @@ class Models:
         await self._changed.wait()
         while True:
             self._changed.clear()
+            turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
             pools = self._router.pools.values()
-            await asyncio.gather(*(self._poll(pool, self._pools[pool.name]) for pool in pools))
+            await asyncio.gather(*(self._poll(pool, self._pools[pool.name], turns) for pool in pools))
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
@@ -90,40 +105,48 @@ class Models:
                 return None
         return self.answer(request, key) if self._router.pools else None
 
-    async def _poll(self, pool: Pool, listed: ListedPool) -> None:
+    async def _poll(self, pool: Pool, listed: ListedPool, turns: Mapping[Endpoint, int]) -> None:
         if not (listed.config.metrics.enabled or self._asks_every_pool):
             for endpoint in pool.endpoints.values():
                 self._listed.pop(endpoint, None)
             return
-        turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
         servers = (endpoint for endpoint in pool.endpoints.values() if not endpoint.rank_index)
         due = sorted(servers, key=lambda endpoint: turns.get(endpoint, -1))[:ASKED_PER_POLL]
-        answers = await asyncio.gather(*(self._lists.fetch(endpoint, listed.server(endpoint.spec)) for endpoint in due))
-        for endpoint, cards in zip(due, map(cards_in, answers), strict=True):
+        answers = await asyncio.gather(*(self._fetch(endpoint, listed) for endpoint in due))
+        for endpoint, cards in zip(due, answers, strict=True):
             earlier = self._listed.pop(endpoint, [])
             self._listed[endpoint] = earlier if cards is None else cards
+
+    async def _fetch(self, endpoint: Endpoint, listed: ListedPool) -> list[Card] | None:
+        async with self._starting:
+            await asyncio.sleep(START_GAP_S)
+        return cards_in(await self._lists.fetch(endpoint, listed.server(endpoint.spec)))
 
     def _merge(self) -> None:
         pools = list(self._router.pools.values())
         members = {endpoint for pool in pools for endpoint in pool.endpoints.values()}
         self._listed = {e: cards for e, cards in self._listed.items() if e in members}
+        self._offers = {pool: self._offer_of(pool) for pool in pools}
         self._offered = {}
-        mixed = []
-        for pool in pools:
-            lists = [self._listed[e] for e in pool.endpoints.values() if self._listed.get(e)]
-            listed = _by_name(chain(*lists))
-            offered = [_with_usable_context(card, pool, listed) for card in _offered_by(pool, listed)]
-            known = {
-                e.address: {card.id for card in self._listed[e]} for e in pool.endpoints.values() if self._listed.get(e)
-            }
-            pool.list_models(known, frozenset(card.id for card in offered if card.parent))
-            for card in offered:  # Of the pools that offer one model, the one that takes its requests describes it.
+        for pool, offer in self._offers.items():
+            for card in offer.cards:  # Of the pools that offer one model, the one that takes its requests describes it.
                 if card.id not in self._offered or self._router.pool_for(Request(model=card.id)) is pool:
                     self._offered[card.id] = card
-            if not pool.settings.models and _have_none_in_common(lists):
-                mixed.append(pool.name)
+        mixed = [pool.name for pool, offer in self._offers.items() if offer.is_mixed]
         for name in self._mixed_pools.update(*mixed):
             log.warning("Pool %s's servers have no model in common. Give each model a pool with `models`", name)
+
+    def _offer_of(self, pool: Pool) -> _Offer:
+        """The last one, if nothing that it came from has changed. Otherwise the pool is told of the new."""
+        lists = {endpoint: cards for endpoint in pool.endpoints.values() if (cards := self._listed.get(endpoint))}
+        if (last := self._offers.get(pool)) and (last.settings, last.lists) == (pool.settings, lists):
+            return last
+        listed = _by_name(chain(*lists.values()))
+        offered = [_with_usable_context(card, pool, listed) for card in _offered_by(pool, listed)]
+        known = {endpoint.address: {card.id for card in cards} for endpoint, cards in lists.items()}
+        pool.list_models(known, frozenset(card.id for card in offered if card.parent))
+        is_mixed = not pool.settings.models and _have_none_in_common([*lists.values()])
+        return _Offer(pool.settings, lists, offered, is_mixed)
 
 
 def _model_in(path: str) -> str:

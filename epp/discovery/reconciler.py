@@ -62,6 +62,7 @@ class Reconciler:
         self._ranks.on_change = self._changed.set
         self._preparers: list[Callable[[Fleet], Awaitable[None]]] = []
         self._committers: list[Callable[[Fleet], None]] = []
+        self._after_commit: list[Callable[[Fleet], None]] = []
 
     def on_prepare(self, prepare: Callable[[Fleet], Awaitable[None]]) -> None:
         """For what must be done before an endpoint can be picked, such as telling the proxy of it."""
@@ -70,6 +71,10 @@ class Reconciler:
     def on_commit(self, commit: Callable[[Fleet], None]) -> None:
         """Parts commit in the order in which they were added."""
         self._committers.append(commit)
+
+    def after_commit(self, follow: Callable[[Fleet], None]) -> None:
+        """For a part that no request needs. Each has a turn of the event loop to itself."""
+        self._after_commit.append(follow)
 
     def configure(self, config: Config) -> None:
         self.config = config
@@ -142,11 +147,23 @@ class Reconciler:
         return None
 
     async def _apply(self, fleet: Fleet) -> None:
-        for prepare in self._preparers:
+        for prepare in _find_servers, *self._preparers:
+            await asyncio.sleep(0)
             await prepare(fleet)
+        await asyncio.sleep(0)
         for commit in self._committers:
             commit(fleet)
+        for follow in self._after_commit:
+            await asyncio.sleep(0)
+            follow(fleet)
         self.synced.set()
+
+
+async def _find_servers(fleet: Fleet) -> None:
+    """Several parts ask for each as they commit, when no stream can move."""
+    for pool in fleet.pools.values():
+        for spec in pool.endpoints:
+            pool.server(spec)
 
 
 async def _first_listings(followers: list[_Follower]) -> None:

@@ -42,6 +42,15 @@ class Clusters:
         self._tls: dict[_Member, Json] = {}
 
     async def update(self, fleet: Fleet) -> None:
+        self._xds.publish("clusters", await asyncio.to_thread(self._clusters_of, fleet))
+        try:
+            async with asyncio.timeout(APPLY_TIMEOUT_S):
+                if await self._xds.is_rejected("clusters"):
+                    log.error("Envoy has rejected the new endpoints. Its own message says why")
+        except TimeoutError:
+            log.error("Envoy has not taken the new endpoints after %g s", APPLY_TIMEOUT_S)
+
+    def _clusters_of(self, fleet: Fleet) -> list[Json]:
         addresses = defaultdict[_Cluster, list[str]](list)
         for member in sorted(self._current_and_recent_members(fleet)):
             addresses[member.cluster].append(member.address)
@@ -49,13 +58,7 @@ class Clusters:
         for member, socket in self._tls.items():
             tls[member.cluster][member.address] = socket
         clusters = [pool_cluster(each.name, each.protocol, listed, tls[each]) for each, listed in addresses.items()]
-        self._xds.publish("clusters", [typed("config.cluster.v3.Cluster", **cluster) for cluster in clusters])
-        try:
-            async with asyncio.timeout(APPLY_TIMEOUT_S):
-                if await self._xds.is_rejected("clusters"):
-                    log.error("Envoy has rejected the new endpoints. Its own message says why")
-        except TimeoutError:
-            log.error("Envoy has not taken the new endpoints after %g s", APPLY_TIMEOUT_S)
+        return [typed("config.cluster.v3.Cluster", **cluster) for cluster in clusters]
 
     def _current_and_recent_members(self, fleet: Fleet) -> Iterable[_Member]:
         now_s = self._clock()

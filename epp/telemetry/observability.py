@@ -57,6 +57,7 @@ class Observability:
         self._check_token = check_token or _nobody_can_check
         self.scraper = Scraper(router, random.Random(), ranks=ranks)
         self._kv_events = KvEventsReader(router)
+        self.endpoint_followers = self.scraper.commit, self._kv_events.commit  # Each is called after `commit`.
         self._lag = LoopLag()
         self._counts = RequestCounts(router, Flows(router, authenticator))
         self._decisions = Decisions(router)
@@ -93,8 +94,6 @@ class Observability:
 
     def commit(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self.scraper.commit(fleet)
-        self._kv_events.commit(fleet)
         self._counts.commit(fleet)
 
     @asynccontextmanager

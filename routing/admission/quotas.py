@@ -184,9 +184,13 @@ class Quotas:
         self.budgets = {tenant.name: self._budget(tenant.name, tenant.budget) for tenant in tenants if tenant.budget}
         earlier = self._limits
         self._limits = {}
-        for name in (tenant.name for tenant in tenants):
-            calibration = earlier[name].calibration if name in earlier else Calibration()
-            self._limits[name] = _Limits(self._accounts.get(name), self.budgets.get(name), calibration)
+        for tenant in tenants:
+            account = self._accounts.get(tenant.name)
+            budget = self.budgets.get(tenant.name)
+            limits = earlier.get(tenant.name)
+            if not limits or limits.account is not account or limits.budget is not budget:
+                limits = _Limits(account, budget, limits.calibration if limits else Calibration())
+            self._limits[tenant.name] = limits
         if (shared := self.budgets.get(ANY_TENANT)) and self._limits.keys() - earlier.keys():
             shared.lost_tenants()
 
@@ -264,19 +268,22 @@ class Quotas:
         now_s = self._clock()
         earlier = self._accounts
         self._accounts = {}
-        self._cohorts = {tenant.cohort: self._cohorts.get(tenant.cohort) or _Cohort() for tenant in self._tenants}
+        names = {tenant.cohort for tenant in self._tenants}
+        self._cohorts = {name: self._cohorts.get(name) or _Cohort() for name in sorted(names)}
+        for cohort in self._cohorts.values():
+            cohort.accounts = []
         for tenant in self._tenants:
             if tenant.nominal is None:
                 continue
-            kept = earlier.get(tenant.name)
-            own = kept.own if kept else _Bucket()
-            borrowable = kept.borrowable if kept else _Bucket()
-            own.resize(tenant.nominal)
-            borrowable.resize(tenant.borrowing_limit)
-            lending = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
-            self._accounts[tenant.name] = _Account(own, borrowable, lending, self._cohorts[tenant.cohort], now_s)
+            cohort = self._cohorts[tenant.cohort]
+            account = earlier.get(tenant.name) or _Account(_Bucket(), _Bucket(), 0, cohort, now_s)
+            account.own.resize(tenant.nominal)
+            account.borrowable.resize(tenant.borrowing_limit)
+            account.lending_per_minute = tenant.nominal if tenant.lending_limit is None else tenant.lending_limit
+            account.cohort = cohort
+            cohort.accounts.append(account)
+            self._accounts[tenant.name] = account
         for cohort in self._cohorts.values():
-            cohort.accounts = [account for account in self._accounts.values() if account.cohort is cohort]
             cohort.spare.resize(sum(account.lending_per_minute for account in cohort.accounts))
 
     def _budget(self, name: str, settings: BudgetSettings) -> Budget:

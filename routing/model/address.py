@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _IPV6 = r"[0-9A-Fa-f]*:[0-9A-Fa-f:.]+(?:%[A-Za-z0-9_.-]+)?"  # Perhaps with its interface.
+REMEMBERED_ADDRESSES = 16_384  # Each change to a pool goes over all of its endpoints.
 _HOST_AND_PORT = re.compile(rf"(?:\[(?P<ipv6>{_IPV6})\]|(?P<host>[A-Za-z0-9_][A-Za-z0-9_.-]*)):(?P<port>[0-9]{{1,5}})")
 
 
@@ -22,6 +23,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{ipaddress.IPv6Address(host)}]:{port}" if ":" in host else f"{host.lower()}:{port}"
 
 
+@lru_cache(maxsize=REMEMBERED_ADDRESSES)
 def split_address(address: str) -> tuple[str, int]:
     match = _HOST_AND_PORT.fullmatch(address)
     if not match or not 0 < int(match["port"]) < 2**16:
@@ -29,6 +31,7 @@ def split_address(address: str) -> tuple[str, int]:
     return match["ipv6"] or match["host"], int(match["port"])
 
 
+@lru_cache(maxsize=REMEMBERED_ADDRESSES)
 def is_ip(host: str) -> bool:
     try:
         ipaddress.ip_address(host)

@@ -102,6 +102,7 @@ class Pool:
         self._observers = observers
         self._other_pools = other_pools
         self._attempt_observers: Sequence[AttemptObserver] = ()
+        self._snapshot: PoolSnapshot | None = None
         self._steered: Split | None = None
         self._drained_names: frozenset[str] = frozenset()
         self._keeps_billing_line = False  # As the engine that was scraped last does.
@@ -117,6 +118,9 @@ class Pool:
         return self._view.latency
 
     def update(self, snapshot: PoolSnapshot) -> None:
+        if snapshot == self._snapshot:
+            return
+        self._snapshot = snapshot
         self.settings = self._view.settings = self.queue.settings = snapshot.settings
         rewrites = Rewrites(self.settings.model_rewrites)
         if rewrites.rules != self.rewrites.rules:

@@ -49,7 +49,9 @@ class Observed(Desk):
         self.fleet.update(specs)
         pool = from_plain({"name": "chat", "endpoints": [], **self._settings}, PoolConfig)
         specs = tuple(endpoint.spec for endpoint in self.fleet.pool.endpoints.values())
-        self.observability.commit(Fleet(self.config, {"chat": ListedPool(pool, specs)}))
+        fleet = Fleet(self.config, {"chat": ListedPool(pool, specs)})
+        for commit in self.observability.commit, *self.observability.endpoint_followers:
+            commit(fleet)
 
     async def page(self):
         return Page(b"".join([piece async for piece in self.observability.metrics.page()]).decode())

@@ -27,7 +27,8 @@ async def test_what_has_left_stays_with_envoy_for_a_while_and_goes_with_a_later_
         nonlocal now_s
         now_s = at_s
         updating = asyncio.create_task(clusters.update(fleet_of(name, endpoint)))
-        await asyncio.sleep(0)
+        if not at_s:  # Envoy starts only after the first.
+            await updating
         told = {cluster["name"]: str(cluster) for cluster in (await poll(xds))["resources"]}
         updating.cancel()
         return {name: [n for n in range(3) if f"'{address(n)[:-5]}'" in text] for name, text in told.items()}
