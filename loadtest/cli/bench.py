@@ -19,6 +19,8 @@ from loadtest.bench.behind_envoy import run_case
 from loadtest.bench.cases import CASES, HEADLINE
 from loadtest.bench.in_process import COMPARISONS, compare
 from loadtest.bench.measures import Figures
+from loadtest.bench.pauses.events import Events
+from loadtest.bench.pauses.site import Sizes, model_servers, running
 from loadtest.harness.processes import exit_on_sigterm
 
 Results = Mapping[str, Figures | str]
@@ -86,9 +88,35 @@ def behind_envoy(
 
 @app.command
 def features(*, seed: int | None = None) -> None:
-    """Measure, in process, what pool size, hashing, keys, explanations and capture add to a request."""
+    """Measure, in process, what size, hashing, keys, waiting, rewrites and capture add to a request."""
     seed = random.randrange(10**6) if seed is None else seed
     _show("In process", {name: uvloop.run(compare(*setups, seed)) for name, setups in COMPARISONS.items()})
+
+
+@app.command
+def pauses(
+    *, scale: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=4))] = 1, seed: int | None = None
+) -> None:
+    """Measure how long each event in a large picker keeps every stream waiting.
+
+    Parameters
+    ----------
+    scale
+        Of 1,000 endpoints, 100 pools, 30,000 keys, 3,000 tenants, 2,000 models, 20,000 waiting requests
+        and full tables.
+    seed
+        Of the requests. Default: a new one each run.
+    """
+    sizes = Sizes().times(scale)
+
+    async def measure(addresses: list[str]) -> Results:
+        async with running(sizes, addresses) as site:
+            events = Events(site, random.randrange(10**6) if seed is None else seed)
+            return {name: figures async for name, figures in events.measured()}
+
+    _raise_open_file_limit()
+    with model_servers(sizes) as addresses:
+        _show("The longest pause, in CPU time", uvloop.run(measure(addresses)))
 
 
 def _raise_open_file_limit() -> int:

@@ -25,6 +25,11 @@ def test_the_pickers_cpu_is_given_beside_envoys(tmp_path):
     assert all(case["epp"]["per_second"] > 0 and case["epp"]["envoy_cpu_us"] > 0 for case in cases.values())
 
 
+def test_every_event_of_a_small_picker_is_timed():
+    shown = subprocess.run([*EPP, "bench", "pauses", "--scale=0.01"], check=True, capture_output=True, text=True).stdout
+    assert all(event in shown for event in ("Scrapes", "/metrics", "Replicas catch up"))
+
+
 def test_an_unknown_case_is_refused_with_the_list():
     result = subprocess.run([*EPP, "bench", "2KB"], capture_output=True, text=True)
     assert result.returncode == 1

@@ -1,0 +1,1 @@
+"""How long each event keeps the event loop, and so every stream, in a picker ten times the usual size."""
