@@ -25,7 +25,16 @@ REVISION_LABELS = (
 )
 REMEMBERED_REVISIONS = 1000
 _COMPARE = {"LT": operator.lt, "LTE": operator.le, "GT": operator.gt, "GTE": operator.ge}
+_WORDS_IF_PASSED = {"LT": "under", "LTE": "at most", "GT": "over", "GTE": "at least"}
+_WORDS_IF_FAILED = {"LT": "not under", "LTE": "over", "GT": "not over", "GTE": "under"}
 
+Gate = Literal["analysis", "operator", "pause", "capacity"]  # What ended a step.
+GATE_WORDS: dict[Gate, str] = {
+    "analysis": "its checks passed",
+    "operator": "an operator approved it",
+    "pause": "it ran for the whole pause",
+    "capacity": "it had enough ready endpoints",
+}
 Phase = Literal["Stable", "Pending", "Canarying", "Paused", "Failed", "RolledBack"]
 Counts = Mapping[str, int]  # Of endpoints, for each revision that has any.
 
@@ -45,7 +54,8 @@ class Result(msgspec.Struct, frozen=True, rename="camel"):
     @classmethod
     def of(cls, metric: Metric, value: float) -> "Result":
         passed = _COMPARE[metric.operator](value, metric.threshold)
-        message = f"{value:.4g} is {'' if passed else 'not '}{metric.operator} {metric.threshold:g}"
+        words = _WORDS_IF_PASSED if passed else _WORDS_IF_FAILED
+        message = f"{value:.4g} is {words[metric.operator]} {metric.threshold:g}"
         return cls(metric.name, passed, message, value, metric.operator, metric.threshold)
 
 
@@ -67,6 +77,14 @@ class Run(msgspec.Struct, frozen=True, rename="camel"):
         return plan.steps[min(self.step, len(plan.steps) - 1)]  # A reload may have shortened the plan.
 
 
+class PassedStep(msgspec.Struct, frozen=True, rename="camel"):
+    step: int
+    traffic: int
+    gate: Gate
+    failed_checks: int = 0
+    results: tuple[Result, ...] = ()  # Of its last sample.
+
+
 class State(msgspec.Struct, frozen=True, rename="camel"):
     label: str
     stable: str
@@ -78,6 +96,7 @@ class State(msgspec.Struct, frozen=True, rename="camel"):
     ended_in: Literal["Stable", "RolledBack"] = "Stable"
     message: str = ""
     results: tuple[Result, ...] = ()
+    passed_steps: tuple[PassedStep, ...] = ()  # Of the latest canary, also once it is promoted or rolled back.
 
 
 def _revision_label(settings: Rollout, endpoints: Sequence[EndpointSpec]) -> str:
@@ -182,7 +201,7 @@ def advance(state: State, plan: Canary, present: Counts, ready: Counts, now: flo
             break
         if not ready.get(run.revision) and step.traffic:
             return _await_capacity(state, run, plan, "no endpoint is ready", now)
-        state = _next_step(state, run, plan, now)
+        state = _next_step(state, run, plan, "pause" if step.pause else "capacity", now)
     return state
 
 
@@ -196,7 +215,7 @@ def _choose_canary(state: State, present: Counts, now: float) -> State:
     if run and run.failed:
         state = roll_back(state, "it had failed")
     full_set = present.get(state.stable) or present[new]
-    return replace(state, run=Run(new, full_set, 0, now), message="", results=())
+    return replace(state, run=Run(new, full_set, 0, now), message="", results=(), passed_steps=())
 
 
 def _await_capacity(state: State, run: Run, plan: Canary, shortfall: str, now: float) -> State:
@@ -207,10 +226,21 @@ def _await_capacity(state: State, run: Run, plan: Canary, shortfall: str, now: f
     return replace(state, run=replace(run, failed=True), message=f"After readyTimeout, {shortfall}.")
 
 
-def _next_step(state: State, run: Run, plan: Canary, now: float) -> State:
+def _next_step(state: State, run: Run, plan: Canary, gate: Gate, now: float) -> State:
+    results = () if run.sampled_at is None else state.results
+    passed = PassedStep(run.step, run.traffic, gate, run.failed_checks, results)
+    state = replace(state, passed_steps=(*state.passed_steps, passed))
     if run.step + 1 < len(plan.steps):
         return replace(state, run=Run(run.revision, run.full_set, run.step + 1, now, run.traffic), message="")
-    return make_stable(state, run.revision)
+    return _promoted(state, run.revision, _why_promoted(state.passed_steps))
+
+
+def _why_promoted(steps: Sequence[PassedStep]) -> str:
+    """A step with no gate of its own is named only if all are such."""
+    shares: dict[Gate, list[str]] = {}
+    for step in [step for step in steps if step.gate != "capacity"] or steps:
+        shares.setdefault(step.gate, []).append(f"{step.traffic}%")
+    return "; ".join(f"{GATE_WORDS[gate]} at {', '.join(at)} of traffic" for gate, at in shares.items()).capitalize()
 
 
 def running_analysis(state: State, plan: Canary) -> Analysis | None:
@@ -240,7 +270,8 @@ def sampled(state: State, plan: Canary, results: Sequence[Result], now: float) -
     state = replace(state, run=run, results=tuple(results), message="")
     if passed:
         pause = run.step_of(plan).pause
-        return _next_step(state, run, plan, now) if now >= run.since + ((pause and pause.duration) or 0) else state
+        is_due = now >= run.since + ((pause and pause.duration) or 0)
+        return _next_step(state, run, plan, "analysis", now) if is_due else state
     if passed is False:
         run = replace(run, failed_checks=run.failed_checks + 1)
         if run.failed_checks >= analysis.failure_limit:
@@ -254,7 +285,13 @@ def sampled(state: State, plan: Canary, results: Sequence[Result], now: float) -
 
 
 def make_stable(state: State, revision: str) -> State:
-    """Also the operator's way to overrule all that went before."""
+    """The operator's way to overrule all that went before."""
+    if not state.run or state.run.revision != revision:
+        state = replace(state, passed_steps=())
+    return _promoted(state, revision, "An operator forced it")
+
+
+def _promoted(state: State, revision: str, why: str) -> State:
     return replace(
         state,
         stable=revision,
@@ -262,7 +299,7 @@ def make_stable(state: State, revision: str) -> State:
         retired=_remember(state.retired, state.stable, but=revision),
         rolled_back=tuple(name for name in state.rolled_back if name != revision),
         ended_in="Stable",
-        message=f"Promoted {named(revision)}.",
+        message=f"Promoted {named(revision)}. {why}.",
         results=(),
     )
 
@@ -303,7 +340,7 @@ def promote(state: State, plan: Canary, now: float) -> State:
     step = run.step_of(plan)
     if not step.analysis and step.pause and step.pause.duration is not None:
         raise NotAllowed(f"this step is timed, and ends in {max(0, run.since + step.pause.duration - now):.0f}s")
-    return _next_step(state, run, plan, now)
+    return _next_step(state, run, plan, "operator", now)
 
 
 def pause(state: State, now: float) -> State:

@@ -92,6 +92,31 @@ def test_promoting_passes_one_manual_step():
     assert machine.shows == ("Paused", {"v1": 50, "v2": 50})
 
 
+def test_a_promotion_says_why_and_keeps_each_step_with_its_checks():
+    timed = {"traffic": 60, "pause": {"duration": 5}}
+    machine = Machine(canary(analysed(10, failureLimit=2), analysed(20), manual(50), timed, ALL))
+    for verdict in False, True, True:
+        machine.sample(verdict)
+    machine.promote()
+    machine.wait(5)
+    assert machine.state.message == (
+        "Promoted v2. Its checks passed at 10%, 20% of traffic; an operator approved it at 50% of traffic; "
+        "it ran for the whole pause at 60% of traffic."
+    )
+    passed = (Result("m", True),)
+    assert [(step.gate, step.failed_checks, step.results) for step in machine.state.passed_steps] == [
+        ("analysis", 1, passed),
+        ("analysis", 0, passed),
+        ("operator", 0, ()),
+        ("pause", 0, ()),
+        ("capacity", 0, ()),
+    ]
+    forced = rollout.make_stable(machine.state, "v1")
+    assert (forced.message, forced.passed_steps) == ("Promoted v1. An operator forced it.", ())
+    machine.see(v2=4, v3=4)
+    assert machine.state.passed_steps == ()
+
+
 def test_time_spent_paused_does_not_count():
     machine = Machine(canary({"traffic": 10, "pause": {"duration": 60}}, ALL))
     machine.wait(30)

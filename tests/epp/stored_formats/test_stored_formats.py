@@ -69,8 +69,9 @@ def test_api_keys_1_with_caches_and_a_salt_secret():
     }
 
 
-async def test_rollout_state_1(tmp_path):
-    file = shutil.copyfile(HERE / "rollout_state_v1.json", tmp_path / "rollout-chat.json")
+@pytest.mark.parametrize("name", ["rollout_state_v1.json", "rollout_state_v1_promoted.json"])
+async def test_rollout_state_1(tmp_path, name):
+    file = shutil.copyfile(HERE / name, tmp_path / "rollout-chat.json")
     saved = SavedState(FileStore(tmp_path, "chat"))
     await saved.load()
     assert_whole(as_json(saved.state), json.loads(file.read_bytes())["state"])
