@@ -150,6 +150,7 @@ class Picker:
             self._keep_ledger(LedgerFile(self._state_dir / name), config.store)
         else:
             self.admin.route("/api/usage", no_ledger)
+            self.admin.route("/api/usage/today", no_ledger)
 
         # Other replicas.
         self._election = self.cluster.election(config, options.leader_service) if options.leader_election else None

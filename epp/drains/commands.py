@@ -1,7 +1,7 @@
 """`epp drain` and `epp undrain`, as the admin port answers them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -15,12 +15,14 @@ from epp.drains.keeper import DrainKeeper
 from epp.drains.saved import Drain, State
 from epp.state.store import StoreError
 from epp.telemetry.admin.server import AdminServer
+from epp.telemetry.admin.troubles import Section, Trouble
+from epp.telemetry.admin.turns import in_turns
+from epp.telemetry.admin.words import listed
 from routing.model.address import canonical, join_address
 from routing.model.endpoint import Endpoint
 from routing.router import Router
 
 MAX_DRAINS = 1000
-MAX_NAMED = 8  # In one line.
 # vLLM answers a background request before its engine has it, and its metrics count it only from the next step.
 COUNTED_WITHIN_S = 2.0
 
@@ -52,10 +54,16 @@ class DrainCommands:
         admin.route("/api/drains/drain", self._drain, "POST")
         admin.route("/api/drains/undrain", self._undrain, "POST")
         admin.add_note("drained", self._note)
+        admin.add_section("drains", self._section)
+
+    async def _section(self) -> Section:
+        drains = await self._progress_of(list(self._keeper.state.drains))
+        problem = self._keeper.problem.current if drains else None
+        return Section(drains, [Trouble("warning", f"Drains cannot be read or saved. {problem}")] if problem else [])
 
     async def _list(self, request: Request) -> list[Progress]:
         names = request.query_params.getlist("name")
-        return self._progress_of([name for name in self._keeper.state.drains if not names or name in names])
+        return await self._progress_of([name for name in self._keeper.state.drains if not names or name in names])
 
     async def _drain(self, request: Request) -> list[Progress]:
         typed = await _name_in(request)
@@ -65,7 +73,7 @@ class DrainCommands:
         # Kubernetes gives a pod's address to another pod later, which must not inherit the drain.
         names = sorted({e.spec.name if e.spec.incarnation and e.spec.name else typed for e in endpoints} or {typed})
         await self._change(partial(self._with, names))
-        return self._progress_of(names)
+        return await self._progress_of(names)
 
     async def _undrain(self, request: Request) -> list[str]:
         """Gives the drains that it ended, which may be wider than what was asked for."""
@@ -80,7 +88,7 @@ class DrainCommands:
 
         await self._change(without)
         if not ended and not endpoints:
-            drained = _listed(self._keeper.state.drains) or "none"
+            drained = listed(self._keeper.state.drains) or "none"
             raise HTTPException(404, f"No endpoint or drain is called {typed!r}. The drains are: {drained}.")
         return ended
 
@@ -98,9 +106,10 @@ class DrainCommands:
             raise HTTPException(409, f"There can be {MAX_DRAINS:,} drains at most. Undrain some.")
         return State(drains)
 
-    def _progress_of(self, names: list[str]) -> list[Progress]:
-        by_name = self._keeper.endpoints_by_name()
-        return [self._progress(name, by_name[name]) for name in names]
+    async def _progress_of(self, names: list[str]) -> list[Progress]:
+        by_name = self._keeper.endpoints_by_name() if names else {}
+        still_drained = (name async for name in in_turns(names) if name in self._keeper.state.drains)
+        return [self._progress(name, by_name[name]) async for name in still_drained]
 
     def _progress(self, name: str, endpoints: list[Endpoint]) -> Progress:
         now_s = self._router.clock()
@@ -122,7 +131,7 @@ class DrainCommands:
         """Shown with the first pool. These would otherwise be forgotten until their server came back."""
         if not self._keeper.state.drains or pool != next(iter(self._router.pools), None):
             return None
-        unlisted = _listed(self._unlisted(self._keeper.state))
+        unlisted = listed(self._unlisted(self._keeper.state))
         return f"not in any pool now: {unlisted}" if unlisted else None
 
     def _unlisted(self, state: State) -> list[str]:
@@ -151,8 +160,3 @@ def _in_engine(endpoint: Endpoint, now_s: float) -> int:
         return max(1, counted)
     # A server that has hung must become safe to stop, so old counts lapse, unless a background response may be in them.
     return counted if endpoint.fresh_load(now_s) or endpoint.backgrounded_at_s > -inf else 0
-
-
-def _listed(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:MAX_NAMED]) + (f" and {len(listed) - MAX_NAMED} more" if listed[MAX_NAMED:] else "")

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal
 
 import msgspec
+from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -16,13 +17,16 @@ from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool
 from epp.rollouts.leftovers import Leftovers
 from epp.rollouts.runner import Runner
+from epp.rollouts.status import Status, status_of, trouble_of
 from epp.state.store import StateStore, StoreError
 from epp.telemetry.admin.server import AdminServer
+from epp.telemetry.admin.troubles import Section
+from epp.telemetry.admin.turns import in_turns
 from epp.telemetry.metrics.page import Metrics
 from routing.config.roles import admitted
 from routing.model.endpoint import EndpointSpec
 from routing.rollout import state_machine as rollout
-from routing.rollout.state_machine import NotAllowed, Phase, Result, State
+from routing.rollout.state_machine import NotAllowed, State
 from routing.router import Router
 from routing.scheduling.pool import Pool
 
@@ -33,22 +37,6 @@ class Command(msgspec.Struct, forbid_unknown_fields=True):
     action: Literal["promote", "pause", "resume", "rollback"]
     pool: str | None = None
     force: str | None = None  # With `promote`: the revision to make stable at once.
-
-
-class Revision(msgspec.Struct):
-    name: str
-    role: str
-    endpoints: int
-    traffic: float
-
-
-class Status(msgspec.Struct):
-    pool: str
-    phase: Phase
-    summary: str
-    revisions: list[Revision] = []
-    results: tuple[Result, ...] = ()
-    state: State | None = None
 
 
 class Rollouts:
@@ -63,10 +51,11 @@ class Rollouts:
         admin.route("/api/rollouts", self._list)
         admin.route("/api/rollouts/command", self._command, "POST")
         admin.add_note("rollout", self._summary)
+        admin.add_section("rollouts", self._section)
         metrics.gauge(
             "epp_rollout_phase",
             "1 for the phase that a pool's rollout is in.",
-            lambda: {(name, _status(runner).phase): 1 for name, runner in self._runners.items()},
+            lambda: {(name, status_of(runner).phase): 1 for name, runner in self._runners.items()},
             labels=("pool", "phase"),
         )
 
@@ -126,10 +115,15 @@ class Rollouts:
         pool.steer(split)
 
     def _summary(self, pool: str) -> str | None:
-        return _status(self._runners[pool]).summary if pool in self._runners else None
+        return status_of(self._runners[pool]).summary if pool in self._runners else None
 
-    async def _list(self, request: Request) -> list[Status]:
-        return [_status(runner) for runner in self._runners.values()]
+    async def _section(self) -> Section:
+        statuses = await self._list()
+        troubles = [trouble for status in statuses if (trouble := trouble_of(status))]
+        return Section([replace(status, state=None) for status in statuses], troubles)
+
+    async def _list(self, _: Request | None = None) -> list[Status]:
+        return [status_of(runner) async for runner in in_turns(self._runners.values())]
 
     async def _command(self, request: Request) -> Status:
         try:
@@ -144,8 +138,8 @@ class Rollouts:
         except NotAllowed as cause:
             raise HTTPException(409, f"Cannot {command.action} pool {runner.name}: {str(cause).rstrip('.')}.") from None
         except StoreError as cause:
-            raise HTTPException(503, f"Not saved: {cause} On this replica: {_status(runner).summary}") from None
-        return _status(runner)
+            raise HTTPException(503, f"Not saved: {cause} On this replica: {status_of(runner).summary}") from None
+        return status_of(runner)
 
     def _runner_for(self, pool: str | None) -> Runner:
         if not self._runners:
@@ -188,29 +182,3 @@ def _obey(command: Command, runner: Runner, state: State) -> State:
     if command.force not in runner.present(state):
         raise NotAllowed(f"no endpoint has the revision {command.force!r}")
     return rollout.make_stable(state, command.force)
-
-
-def _status(runner: Runner) -> Status:
-    state = runner.state
-    problem = runner.problem and f"It cannot go on: {runner.problem}"
-    if not state:
-        return Status(runner.name, "Failed" if problem else "Pending", problem or "Pending: the pool has no endpoints.")
-    present = runner.present(state)
-    weights = rollout.split_of(state, present, runner.settings.last_resort).weights
-    roles = dict.fromkeys(state.retired, "retired") | dict.fromkeys(state.rolled_back, "rolled back")
-    roles |= {state.stable: "stable"} | ({state.run.revision: "canary"} if state.run else {})
-    revisions = [
-        Revision(name, roles.get(name, "waiting"), present[name], weights.get(name, 0))
-        for name in sorted({*present, *weights})
-    ]
-    if present and not any(rollout.split_of(state, present, last_resort=False).weights.get(name) for name in present):
-        serving = "".join(
-            f", so {rollout.named(name)} serves as a last resort" for name in present if weights.get(name)
-        )
-        problem = (
-            f"No revision with weight has an endpoint{serving}: bring the stable one back, or use `promote --force`."
-        )
-    gone = "The canary has no endpoints, so it gets none." if state.run and state.run.revision not in present else None
-    summary = " ".join(filter(None, [rollout.describe(state, runner.plan), gone, problem]))
-    phase = "Failed" if problem else rollout.phase_of(state, runner.plan)
-    return Status(runner.name, phase, summary, revisions, state.results, state)

@@ -20,11 +20,11 @@ from epp.discovery.fleet import Fleet
 from epp.discovery.ranks import Ranks
 from epp.discovery.scrape.scraper import Scraper
 from epp.kv_events.reader import KvEventsReader
-from epp.telemetry.admin.balances import balances
 from epp.telemetry.admin.decisions import REMEMBERED_DECISIONS, Decisions
 from epp.telemetry.admin.explanation import explanation
 from epp.telemetry.admin.server import AdminServer
-from epp.telemetry.admin.status import Status
+from epp.telemetry.admin.status.endpoints import Endpoints
+from epp.telemetry.admin.status.report import Status
 from epp.telemetry.metrics.counts import RequestCounts
 from epp.telemetry.metrics.flows import Flows
 from epp.telemetry.metrics.page import Metrics
@@ -85,9 +85,9 @@ class Observability:
             self._tracer.publish(metrics)
 
         self.admin = AdminServer(options)
-        access = access or AccessProblems()
+        endpoints = Endpoints(self.scraper, self._kv_events, access or AccessProblems())
         self._status = Status(
-            router, self.scraper, self._kv_events, access, self._counts, self._decisions, self.admin.notes, is_ready
+            router, endpoints, self._counts, self._decisions, self.admin.notes, self.admin.sections, is_ready
         )
         self.admin.route("/api/status", self._report)
         self.admin.route("/api/explain", self._explain)
@@ -95,6 +95,7 @@ class Observability:
     def commit(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._counts.commit(fleet)
+        self._decisions.commit()
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -116,10 +117,10 @@ class Observability:
                 tasks.create_task(self._tracer.run())
 
     async def _report(self, _: Request) -> object:
-        return self._status.report() | await balances(self._router.quotas)
+        return await self._status.report()
 
     async def _explain(self, request: Request) -> object:
-        if decision := self._decisions.find(request.query_params.get("id", "")):
+        if decision := await self._decisions.find(request.query_params.get("id", "")):
             return explanation(decision, self._router.clock())
         raise HTTPException(
             404,

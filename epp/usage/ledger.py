@@ -95,6 +95,13 @@ class Ledger(RequestObserver):
                 tokens[group.tenant] += counts.tokens
         return tokens
 
+    def sums_by_tenant(self, day: str) -> dict[str, Counts]:
+        sums = self.file.sums_by_tenant(day)
+        for group, counts in self.unsaved().items():
+            if group.day == day:
+                sums.setdefault(group.tenant, Counts()).add(counts)
+        return sums
+
     def _begin_day(self) -> None:
         self._day_began_at_unix_s = self._unix_time() // DAY_S * DAY_S
         self._day = datetime.fromtimestamp(self._day_began_at_unix_s, UTC).date().isoformat()

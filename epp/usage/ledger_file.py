@@ -39,8 +39,12 @@ _TOKENS_BY_TENANT = (
     "SELECT tenant, sum(input_tokens + output_tokens + estimated_input_tokens + estimated_output_tokens) FROM usage"
     " WHERE day = ? GROUP BY tenant"
 )
+_SUMS_BY_TENANT = (
+    f"SELECT tenant, {', '.join(f'sum({count})' for count in COUNTS)} FROM usage WHERE day = ? GROUP BY tenant"
+)
 _UNSHARED = f"SELECT {_ROW} FROM usage INDEXED BY unshared WHERE shared = 0 AND day >= ? ORDER BY day DESC LIMIT ?"
 _POSITION = "SELECT reader, change FROM position"
+_TenantRow = tuple[str, int, int, int, int, int, int, int]
 _SumRow = tuple[str, str, str, str, int, int, int, int, int, int, int]
 _WriterRow = tuple[str, str, str, str, str, int, int, int, int, int, int, int]
 
@@ -66,6 +70,9 @@ class LedgerFile:
 
     def tokens_by_tenant(self, day: str) -> dict[str, int]:
         return dict(self._select(tuple[str, int], _TOKENS_BY_TENANT, day))
+
+    def sums_by_tenant(self, day: str) -> dict[str, Counts]:
+        return {tenant: Counts(*counts) for tenant, *counts in self._select(_TenantRow, _SUMS_BY_TENANT, day)}
 
     def unshared(self, first_day: str, limit: int) -> list[Row]:
         """Rows that the store lacks, the latest days first."""

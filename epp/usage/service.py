@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import date, timedelta
 from typing import TypeVar
 
@@ -17,9 +17,10 @@ from epp.common.database import StateFileError
 from epp.common.problems import ProblemLatch
 from epp.discovery.fleet import Fleet
 from epp.telemetry.admin.server import AdminServer
+from epp.telemetry.admin.troubles import Section, Trouble
 from epp.telemetry.metrics.page import Metrics
 from epp.usage.ledger import Ledger
-from epp.usage.report import PAGE_ROWS, Page, Query, page_of, plain_rows
+from epp.usage.report import PAGE_ROWS, Page, Query, largest_tenants, page_of, plain_rows
 from epp.usage.sharing import Position, Row, StoreAwayError, UsageStore, new_name
 from routing.admission.quotas import Quotas
 from routing.config.pool import Tenant
@@ -63,6 +64,8 @@ class LedgerService:
 
     def publish(self, admin: AdminServer, metrics: Metrics) -> None:
         admin.route("/api/usage", self._answer)
+        admin.route("/api/usage/today", self._today)
+        admin.add_section("usage_is_saved", self._section)
         metrics.gauge(
             "epp_usage_unsaved_requests",
             "Requests whose usage is not in the ledger's file yet.",
@@ -129,9 +132,29 @@ class LedgerService:
 
     async def _answer(self, request: Request) -> Page:
         try:
-            return await self.page(msgspec.convert(dict(request.query_params), Query))
+            with self._unreadable_as_503():
+                return await self.page(msgspec.convert(dict(request.query_params), Query))
         except msgspec.DecodeError as cause:
             raise HTTPException(400, f"The query is wrong: {cause}") from None
+
+    async def _today(self, _: Request) -> object:
+        day = self._ledger.today().isoformat()
+        with self._unreadable_as_503():
+            async with asyncio.timeout(self._max_wait_s / 2):
+                return await self._off_the_loop(lambda: largest_tenants(day, self._ledger.sums_by_tenant(day)))
+
+    async def _section(self) -> Section:
+        troubles = []
+        if unsaved := self._saving_problem.current:
+            troubles.append(Trouble("warning", f"The latest usage is only in memory, since {unsaved}."))
+        if unshared := self._sharing_problem.current:
+            troubles.append(Trouble("warning", f"Usage is not summed over replicas, since {unshared}."))
+        return Section(not unsaved, troubles)
+
+    @contextmanager
+    def _unreadable_as_503(self) -> Iterator[None]:
+        try:
+            yield
         except (StateFileError, TimeoutError) as cause:
             why = str(cause) or "the disk does not answer"
             raise HTTPException(503, f"{self._ledger.file.path} cannot be read: {why}.") from None

@@ -18,8 +18,7 @@ from epp.common.logs import printable
 from epp.config.model import Config, EndpointConfig, PoolConfig
 from epp.config.options import Options
 from epp.gateway.gateway import Gateway
-from epp.telemetry.admin.decisions import summary
-from epp.telemetry.admin.words import percent, seconds
+from epp.telemetry.admin.reasons import where_and_why
 from loadtest.cli.demo_rollout import Canary, show_rollout
 from loadtest.model_server.server import DEFAULT_MODEL, ModelServer
 from loadtest.workloads.prompts import Transcript
@@ -95,11 +94,7 @@ class _Narrator(RequestObserver):
 
 
 def _line(record: RequestRecord) -> str:
-    brief = summary(record)
-    cached = brief["expected_cached"]
-    why = f"it holds {percent(cached)} of the prompt" if cached else "a new prompt there, placed by load"
-    first_token = "" if brief["ttft_s"] is None else f"; first token in {seconds(brief['ttft_s'])}"
-    return printable(f"{record.id} -> {brief['endpoint']}: {why}{first_token}")
+    return printable(f"{record.id} -> {where_and_why(record)}")
 
 
 async def _send_traffic(gateway: Gateway) -> None:

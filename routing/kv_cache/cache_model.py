@@ -44,6 +44,9 @@ class CacheModel:
     def load_work(self) -> float:
         return self._tiers.cost.work(Source.CPU)
 
+    def tiers_below_gpu(self, endpoint: EndpointView) -> dict[Source, EndpointCache]:
+        return {source: index.caches[endpoint] for source, index in self._tiers.of(endpoint)}
+
     def held_bytes(self, endpoint: EndpointView, blocks: list[int]) -> int:
         held, _ = self.of[endpoint].match(blocks)
         return bytes_in(held)

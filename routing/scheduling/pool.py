@@ -98,6 +98,7 @@ class Pool:
         self.bookings = Bookings(clock, self.cache, self.health, self.queue.poke)
         self.running: dict[RequestRecord, None] = {}  # This replica's requests in flight.
         self.adapters: frozenset[str] = frozenset()  # LoRA adapters that its endpoints list beside its models.
+        self.split_since_s = clock()  # When the weights last changed.
         self._find_policy = find_policy
         self._observers = observers
         self._other_pools = other_pools
@@ -148,7 +149,10 @@ class Pool:
         """Puts a rollout's weights in place of the configured split."""
         self._steered = split
         was_empty = not self.members.in_service
-        self.members.regroup(self.settings.traffic, split or self.settings.traffic.split)
+        in_force = split or self.settings.traffic.split
+        if in_force != self.members.split:
+            self.split_since_s = self.clock()
+        self.members.regroup(self.settings.traffic, in_force)
         self.queue.pool_changed(was_empty)
 
     def report_attempts_to(self, observers: Sequence[AttemptObserver]) -> None:

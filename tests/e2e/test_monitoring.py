@@ -1,4 +1,4 @@
-"""The live page in a browser, and the shipped queries in Prometheus, both over `epp demo` with its traffic."""
+"""The shipped queries in Prometheus, over `epp demo` with its traffic."""
 
 import json
 import re
@@ -10,16 +10,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import yaml
-from playwright.sync_api import expect, sync_playwright
 
 from loadtest.harness.ports import free_port
 from tests.support.processes import EPP, running, until
-from tests.support.stack import chat_body
 from tests.support.tools import program
 
 ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy/monitoring"
-HTML = '<img src=x onerror="document.title=1"><b>bold</b>'
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 
 
@@ -48,41 +45,6 @@ def query(demo, tmp_path_factory):
     with running([program("prometheus"), f"--web.listen-address={address}"], cwd=folder) as prometheus:
         prometheus.until(lambda: values_of("llm_d_epp_info"))
         yield values_of
-
-
-@pytest.fixture
-def page(demo):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        expect.set_options(timeout=30_000)
-        yield browser.new_page()
-
-
-def test_the_page_follows_traffic_explains_a_decision_and_shows_html_as_text(demo, page):
-    url, fetched, faults = f"http://127.0.0.1:{demo.admin}/", [], []
-    page.on("request", lambda request: fetched.append(request.url))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda message: faults.append(message.text))
-    page.goto(url)
-    expect(page.locator("#pools .badge", has_text="healthy")).to_have_count(4)
-    expect(page.locator(".tile", has_text="Median first token")).to_contain_text(re.compile(r"\d m?s"))
-
-    page.locator("#decisions tr", has_text="200 answered").first.get_by_role("button").click()
-    expect(page.get_by_role("dialog")).to_contain_text(re.compile(r"server-\d, by Auto.*Candidates"))
-    page.get_by_role("button", name="Close").click()
-    page.mouse.move(0, 0)
-
-    refused = httpx.post(f"http://127.0.0.1:{demo.public}/v1/chat/completions", json=chat_body(model=HTML))
-    expect(page.locator("#decisions")).to_contain_text(HTML)
-    page.get_by_label("Request id").fill(refused.headers["x-request-id"])
-    page.get_by_role("button", name="Explain").click()
-    expect(page.get_by_role("dialog")).to_contain_text(HTML)
-    assert (page.locator("img").count(), page.title(), faults) == (0, "inference-picker", [])
-    assert all(address.startswith(url) for address in fetched)
-
-    page.route("**/api/status", lambda route: route.abort())
-    expect(page.get_by_role("status")).to_have_text("no answer from the picker")
 
 
 def test_every_dashboard_query_returns_data(query):

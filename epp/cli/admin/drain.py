@@ -63,7 +63,7 @@ def _wait_for(names: list[str], deadline_s: float, admin: Admin) -> None:
             raise ConfigError("It has been undrained meanwhile, so it is not safe to stop.")
         if all(each["safe"] for each in drains):
             return
-        if (left := _what_is_left(drains)) != shown:
+        if (left := what_is_left(drains)) != shown:
             shown = left
             print(f"Waiting for {left}.", flush=True)
         if time.monotonic() >= deadline_s:
@@ -71,7 +71,7 @@ def _wait_for(names: list[str], deadline_s: float, admin: Admin) -> None:
         time.sleep(POLL_S)
 
 
-def _what_is_left(drains: list[dict[str, Any]]) -> str:
+def what_is_left(drains: list[dict[str, Any]]) -> str:
     counts = {
         "in flight": sum(each["in_flight"] for each in drains),
         "in the engine": sum(each["in_engine"] for each in drains),

@@ -15,7 +15,7 @@ _VERDICTS = {True: "passed", False: "failed", None: "inconclusive"}
 
 @app.command(sort_key=0)
 def status(*, json: bool = False, admin: Admin = THIS_MACHINE) -> None:
-    """Show each rollout's step, revisions and last sample.
+    """Show each rollout's step, its revisions, the steps that it has passed and its last sample.
 
     Parameters
     ----------
@@ -72,5 +72,7 @@ def _text(rollout: dict[str, Any]) -> str:
         f"  {named(r['name']):{width}}  {r['role']:11} {r['traffic']:3g}% of traffic, endpoints: {r['endpoints']}"
         for r in rollout["revisions"]
     ]
-    lines += [f"  {r['name']} {_VERDICTS[r['passed']]}: {r['message']}" for r in rollout["results"]]
+    for event in rollout.get("history", ()):  # A picker of 0.1.0 has none.
+        lines.append(f"  {event['text']}")
+        lines += [f"    {r['name']} {_VERDICTS[r['passed']]}: {r['message']}" for r in event["results"]]
     return "\n".join(map(printable, lines))

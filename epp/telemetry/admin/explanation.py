@@ -5,13 +5,13 @@ from itertools import zip_longest
 from typing import Any
 
 from epp.telemetry.admin.decisions import summary
-from epp.telemetry.admin.words import number, percent, seconds
+from epp.telemetry.admin.reasons import meaning_of, sentence
+from epp.telemetry.admin.words import listed, number, percent, seconds
 from routing.model.hit import Source
 from routing.model.record import RequestRecord
 from routing.model.views import EndpointView
 
 MAX_CANDIDATES = 32
-MAX_NAMED = 8  # Of the endpoints left out for one reason.
 
 Fact = tuple[str, str]
 
@@ -21,8 +21,10 @@ def explanation(record: RequestRecord, now_s: float) -> dict[str, Any]:
     brief = summary(record)
     rows = zip_longest(choice.ranked[:MAX_CANDIDATES], choice.figures[:MAX_CANDIDATES], fillvalue=()) if choice else ()
     return brief | {
+        "sentence": sentence(record),
         "facts": [*_request_facts(record, brief, now_s), *_placement_facts(record, brief)],
         "columns": ["Candidates, best first", *(choice.columns if choice else ())],
+        "key": [(column, meaning_of(column, choice.by)) for column in choice.columns] if choice else [],
         "candidates": [[endpoint.name, *map(number, figures)] for endpoint, figures in rows if endpoint],
     }
 
@@ -91,5 +93,4 @@ def left_out(record: RequestRecord) -> Iterator[str]:
 
 
 def _names(endpoints: Sequence[EndpointView]) -> str:
-    more = f" and {len(endpoints) - MAX_NAMED} more" if len(endpoints) > MAX_NAMED else ""
-    return ", ".join(endpoint.name for endpoint in endpoints[:MAX_NAMED]) + more
+    return listed([endpoint.name for endpoint in endpoints])

@@ -35,7 +35,9 @@ class Guard:
         if self.token:
             if hmac.compare_digest(_presented(headers.get("authorization", "")), self.token.encode()):
                 return None
-            challenge = {"www-authenticate": 'Basic realm="epp", charset="UTF-8"'}  # So that a browser asks.
+            # Basic has a browser ask for the password. That would leave the page's own calls hanging, with no cause.
+            scheme = "Bearer" if "x-requested-with" in headers else 'Basic realm="epp", charset="UTF-8"'
+            challenge = {"www-authenticate": scheme}
             return PlainTextResponse("The admin token is missing or wrong. Set EPP_ADMIN_TOKEN.", 401, challenge)
         # A site can point its own name at 127.0.0.1, and its pages would then be of the same origin.
         host = authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]

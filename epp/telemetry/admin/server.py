@@ -1,9 +1,10 @@
 """The admin port: the live page, and JSON routes that other parts of the picker add."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from importlib.resources import files
+from pathlib import PurePath
 
 import msgspec
 from starlette.applications import Starlette
@@ -15,17 +16,14 @@ from epp.common.errors import ConfigError
 from epp.common.http_port import serving
 from epp.config.options import LOOPBACK, Options
 from epp.telemetry.admin.guard import Guard, is_loopback
+from epp.telemetry.admin.troubles import Section
 from routing.model.address import join_address
 
 # Returns what msgspec can encode, or raises HTTPException with words for the operator.
 Handler = Callable[[Request], Awaitable[object]]
 
 _LOOPBACK_OF = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "cache-control": "no-store",
     "content-security-policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
@@ -40,10 +38,12 @@ class AdminServer:
         if options.admin_port is not None and not is_loopback(options.admin_host) and not options.admin_token:
             raise ConfigError("The admin port would listen beyond loopback, which needs a token. Set EPP_ADMIN_TOKEN.")
         self._options = options
-        self._app = Starlette(routes=[Route(path, _page_file(*file), methods=["GET"]) for path, file in _PAGE.items()])
+        self._app = Starlette(routes=list(_page_routes()))
         self.port = options.admin_port
         # Each gives a line about the named pool, or None, for `epp status` and the page to show under its key.
         self.notes: dict[str, Callable[[str], str | None]] = {}
+        # Each gives the value of one key of `/api/status`.
+        self.sections: dict[str, Callable[[], Awaitable[Section]]] = {}
 
     @property
     def url(self) -> str:
@@ -52,6 +52,9 @@ class AdminServer:
 
     def add_note(self, key: str, note: Callable[[str], str | None]) -> None:
         self.notes[key] = note
+
+    def add_section(self, key: str, section: Callable[[], Awaitable[Section]]) -> None:
+        self.sections[key] = section
 
     def route(self, path: str, handler: Handler, method: str = "GET") -> None:
         async def respond(request: Request) -> Response:
@@ -89,5 +92,8 @@ class AdminServer:
         return free_port
 
 
-def _page_file(name: str, media_type: str) -> Response:
-    return Response((files("epp.telemetry.admin") / "page" / name).read_bytes(), 200, _HEADERS, media_type)
+def _page_routes() -> Iterator[Route]:
+    for file in (files("epp.telemetry.admin") / "page").iterdir():
+        if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
+            path = "/" + file.name.removesuffix("index.html")
+            yield Route(path, Response(file.read_bytes(), 200, _HEADERS, media_type), methods=["GET"])

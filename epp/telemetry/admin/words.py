@@ -1,6 +1,10 @@
 """Figures as people read them. None is unknown."""
 
+from collections.abc import Collection
+from itertools import islice
+
 UNKNOWN = "-"
+MAX_LISTED = 8
 
 
 def seconds(value_s: float | None) -> str:
@@ -17,3 +21,8 @@ def number(value: float | None) -> str:
     if value is None:
         return UNKNOWN
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
+def listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - MAX_LISTED:,} more" if len(names) > MAX_LISTED else ""
+    return ", ".join(islice(names, MAX_LISTED)) + more

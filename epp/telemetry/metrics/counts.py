@@ -61,6 +61,7 @@ class PoolCounts:
 
     def __init__(self) -> None:
         self.finished = 0
+        self.failed = 0  # Of those, the ones that ended with a status of 400 or more.
         self.refusals = Counter({reason.code: 0 for reason in _POOL_REASONS})
         self.without_key = {"prefix": 0, "hash": 0}
         self.served_elsewhere = {"fallback": 0, "not_offered": 0}
@@ -170,6 +171,7 @@ class RequestCounts(RequestObserver):
             side.duration_s.observe(duration_s)
             flow.histograms.count_success(outcome, duration_s, ttft_s)
         elif status >= 400:
+            pool.failed += 1
             flow.errors["ModelServerError"] += 1
             side.failures["server_error" if status >= 500 else "client_error"] += 1
         else:

@@ -1,198 +1,107 @@
-// Model names and request ids are clients' text. They enter the page only through `append`, as text nodes.
+// Puts the sections together, says how fresh they are, and follows the reader's clicks.
 
-const REFRESH_MS = 1000;
-const HISTORY = 60;
-const TONES = { healthy: "good", "warming up": "warn", busy: "warn", "no metrics": "warn" };
+import { h, holdsSelection, patch } from "./dom.js";
+import { Feed, get } from "./feed.js";
+import { balancesSection, drainsSection, unroutedSection, usageSection } from "./fleet.js";
+import { opened } from "./parts.js";
+import { poolSections } from "./pool.js";
+import { explanation, requestsSection } from "./requests.js";
+import { remember } from "./tiles.js";
+import { stateOf, troublesSection } from "./troubles.js";
+import { duration } from "./words.js";
+
+const FRESH_S = 5;
+const NAME = document.title;
 
 const byId = (id) => document.getElementById(id);
-const histories = new Map(); // A pool's name to its last reports, the oldest first.
-let paused = false;
+const status = new Feed("api/status", 1000, statusChanged);
+const usage = new Feed("api/usage/today", 5000, usageChanged);
 
-const known = (format) => (value) => (value == null ? "–" : format(value));
-const count = known((n) => n.toLocaleString("en"));
-const rate = known((n) => n.toFixed(1));
-const percent = known((share) => `${Math.round(100 * share)}%`);
-const seconds = known((s) => (s < 1 ? `${Math.round(1000 * s)} ms` : `${s.toFixed(1)} s`));
-
-function h(tagAndClasses, ...children) {
-  const [tag, ...classes] = tagAndClasses.split(".");
-  const element = document.createElement(tag);
-  element.classList.add(...classes);
-  element.append(...children.flat().filter((child) => child != null && child !== false));
-  return element;
+function statusChanged() {
+  if (!status.failure) {
+    remember(status.value);
+    draw();
+  }
+  drawHeader();
 }
 
-function table(headings, rows) {
-  const row = (tag, cells) => h("tr", cells.map((cell) => h(tag, cell ?? "–")));
-  return h("table", h("thead", row("th", headings)), h("tbody", rows.map((cells) => row("td", cells))));
+function usageChanged() {
+  if (!status.failure) draw();
 }
 
-function bar(share, label = percent(share), tone = "plain") {
-  const filled = h("i");
-  filled.style.width = percent(share ?? 0);
-  return [h(`span.bar.${tone}`, filled), label];
+function draw() {
+  const report = status.value;
+  if (!report) return;
+  const hasLedger = usage.failure?.status !== 404;
+  const sections = [
+    troublesSection(report.troubles),
+    ...poolSections(report),
+    drainsSection(report.drains),
+    unroutedSection(report.refused_before_a_pool),
+    hasLedger && usageSection(usage.failure ? { problem: usage.failure.message } : usage.value),
+    balancesSection(report),
+    requestsSection(report.decisions),
+  ];
+  patch(document.querySelector("main"), sections.filter(Boolean));
 }
 
-function tile(title, values, format) {
-  const svg = (tag) => document.createElementNS("http://www.w3.org/2000/svg", tag);
-  const [chart, line] = [svg("svg"), svg("polyline")];
-  const top = Math.max(...values) || 1;
-  const points = values.map((value, n) => (value == null ? "" : `${HISTORY - values.length + n},${1 - value / top}`));
-  line.setAttribute("points", points.join(" "));
-  chart.setAttribute("viewBox", `0 0 ${HISTORY - 1} 1`);
-  chart.setAttribute("preserveAspectRatio", "none");
-  chart.append(line);
-  return h("div.tile", h("small", title), h("b", format(values.at(-1))), chart);
+/** The state of the fleet. When that is not known now, the cause instead. */
+function headline() {
+  if (status.failure) return { text: status.failure.state, tone: "bad", cause: status.failure.message };
+  if (status.isPaused) return { text: "Paused", tone: "plain", cause: "You have paused this page." };
+  if (!status.value) return { text: "Connecting", tone: "plain" };
+  if (status.age_s > FRESH_S) return { text: "Updating", tone: "plain", cause: "This page was in the background." };
+  const state = stateOf(status.value.troubles);
+  return status.value.ready ? state : { ...state, text: "Not ready" };
 }
 
-function tiles(history) {
-  const each = (field) => history.map((report) => report[field]);
-  const perSecond = (field) =>
-    history.map((report, n) => {
-      const earlier = history[Math.max(0, n - 5)];
-      return n ? Math.max(0, (report[field] - earlier[field]) / (report.clock_s - earlier.clock_s)) : null;
-    });
-  return h(
-    "div.tiles",
-    tile("Finished a second", perSecond("finished"), rate),
-    tile("In flight", each("in_flight"), count),
-    tile("Waiting in the picker", each("waiting"), count),
-    tile("Expected cache hits", each("expected_cached"), percent),
-    tile("Median first token, with wait", each("median_ttft_s"), seconds),
-    tile("Refused a second", perSecond("refused"), rate),
-  );
+function drawHeader() {
+  const { text, tone, cause } = headline();
+  const age = status.value && duration(status.age_s);
+  const write = (id, words) => patch(byId(id), [new Text(words)]);
+  write("state", text);
+  write("age", age && !cause ? `updated ${status.age_s < 2 ? "just now" : `${age} ago`}` : "");
+  write("stale", cause ? `${cause} ${age ? `These figures are ${age} old.` : "There are no figures yet."}` : "");
+  write("pause", status.isPaused ? "Resume" : "Pause");
+  byId("state").className = `badge ${tone}`;
+  Object.assign(byId("stale"), { hidden: !cause, className: tone });
+  document.body.classList.toggle("stale", Boolean(status.failure));
+  document.title = tone === "good" ? NAME : `${text} · ${NAME}`;
 }
 
-function endpoints(pool) {
-  const busiest = Math.max(1, ...pool.endpoints.map((endpoint) => endpoint.in_flight));
-  return table(
-    ["Endpoint", "Health", "In flight", "Running", "Queued", "KV cache used", "Cache hits", "Picks"],
-    pool.endpoints.map((endpoint) => [
-      [endpoint.name, " ", h("small", endpoint.side)],
-      [
-        endpoint.out_of_service && h("span.badge.warn", endpoint.out_of_service),
-        " ",
-        h(`span.badge.${TONES[endpoint.health] ?? "bad"}`, endpoint.health),
-        " ",
-        problem(endpoint.access_problem ?? endpoint.scrape_problem),
-      ],
-      bar(endpoint.in_flight / busiest, count(endpoint.in_flight)),
-      count(endpoint.running),
-      count(endpoint.queued),
-      bar(endpoint.kv_cache_used),
-      bar(endpoint.cache_hits, percent(endpoint.cache_hits), "good"),
-      count(endpoint.picks),
-    ]),
-  );
-}
-
-const problem = (text) => text && Object.assign(h("small", text), { title: text });
-const note = (title, ...text) => h("p", h("small", title, " "), ...text);
-
-function poolSection(pool) {
-  const about = [pool.algorithm, `endpoints: ${count(pool.endpoint_count)}`, `models: ${pool.models.join(", ") || "any"}`];
-  const side = (s) => h("span.side", s.side, " ", bar(s.observed), h("small", ` of ${percent(s.share)} wanted`));
-  return h(
-    "section",
-    h("h2", pool.name, pool.removed && ", removed", h("small", about.join(" · "))),
-    tiles(histories.get(pool.name)),
-    pool.waiting > 0 && note("queue", `${pool.held_by_choice} held by choice; longest wait ${seconds(pool.longest_wait_s)}`),
-    pool.split.length > 0 && note("split", pool.split.map(side)),
-    Object.entries(pool.notes).map(([title, line]) => note(title, line)),
-    endpoints(pool),
-    pool.endpoints.length < pool.endpoint_count && h("p.quiet", `The ${pool.endpoints.length} failing or busiest are shown.`),
-  );
-}
-
-function tenantsSection({ tenants, tenant_count }) {
-  const left = (allowance, per) => {
-    const { remaining_tokens: remaining, limit_tokens: limit } = allowance;
-    return bar(remaining / (limit || 1), `${count(remaining)} of ${count(limit)} a ${per}`, "good");
-  };
-  return h(
-    "section",
-    h("h2", "Tenants", h("small", "Tokens left")),
-    table(
-      ["Tenant", "Quota", "Budget"],
-      tenants.map((t) => [t.name, t.quota && left(t.quota, "minute"), t.budget && left(t.budget, t.budget.per)]),
-    ),
-    tenants.length < tenant_count && h("p.quiet", `The ${tenants.length} with the least left are shown.`),
-  );
-}
-
-function decisions(recent) {
-  const link = (id) => Object.assign(h("button", id.slice(0, 13)), { onclick: () => explain(id) });
-  const tone = (d) => (d.state === "answered" && d.status < 400 ? "good" : d.status >= 400 ? "bad" : "warn");
-  if (!recent.length) return h("p.quiet", "No request has ended yet.");
-  return table(
-    ["Request", "Model", "Endpoint", "Chosen by", "Waited", "First token", "Cached: expected, reported", "Result"],
-    recent.map((d) => [
-      link(d.id),
-      d.model,
-      d.endpoint && [d.endpoint, " ", h("small", d.side)],
-      d.by,
-      seconds(d.waited_s || null),
-      seconds(d.ttft_s),
-      bar(d.expected_cached, `${percent(d.expected_cached)}, ${percent(d.cached)}`, "good"),
-      h(`span.badge.${tone(d)}`, [d.status, d.refusal?.split(":")[0] ?? d.state].filter(Boolean).join(" ")),
-    ]),
-  );
-}
-
-async function get(path) {
-  // Built from the origin, since fetch refuses a page's address that has a password in it.
-  const response = await fetch(location.origin + location.pathname + path, { signal: AbortSignal.timeout(10_000) });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+function togglePause() {
+  status.isPaused = !status.isPaused;
+  usage.isPaused = status.isPaused;
+  drawHeader();
 }
 
 async function explain(id) {
-  try {
-    const why = await get(`api/explain?${new URLSearchParams({ id })}`);
-    byId("why").replaceChildren(
-      h("h2", why.id),
-      h("dl", why.facts.flatMap(([title, text]) => [h("dt", title), h("dd", text)])),
-      why.candidates.length ? table(why.columns, why.candidates) : "",
-    );
-  } catch (error) {
-    byId("why").replaceChildren(h("p", error.message));
-  }
+  const content = await get(`api/explain?${new URLSearchParams({ id })}`).then(explanation, (e) => h("p", e.message));
+  byId("why").replaceChildren(h("div", content));
   byId("explanation").showModal();
 }
 
-function show(status) {
-  for (const { endpoints: _, ...pool } of status.pools) {
-    const earlier = histories.get(pool.name) ?? [];
-    histories.set(pool.name, [...earlier, { ...pool, clock_s: status.clock_s }].slice(-HISTORY));
+function open(name, isOpen) {
+  opened.set(name, isOpen);
+  draw();
+}
+
+document.addEventListener("click", ({ target }) => {
+  const button = target.closest("button");
+  const { explain: id, toggle, pool } = button?.dataset ?? {};
+  if (id && !holdsSelection(button)) explain(id); // A drag that selects an id ends in a click too.
+  if (toggle) open(toggle, button.ariaExpanded !== "true");
+  if (pool) {
+    if (!byId(`pool ${pool}`)) open("pools", true);
+    open(`pool ${pool}`, true);
+    byId(`pool ${pool}`)?.scrollIntoView();
   }
-  byId("pools").replaceChildren(...status.pools.map(poolSection));
-  byId("tenants").replaceChildren(status.tenants.length ? tenantsSection(status) : "");
-  // Rows stay still under the pointer, so that one can be chosen.
-  if (!byId("decisions").matches(":hover:has(table)")) byId("decisions").replaceChildren(decisions(status.decisions));
-}
-
-function showState(text, tone) {
-  Object.assign(byId("state"), { textContent: text, className: `badge ${tone}` });
-  document.body.classList.toggle("stale", tone === "bad");
-}
-
-async function refresh() {
-  if (!paused && !document.hidden) {
-    const status = await get("api/status").catch(() => showState("no answer from the picker", "bad"));
-    if (status) {
-      show(status);
-      showState(status.ready ? "ready" : "not ready", status.ready ? "good" : "warn");
-    }
-  }
-  setTimeout(refresh, REFRESH_MS);
-}
-
-byId("pause").onclick = (event) => {
-  paused = !paused;
-  event.target.textContent = paused ? "Resume" : "Pause";
-};
-byId("ask").onsubmit = (event) => {
+});
+byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
   explain(new FormData(event.target).get("id").trim());
-};
-refresh();
+});
+byId("pause").addEventListener("click", togglePause);
+setInterval(drawHeader, 500);
+status.run();
+usage.run();

@@ -1,0 +1,20 @@
+"""Long work for the admin port, done in short turns so that it pauses no stream."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from time import perf_counter
+from typing import TypeVar
+
+TURN_S = 0.001
+
+T = TypeVar("T")
+
+
+async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+    """Gives the items as they are now. Requests and reloads may come between any two of them."""
+    ends_at_s = perf_counter() + TURN_S
+    for item in list(items):
+        yield item
+        if perf_counter() >= ends_at_s:
+            await asyncio.sleep(0)
+            ends_at_s = perf_counter() + TURN_S
