@@ -1,8 +1,9 @@
 """A request that routing has been given and has not yet decided."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from routing.admission.quotas import Charge
 from routing.model.endpoint import Endpoint
@@ -22,8 +23,7 @@ class TakenBack(NamedTuple):
     reset_at_s: float | None  # None: it hung.
 
 
-@dataclass(slots=True, eq=False)
-class Submission(Generic[Grant]):
+class Submission(Struct, Generic[Grant], eq=False):
     ticket: Ticket
     charge: Charge | None
     on_decided: Callable[[Grant | Refusal], None] | None  # None once it is decided or cancelled.

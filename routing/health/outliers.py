@@ -47,6 +47,9 @@ class Outliers:
         record.outlier |= record.score == EJECT_AT
 
     def succeeded(self, endpoint: EndpointView) -> None:
+        record = self._records.get(endpoint)
+        if record and record.requests == RATE_MEMORY and not (record.rate or record.score):  # It has never failed.
+            return
         record = self._count(endpoint, 0)
         if record.score:
             record.score = max(0, record.score + _SUCCESS)

@@ -7,6 +7,8 @@ and requests that are served refill it. Each tenant has its own, so one's failur
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from routing.bounded_dict import BoundedDict
 from routing.model.request import Request
 from routing.model.views import EndpointView
@@ -21,7 +23,7 @@ REMEMBERED_CALLERS = 10_000
 _UNAUTHORIZED = (401, 403)
 
 
-class Offer(NamedTuple):
+class Offer(Struct, frozen=True, gc=False):
     """What a proxy may try, in order, and after which failures beside a failure to connect."""
 
     endpoints: Sequence[EndpointView]

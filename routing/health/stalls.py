@@ -7,7 +7,8 @@ all slow, stalls nobody.
 
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from routing.kv_cache.views import CacheView
 from routing.kv_cache.work import work_of
@@ -21,7 +22,7 @@ REMEMBERED_ANSWERS = 32
 ABANDONED_TO_JUDGE = 2
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True, gc=False):
     endpoint: EndpointView
     at_s: float
     work: float

@@ -1,7 +1,8 @@
 """Which endpoint probably holds which prompt prefix. Each endpoint's cache is modelled as its engine runs it."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from routing.kv_cache.anchors import BlockHash
 from routing.kv_cache.holders import Holders
@@ -14,7 +15,7 @@ MAX_BLOCKS = 1_000_000  # In a pool, shared equally among its endpoints.
 DEFAULT_CAPACITY_BYTES = 2_000_000  # Until the engine reports its size: about 500,000 tokens.
 
 
-class _Pin(NamedTuple):
+class _Pin(Struct, frozen=True, gc=False):
     blocks: list[int]
     size_bytes: int
 

@@ -7,6 +7,8 @@ unknown load is neither zero load nor full load.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from routing.model.address import BaseUrl, join_address, split_address
 from routing.model.health import Health
 from routing.model.hit import NO_HIT, Hit
@@ -49,8 +51,7 @@ def rank_from(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 10 else None
 
 
-@dataclass(slots=True, eq=False)
-class Attempt:
+class Attempt(Struct, eq=False):
     """One request counted against one endpoint, until its stream ends. No timer expires it. See `AttemptView`."""
 
     ticket: Ticket

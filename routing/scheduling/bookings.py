@@ -1,7 +1,8 @@
 """Counts attempts against endpoints and their caches, for this replica and for the others."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from routing.health.pool_health import PoolHealth
 from routing.kv_cache.cache_model import CacheModel

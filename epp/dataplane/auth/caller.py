@@ -2,7 +2,8 @@
 
 import hmac
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from epp.dataplane.auth.keys import KEY_HEADERS, ApiKey
 from epp.dataplane.bodies.apis import may_be_cached
@@ -22,8 +23,7 @@ _UNREADABLE = Refusal(
 _BAD_SALT = Refusal(Reason.INVALID_BODY, "`cache_salt` must be one string, of 4 KiB at most.")
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(Struct, frozen=True, gc=False):
     key: ApiKey
     cache_salt: str
 

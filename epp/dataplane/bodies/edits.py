@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from epp.dataplane.bodies.model_name import Member
 
 _NO_MEMBERS = re.compile(rb"\s*\{\s*\}")
 
 
-class Edit(NamedTuple):
+class Edit(Struct, frozen=True, gc=False):
     member: Member
     value: bytes  # JSON.
     replaces: bool  # The body has the member already, and its last value is of a kind that `member` replaces.

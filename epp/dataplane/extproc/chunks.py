@@ -10,6 +10,7 @@ Bytes = bytes | memoryview
 
 # Under the 64 KB that Envoy recommends and some proxies enforce.
 MAX_CHUNK_BYTES = 62_000
+LARGE_MESSAGE_BYTES = 2**14
 # Tags of length-delimited fields: the field number, shifted, and wire type 2.
 REQUEST_BODY_REPLY = 0x1A
 RESPONSE_BODY_REPLY = 0x22
@@ -56,7 +57,7 @@ def _size_of_metadata(head: bytes) -> int | None:
 
 def cut_out_request_body(message: bytes) -> tuple[bytes, Bytes]:
     """Splits a large `request_body` into the rest and a view of its bytes, which the decoder would copy twice."""
-    if len(message) > 2**14 and (lengths := _LARGE_REQUEST_BODY.match(message)):
+    if lengths := _LARGE_REQUEST_BODY.match(message):
         start = lengths.end()
         end = start + number_in(lengths[2])
         outer_end = lengths.end(1) + number_in(lengths[1])

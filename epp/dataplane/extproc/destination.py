@@ -1,7 +1,9 @@
 """What the proxy is told of a pick: where to send the request, and which of its headers to set and to remove."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from functools import lru_cache
+
+from msgspec import Struct
 
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc.settings import ExchangeSettings
@@ -13,7 +15,7 @@ from routing.model.address import join_address
 from routing.scheduling.reservation import Reservation
 
 
-class Destination(NamedTuple):
+class Destination(Struct, frozen=True, gc=False):
     addresses: str  # The chosen endpoint and then any fallbacks, with commas.
     headers: list[tuple[str, str]]
     remove: list[str]
@@ -29,10 +31,13 @@ def destination_of(
 ) -> Destination:
     """`content_length` replaces the request's, if it has one. The `withheld` headers go no further."""
     request = reservation.ticket.request
+    record = reservation.record
+    endpoint = reservation.endpoint
+    pool = str(record.pool)
     is_own_envoy = request.own_envoy
     upstreams = settings.upstreams
-    reachable = None if settings.gateway else upstreams.with_tls_like(reservation.endpoint)
-    primary_port = settings.primary_ports.get(str(reservation.ticket.pool))
+    reachable = None if settings.gateway else upstreams.with_tls_like(endpoint)
+    primary_port = settings.primary_ports.get(pool)
     # Another host's sidecar would refuse the header that names the rank, so there can be no fallback.
     fallbacks = 0 if primary_port else settings.fallbacks_for(is_own_envoy)
     offer = reservation.offer(1 + fallbacks, is_own_envoy, reachable)
@@ -43,41 +48,47 @@ def destination_of(
         headers["traceparent"] = trace.traceparent
         if not trace.parent_id:  # A `tracestate` belongs to the trace that it came with.
             withheld = (*withheld, "tracestate")
-    if prefiller := reservation.record.prefill_on:
+    if prefiller := record.prefill_on:
         headers[names.PREFILLER] = prefiller.address
-    if encoders := reservation.record.encode_on:
+    if encoders := record.encode_on:
         headers[names.ENCODERS] = ",".join([encoder.address for encoder in encoders])
-    if peer := reservation.record.pull_from:
+    if peer := record.pull_from:
         headers[names.KV_CACHE_SOURCE] = peer.address
     if stamp := reservation.stamp:
         headers[names.SESSION_ID] = stamp
     if primary_port:
-        headers[names.RANK_ADDRESS] = reservation.endpoint.address
-    if request.rank_index is None:
+        headers[names.RANK_ADDRESS] = endpoint.address
+    addresses = []
+    has_ranks = False
+    for offered in offer.endpoints:
+        addresses.append(offered.address)
+        has_ranks |= offered.rank_index is not None
+    if has_ranks and request.rank_index is None:
         headers |= _rank_headers(offer, is_own_envoy)
     if settings.gateway:
-        headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)]
+        headers[names.POOL] = settings.envoy_clusters[pool]
         headers[names.MODEL_NAME] = header_safe(request.model)
     if content_length is not None and "content-length" in request.headers:
         headers["content-length"] = str(content_length)
     if reservation.ticket.passed:  # What the client brought was meant for the pool that it asked for.
         withheld = (*withheld, *CLIENT_CREDENTIALS, names.RANK)
-    if server := upstreams.server_of(reservation.endpoint):
+    if server := upstreams.server_of(endpoint):
         if server.credentials.api_key:
             # The key could not be masked in a compressed error.
             withheld = (*withheld, *CLIENT_CREDENTIALS, "accept-encoding")
             if not is_own_envoy and upstreams.may_have_key(server, request, proxy):
                 headers["authorization"] = f"Bearer {server.credentials.api_key}"
         if server.has_tls and is_own_envoy and not settings.gateway:
-            headers[names.POOL] = settings.envoy_clusters[str(reservation.ticket.pool)] + names.TLS_CLUSTER_SUFFIX
+            headers[names.POOL] = settings.envoy_clusters[pool] + names.TLS_CLUSTER_SUFFIX
             headers[names.SERVER_NAME] = server.authority
-    unwanted = names.CONTROL.union(withheld) if withheld else names.CONTROL
-    remove = sorted(unwanted.intersection(request.headers).difference(headers, [names.DESTINATION]))
-    addresses = ",".join([endpoint.address for endpoint in offer.endpoints])
+    remove = []
+    if withheld or not names.CONTROL.isdisjoint(request.headers):
+        unwanted = request.headers.keys() & withheld | names.CONTROL.intersection(request.headers)
+        remove = sorted(unwanted.difference(headers, [names.DESTINATION]))
     if primary_port:
-        addresses = join_address(reservation.endpoint.host, primary_port)
+        addresses = [join_address(endpoint.host, primary_port)]
     servers = upstreams.metadata(offer.endpoints, request, proxy) if is_own_envoy else b""
-    return Destination(addresses, list(headers.items()), remove, servers)
+    return Destination(",".join(addresses), list(headers.items()), remove, servers)
 
 
 def _rank_headers(offer: Offer, is_own_envoy: bool) -> dict[str, str]:
@@ -88,12 +99,17 @@ def _rank_headers(offer: Offer, is_own_envoy: bool) -> dict[str, str]:
     return headers
 
 
+@lru_cache
+def _with_commas(statuses: tuple[int, ...]) -> str:
+    return ",".join(map(str, statuses))
+
+
 def _retry_headers(offer: Offer) -> dict[str, str]:
     """They add to the route's policy, which retries only what never reached a server."""
     headers = {names.MAX_RETRIES: str(len(offer.endpoints) - 1)}
     if offer.statuses:
         headers[names.RETRY_ON] = "retriable-status-codes,reset" if offer.after_reset else "retriable-status-codes"
-        headers[names.RETRIABLE_STATUS_CODES] = ",".join(map(str, offer.statuses))
+        headers[names.RETRIABLE_STATUS_CODES] = _with_commas(offer.statuses)
     if offer.first_byte_timeout_s:
         headers[names.FIRST_BYTE_TIMEOUT_MS] = str(round(1000 * offer.first_byte_timeout_s))
     return headers

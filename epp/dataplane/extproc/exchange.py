@@ -21,6 +21,7 @@ from epp.dataplane.bodies.stream_usage import ask_for_usage
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import (
+    LARGE_MESSAGE_BYTES,
     RESPONSE_BODY_REPLY,
     Bytes,
     cut_out_request_body,
@@ -122,27 +123,31 @@ class Exchange:
         if relay and relay.echoes and (chunk := plain_response_chunk(data)) is not None:
             relay.echo(chunk)
             return
-        if self._state == "done":
+        state = self._state
+        if state == "done":
             return
-        data, large_piece = cut_out_request_body(data)
+        large_piece: Bytes = b""
+        if len(data) > LARGE_MESSAGE_BYTES:
+            data, large_piece = cut_out_request_body(data)
         try:
             message = ProcessingRequest.FromString(data)
         except DecodeError as cause:
             raise ProtocolError("the message is not a ProcessingRequest") from cause
         kind = message.WhichOneof("request") or "an empty message"
-        if self._state == "new" and message.HasField("protocol_config"):
-            self._request_mode = message.protocol_config.request_body_mode
-            self._response_mode = message.protocol_config.response_body_mode
-        if kind == "request_headers" and self._state == "new":
+        if state == "new" and message.HasField("protocol_config"):
+            modes = message.protocol_config
+            self._request_mode = modes.request_body_mode
+            self._response_mode = modes.response_body_mode
+        if state == "new" and kind == "request_headers":
             self._on_headers(message, len(data))
-        elif kind in ("request_body", "request_trailers") and self._state != "new":
-            self._on_body(message, kind, message.request_body.body or large_piece)
-        elif kind.startswith("response_") and relay:
+        elif state != "new" and kind in ("request_body", "request_trailers"):
+            self._on_body(message, kind, large_piece)
+        elif relay and kind.startswith("response_"):
             relay.receive(message, kind)
             if relay.passed_on:  # The request belongs to its second pass now.
                 self._state = "overtaken"
                 self._submission = self._reservation = self._relay = None
-        elif kind == "response_headers" or (kind.startswith("response_") and self._state == "overtaken"):
+        elif kind == "response_headers" or (state == "overtaken" and kind.startswith("response_")):
             self._hand_back(message, kind)
         else:
             raise ProtocolError(f"{kind} came out of order; processing_mode must send request and response headers")
@@ -203,14 +208,14 @@ class Exchange:
             self._turn_away(no_room)
         elif self._authenticator.wants_key and not key:
             self._turn_away(INVALID_KEY)
-        elif self._list_models and _asks_for_models(request) and (models := self._list_models(request, key)):
+        elif headers.get(":method") == "GET" and (models := self._models_if_asked_for(request, key)):
             self._answer_or_turn_away(models)
         elif self._request_mode == NONE:
             if key and not key.steer and not request.bodyless:
                 self._turn_away(_BODY_UNSEEN)
             else:
                 self._route("request_headers")
-        elif names.opens_websocket(request):
+        elif "upgrade" in headers and names.opens_websocket(request):
             self._turn_away(_NO_WEBSOCKETS)
         elif request.bodyless:
             self._route("request_headers")
@@ -225,6 +230,10 @@ class Exchange:
         elif self._request_mode != FULL_DUPLEX_STREAMED:
             self._turn_away(_UNSUPPORTED_MODE)
 
+    def _models_if_asked_for(self, request: Request, key: ApiKey | None) -> LocalReply | Refusal | None:
+        is_asked = f"{request.path}/".startswith("/v1/models/")
+        return self._list_models(request, key) if self._list_models and is_asked else None
+
     def _meet_page(self, headers: Mapping[str, str]) -> LocalReply | Refusal | None:
         """None lets the request go on."""
         origin = headers["origin"]
@@ -237,7 +246,7 @@ class Exchange:
         self._extra_header_bytes = size_bytes - USUAL_HEADER_BYTES
         return self._budget.take_headers(self._extra_header_bytes)
 
-    def _on_body(self, message: ProcessingRequest, kind: str, piece: Bytes) -> None:
+    def _on_body(self, message: ProcessingRequest, kind: str, large_piece: Bytes) -> None:
         duplex = self._request_mode == FULL_DUPLEX_STREAMED
         if self._state != "reading":
             if kind == "request_trailers" and not duplex:
@@ -245,10 +254,12 @@ class Exchange:
             return
         if (subset := names.subset_hint(message)) is not None:
             self._request = replace(self._request, subset=subset)
+        part = message.request_body
+        piece = large_piece or part.body
         # In a second pass, the client's own body stands in for the proxy's copy.
         if piece and not self._restarted and (refusal := self._add_to_body(piece)):
             self._turn_away(refusal)
-        elif message.request_body.end_of_stream or kind == "request_trailers" or not duplex:
+        elif part.end_of_stream or kind == "request_trailers" or not duplex:
             self._route(kind)
         else:
             self._budget.expect_more(self._upload, self._turn_away)
@@ -419,7 +430,3 @@ class Exchange:
     def _finish(self) -> None:
         self.close()
         self._stream.finish()
-
-
-def _asks_for_models(request: Request) -> bool:
-    return f"{request.path}/".startswith("/v1/models/") and request.headers.get(":method") == "GET"

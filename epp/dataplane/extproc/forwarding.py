@@ -60,7 +60,7 @@ NO_EDITS = PossibleEdits()
 
 def forward_in_duplex(stream: Stream, destination: Destination, pieces: list[Bytes], ended_by: str) -> None:
     """The proxy kept no copy of the body. `ended_by` is the kind of message that ended the request."""
-    stream.send(replies.routed("request_headers", *destination))
+    stream.send(_routed("request_headers", destination))
     if len(pieces) > 1 and sum(map(len, pieces)) <= MAX_CHUNK_BYTES:  # A small copy costs less than another message.
         pieces = [b"".join(pieces)]
     for piece in pieces:
@@ -76,4 +76,8 @@ def forward_buffered(stream: Stream, destination: Destination, pieces: list[Byte
         stream.send(replies.UNCHANGED[ended_by])
     else:
         body = b"".join(pieces) if pieces and ended_by == "request_body" else None
-        stream.send(replies.routed(ended_by, *destination, body))
+        stream.send(_routed(ended_by, destination, body))
+
+
+def _routed(phase: str, to: Destination, body: bytes | None = None) -> bytes:
+    return replies.routed(phase, to.addresses, to.headers, to.remove, to.servers, body)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 from google.protobuf.struct_pb2 import Value
+from msgspec.structs import replace
 
 from epp.dataplane.bodies.apis import may_store, stored_response_id
 from epp.dataplane.extproc.ext_proc_pb2 import HttpHeaders, ProcessingRequest
@@ -56,7 +57,8 @@ TTFT_MS = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
 TPOT_MS = ("x-llm-d-slo-tpot-ms", "x-slo-tpot-ms")
 # The official SDKs say when they give up: in Python after a silence, and elsewhere on the whole request.
 TIMEOUT_S = ("x-stainless-read-timeout", "x-stainless-timeout")
-_TIMES = frozenset((*TTFT_MS, *TPOT_MS, *TIMEOUT_S))
+_SESSION = (SESSION_ID, "x-claude-code-session-id", "session-id", "session_id")  # The last two are Codex's.
+_WISHES = frozenset((*_SESSION, *MODEL_REWRITE, *OBJECTIVE, *TTFT_MS, *TPOT_MS, *TIMEOUT_S))
 # A proxy or a sidecar would obey these, so a client's copy must never travel on.
 STEERING = (
     DESTINATION,
@@ -125,8 +127,7 @@ def request_from(
 ) -> Request:
     get = headers.get
     path = path_of(headers)
-    has_times = not headers.keys().isdisjoint(_TIMES)
-    return Request(
+    request = Request(
         id=get(REQUEST_ID) or str(uuid.uuid4()),
         path=path,
         headers=headers,
@@ -136,29 +137,37 @@ def request_from(
         own_envoy=own_envoy,
         # Only the last entry of x-forwarded-for is the proxy's own word; the client can write the others.
         source_address=source or get("x-forwarded-for", "").rpartition(",")[2].strip() or None,
-        session=get(SESSION_ID) or get("x-claude-code-session-id") or _codex_session(headers),
-        engine_session=get(SESSION_ID) or None,
         previous_response_id=stored_response_id(path),
-        model_override=(get(MODEL_REWRITE[0]) or get(MODEL_REWRITE[1], ""))[:MAX_NAME_CHARACTERS] or None,
-        tenant=next(filter(None, map(get, tenant_headers)), DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
-        objective=get(OBJECTIVE[0]) or get(OBJECTIVE[1]),
-        ttft_objective_s=_seconds(headers, TTFT_MS, 0.001) if has_times else None,
-        tpot_objective_s=_seconds(headers, TPOT_MS, 0.001) if has_times else None,
-        timeout_s=_seconds(headers, TIMEOUT_S, 1) if has_times else None,
+        tenant=_first(headers, tenant_headers, DEFAULT_TENANT)[:MAX_NAME_CHARACTERS],
+    )
+    if _WISHES.isdisjoint(headers):
+        return request
+    return replace(
+        request,
+        session=_first(headers, _SESSION) or None,
+        engine_session=get(SESSION_ID) or None,
+        model_override=_first(headers, MODEL_REWRITE)[:MAX_NAME_CHARACTERS] or None,
+        objective=_first(headers, OBJECTIVE) or None,
+        ttft_objective_s=_seconds(_first(headers, TTFT_MS), 0.001),
+        tpot_objective_s=_seconds(_first(headers, TPOT_MS), 0.001),
+        timeout_s=_seconds(_first(headers, TIMEOUT_S), 1),
     )
 
 
-def _seconds(headers: Mapping[str, str], spellings: tuple[str, str], unit_s: float) -> float | None:
+def _first(headers: Mapping[str, str], spellings: Sequence[str], otherwise: str = "") -> str:
+    for name in spellings:
+        if headers.get(name):
+            return headers[name]
+    return otherwise
+
+
+def _seconds(written: str, unit_s: float) -> float | None:
     """What is not a time above 0 says nothing. An SDK with no timeout sends `NOT_GIVEN` or `None`."""
     try:
-        seconds = unit_s * float(headers.get(spellings[0]) or headers.get(spellings[1], "0"))
+        seconds = unit_s * float(written or 0)
     except ValueError:
         return None
     return seconds if 0 < seconds < math.inf else None
-
-
-def _codex_session(headers: Mapping[str, str]) -> str | None:
-    return headers.get("session-id") or headers.get("session_id") or None
 
 
 def subset_hint(message: ProcessingRequest) -> frozenset[str] | None:

@@ -54,7 +54,6 @@ class Relay:
         """`asked_for_usage` says that we did and the client did not."""
         self._settings = settings
         self._stream = stream
-        self._send = stream.send
         self._reservation = reservation
         self._api = api
         self._mode = mode
@@ -82,11 +81,12 @@ class Relay:
             shown = self._restorer.feed(shown, False)
             if len(shown) > MAX_CHUNK_BYTES:  # It had held back a long line.
                 for reply in streamed_replies(RESPONSE_BODY_REPLY, shown, False):
-                    self._send(reply)
+                    self._stream.send(reply)
                 shown = b""
         if shown:
-            self._send(opening(RESPONSE_BODY_REPLY, len(shown)) + shown)
-        self._feed(chunk)
+            self._stream.send(opening(RESPONSE_BODY_REPLY, len(shown)) + shown)
+        if self._watch:
+            self._watch.feed(chunk)
 
     def receive(self, message: ProcessingRequest, kind: str) -> None:
         if self.passed_on or (self._ended and self._mode == FULL_DUPLEX_STREAMED):
@@ -97,12 +97,13 @@ class Relay:
         if self._held_headers:
             self._begin()
         if kind == "response_body":
-            last = message.response_body.end_of_stream or self._mode in _ONE_PIECE
-            self._on_body(message.response_body.body, last, carries_end=last)
+            piece = message.response_body
+            last = piece.end_of_stream or self._mode in _ONE_PIECE
+            self._on_body(piece.body, last, carries_end=last)
         else:
             if self._mode == FULL_DUPLEX_STREAMED:
                 self._on_body(b"", last=True, carries_end=False)
-            self._send(replies.UNCHANGED[kind])
+            self._stream.send(replies.UNCHANGED[kind])
             self._end(complete=True)
 
     def close(self) -> None:
@@ -131,7 +132,6 @@ class Relay:
         self._declares_length = "content-length" in headers
         event_stream = self._content_type.startswith("text/event-stream")
         self._watch = ResponseWatch(reservation, self._api, status, event_stream)
-        self._feed = self._watch.feed
         readable = (event_stream or "json" in self._content_type) and "content-encoding" not in headers
         if self._asked_for_usage and event_stream and readable:
             self._remover = UsageRemover()
@@ -156,7 +156,7 @@ class Relay:
             self._first_pass.end()
             self._first_pass = None
         if self._held_headers:
-            self._send(self._held_headers)
+            self._stream.send(self._held_headers)
             self._held_headers = None
             self.echoes = self._mode == FULL_DUPLEX_STREAMED and not (self._tap or self._mask)
 
@@ -171,7 +171,7 @@ class Relay:
 
     def _pass_on(self, reply: bytes) -> None:
         self.passed_on = self._ended = True
-        self._send(reply)
+        self._stream.send(reply)
         if self._tap:
             self._tap.discard()
 
@@ -187,7 +187,7 @@ class Relay:
     def _answer_instead(self, refusal: Refusal) -> None:
         """The server's own words would blame the client's key, and may repeat ours."""
         self._watch = ResponseWatch(self._reservation, self._api, refusal.status, event_stream=False)
-        self._send(replies.immediate(refused(refusal, self._reservation.ticket.request), self._added_headers))
+        self._stream.send(replies.immediate(refused(refusal, self._reservation.ticket.request), self._added_headers))
         self._end(complete=True)
 
     def _report_attempts(self, message: ProcessingRequest, served: str) -> None:
@@ -212,7 +212,7 @@ class Relay:
         return own
 
     def _on_body(self, chunk: bytes, last: bool, carries_end: bool) -> None:
-        if self._watch:
+        if self._watch and chunk:
             self._watch.feed(chunk)
         shown = self._remover.feed(chunk, last) if self._remover else chunk
         shown = self._mask.feed(shown, last) if self._mask else shown
@@ -221,13 +221,13 @@ class Relay:
             self._tap.feed(restored)
         if self._mode == FULL_DUPLEX_STREAMED:
             for reply in streamed_replies(RESPONSE_BODY_REPLY, restored, carries_end):
-                self._send(reply)
+                self._stream.send(reply)
         elif restored != chunk:
             resized = self._mode == BUFFERED and self._declares_length  # In the other modes the proxy removes it.
             length = [("content-length", str(len(restored)))] if resized else []
-            self._send(replies.proceed("response_body", length, body=restored))
+            self._stream.send(replies.proceed("response_body", length, body=restored))
         else:
-            self._send(replies.UNCHANGED["response_body"])
+            self._stream.send(replies.UNCHANGED["response_body"])
         if last:
             self._end(complete=True)
 

@@ -159,4 +159,4 @@ def over_first_pass(destination: Destination, original: Mapping[str, str], curre
     wanted |= destination.headers
     changed = [(name, value) for name, value in wanted.items() if current.get(name) != value]
     stale = sorted(current.keys() - wanted.keys() - {names.DESTINATION})
-    return destination._replace(headers=changed, remove=stale)
+    return Destination(destination.addresses, changed, stale, destination.servers)

@@ -48,6 +48,7 @@ class Upstreams:
         self.problems = AccessProblems()
         # An endpoint that has left keeps its entry for as long as a request holds it.
         self._known: WeakKeyDictionary[EndpointView, _Known] = WeakKeyDictionary()
+        self._any_known = False  # A weak dictionary is slow to ask, even when it is empty.
         self._shared_key: str | None = None
         self._logged: set[str] = set()
 
@@ -59,23 +60,24 @@ class Upstreams:
                 self._known[endpoint] = _Known(
                     server, _metadata(server, server.credentials.api_key), _metadata(server, None)
                 )
+        self._any_known = bool(self._known)
         keys = {None if server.has_tls else server.credentials.api_key for server in servers.values()}
         self._shared_key = keys.pop() if len(keys) == 1 else None
 
     def server_of(self, endpoint: EndpointView) -> Server | None:
         """None if its address is all that a proxy needs."""
-        known = self._known.get(endpoint)
+        known = self._any_known and self._known.get(endpoint)
         return known.server if known else None
 
     def metadata(self, endpoints: Iterable[EndpointView], request: Request, proxy: Stream) -> bytes:
-        if not self._known:
+        if not self._any_known:
             return b""
         known = filter(None, map(self._known.get, endpoints))
         return b"".join(k.with_key if self.may_have_key(k.server, request, proxy) else k.without_key for k in known)
 
     def with_tls_like(self, first: EndpointView) -> Callable[[EndpointView], bool] | None:
         """For the Envoy of `epp render envoy`, which settles a request's TLS and SNI before its first attempt."""
-        if not self._known:
+        if not self._any_known:
             return None
 
         def tls_name(endpoint: EndpointView) -> str | None:
