@@ -16,6 +16,7 @@ from epp.dataplane.extproc.chunks import (
     RESPONSE_BODY_REPLY,
     Bytes,
     cut_out_request_body,
+    is_end_of_response,
     plain_response_chunk,
     streamed_replies,
 )
@@ -46,8 +47,10 @@ def chunks(rng: Random) -> None:
     message = request.SerializeToString()
     if body and not last and len(message) < 16_000:
         assert plain_response_chunk(message) == body
+    assert is_end_of_response(message) == (last and not body and len(message) < 16_000)
     for variant in message, damaged(message[:8], rng) + message[8:], damaged(message, rng), message + message:
-        if (chunk := plain_response_chunk(variant)) is not None:
+        is_end = is_end_of_response(variant)
+        if (chunk := b"" if is_end else plain_response_chunk(variant)) is not None:
             try:
                 parsed = ProcessingRequest.FromString(variant)
             except DecodeError:  # Allowed only for damage inside the metadata, which nothing reads.
@@ -55,7 +58,7 @@ def chunks(rng: Random) -> None:
                 assert b"\x42" in variant[end : end + 3]
             else:
                 assert parsed.WhichOneof("request") == "response_body"
-                assert (parsed.response_body.body, parsed.response_body.end_of_stream) == (chunk, False)
+                assert (parsed.response_body.body, parsed.response_body.end_of_stream) == (chunk, is_end)
 
 
 def uploads(rng: Random) -> None:

@@ -36,7 +36,8 @@ class _Bucket:
 
     def fill(self, tokens: float) -> float:
         """Returns what overflowed."""
-        overflow = max(0.0, self.tokens + tokens - self.per_minute)
+        excess = self.tokens + tokens - self.per_minute
+        overflow = excess if excess > 0 else 0.0
         self.tokens += tokens - overflow
         return overflow
 

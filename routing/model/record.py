@@ -93,7 +93,7 @@ class RequestRecord(Struct, eq=False, gc=False):
             pool=ticket.pool,
             side=placement.side,
             side_was_empty=placement.side_was_empty,
-            narrowed=placement.narrowed,
+            narrowed=placement.narrowed or (),  # Each list that is kept is more work for the garbage collector.
             arrived_at_s=ticket.arrived_at_s,
             waited_for=waited_for,
             decided_at_s=now_s,

@@ -19,6 +19,9 @@ _RESPONSE_BODY = 0x2A
 _METADATA_CONTEXT = 0x42
 _FIELD_1 = 0x0A
 _END_OF_STREAM = b"\x10\x01"
+# Envoy ends each HTTP/1.1 body with an empty message of its own. The request's has no metadata, unless a subset hint.
+END_OF_REQUEST = b"%c\x02%b%c\x00" % (_REQUEST_BODY, _END_OF_STREAM, _METADATA_CONTEXT)
+_END_OF_RESPONSE = b"%c\x02%b" % (_RESPONSE_BODY, _END_OF_STREAM)
 _LONG = rb"([\x80-\xff]{2,3}[\x01-\x7f])"  # A varint of 16 KiB or more.
 _SHORT = rb"([\x80-\xff]?[\x00-\x7f])"  # A smaller one.
 _LARGE_REQUEST_BODY = re.compile(b"%c%b%c%b" % (_REQUEST_BODY, _LONG, _FIELD_1, _LONG))
@@ -37,6 +40,11 @@ def plain_response_chunk(message: bytes) -> bytes | None:
         if len(message) - end == _size_of_metadata(message[end : end + 3]):
             return message[start:end]
     return None
+
+
+def is_end_of_response(message: bytes) -> bool:
+    """An empty `response_body` that is the last. If not, it may still be one: use the decoder."""
+    return message[:4] == _END_OF_RESPONSE and len(message) - 4 == _size_of_metadata(message[4:7])
 
 
 @lru_cache(maxsize=4096)

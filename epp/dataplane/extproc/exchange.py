@@ -21,10 +21,12 @@ from epp.dataplane.bodies.stream_usage import ask_for_usage
 from epp.dataplane.extproc import headers as names
 from epp.dataplane.extproc import replies
 from epp.dataplane.extproc.chunks import (
+    END_OF_REQUEST,
     LARGE_MESSAGE_BYTES,
     RESPONSE_BODY_REPLY,
     Bytes,
     cut_out_request_body,
+    is_end_of_response,
     plain_response_chunk,
     streamed_replies,
 )
@@ -122,10 +124,16 @@ class Exchange:
         relay = self._relay
         if relay and relay.echoes and (chunk := plain_response_chunk(data)) is not None:
             relay.echo(chunk)
-            return
+        elif relay and relay.echoes and is_end_of_response(data):
+            relay.echo_end()
+        elif self._state == "reading" and data == END_OF_REQUEST:
+            self._route("request_body")
+        elif self._state != "done":
+            self._decode(data)
+
+    def _decode(self, data: bytes) -> None:
         state = self._state
-        if state == "done":
-            return
+        relay = self._relay
         large_piece: Bytes = b""
         if len(data) > LARGE_MESSAGE_BYTES:
             data, large_piece = cut_out_request_body(data)

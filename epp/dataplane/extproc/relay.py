@@ -88,6 +88,9 @@ class Relay:
         if self._watch:
             self._watch.feed(chunk)
 
+    def echo_end(self) -> None:
+        self._on_body(b"", last=True, carries_end=True)
+
     def receive(self, message: ProcessingRequest, kind: str) -> None:
         if self.passed_on or (self._ended and self._mode == FULL_DUPLEX_STREAMED):
             return
