@@ -2,6 +2,7 @@
 
 const TIMEOUT_MS = 10_000;
 const PATIENCE_MS = 2500; // After this long, an answer that has not come is news.
+const TOKEN_REFUSED = "The picker refused the admin token. Reload the page to give it again.";
 
 class Failure extends Error {
   constructor(state, message, status) {
@@ -24,7 +25,7 @@ export async function get(path) {
     throw new Failure("No connection", "The picker cannot be reached: it may have stopped.");
   }
   const { status } = response;
-  if (status === 401) throw new Failure("Token refused", "The picker refused the admin token. Reload the page to give it again.", status);
+  if (status === 401) throw new Failure("Token refused", TOKEN_REFUSED, status);
   throw new Failure(`Error ${status}`, await response.text().catch(() => ""), status);
 }
 

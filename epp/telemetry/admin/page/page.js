@@ -50,7 +50,7 @@ function headline() {
   if (status.failure) return { text: status.failure.state, tone: "bad", cause: status.failure.message };
   if (status.isPaused) return { text: "Paused", tone: "plain", cause: "You have paused this page." };
   if (!status.value) return { text: "Connecting", tone: "plain" };
-  if (status.age_s > FRESH_S) return { text: "Updating", tone: "plain", cause: "This page was in the background." };
+  if (status.age_s > FRESH_S) return { text: "Updating", tone: "plain", cause: "New figures are on their way." };
   const state = stateOf(status.value.troubles);
   return status.value.ready ? state : { ...state, text: "Not ready" };
 }
