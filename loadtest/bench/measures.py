@@ -20,6 +20,7 @@ from loadtest.harness.processes import cpu_clock
 SETTLE_S = 1.0
 WARM_UP_S = 1.0
 STALL_SAMPLES = 15
+MIN_LATENCY_SAMPLES = 2  # Percentiles need that many, however low the rate.
 MAX_RAMP_S = 120
 MAX_IDLE_CORES = 1.0
 Figures = dict[str, float]
@@ -80,14 +81,16 @@ class Trial:
             times.append(client.first_byte_at_s - sent_at_s)
             spare.append(client)
 
+        warm_up = int(per_second * WARM_UP_S)
+        samples = max(MIN_LATENCY_SAMPLES, int(per_second * self.seconds))
         async with asyncio.TaskGroup() as tasks:
             began_s = time.perf_counter()
-            for number in range(int(per_second * (WARM_UP_S + self.seconds))):
+            for number in range(warm_up + samples):
                 await asyncio.sleep(began_s + number / per_second - time.perf_counter())
                 tasks.create_task(send())
         for client in spare:
             client.transport.close()
-        percentiles = statistics.quantiles(times[int(per_second * WARM_UP_S) :], n=100, method="inclusive")
+        percentiles = statistics.quantiles(times[warm_up:], n=100, method="inclusive")
         return {"p50_ms": percentiles[49] * 1000, "p99_ms": percentiles[98] * 1000}
 
     async def stall(self) -> Figures:

@@ -2,11 +2,18 @@
 
 import json
 import subprocess
+from contextlib import AsyncExitStack
 
+import psutil
 import pytest
 
 from loadtest.bench import in_process
 from loadtest.bench.bodies import chat_bodies
+from loadtest.bench.cases import Case
+from loadtest.bench.measures import Trial
+from loadtest.bench.subjects import Subject
+from loadtest.bench.wire import Upstream
+from routing.model.address import split_address
 from tests.support.processes import EPP
 
 
@@ -28,6 +35,16 @@ def test_the_pickers_cpu_is_given_beside_envoys(tmp_path):
 def test_every_event_of_a_small_picker_is_timed():
     shown = subprocess.run([*EPP, "bench", "pauses", "--scale=0.01"], check=True, capture_output=True, text=True).stdout
     assert all(event in shown for event in ("Scrapes", "/metrics", "Replicas catch up"))
+
+
+async def test_latency_has_figures_at_a_rate_that_would_fit_one_request_in_the_time():
+    upstream = Upstream()
+    async with AsyncExitStack() as servers:
+        [address] = await upstream.listen(1, servers)
+        _, port = split_address(address)
+        trial = Trial(Case("latency"), Subject(port, psutil.Process()), upstream, seconds=0.5, seed=1)
+        figures = await trial.time_to_first_byte(port, per_second=3)
+    assert 0 < figures["p50_ms"] <= figures["p99_ms"]
 
 
 def test_an_unknown_case_is_refused_with_the_list():
