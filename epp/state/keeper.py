@@ -20,6 +20,10 @@ REREAD_AFTER_S = 10.0
 MAX_WAIT_S = 10.0  # For the disk, as the picker starts and as it stops.
 LONGEST_OVERLAP_S = 600.0  # With a predecessor that is still draining, and saving the ids that it issues.
 IDS_AT_ONCE = 1000  # Bounds how long loading or saving keeps the event loop.
+_NEW_ADDRESS = (
+    "This picker starts with no usage, debts or drains, but %s has those of %s. If only the address has changed, "
+    "stop it and give those files this one's address, as in %s"
+)
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -68,6 +72,9 @@ class StateKeeper:
         self._restore_levels()
 
     async def run(self) -> None:
+        with suppress(OSError):  # The next step reports it.
+            if others := await self._off_the_loop(self._file.other_pickers):
+                log.warning(_NEW_ADDRESS, self._file.path.parent, ", ".join(others), self._file.path.name)
         while not await self._load():  # Nothing is written over what has not been read.
             await asyncio.sleep(self._reread_after_s)
         try:

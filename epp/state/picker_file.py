@@ -58,6 +58,11 @@ class PickerFile:
         self.path = path
         self._database = Database(path, VERSION, _TABLES)
 
+    def other_pickers(self) -> list[str]:
+        """The names of those that have a database in the folder, if this one has none."""
+        names = {path.stem.partition("-")[2] for path in self.path.parent.glob("*-*.sqlite3")}
+        return [] if self.path.stem.partition("-")[2] in names else sorted(names)
+
     def levels(self) -> SavedLevels | None:
         with explained():
             for saved_at_unix_s, levels in self._database.select("SELECT saved_at_unix_s, levels FROM quotas"):

@@ -96,6 +96,14 @@ async def test_a_full_table_comes_back_and_the_file_forgets_what_the_picker_does
     assert saved_ids(file) == [*map(str, range(1, REMEMBERED_RESPONSES)), "resp_1"]
 
 
+async def test_a_picker_whose_address_has_changed_says_where_its_state_is(tmp_path, caplog):
+    earlier, later = (PickerFile(tmp_path / f"picker-{host}_8080.sqlite3") for host in ("127.0.0.1", "0.0.0.0"))
+    for file in earlier, later, later:
+        async with picker(file) as fleet:
+            store(fleet, "resp_1")
+    assert caplog.text.count("has those of") == caplog.text.count("has those of 127.0.0.1_8080.") == 1
+
+
 def damage(path):
     path.write_bytes(b"not a database" * 100)
 
