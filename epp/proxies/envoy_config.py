@@ -140,6 +140,12 @@ def _health() -> Json:
     return route | {"response_headers_to_add": [set_header("content-type", "application/json")]}
 
 
+def _fail_health_while_stopping() -> Json:
+    """So that a load balancer stops sending before the port closes. Until then, `_health` answers."""
+    path = {"name": ":path", "string_match": {"safe_regex": {"regex": r"/health(\?.*)?"}}}
+    return extension("health", "filters.http.health_check.v3.HealthCheck", pass_through_mode=True, headers=[path])
+
+
 def _refuse_websocket() -> Json:
     """Codex tries a WebSocket first, and turns to HTTP at once only on 426. The `upgrade` header is gone by now."""
     handshake = [_IS_GET, {"name": "sec-websocket-key", "present_match": True}]
@@ -263,6 +269,7 @@ class Listener:
             http_filters=[
                 *second_pass.filters(),
                 cors.http_filter(),
+                _fail_health_while_stopping(),
                 _skipped_on_bad_http(self._ext_proc()),
                 *([retries.start_of_list()] if original_dst else []),
                 router,

@@ -56,6 +56,7 @@ _ERRORS = (
         "The endpoint picker did not answer.",
         1,
     ),
+    _Error("response.code_details == 'health_check_failed'", 503, Reason.SHUTTING_DOWN.code, "Stopping.", 1),
     _Error("response.code == 504", 504, "timeout", "No answer came in time."),
     # By this code the picker, and a gateway in front of this one, tell a dead server from a busy one.
     _Error(

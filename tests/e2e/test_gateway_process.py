@@ -91,6 +91,16 @@ def test_sigterm_closes_the_port_and_fails_no_request(server):
         stops_with_no_failed_request(front.picker, server, "127.0.0.1", front.port)
 
 
+def test_health_fails_while_requests_are_still_served_during_the_shutdown_delay(server):
+    with gateway(pool_of([server]), flags=["--shutdown-delay=5m"]) as front:
+        assert front.client.get("/health?from=balancer").json() == {}
+        front.picker.terminate()
+        until(lambda: front.client.get("/health?from=balancer").status_code == 503)
+        assert front.client.get("/health").json()["error"]["code"] == "shutting_down"
+        assert front.chat().status_code == 200
+        front.picker.kill()
+
+
 def test_every_port_is_on_loopback(server):
     with gateway(pool_of([server])) as front:
         sockets = [c for p in (psutil.Process(front.picker.pid), envoy_of(front)) for c in p.net_connections()]
