@@ -4,8 +4,8 @@ An endpoint's backlog is the requests that its engine has shown no sign of. A re
 is answered, or when the engine makes progress and counts it. With a few in it and an answer overdue, the endpoint is
 passed over until its next progress. That may be a moment later, so a false alarm costs little.
 
-Requests that join a full backlog before then cannot be told from a burst. Those are in doubt, and are taken back if the
-backlog stays as it is. See `routing.scheduling.rescues`.
+Until then a hang cannot be told from a burst. So of an endpoint's unanswered requests only a few are at risk. The rest
+are watched, and taken back if it proves to have hung. See `routing.scheduling.rescues`.
 """
 
 from collections import defaultdict, deque
@@ -34,7 +34,8 @@ class _Pace(NamedTuple):
 
 @dataclass(slots=True)
 class _Backlog:
-    waiting: dict[Attempt, bool] = field(default_factory=dict)  # In booking order, with whether each is in doubt.
+    waiting: dict[Attempt, None] = field(default_factory=dict)  # In booking order.
+    at_risk: set[Attempt] = field(default_factory=set)  # Until they are answered, even if the engine has them.
     # When each of the last few was booked whose client gave up. They count until the engine gets as far.
     abandoned_s: deque[float] = field(default_factory=lambda: deque(maxlen=FULL_BACKLOG))
     advanced_at_s: float = float("-inf")
@@ -61,57 +62,62 @@ class Backlogs:
         # Work on a reply that is not streamed shows only in the engine's count of tokens.
         if (attempt.ticket.request.streamed or counts_tokens) and awaits_first_token(attempt):
             backlog = self._of[endpoint]
-            ahead = backlog.size
-            backlog.waiting[attempt] = ahead >= FULL_BACKLOG
-            if ahead + 1 >= FULL_BACKLOG:
+            backlog.waiting[attempt] = None
+            if len(backlog.at_risk) + len(backlog.abandoned_s) < FULL_BACKLOG:
+                backlog.at_risk.add(attempt)
+            if backlog.size >= FULL_BACKLOG:
                 self.full.add(endpoint)
 
     def abandoned(self, attempt: Attempt) -> None:
         """Before `ended`."""
-        if self.has(attempt):
-            self._of[attempt.endpoint].abandoned_s.append(attempt.booked_at_s)
+        backlog = self._of.get(attempt.endpoint)
+        if backlog and (attempt in backlog.waiting or attempt in backlog.at_risk):
+            backlog.abandoned_s.append(attempt.booked_at_s)
 
     def ended(self, attempt: Attempt) -> None:
-        if (backlog := self._of.get(attempt.endpoint)) and attempt in backlog.waiting:
-            del backlog.waiting[attempt]
-            self._recount(attempt.endpoint, backlog)
+        if backlog := self._of.get(attempt.endpoint):
+            backlog.at_risk.discard(attempt)
+            if attempt in backlog.waiting:
+                del backlog.waiting[attempt]
+                self._recount(attempt.endpoint, backlog)
 
-    def reached(self, attempt: Attempt, now_s: float) -> None:
-        """The engine has got as far as this attempt, so it has those before it too."""
-        if not (backlog := self._of.get(attempt.endpoint)):
-            return
-        for seen in list(takewhile(lambda each: each.booked_at_s <= attempt.booked_at_s, backlog.waiting)):
-            del backlog.waiting[seen]
-            backlog.advanced_at_s = now_s
-        if backlog.abandoned_s:
-            later_s = (booked_at_s for booked_at_s in backlog.abandoned_s if booked_at_s > attempt.booked_at_s)
-            backlog.abandoned_s = deque(later_s, FULL_BACKLOG)
-        self._recount(attempt.endpoint, backlog)
+    def answered(self, attempt: Attempt, now_s: float) -> None:
+        if backlog := self._of.get(attempt.endpoint):
+            backlog.at_risk.discard(attempt)
+            self._reached(attempt, backlog, now_s)
 
     def scraped(self, endpoint: Endpoint, load: Load, made_progress: bool, gap_s: float) -> None:
         """`gap_s` is the time since the scrape before."""
         self._engines_count_tokens |= load.generated_tokens_total is not None
-        self._of[endpoint].scrape_gap_s = gap_s
+        backlog = self._of[endpoint]
+        backlog.scrape_gap_s = gap_s
         counted = list(islice(endpoint.attempts, load.running_requests + load.queued_requests))
         if made_progress and counted:
-            self.reached(counted[-1], endpoint.scraped_at_s)
+            self._reached(counted[-1], backlog, endpoint.scraped_at_s)
 
-    def has(self, attempt: Attempt) -> bool:
-        return attempt.endpoint in self._of and attempt in self._of[attempt.endpoint].waiting
-
-    def is_in_doubt(self, attempt: Attempt) -> bool:
-        """Whether it is in a backlog that was full before it came."""
+    def needs_watching(self, attempt: Attempt) -> bool:
+        """For one that has just been booked."""
         backlog = self._of.get(attempt.endpoint)
-        return backlog is not None and backlog.waiting.get(attempt, False)
+        return backlog is not None and attempt not in backlog.at_risk and attempt in backlog.waiting
+
+    def stands_still(self, endpoint: Endpoint, now_s: float) -> bool:
+        """A quick first look, for `is_stuck`."""
+        if not (backlog := self._of.get(endpoint)) or now_s - backlog.advanced_at_s < SHORTEST_STALL_S:
+            return False
+        return endpoint.health.stalled or endpoint.health.asleep or backlog.size > FULL_BACKLOG
 
     def is_stuck(self, attempt: Attempt, now_s: float) -> bool:
-        """Whether the backlog that it is in has stood still for longer than a pause, a scrape or a prefill explains."""
-        backlog = self._of[attempt.endpoint]
-        still_s = now_s - max(attempt.booked_at_s, backlog.advanced_at_s)
-        if still_s < max(SHORTEST_STALL_S, SLACK * backlog.scrape_gap_s) or not (pace := self._current_pace()):
+        """Whether its endpoint has stood still for longer than a pause, a scrape or a prefill explains."""
+        endpoint = attempt.endpoint
+        if not self.stands_still(endpoint, now_s) or not (pace := self._current_pace()):
             return False
-        oldest = next(iter(backlog.waiting))
-        return still_s > SLACK * (pace.usual_s + pace.s_per_work * work_of(oldest, self._cache.bytes_per_token))
+        backlog = self._of[endpoint]
+        if not (attempt in backlog.waiting or endpoint.health.stalled or endpoint.health.asleep):
+            return False
+        oldest = next(iter(backlog.waiting), attempt)
+        answer_s = pace.usual_s + pace.s_per_work * work_of(oldest, self._cache.bytes_per_token)
+        still_s = now_s - max(attempt.booked_at_s, backlog.advanced_at_s)
+        return still_s > max(SHORTEST_STALL_S, SLACK * backlog.scrape_gap_s, SLACK * answer_s)
 
     def remove(self, endpoint: Endpoint) -> None:
         self._of.pop(endpoint, None)
@@ -136,6 +142,16 @@ class Backlogs:
         # A long prefill may explain the silence. Even then, a request waits no longer than moving would cost it.
         is_explained = unexplained_work <= work_of(oldest, self._cache.bytes_per_token)
         return not is_explained or unexplained_work > self._work_of_moving(ticket, endpoint)
+
+    def _reached(self, attempt: Attempt, backlog: _Backlog, now_s: float) -> None:
+        """The engine has got as far as this attempt, so it has those before it too."""
+        for seen in list(takewhile(lambda each: each.booked_at_s <= attempt.booked_at_s, backlog.waiting)):
+            del backlog.waiting[seen]
+            backlog.advanced_at_s = now_s
+        if backlog.abandoned_s:
+            later_s = (booked_at_s for booked_at_s in backlog.abandoned_s if booked_at_s > attempt.booked_at_s)
+            backlog.abandoned_s = deque(later_s, FULL_BACKLOG)
+        self._recount(attempt.endpoint, backlog)
 
     def _recount(self, endpoint: Endpoint, backlog: _Backlog) -> None:
         if not backlog.waiting or backlog.size < FULL_BACKLOG:

@@ -113,15 +113,17 @@ class PoolHealth:
             working -= len(down - {first.address})
         return most_that_may_crash(working)
 
-    def is_better_off_elsewhere(self, attempt: Attempt) -> bool:
-        """For one in a backlog: whether its endpoint has evidently hung, while another has not."""
-        endpoint = attempt.endpoint
-        health = endpoint.health
-        now_s = self._clock()
-        # If the endpoint refuses requests, the proxy has gone on, and it is another that has this one.
-        if health.has_just_failed or health.is_busy(now_s) or not health.reachable:
-            return False
+    def may_have_hung(self, endpoint: Endpoint) -> bool:
         self.review()
+        return self.backlogs.stands_still(endpoint, self._clock())
+
+    def is_better_off_elsewhere(self, attempt: Attempt) -> bool:
+        """Whether its endpoint has evidently hung, while another has not."""
+        endpoint = attempt.endpoint
+        now_s = self._clock()
+        # If it refused this request, the proxy has gone on, and another endpoint is at work on it.
+        if endpoint.health.may_have_refused(attempt.booked_at_s):
+            return False
         return self.backlogs.is_stuck(attempt, now_s) and any(
             not peer.attempts or self.stalls.progress_at(peer) > attempt.booked_at_s
             for peer in self._serving.in_service
@@ -198,7 +200,7 @@ class PoolHealth:
         now_s = self._clock()
         self.stalls.answered(attempt, now_s)
         self._progressed(attempt.endpoint, now_s)
-        self.backlogs.reached(attempt, now_s)
+        self.backlogs.answered(attempt, now_s)
         if self._awaits_comparison:
             self._next_review_s = now_s
 

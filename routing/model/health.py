@@ -37,6 +37,7 @@ class Health:
         "_failures",
         "_next_probe_s",
         "_probes",
+        "_refused_at_s",
         "asleep",
         "busy_until_s",
         "kv_cache_stuck",
@@ -57,6 +58,7 @@ class Health:
         self._failures = 0
         self._busy_spells = 0
         self._probes = 0
+        self._refused_at_s = float("-inf")
         self._next_probe_s = float("-inf")
 
     @property
@@ -85,6 +87,10 @@ class Health:
     def is_refusing(self, now_s: float) -> bool:
         return self.keeps_refusing and self.is_busy(now_s)
 
+    def may_have_refused(self, sent_at_s: float) -> bool:
+        """Of a request that has had no response. A proxy tells of a refusal only with the response of a later try."""
+        return bool(self._failures or self._busy_spells or self._refused_at_s >= sent_at_s or not self.reachable)
+
     def is_busy(self, now_s: float) -> bool:
         return now_s < self.busy_until_s
 
@@ -111,6 +117,7 @@ class Health:
         return had_failed
 
     def busy(self, now_s: float) -> None:
+        self._refused_at_s = now_s
         if not self.is_busy(now_s):
             self.busy_until_s = now_s + _pause_s(self._busy_spells)
             self._busy_spells += 1
@@ -122,6 +129,7 @@ class Health:
         if self._failures == FAILURES_TO_EJECT - 1:
             self._before_ejection(now_s)
         self._failures += 1
+        self._refused_at_s = now_s
 
     def set_outlier(self, outlier: bool, now_s: float) -> None:
         if outlier:

@@ -5,12 +5,12 @@ server survived. So this is for a proxy that starts a request again when asked.
 """
 
 from collections.abc import Callable
-from itertools import takewhile
 
 from msgspec.structs import replace
 
 from routing.admission.submission import Submission, TakenBack
 from routing.health.stalls import SHORTEST_STALL_S
+from routing.model.endpoint import Endpoint
 from routing.model.health import Verdict
 from routing.scheduling.pool import Pending
 from routing.scheduling.reservation import LastFailure, Reservation
@@ -23,30 +23,31 @@ class Rescues:
         self.are_on = True
         self._clock = clock
         self._wake_at = wake_at
-        self._watched: dict[Reservation, Callable[[bool], None]] = {}  # In booking order.
-        self._next_check_s = 0.0
+        self._watched: dict[Endpoint, dict[Reservation, Callable[[], None]]] = {}
+        self._next_check_s = float("-inf")
 
-    def watch(self, reservation: Reservation, on_known: Callable[[bool], None]) -> None:
-        """`on_known` is told once whether the request's server has hung, unless `unwatch` comes first."""
+    def watch(self, reservation: Reservation, on_hung: Callable[[], None]) -> None:
+        """`on_hung` is called if the request's server hangs, and must `unwatch` it."""
         if not self._watched:
             self._next_check_s = self._clock() + SHORTEST_STALL_S
             self._wake_at(self._next_check_s)
-        self._watched[reservation] = on_known
+        self._watched.setdefault(reservation.endpoint, {})[reservation] = on_hung
 
     def unwatch(self, reservation: Reservation) -> None:
-        self._watched.pop(reservation, None)
+        """Before the reservation hears that the proxy used another endpoint."""
+        if (watched := self._watched.get(reservation.endpoint)) and watched.pop(reservation, None) and not watched:
+            del self._watched[reservation.endpoint]
 
     def tick(self) -> None:
-        if not self._watched:
+        if not (self._watched and self.are_on):
             return
         now_s = self._clock()
         if now_s >= self._next_check_s:
             self._next_check_s = now_s + RECHECK_S
-            booked_by_s = now_s - SHORTEST_STALL_S
-            for reservation in list(takewhile(lambda each: each.record.decided_at_s <= booked_by_s, self._watched)):
-                is_hung = self.are_on and reservation.is_hung()
-                if is_hung is not None and (on_known := self._watched.pop(reservation, None)):
-                    on_known(is_hung)
+            doubted = [watched for watched in self._watched.values() if next(iter(watched)).endpoint_may_have_hung()]
+            for reservation, on_hung in [pair for watched in doubted for pair in watched.items()]:
+                if reservation.is_better_off_elsewhere():
+                    on_hung()
         self._wake_at(self._next_check_s)
 
     def take_back_hung(self, reservation: Reservation) -> Pending:

@@ -113,7 +113,7 @@ class Reservation:
     def may_be_taken_back_if_hung(self) -> bool:
         """Never before `offer`."""
         offer = self._offer
-        if not offer or not self._parts.health.backlogs.is_in_doubt(self._attempt):
+        if not offer or not self._parts.health.backlogs.needs_watching(self._attempt):
             return False
         may_repeat = offer.after_reset or self.may_be_taken_back_if_reset
         return may_repeat and not offer.first_byte_timeout_s  # With a timeout, the proxy moves it itself.
@@ -122,10 +122,11 @@ class Reservation:
     def may_be_taken_back_if_reset(self) -> bool:
         return bool(self._offer and self._offer.after_harmless_reset and not self._parts.placer.pinned(self.ticket))
 
-    def is_hung(self) -> bool | None:
-        """False once the engine has shown a sign of the request, and None while there is no telling."""
-        health = self._parts.health
-        return health.backlogs.has(self._attempt) and (health.is_better_off_elsewhere(self._attempt) or None)
+    def endpoint_may_have_hung(self) -> bool:
+        return self._parts.health.may_have_hung(self._attempt.endpoint)
+
+    def is_better_off_elsewhere(self) -> bool:
+        return self._parts.health.is_better_off_elsewhere(self._attempt)
 
     def _best_first(self) -> Iterator[EndpointView]:
         yield from self.choice.ranked

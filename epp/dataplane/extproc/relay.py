@@ -73,7 +73,7 @@ class Relay:
         self.echoes = False
         self.passed_on = False  # To a second pass. The relay is then done.
         if first_pass and first_pass.may_hang:
-            first_pass.watch(self._on_hang_known)
+            first_pass.watch(self._on_hung)
 
     def echo(self, chunk: bytes) -> None:
         shown = self._remover.feed(chunk) if self._remover else chunk
@@ -154,7 +154,7 @@ class Relay:
             self._begin()
 
     def _begin(self) -> None:
-        """Lets the response's headers go to the client, after which there can be no second pass."""
+        """Gives up on a second pass, and lets the response's headers go to the client if they have come."""
         if self._first_pass:
             self._first_pass.end()
             self._first_pass = None
@@ -163,14 +163,12 @@ class Relay:
             self._held_headers = None
             self.echoes = self._mode == FULL_DUPLEX_STREAMED and not (self._tap or self._mask)
 
-    def _on_hang_known(self, is_hung: bool) -> None:
-        if is_hung and self._first_pass and (token := self._first_pass.after_hang()):
+    def _on_hung(self) -> None:
+        if self._first_pass and (token := self._first_pass.after_hang()):
             response = None if self._held_headers else refused(_HUNG, self._reservation.ticket.request)
             self._pass_on(replies.second_pass(token, response))
-        elif self._held_headers:
+        else:
             self._begin()
-        elif self._first_pass:  # It may still fail, and go to another pool.
-            self._first_pass.may_hang = False
 
     def _pass_on(self, reply: bytes) -> None:
         self.passed_on = self._ended = True
@@ -194,6 +192,8 @@ class Relay:
         self._end(complete=True)
 
     def _report_attempts(self, message: ProcessingRequest, served: str) -> None:
+        if self._first_pass:
+            self._first_pass.stop_watching()
         failures = names.error_statuses(message)
         details = names.response_code_details(message)
         if details not in ("", "via_upstream"):  # The response is the proxy's own, so the last endpoint gave none.

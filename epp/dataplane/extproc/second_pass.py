@@ -124,12 +124,16 @@ class FirstPass:
     _may_stay_in_pool: bool
     may_hang: bool
 
-    def watch(self, on_known: Callable[[bool], None]) -> None:
-        """See `Rescues.watch`."""
-        self._router.rescues.watch(self._reservation, on_known)
+    def watch(self, on_hung: Callable[[], None]) -> None:
+        self._router.rescues.watch(self._reservation, on_hung)
+
+    def stop_watching(self) -> None:
+        if self.may_hang:
+            self.may_hang = False
+            self._router.rescues.unwatch(self._reservation)
 
     def end(self) -> None:
-        self._router.rescues.unwatch(self._reservation)
+        self.stop_watching()
         self._passes.drop(self._original)
 
     def after_hang(self) -> str | None:
@@ -148,7 +152,7 @@ class FirstPass:
         return self._expect(submission) if submission else None
 
     def _expect(self, submission: Pending) -> str:
-        self._router.rescues.unwatch(self._reservation)
+        self.stop_watching()
         return self._passes.expect(self._original, submission)
 
 

@@ -68,20 +68,36 @@ def test_it_is_still_three_when_clients_have_given_up_and_an_older_reply_goes_on
     assert second_pass(desk, fourth)
 
 
-def test_held_headers_go_on_with_the_first_token_or_once_the_engine_counts_the_request():
+def test_held_headers_go_on_with_the_first_token():
     desk, _ = with_a_full_backlog()
-    served, queued = post(desk), post(desk)
-    assert [reply.kind for reply in served.say(extproc.response_headers(), TOKEN)] == [
-        "response_headers",
-        "response_body",
-    ]
-    queued.say(extproc.response_headers())
-    for number in range(4):
-        for tokens in 1, 2:
-            desk.fleet.scrape(number, queued=6, generated_tokens_total=tokens)
-    desk.fleet.advance(1.2)
-    assert (queued.replies[-1].kind, queued.replies[-1].headers) == ("response_headers", {})
+    replies = post(desk).say(extproc.response_headers(), TOKEN)
+    assert [reply.kind for reply in replies] == ["response_headers", "response_body"]
     assert desk.second_passes.kept_bytes == 0
+
+
+def test_a_request_in_an_engines_queue_stays_while_the_engine_works_and_goes_once_it_has_stalled():
+    desk, first = with_a_full_backlog()
+    queued = post(desk)
+    number = list(desk.fleet.pool.endpoints).index(first_choice(queued))
+    for tokens in [*range(10), *[9] * 6]:
+        assert tokens == 9 or not second_pass(desk, queued)
+        desk.fleet.scrape(number, queued=5, generated_tokens_total=tokens)
+        peer = desk.post(STREAM, subset=address((number + 1) % 4))
+        desk.fleet.advance(0.05)
+        peer.say(extproc.response_headers(), TOKEN)
+        desk.fleet.advance(0.45)
+    assert second_pass(desk, queued)
+    assert not any(second_pass(desk, call) for call in first)
+
+
+def test_a_request_that_envoy_may_have_retried_elsewhere_stays():
+    desk, first = with_a_full_backlog()
+    later = [post(desk) for _ in range(2)]
+    refusing, next_choice = first[0].replies[0].destination.split(",")
+    first[0].say(extproc.response_headers(served=next_choice))
+    desk.fleet.advance(5)
+    assert {first_choice(call) for call in later} == {refusing}
+    assert not any(second_pass(desk, call) for call in later)
 
 
 def test_a_request_stays_in_a_queue_that_moves():
