@@ -1,6 +1,8 @@
 """A prompt as the router sees it: a chain of block hashes, so that equal hashes mean an equal prefix."""
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import xor
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -58,12 +60,14 @@ class Prompt(Struct, frozen=True, gc=False):
 
     def with_billing_line(self) -> "Prompt":
         """As an engine that keeps the line caches it: apart from every prompt that has another."""
-        return replace(self, blocks=[block ^ self.billing_key for block in self.blocks], billing_key=0)
+        return replace(self, blocks=self._blocks_under(self.billing_key), billing_key=0)
 
     def blocks_for(self, model: str) -> list[int]:
         """Each model, and each LoRA adapter, has a cache of its own."""
-        model_hash = xxh3_64_intdigest(model.encode())
-        return [block ^ model_hash for block in self.blocks]
+        return self._blocks_under(xxh3_64_intdigest(model.encode()))
+
+    def _blocks_under(self, key: int) -> list[int]:
+        return list(map(xor, self.blocks, repeat(key)))
 
 
 NO_PROMPT = Prompt([], 0)

@@ -5,13 +5,13 @@ It stays as the JSON bytes it came in. It is only hashed, so there is no need to
 
 import re
 from collections.abc import Hashable
-from copy import copy
 from itertools import filterfalse
 from operator import attrgetter
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from routing.model.prompt import MAX_MEDIA, MEDIA_BYTES, Chain, Prompt
@@ -69,18 +69,18 @@ def has_too_many_objects(json: bytes) -> bool:
     return len(json) > 3 * MAX_BRACES and json.count(b"{") > MAX_BRACES
 
 
-class PromptText:
+class PromptText(msgspec.Struct, eq=False, gc=False):
     """The same whether its messages are added at once or a few at a time."""
 
-    def __init__(self, chain: Chain, opening: list[Raw | bytes]) -> None:
-        self._chain = chain
-        self._pieces = opening  # Not yet in the chain.
-        self._pieces_before_last_reply: int | None = None
-        self._previous_turn_key: int | None = None
-        self._replying = False
-        self._media: tuple[int, ...] = ()
-        self._messages_left = self._parts_left = MAX_ITEMS
-        self.billing_key = 0  # No part of the state, so a text that is remembered has an earlier request's.
+    _chain: Chain
+    _pieces: list[Raw | bytes]  # Not yet in the chain.
+    _pieces_before_last_reply: int | None = None
+    _previous_turn_key: int | None = None
+    _replying: bool = False
+    _media: tuple[int, ...] = ()
+    _messages_left: int = MAX_ITEMS
+    _parts_left: int = MAX_ITEMS
+    billing_key: int = 0  # No part of the state, so a text that is remembered has an earlier request's.
 
     def add_system(self, system: Raw) -> None:
         pieces, first = self._pieces, len(self._pieces)
@@ -155,9 +155,7 @@ class PromptText:
         return chain.key, chain.size_bytes, self._previous_turn_key, self._replying, self._media, items_left
 
     def fork(self) -> "PromptText":
-        other = copy(self)
-        other._pieces = [*self._pieces]
-        return other
+        return replace(self, _pieces=[*self._pieces])
 
     def prompt(self) -> Prompt:
         return self.hashed().prompt(self._previous_turn_key, self.billing_key, self._media)

@@ -71,6 +71,8 @@ class UsageRemover:
         if chunk and chunk[-1] == _LINE_FEED and chunk.rfind(_MARK) < 0 and not (self._held or self._after_usage):
             return chunk
         held = self._held
+        if not (chunk or held):
+            return chunk
         unfinished_at = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
         unfinished_bytes = len(chunk) - unfinished_at + (0 if unfinished_at else len(held))
         if last or unfinished_bytes > MAX_USAGE_LINE_BYTES:

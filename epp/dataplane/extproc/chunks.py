@@ -19,7 +19,7 @@ _RESPONSE_BODY = 0x2A
 _METADATA_CONTEXT = 0x42
 _FIELD_1 = 0x0A
 _END_OF_STREAM = b"\x10\x01"
-# Envoy ends each HTTP/1.1 body with an empty message of its own. The request's has no metadata, unless a subset hint.
+# Envoy ends each HTTP/1.1 body with an empty message of its own. The request's usually has empty metadata.
 END_OF_REQUEST = b"%c\x02%b%c\x00" % (_REQUEST_BODY, _END_OF_STREAM, _METADATA_CONTEXT)
 _END_OF_RESPONSE = b"%c\x02%b" % (_RESPONSE_BODY, _END_OF_STREAM)
 _LONG = rb"([\x80-\xff]{2,3}[\x01-\x7f])"  # A varint of 16 KiB or more.

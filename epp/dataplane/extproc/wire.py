@@ -1,4 +1,4 @@
-"""Writes protobuf's length-delimited fields by hand. Building the same replies as messages takes twice as long."""
+"""Writes protobuf's length-delimited fields by hand. That is quicker than building replies as messages."""
 
 from functools import lru_cache
 
