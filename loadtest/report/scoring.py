@@ -59,6 +59,11 @@ class Record(msgspec.Struct, array_like=True, gc=False):
             and self.decode_s <= self.request_class.decode_limit_s(self.output_tokens)
         )
 
+    def may_be_good(self, now_s: float, cold_prefill_s: Callable[[int], float]) -> bool:
+        """Of a request that is still open."""
+        first_token_s = now_s if self.first_token_s is None else self.first_token_s
+        return first_token_s - self.sent_s <= self.request_class.ttft_limit_s(self.input_tokens, cold_prefill_s)
+
     def begin_retry(self) -> None:
         """Forgets what the failed attempt brought."""
         self.retries += 1

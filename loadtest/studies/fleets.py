@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -13,7 +13,7 @@ import msgspec
 
 from loadtest.engine.model import Profile
 from loadtest.report.capacity import capacity, next_load
-from loadtest.report.scoring import Score, quantile, score
+from loadtest.report.scoring import Record, quantile, score
 from loadtest.simulation.baselines import BASELINES
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Change, Scenario
@@ -35,6 +35,17 @@ _KNEE_POLICY = "lmetric"  # It is cache-aware, has nothing to tune, and is quick
 _KNEE_PRECISION = 0.25
 _KNEE_ROUNDS = 8
 _REPLY_SHARE = 0.25  # Of the cache. Replies are cut to this, and prompts to the rest, so that each request can run.
+
+
+class Rates(msgspec.Struct, frozen=True):
+    """The part of a `Score` by which fleets are compared."""
+
+    from_s: float
+    until_s: float
+    requests: int
+    goodput: float
+    good_fraction: float
+    finished_per_s: float
 
 
 class Fleet(msgspec.Struct, frozen=True):
@@ -100,14 +111,20 @@ class Fleet(msgspec.Struct, frozen=True):
         traffic = f"{self.times_knee:g} times the knee, {self.seconds:g} s, seed {self.seed}"
         return f"{self.workload_label}, {engines}, {traffic}"
 
-    def score(self, load: float, scenario: Scenario, strategy: Strategy, repeat: int = 0) -> Score:
+    def score(self, load: float, scenario: Scenario, strategy: Strategy, repeat: int = 0) -> Rates:
         """`scenario` gives the engine that is slowed. The objective's times are stretched as much."""
         profile = msgspec.structs.replace(scenario.profile, kv_cache_tokens=self.kv_cache_tokens)
         slowed = tuple(Change(0, "slow", number, self.slowdown) for number in range(self.endpoints))
         scenario = replace(scenario, endpoints=self.endpoints, profile=profile, changes=slowed)
         workload = _workload_of(self, load, repeat)
-        records = simulate(workload, scenario, strategy, self.seed + repeat)
-        return score(workload, records, lambda tokens: self.slowdown * profile.cold_prefill_s(tokens))
+
+        def cold_prefill_s(tokens: int) -> float:
+            return self.slowdown * profile.cold_prefill_s(tokens)
+
+        # An overloaded fleet takes longer to empty than to run, and requests that are already late change no rate.
+        may_be_good = partial(Record.may_be_good, cold_prefill_s=cold_prefill_s)
+        records = simulate(workload, scenario, strategy, self.seed + repeat, may_be_good)
+        return msgspec.convert(score(workload, records, cold_prefill_s), Rates, from_attributes=True)
 
     def find_load(self, scenario: Scenario) -> float:
         """The knee is a fixed baseline's capacity on this fleet, so the load does not depend on who is judged."""

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from loadtest.report.scoring import Score
 from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Scenario
-from loadtest.studies.fleets import Fleet
+from loadtest.studies.fleets import Fleet, Rates
 from loadtest.studies.saved import Saved
 
 RIVALS = ("round-robin", "least-request", "go-epp", "llm-d", "lmetric", "smg")
@@ -42,7 +41,7 @@ class Gap(msgspec.Struct):
 class Result(msgspec.Struct):
     fleet: Fleet
     load: float
-    scores: dict[str, list[Score]]  # By policy, the judged one first. One score for each repeat.
+    scores: dict[str, list[Rates]]  # By policy, the judged one first. One score for each repeat.
 
     def mean(self, policy: str, figure: str) -> float:
         return fmean(getattr(scored, figure) for scored in self.scores[policy])
@@ -75,12 +74,12 @@ class Sweep:
         scenario = self.judged.scenario
         key = f"{fleet} on {xxh3_64_hexdigest(repr(scenario.profile).encode())}"
         load = self.saved.get(f"{key} load", float, partial(fleet.find_load, Scenario(profile=scenario.profile)))
-        scores: dict[str, list[Score]] = {contender.name: [] for contender in (self.judged, *self.rivals)}
+        scores: dict[str, list[Rates]] = {contender.name: [] for contender in (self.judged, *self.rivals)}
         for repeat in range(self.repeats):
             scores[self.judged.name].append(fleet.score(load, scenario, self.judged.strategy, repeat))
             for rival in self.rivals:
                 compute = partial(fleet.score, load, rival.scenario, rival.strategy, repeat)
-                scores[rival.name].append(self.saved.get(f"{key} {rival.name} {repeat}", Score, compute))
+                scores[rival.name].append(self.saved.get(f"{key} {rival.name} {repeat}", Rates, compute))
         return Result(fleet, load, scores)
 
 
