@@ -2,8 +2,9 @@
 
 import heapq
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any
 
 from routing.admission.submission import Submission
@@ -110,6 +111,16 @@ class Lines:
         self.size_bytes -= waiter.ticket.request.body_bytes
         if not band.requests:
             del self.bands[waiter.ticket.priority]
+
+    def move_up(self, waiters: Iterable[Waiter], place_s: float) -> None:
+        """Each stays in its own line, so no priority or tenant gains on another."""
+        for waiter in waiters:
+            if place_s < waiter.place_s:
+                line = self.bands[waiter.ticket.priority].lines[waiter.tenant]
+                del line[bisect_left(line, waiter)]
+                waiter.place_s = place_s
+                waiter.asked_at_s = -inf  # What it waits for has probably changed.
+                insort(line, waiter)
 
     def charge(self, priority: int, tenant: str, cost: float) -> None:
         if band := self.bands.get(priority):

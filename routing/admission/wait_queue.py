@@ -5,7 +5,7 @@ It is refused only if its client would otherwise give up on it, or after ten min
 """
 
 import heapq
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import count, islice, takewhile
 from math import inf
@@ -15,6 +15,7 @@ from typing import Generic, Protocol
 from routing.admission import refusals
 from routing.admission.attained_service import AttainedService
 from routing.admission.bounds import last_never_held, over_bounds
+from routing.admission.followers import Followers
 from routing.admission.kept_places import KeptPlaces
 from routing.admission.lines import Band, Lines, Waiter
 from routing.admission.pace import Pace
@@ -24,9 +25,10 @@ from routing.model.outcome import Refusal
 from routing.model.placement import Choice, Placement, Standing, Wait
 from routing.model.record import RequestRecord
 from routing.model.request import Ticket
+from routing.model.views import EndpointView
 
 # A pass places this many requests at most, and then rests in proportion, so a deep queue cannot take over the process.
-LOOKAHEAD = 128
+LOOKAHEAD = 32
 REST_PER_REQUEST_S = 0.0005
 REST_PER_LINE_S = 0.000_01
 # It passes over those that wait for what a request ahead of them has just been denied, but for a few long unasked.
@@ -74,11 +76,13 @@ class WaitQueue(Generic[Grant]):
         self._waiters: dict[Submission[Grant], Waiter] = {}
         self._lines = Lines()
         self._service = AttainedService(clock)
+        self._followers = Followers()
         self._pace = Pace()
         self._kept_places = KeptPlaces()
         self._deadlines: list[tuple[float, Waiter]] = []
         self._serials = count()
         self._changed = False
+        self._reordered = False  # Since this pass began.
         self._draining = False
         self._rest_until_s = -inf
         self._settled_at_s = -inf
@@ -174,6 +178,9 @@ class WaitQueue(Generic[Grant]):
         if self._waiters and isinstance(result, Choice):
             self._lines.charge(ticket.priority, self._tenant_of(ticket), self._cost_of(ticket))
         if waiter:
+            if isinstance(result, Choice) and (followers := self._followers.take_those_of(waiter, LOOKAHEAD)):
+                self._lines.move_up(followers, waiter.place_s)
+                self._changed = self._reordered = True
             self._remove(waiter)
         if isinstance(result, Refusal):
             self._gate.refuse(submission, result)
@@ -213,19 +220,19 @@ class WaitQueue(Generic[Grant]):
         gate = self._gate
         if now_s < self._settled_at_s:
             return
-        self._changed = False
+        self._changed = self._reordered = False
         asked = sent = reasked = 0
         only_pinned = False  # The only free slots are on endpoints with no weight, which pinned requests alone can use.
-        denied: set[Hashable] = set()
+        denied: dict[str, set[EndpointView]] = {}
         for waiter in islice(self._in_order(SCAN), SCAN):
             submission = waiter.submission
-            if denied and _want(waiter) in denied:
+            if denied and _is_denied(waiter, denied):
                 if reasked == REASKS or now_s < waiter.asked_at_s + REASK_AFTER_S:
                     continue
                 reasked += 1
             if submission not in self._waiters or (only_pinned and not gate.is_pinned(waiter.ticket)):
                 continue
-            if asked == LOOKAHEAD:
+            if asked == LOOKAHEAD or self._reordered:
                 self._changed = sent > 0
                 break
             asked += 1
@@ -237,8 +244,8 @@ class WaitQueue(Generic[Grant]):
                 # The reverse change is never made, so one held by choice is still sent on when its time is up.
                 if waiter.wait is not Wait.CHOICE:
                     self._set_wait(waiter, wait)
-                if (hold := submission.placement.hold) and hold.holds_those_behind:
-                    denied.add(_want(waiter))
+                if hold := submission.placement.hold:
+                    denied.setdefault(hold.reason, set()).update(hold.endpoints)
             elif wait is not Wait.SLOT or not gate.has_slot(pinned=True):
                 break  # Those behind may want another side or endpoint, but none has room.
             else:
@@ -334,6 +341,8 @@ class WaitQueue(Generic[Grant]):
             asked_at_s=now_s,
         )
         self._lines.add(waiter)
+        if (hold := submission.placement.hold) and hold.follows_its_prefix:
+            self._followers.add(waiter)
         self._set_wait(waiter, wait)
         return waiter
 
@@ -368,6 +377,7 @@ class WaitQueue(Generic[Grant]):
         del self._waiters[submission]
         self.held_by_choice -= waiter.wait is Wait.CHOICE
         self._lines.remove(waiter)
+        self._followers.discard(waiter)
         if len(self._deadlines) > 4 * len(self):
             self._deadlines = sorted((waiter.deadline_s, waiter) for waiter in self._waiters.values())
 
@@ -379,10 +389,11 @@ class WaitQueue(Generic[Grant]):
             self._wake_at(min(self._next_pass_s(), self._deadlines[0][0]))
 
 
-def _want(waiter: Waiter) -> Hashable:
-    """Equal for requests that wait for the same thing from the same endpoints."""
-    ticket = waiter.ticket
-    return _reason(waiter), waiter.submission.placement.side, ticket.model, ticket.request.subset
+def _is_denied(waiter: Waiter, denied: Mapping[str, set[EndpointView]]) -> bool:
+    hold = waiter.submission.placement.hold
+    if not hold or not hold.endpoints or waiter.wait is not Wait.CHOICE:
+        return False
+    return hold.reason in denied and hold.endpoints <= denied[hold.reason]
 
 
 def _reason(waiter: Waiter) -> str:

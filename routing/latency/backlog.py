@@ -12,6 +12,7 @@ class Backlog:
     def __init__(self) -> None:
         self._work_of: dict[AttemptView, float] = {}
         self.work = 0.0
+        self._without_room: set[AttemptView] = set()
         self._head_began_s = 0.0
         self._sample_began_s = 0.0
         self._sample_work = 0.0
@@ -53,6 +54,8 @@ class Backlog:
         """Gives the work and seconds of a sample of speed, if this ends one."""
         if attempt not in self._work_of:
             return None
+        if attempt in self._without_room:
+            self.spoil_sample()
         self._sample_work += self._pop(attempt, now_s)
         if self._work_of and self._sample_work < SAMPLE_WORK:
             return None
@@ -67,6 +70,10 @@ class Backlog:
             self._pop(attempt, now_s)
             self.spoil_sample()
 
+    def lacks_room(self, attempt: AttemptView) -> None:
+        """It will wait in the engine for others to end, so its first token says nothing of speed."""
+        self._without_room.add(attempt)
+
     def spoil_sample(self) -> None:
         """Drops the sample under way, since the engine is also spending time on something else."""
         self._sample_began_s = float("inf")
@@ -74,6 +81,7 @@ class Backlog:
     def _pop(self, attempt: AttemptView, now_s: float) -> float:
         if attempt is next(iter(self._work_of)):
             self._head_began_s = now_s
+        self._without_room.discard(attempt)
         work = self._work_of.pop(attempt)
         self.work -= work
         return work

@@ -17,7 +17,7 @@ class Others(NamedTuple):
 
     requests: int = 0
     queued_requests: int = 0
-    size_bytes: float = 0.0
+    size_bytes: float = 0.0  # Of its cache. This counts our own replies too, since their tokens are not followed.
 
 
 class EndpointEstimate:
@@ -28,6 +28,7 @@ class EndpointEstimate:
         self.prefill_share = PrefillShare()
         self.work_of: dict[AttemptView, float] = {}  # The prefill of each attempt in flight, done or not.
         self.others = Others()
+        self.looks_full = False  # By its own word. Our count of its cache can be far too high, as for images.
         # Twice the prefill that the engine was seen to take in at once with no queue, so that a low guess soon rises.
         self.intake_work = 0.0
         self._queued: list[AttemptView] = []  # Ours in the engine's queue at the last scrape, oldest last.
@@ -47,7 +48,8 @@ class EndpointEstimate:
 
     def scraped(self, endpoint: EndpointView, load: Load, unexplained_bytes: float, prefillers_queue: bool) -> None:
         foreign = endpoint.foreign_requests
-        self.others = Others(foreign, min(foreign, load.queued_requests), unexplained_bytes if foreign else 0)
+        self.others = Others(foreign, min(foreign, load.queued_requests), unexplained_bytes)
+        self.looks_full = load.queued_requests > 0 or (load.kv_cache_used_fraction or 0) > 1 / 2
         if self.others.queued_requests:
             self.backlog.spoil_sample()
         newest_first = (attempt for attempt in reversed(self.work_of) if attempt.first_token_at_s is None)

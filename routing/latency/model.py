@@ -39,6 +39,7 @@ class Forecast(Struct, frozen=True, gc=False):
     free_bytes: float  # What would be left of the cache beside the running requests.
     no_room_s: float  # If that is below 0, until enough of them have ended.
     decode_s: float  # What reading contexts adds to its reply and to the others' replies.
+    lacks_room_already: bool  # For the requests that it has, so some of them wait there.
 
     @property
     def ttft_s(self) -> float:
@@ -92,6 +93,7 @@ class LatencyModel(AttemptObserver):
                 work = self._cache.work_on(endpoint, ticket)
             wait_s = decode_s = no_room_s = 0.0
             free_bytes = inf
+            lacks_room_already = False
             if requests:
                 wait_s = estimate.backlog.seconds(now_s, work_s) + others.queued_requests * self.usual_work * work_s
                 wait_s = max(wait_s, estimate.queued_for_s(now_s))
@@ -99,7 +101,8 @@ class LatencyModel(AttemptObserver):
                 running_tokens = running_bytes / bytes_per_token
                 decode_s = work_s * CONTEXT_READ_WORK * reply_tokens * (running_tokens + tokens * requests)
                 if endpoint.reports_its_cache:
-                    # The mean running request is halfway through its reply.
+                    lacks_room_already = estimate.looks_full and running_bytes > cache.capacity_bytes
+                    # The mean running request has half of its reply to come.
                     running_bytes += reply_tokens * bytes_per_token * requests / 2
                     free_bytes = cache.capacity_bytes - running_bytes - size_bytes + shared_bytes
                     if free_bytes < 0:  # All of them will have ended within a reply's time.
@@ -118,6 +121,7 @@ class LatencyModel(AttemptObserver):
                     free_bytes,
                     no_room_s,
                     decode_s,
+                    lacks_room_already,
                 )
             )
         return forecasts
@@ -147,8 +151,9 @@ class LatencyModel(AttemptObserver):
         work -= STEP_WORK  # On a busy engine, its step would have been taken anyway.
         estimate.work_of[attempt] = work
         estimate.prefill_share.add(work, now_s, self.speed.work_s * estimate.slowness)
-        if (cache := self._cache.of[attempt.endpoint]).pinned_size > cache.capacity_bytes:
-            estimate.backlog.spoil_sample()
+        cache = self._cache.of[attempt.endpoint]
+        if cache.pinned_size + estimate.others.size_bytes > cache.capacity_bytes:
+            estimate.backlog.lacks_room(attempt)
 
     def first_token(self, attempt: AttemptView) -> None:
         estimate = self.of(attempt.endpoint)

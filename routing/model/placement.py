@@ -1,6 +1,6 @@
 """The answer to where a request can go right now."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Choice(Struct, frozen=True, gc=False):
     ranked: Sequence[EndpointView]  # Best first; the rest are fallbacks.
     by: str
     columns: Sequence[str] = ()
-    figures: Sequence[Sequence[float]] = ()  # A row for each of `ranked`.
+    figures: Iterable[Sequence[float]] = ()  # A row for each of `ranked`.
     expected_ttft_s: float | None = None
     narrowed: Sequence[Narrowing] = ()  # By the policy's own filters.
 
@@ -34,8 +34,10 @@ class Hold(Struct, frozen=True, gc=False):
 
     handicap_s: float = 0.0  # The request takes its place in line this much later than it arrived.
     reason: str = "a better placement"  # What it waits for. Use a few fixed phrases.
-    holds_those_behind: bool = False  # Requests behind it that wait for the same need not be asked about now.
+    # Those that it waits for. A request behind it that waits for the same, from some of them, need not be asked now.
+    endpoints: frozenset[EndpointView] = frozenset()
     first_byte_s: float = 0.0  # How long its client would wait for a byte once it is sent.
+    follows_its_prefix: bool = False  # It moves up when a request that shares most of its prompt leaves the queue.
 
 
 class Wait(Enum):

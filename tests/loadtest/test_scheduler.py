@@ -11,6 +11,7 @@ from loadtest.simulation.gateway import Strategy
 from loadtest.simulation.scenario import Scenario
 from loadtest.simulation.simulator import simulate
 from loadtest.studies.cases import Case, Simulations
+from loadtest.studies.fleets import Fleet
 from loadtest.workloads.traffic import Traffic
 
 SIMULATIONS = Simulations(Path(), "8b-h100")
@@ -50,4 +51,19 @@ def test_chat_on_a_small_cache_finishes_as_much_as_under_least_request():
         for strategy in (Strategy(), BASELINES["least-request"])
     )
     assert auto.goodput > 0.95 * plain.goodput
+    assert auto.finished_per_s > 0.95 * plain.finished_per_s
+
+
+@pytest.mark.parametrize(
+    ("workload", "endpoints", "cache_tokens", "load", "seconds", "rival"),
+    [
+        ("shared-prefix", 8, 51_200, 20, 40, "go-epp"),
+        ("batch", 6, 447_488, 135, 100, "llm-d"),
+    ],
+    ids=["prompts fill the cache", "every reply would be slow"],
+)
+def test_just_past_the_knee_it_does_as_well_as_the_best_rival(workload, endpoints, cache_tokens, load, seconds, rival):
+    fleet = Fleet(0, 11, workload, 30, endpoints, cache_tokens, slowdown=1, times_knee=1, seconds=seconds)
+    auto, plain = (fleet.score(load, Scenario(), strategy) for strategy in (Strategy(), BASELINES[rival]))
+    assert auto.goodput > 0.95 * plain.goodput > 0
     assert auto.finished_per_s > 0.95 * plain.finished_per_s

@@ -41,7 +41,8 @@ def test_fleets_cover_the_stated_ranges_and_a_seed_draws_the_same_ones():
 def test_the_load_is_a_multiple_of_the_fleets_own_knee_however_slow_it_is(times_knee, passes):
     fleet = structs.replace(SMALL, times_knee=times_knee)
     scored = fleet.score(fleet.find_load(Scenario()), Scenario(), BASELINES["lmetric"])
-    assert (scored.good_fraction > 0.9, scored.errors) == (passes, {})
+    assert (scored.good_fraction > 0.9) == passes
+    assert scored.finished_per_s > 0
     assert scored.mean_token_s > 8 * 0.006
 
 

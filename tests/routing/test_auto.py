@@ -169,7 +169,7 @@ def test_requests_that_only_list_or_poll_teach_nothing_of_speed_or_replies():
         for _ in range(polls):
             fleet.serve(chat(bodyless=True))
         fleet.reservation(chat(text(1, 40_000)))
-        return fleet.reservation(chat(text(2, 40_000))).choice.figures
+        return list(fleet.reservation(chat(text(2, 40_000))).choice.figures)
 
     assert prices_after(500) == prices_after(0)
 

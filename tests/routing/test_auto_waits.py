@@ -45,6 +45,46 @@ def test_an_engine_is_given_only_what_it_can_start_soon():
     assert all(isinstance(sent.decision, Reservation) for sent in flood)
 
 
+def test_requests_that_share_a_prefix_leave_the_queue_together():
+    fleet, _ = flooded()
+    sent = []
+    for n in range(12):
+        sent.append(fleet.send(chat(text(f"prefix {n % 4}", 120_000) + text(n, 4000), streamed=True)))
+        fleet.advance(0.001)
+    while not all(each.decision for each in sent):
+        for reservation in fleet.running():
+            reservation.first_token()
+            reservation.release(OK)
+        fleet.advance(0.5)
+        scrape(fleet)
+    places = [fleet.router.granted.index(each.decision) for each in sent]
+    assert places[0] < places[4] < places[8] < places[3]
+
+
+@pytest.mark.parametrize(("cache_use", "reason"), [(0.9, START), (0.3, None)])
+def test_an_engine_that_lacks_room_for_its_requests_gets_no_more_if_it_bears_that_out(cache_use, reason):
+    fleet = Fleet(1)
+    scrape(fleet, kv_cache_tokens=30_000)
+    for n in range(8):
+        reservation = fleet.reservation(prompt(n, 4000, proxy_waits=False))
+        fleet.advance(0.1)
+        reservation.first_token()
+    fleet.advance(30)
+    scrape(fleet, kv_cache_tokens=30_000, kv_cache_used_fraction=cache_use)
+    assert waits_for(fleet, fleet.send(prompt("next", 24_000))) == reason
+
+
+@pytest.mark.parametrize("emptier", [0, 1])
+def test_what_running_replies_have_grown_to_counts_against_an_endpoint(emptier):
+    fleet = Fleet(2)
+    for number in 0, 1:
+        fleet.reservation(prompt(number, 1000, subset=frozenset([address(number)]))).first_token()
+    fleet.advance(30)
+    for number in 0, 1:
+        fleet.scrape(number, 0, 1, kv_cache_tokens=40_000, kv_cache_used_fraction=0.1 if number == emptier else 0.9)
+    assert {fleet.serve(prompt(f"next {n}", 100)).endpoint.address for n in range(10)} == {address(emptier)}
+
+
 @pytest.mark.parametrize("trouble", ["no metrics", "other senders"])
 def test_an_endpoint_that_is_never_waited_for_does_not_draw_the_whole_queue(trouble):
     fleet = Fleet(4)
@@ -210,17 +250,24 @@ def crowded(returning):
     return fleet
 
 
+def start_newcomers(fleet, count):
+    for n in range(count):
+        reservation = fleet.reservation(prompt(f"new {n}", 78_000, proxy_waits=False))
+        fleet.advance(0.8 * reservation.choice.expected_ttft_s)
+        reservation.first_token()
+
+
 @pytest.mark.parametrize(("returning", "reason"), [(True, TURN), (False, None)])
 def test_newcomers_take_turns_in_a_cache_only_if_what_they_evict_would_return(returning, reason):
     fleet = crowded(returning)
-    first = fleet.reservation(prompt("first", 78_000, proxy_waits=False))
-    fleet.advance(first.choice.expected_ttft_s)
-    first.first_token()
-    assert waits_for(fleet, fleet.send(prompt("second", 78_000))) == reason
+    start_newcomers(fleet, 3)
+    assert waits_for(fleet, fleet.send(prompt("next", 78_000))) == reason
 
 
-def test_no_request_waits_for_a_turn_in_a_pool_with_time_to_spare():
+@pytest.mark.parametrize("newcomers", [0, 1])
+def test_no_request_waits_for_a_turn_in_a_pool_with_time_to_spare(newcomers):
     fleet = crowded(returning=True)
+    start_newcomers(fleet, newcomers)
     assert fleet.send(prompt("new", 78_000)).decision
 
 

@@ -323,7 +323,7 @@ def test_a_fallback_counts_its_prefill_once():
                 address(1)
             )
         fleet.reservation(chat(b"running", subset=frozenset([address(0)])))
-        return fleet.reservation(chat(text("next", 40_000))).choice.figures
+        return list(fleet.reservation(chat(text("next", 40_000))).choice.figures)
 
     assert prices_after_a_burst(first_choice=0) == prices_after_a_burst(first_choice=1)
 

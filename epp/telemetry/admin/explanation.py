@@ -1,7 +1,7 @@
 """A request's record in words, for `epp explain` and the page alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
 
 from epp.telemetry.admin.decisions import summary
@@ -19,7 +19,7 @@ Fact = tuple[str, str]
 def explanation(record: RequestRecord, now_s: float) -> dict[str, Any]:
     choice = record.choice
     brief = summary(record)
-    rows = zip_longest(choice.ranked[:MAX_CANDIDATES], choice.figures[:MAX_CANDIDATES], fillvalue=()) if choice else ()
+    rows = islice(zip_longest(choice.ranked, choice.figures, fillvalue=()), MAX_CANDIDATES) if choice else ()
     return brief | {
         "sentence": sentence(record),
         "facts": [*_request_facts(record, brief, now_s), *_placement_facts(record, brief)],

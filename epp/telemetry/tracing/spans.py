@@ -1,6 +1,7 @@
 """A request's record as a span. The record holds no prompt, reply or header, so neither can the span."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -101,7 +102,7 @@ def _attempts(record: RequestRecord) -> Iterator[tuple[str, int | None]]:
 
 def _candidates(choice: Choice) -> list[str]:
     lines = [endpoint.name for endpoint in choice.ranked[:SHOWN_CANDIDATES]]
-    for rank, figures in enumerate(choice.figures[: len(lines)]):
+    for rank, figures in enumerate(islice(choice.figures, len(lines))):
         pairs = zip(choice.columns, figures, strict=False)
         lines[rank] += ": " + " ".join([f"{column}={number(figure)}" for column, figure in pairs])
     return lines

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from routing.kv_cache.work import STEP_WORK
+from routing.kv_cache.work import STEP_WORK, work_of
 from routing.latency.model import Forecast
 from routing.model.outcome import Outcome, Reason, Refusal
 from routing.model.placement import Choice, Hold
 from routing.model.prompt import bytes_in
 from routing.model.request import Ticket
 from routing.model.views import AttemptView, EndpointView
-from routing.policies.auto.gates import CLAIM_S, PATIENCE_WORK, PROMPT_WORK, START, TURN, Check, Gates
+from routing.policies.auto.claims import CLAIM_S, Claims
+from routing.policies.auto.gates import PROMPT_WORK, START, TURN, Gates, Overtaking
 from routing.policies.auto.horizon import UsualRequest, best_horizon_s
-from routing.policies.auto.prices import COLUMNS, Price, price
+from routing.policies.auto.prices import COLUMNS, Figures, Price, price
 from routing.policies.auto.reuse import ReuseEstimator
+from routing.policies.auto.turns import PATIENCE_WORK, Turns
 from routing.policies.interface import Policy, PoolView, Query
 
 OBJECTIVE = "an endpoint that can meet its objective"
@@ -36,7 +38,9 @@ class Auto(Policy):
         super().__init__(pool)
         self._reuse = ReuseEstimator(pool.rng)
         self._usual = UsualRequest()
-        self._gates = Gates(pool)
+        self._turns = Turns()
+        self._claims = Claims()
+        self._overtaking = Overtaking()
 
     def choose(self, query: Query) -> Choice | Hold | Refusal:
         ticket = query.ticket
@@ -63,37 +67,47 @@ class Auto(Policy):
         if isinstance(chosen, Hold):
             return chosen
         if query.held:
-            self._gates.served_after(query.waited_s)
+            self._overtaking.served_after(query.waited_s, pool.latency.speed.work_s, len(pool.endpoints))
         if chosen is not prices[0]:
             prices.remove(chosen)
             prices.insert(0, chosen)
         ranked = [each.forecast.endpoint for each in prices]
-        return Choice(ranked, "Auto", COLUMNS, [each.figures for each in prices], chosen.forecast.ttft_s)
+        figures = Figures(prices, pool.cache.bytes_per_token)
+        return Choice(ranked, "Auto", COLUMNS, figures, chosen.forecast.ttft_s)
 
     def _first_open(self, query: Query, prices: Sequence[Price], now_s: float) -> Price | Hold:
         pool = self.pool
         size_bytes = query.ticket.request.prompt.size_bytes
         best = prices[0].forecast
-        check = Check(self._gates, pool, query, now_s)
+        gates = Gates(pool, self._turns, self._claims, query, now_s)
+        others_wait = pool.held_requests > 0
         # While others wait, they will use any opening, so none is worth prefill that the best endpoint would save.
-        most_work = best.work + (best.work / 10 + STEP_WORK if pool.held_requests else PROMPT_WORK)
+        most_work = best.work + (best.work / 10 + STEP_WORK if others_wait else PROMPT_WORK)
         obstacles: dict[EndpointView, str] = {}
         for each in prices:
             forecast = each.forecast
             if forecast.work > most_work:
                 continue
-            evicts = each.evicts_kept_blocks and self._is_a_turn(size_bytes, forecast.cached_bytes)
-            obstacle = check.obstacle(forecast, evicts)
+            evicts = each.evicted_age_s < self._turns.horizon_s and self._is_a_turn(size_bytes, forecast.cached_bytes)
+            obstacle = gates.obstacle(forecast, evicts)
             # One that is never waited for, because it is silent or others use it, must not draw the whole queue.
             if obstacles and forecast.wait_s > best.wait_s + PROMPT_WORK * best.work_s:
                 obstacle = obstacle or START
+            elif obstacle == START and not query.held and self._overtaking.allows(forecast, others_wait):
+                if others_wait:
+                    self._overtaking.overtook()
+                return each
             if not obstacle or pool.cache.is_too_long(forecast.endpoint, size_bytes):  # The engine will refuse it.
                 return each
-            obstacles[forecast.endpoint] = obstacle
-        self._gates.claim(query.ticket, obstacles, now_s)
-        return self._hold(query.ticket, best, obstacles[best.endpoint], len(obstacles) == len(query.candidates), now_s)
+            obstacles[forecast.endpoint] = TURN if evicts else obstacle
+        self._claims.renew(query.ticket, obstacles, now_s)
+        if obstacles[best.endpoint] == TURN:
+            self._turns.awaited(now_s)
+        return self._hold(query.ticket, best, obstacles[best.endpoint], frozenset(obstacles), now_s)
 
-    def _hold(self, ticket: Ticket, best: Forecast, reason: str, holds_those_behind: bool, now_s: float) -> Hold:
+    def _hold(
+        self, ticket: Ticket, best: Forecast, reason: str, endpoints: frozenset[EndpointView], now_s: float
+    ) -> Hold:
         if ticket.ttft_objective_s:
             handicap_s = ticket.ttft_objective_s - PATIENCE_WORK * best.work_s
         else:  # Turns go in order, or the longest conversations would have the longest waits.
@@ -102,8 +116,14 @@ class Auto(Policy):
         first_byte_s = best.ttft_s
         if not ticket.request.streamed:
             first_byte_s += self.pool.cache.reply_tokens * self.pool.latency.tpot_s(best.endpoint)
-        until_s = now_s + CLAIM_S / 2 if reason == TURN else now_s
-        return _Held(handicap_s, reason, holds_those_behind, first_byte_s, until_s)
+        return _Held(
+            handicap_s=handicap_s,
+            reason=reason,
+            endpoints=endpoints,
+            first_byte_s=first_byte_s,
+            follows_its_prefix=not ticket.ttft_objective_s,
+            until_s=now_s + CLAIM_S / 2 if reason == TURN else now_s,
+        )
 
     def _meets_objective(self, ticket: Ticket, forecast: Forecast, now_s: float) -> bool:
         if forecast.ttft_s > OBJECTIVE_MARGIN * _time_left_s(ticket, now_s):
@@ -114,7 +134,7 @@ class Auto(Policy):
     def _hold_or_shed(self, query: Query, best: Forecast, now_s: float) -> Hold | Refusal:
         ticket = query.ticket
         if query.may_hold and ticket.ttft_objective_s and best.prefill_s < _time_left_s(ticket, now_s) / 2:
-            return self._hold(ticket, best, OBJECTIVE, False, now_s)
+            return self._hold(ticket, best, OBJECTIVE, frozenset(), now_s)
         return _OUT_OF_REACH
 
     def _is_a_turn(self, size_bytes: int, cached_bytes: int) -> bool:
@@ -130,13 +150,16 @@ class Auto(Policy):
             cache_bytes = fmean(cache.capacity_bytes * cache.capacity_scale for cache in whole)
             cache_tokens = cache_bytes / caches.bytes_per_token
             work_s = self.pool.latency.speed.work_s
-            self._reuse.horizon_s = best_horizon_s(options, self._usual, caches.reply_tokens, cache_tokens, work_s)
+            self._turns.horizon_s = best_horizon_s(options, self._usual, caches.reply_tokens, cache_tokens, work_s)
+            self._turns.keep_only(caches.of)
 
     def booked(self, attempt: AttemptView) -> None:
         ticket = attempt.ticket
         if attempt.is_prefill or attempt.from_replica:  # `choose` has not seen it.
             self._wanted(ticket, attempt.booked_at_s)
-        self._gates.booked(attempt, self._is_a_turn(ticket.request.prompt.size_bytes, attempt.hit.size_bytes))
+        self._claims.end(ticket, attempt.booked_at_s)
+        if self._is_a_turn(ticket.request.prompt.size_bytes, attempt.hit.size_bytes):
+            self._turns.taken(attempt.endpoint, work_of(attempt, self.pool.cache.bytes_per_token), attempt.booked_at_s)
 
     def released(self, attempt: AttemptView, outcome: Outcome) -> None:
         ticket = attempt.ticket

@@ -46,13 +46,10 @@ class ReuseEstimator:
         self._awaited: dict[int, _Watch] = {}
         self._next_watch_s = self._next_fit_s = float("-inf")
         self._chances = [0.0] * len(AGES_S)
-        self.horizon_s = 0.0  # Blocks are worth keeping until they have been idle for this long.
 
-    def victims(self, cache: EndpointCacheView, wanted: float, capacity: float, now_s: float) -> tuple[float, bool]:
-        """Of `wanted` room in the cache: the share that would be missed soon, and whether any is within the horizon."""
+    def victims(self, cache: EndpointCacheView, wanted: float, capacity: float, now_s: float) -> tuple[float, float]:
+        """Of `wanted` room in a cache that lacks it: the share that would be missed soon, and the newest one's age."""
         short = cache.size + wanted - capacity
-        if short <= 0:
-            return 0.0, False
         lost = 0.0
         age_s = inf
         runs_left = MAX_RUNS_WEIGHED
@@ -65,7 +62,7 @@ class ReuseEstimator:
                 break
         else:  # Running requests leave too little to evict, so nothing is being kept at all.
             age_s = 0 if cache.pinned_size + wanted > capacity else age_s
-        return lost / wanted, age_s < self.horizon_s
+        return lost / wanted, age_s
 
     def wanted(self, blocks: list[int], now_s: float) -> None:
         for block in self._awaited.keys() & blocks:
