@@ -245,7 +245,7 @@ class WaitQueue(Generic[Grant]):
                 if waiter.wait is not Wait.CHOICE:
                     self._set_wait(waiter, wait)
                 if hold := submission.placement.hold:
-                    denied.setdefault(hold.reason, set()).update(hold.endpoints)
+                    denied.setdefault(hold.reason, set()).update(hold.closed)
             elif wait is not Wait.SLOT or not gate.has_slot(pinned=True):
                 break  # Those behind may want another side or endpoint, but none has room.
             else:
@@ -391,9 +391,9 @@ class WaitQueue(Generic[Grant]):
 
 def _is_denied(waiter: Waiter, denied: Mapping[str, set[EndpointView]]) -> bool:
     hold = waiter.submission.placement.hold
-    if not hold or not hold.endpoints or waiter.wait is not Wait.CHOICE:
+    if not hold or not hold.wanted or waiter.wait is not Wait.CHOICE:
         return False
-    return hold.reason in denied and hold.endpoints <= denied[hold.reason]
+    return hold.reason in denied and hold.wanted <= denied[hold.reason]
 
 
 def _reason(waiter: Waiter) -> str:

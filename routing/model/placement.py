@@ -34,8 +34,9 @@ class Hold(Struct, frozen=True, gc=False):
 
     handicap_s: float = 0.0  # The request takes its place in line this much later than it arrived.
     reason: str = "a better placement"  # What it waits for. Use a few fixed phrases.
-    # Those that it waits for. A request behind it that waits for the same, from some of them, need not be asked now.
-    endpoints: frozenset[EndpointView] = frozenset()
+    # A request behind it, held for the same reason, is not asked about again while all that it wants is closed.
+    wanted: frozenset[EndpointView] = frozenset()
+    closed: frozenset[EndpointView] = frozenset()
     first_byte_s: float = 0.0  # How long its client would wait for a byte once it is sent.
     follows_its_prefix: bool = False  # It moves up when a request that shares most of its prompt leaves the queue.
 

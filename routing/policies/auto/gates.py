@@ -60,6 +60,11 @@ class Gates:
             return LULL
         return None if self._starts_soon(forecast, is_filling) else START
 
+    def has_a_backlog(self, forecast: Forecast) -> bool:
+        """So that it would keep busy without any request that waits."""
+        is_heard = forecast.endpoint.fresh_load(self._now_s) is not None
+        return is_heard and not self._starts_soon(forecast, is_filling=False)
+
     def _has_its_turn(self, forecast: Forecast) -> bool:
         endpoint = forecast.endpoint
         size_is_known = endpoint.reports_its_cache or self._pool.cache.of[endpoint].capacity_scale != 1

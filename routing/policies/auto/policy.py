@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from msgspec.structs import replace
+
 from routing.kv_cache.work import STEP_WORK, work_of
 from routing.latency.model import Forecast
 from routing.model.outcome import Outcome, Reason, Refusal
@@ -101,13 +103,15 @@ class Auto(Policy):
                 return each
             obstacles[forecast.endpoint] = TURN if evicts else obstacle
         self._claims.renew(query.ticket, obstacles, now_s)
-        if obstacles[best.endpoint] == TURN:
+        reason = obstacles[best.endpoint]
+        closed = wanted = frozenset(obstacles)
+        if reason == TURN:
             self._turns.awaited(now_s)
-        return self._hold(query.ticket, best, obstacles[best.endpoint], frozenset(obstacles), now_s)
+        elif reason == START and len(wanted) < len(prices):
+            closed |= {each.forecast.endpoint for each in prices if gates.has_a_backlog(each.forecast)}
+        return replace(self._hold(query.ticket, best, reason, now_s), wanted=wanted, closed=closed)
 
-    def _hold(
-        self, ticket: Ticket, best: Forecast, reason: str, endpoints: frozenset[EndpointView], now_s: float
-    ) -> Hold:
+    def _hold(self, ticket: Ticket, best: Forecast, reason: str, now_s: float) -> Hold:
         if ticket.ttft_objective_s:
             handicap_s = ticket.ttft_objective_s - PATIENCE_WORK * best.work_s
         else:  # Turns go in order, or the longest conversations would have the longest waits.
@@ -119,7 +123,6 @@ class Auto(Policy):
         return _Held(
             handicap_s=handicap_s,
             reason=reason,
-            endpoints=endpoints,
             first_byte_s=first_byte_s,
             follows_its_prefix=not ticket.ttft_objective_s,
             until_s=now_s + CLAIM_S / 2 if reason == TURN else now_s,
@@ -134,7 +137,7 @@ class Auto(Policy):
     def _hold_or_shed(self, query: Query, best: Forecast, now_s: float) -> Hold | Refusal:
         ticket = query.ticket
         if query.may_hold and ticket.ttft_objective_s and best.prefill_s < _time_left_s(ticket, now_s) / 2:
-            return self._hold(ticket, best, OBJECTIVE, frozenset(), now_s)
+            return self._hold(ticket, best, OBJECTIVE, now_s)
         return _OUT_OF_REACH
 
     def _is_a_turn(self, size_bytes: int, cached_bytes: int) -> bool:
