@@ -139,7 +139,7 @@ def _with_ratios(results: Results) -> Results:
 def _show(title: str, results: Results) -> None:
     measured = {name: figures for name, figures in results.items() if isinstance(figures, dict)}
     columns = list(dict.fromkeys(key for figures in measured.values() for key in figures))
-    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", min_width=len(title))
     table.add_column(no_wrap=True)
     for column in columns:
         table.add_column(column.replace("_us", " µs").replace("_", " "), justify="right")
