@@ -46,7 +46,8 @@ def check(file: Path | None = None, /, *, pool_name: str | None = None, schema: 
     for pool in config.pools:
         tls_context(pool.metrics)
         CredentialFiles(pool.upstream)
-    print(yaml.safe_dump(_shown(to_plain(config)), sort_keys=False, default_flow_style=None, width=100), end="")
+    shown = _shown(to_plain(config))
+    print(yaml.dump(shown, Dumper=yaml.CSafeDumper, sort_keys=False, default_flow_style=None, width=100), end="")
     print(f"{file} is valid.", file=sys.stderr)
 
 

@@ -1,9 +1,9 @@
 """The `epp` command. Each subcommand is imported only when it is called."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import entry_points, version
 from io import TextIOWrapper
 from itertools import dropwhile
 
@@ -30,6 +30,8 @@ _COMMANDS = {
     "plan": (None, "Find the fewest endpoints that meet an objective."),
     "bench": (None, "Measure the picker's CPU and latency."),
 }
+# Imports and reading files make many objects and no garbage. A picker sets its own threshold once it has started.
+_OBJECTS_BEFORE_COLLECTING = 500_000
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = sys.argv[1:] if argv is None else argv
     arguments = list(dropwhile(lambda argument: not argument, given)) or ["--help"]
     first = arguments[0]
+    if first not in _COMMANDS or _COMMANDS[first][0]:
+        gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
     try:
         if first == "serve" or (first.startswith("-") and first not in ("-h", "--help", "--version")):
             from epp.cli.serve import serve
@@ -54,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run_command(arguments: list[str]) -> None:
+    from importlib.metadata import entry_points, version
+
     from cyclopts import App, Parameter
 
     app = App(

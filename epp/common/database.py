@@ -1,12 +1,14 @@
 """An SQLite file with a stored format. Every call blocks, and opens the file afresh, so it may be moved or deleted."""
 
 import os
-import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 
 class StateFileError(Exception):
@@ -14,7 +16,7 @@ class StateFileError(Exception):
 
 
 class Writing(NamedTuple):
-    connection: sqlite3.Connection
+    connection: "Connection"
     is_new: bool  # The file holds nothing that was saved before.
 
 
@@ -46,14 +48,19 @@ class Database:
                 yield Writing(connection, is_new)
 
     @contextmanager
-    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
-        existing = f"{self.path.absolute().as_uri()}?mode=rw"
-        with closing(sqlite3.connect(existing, isolation_level=None, uri=True)) as connection:
-            connection.execute(f"BEGIN {kind}")
-            yield connection
-            connection.execute("COMMIT")
+    def _transaction(self, kind: str) -> Iterator["Connection"]:
+        import sqlite3  # Not at start-up: there may be no file yet.
 
-    def _is_blank(self, connection: sqlite3.Connection) -> bool:
+        existing = f"{self.path.absolute().as_uri()}?mode=rw"
+        try:
+            with closing(sqlite3.connect(existing, isolation_level=None, uri=True)) as connection:
+                connection.execute(f"BEGIN {kind}")
+                yield connection
+                connection.execute("COMMIT")
+        except sqlite3.Error as cause:
+            raise StateFileError(str(cause)) from cause
+
+    def _is_blank(self, connection: "Connection") -> bool:
         """Raises for a file that is neither blank nor of our version."""
         [version] = connection.execute("PRAGMA user_version").fetchone()
         if version == self.version:
@@ -68,5 +75,5 @@ def explained() -> Iterator[None]:
     """Turns any trouble with a file, or with what it holds, into a StateFileError."""
     try:
         yield
-    except (OSError, sqlite3.Error, ValueError, TypeError, OverflowError, RecursionError) as cause:
+    except (OSError, ValueError, TypeError, OverflowError, RecursionError) as cause:
         raise StateFileError(str(cause)) from cause

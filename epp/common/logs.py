@@ -38,6 +38,8 @@ def set_up_logging(level_name: str = "info", log_format: str | None = None) -> N
 
 def printable(text: str) -> str:
     """Text from outside, with whatever could start a line or steer a terminal escaped."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from sqlite3 import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import astuple
@@ -12,6 +11,9 @@ from msgspec.structs import astuple
 from epp.common.database import Database, explained
 from epp.usage.sharing import Position, Received, Row, new_name
 from epp.usage.tally import COUNTS, Counts, Group
+
+if TYPE_CHECKING:
+    from sqlite3 import Connection
 
 VERSION = 1
 _SCHEMA = (
@@ -110,7 +112,7 @@ class LedgerFile:
         return Position(*found[0]) if found else self._beginning
 
     @contextmanager
-    def _writing(self) -> Iterator[Connection]:
+    def _writing(self) -> Iterator["Connection"]:
         with self._database.writing() as (connection, is_new):
             if is_new:  # The store may have this writer's rows from a file that was deleted, with higher counts.
                 self._writer = new_name()

@@ -1,9 +1,10 @@
 """How the admin commands print."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated
 
 from cyclopts import Parameter
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -26,6 +27,18 @@ def table_of(headings: Sequence[str], rows: Iterable[Sequence[str | None]]) -> T
     for row in rows:
         table.add_row(*map(text_of, row))
     return table
+
+
+def aligned(rows: Sequence[Sequence[str]], first_number: int) -> Iterator[str]:
+    """Lines that never fold, for more rows than rich can lay out: it takes a second for a thousand."""
+    cells = [[printable(text or UNKNOWN) for text in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
+        yield "  ".join(
+            text + gap if place < first_number else gap + text
+            for place, (text, gap) in enumerate(zip(row, gaps, strict=True))
+        )
 
 
 def text_of(text: str | None) -> Text:

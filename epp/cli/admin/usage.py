@@ -18,7 +18,7 @@ import msgspec
 from cyclopts import Parameter, validators
 
 from epp.cli.admin.client import THIS_MACHINE, Admin
-from epp.cli.admin.tables import Json, open_console, table_of
+from epp.cli.admin.tables import Json, aligned
 from epp.cli.parameters import Repeated, Switch
 from epp.common.database import StateFileError
 from epp.common.errors import ConfigError
@@ -163,11 +163,7 @@ def _print_table(query: Query, columns: Sequence[str], sums: Sums) -> None:
     headings = [heading for heading in _HEADINGS if total.estimated_requests or not heading.startswith("Est.")]
     lines = [*sums.items(), (("Total", *[" "] * (len(columns) - 1)), total)]
     rows = [[*names, *(f"{n:,}" for n in msgspec.structs.astuple(counts)[: len(headings)])] for names, counts in lines]
-    shown = table_of([*map(str.capitalize, columns), *headings], rows)
-    for column in shown.columns[len(columns) :]:
-        column.justify = "right"
-        column.no_wrap = True
-    open_console().print(shown)
+    print(*aligned([[*map(str.capitalize, columns), *headings], *rows], first_number=len(columns)), sep="\n")
     print(f"\nTokens {days}. Cached ones are part of the input.")
     if total.estimated_requests:
         print("Est.: no server reported these tokens, so they are estimated. They are not in Input or Output.")

@@ -34,6 +34,7 @@ class Metrics:
 
     def __init__(self) -> None:
         self._families: dict[str, _Family] = {}
+        self._loaders: list[Callable[[], object]] = []
         # Its own, so that concurrent scrapes neither contend for the GIL nor fill the pool that reads large bodies.
         self._thread = ThreadPoolExecutor(1, "metrics")
 
@@ -47,8 +48,14 @@ class Metrics:
     def histogram(self, name: str, help: str, read: Callable[[], Reading], labels: Labels = ()) -> None:
         self._families[name] = _Family("histogram", name, help, read, labels)
 
+    def load_first(self, *loaders: Callable[[], object]) -> None:
+        """They run on the thread before each page, so what they cache costs neither start-up nor the event loop."""
+        self._loaders += loaders
+
     async def page(self) -> AsyncIterator[bytes]:
         """In pieces, so that a page of many megabytes is never in memory whole."""
+        for load in self._loaders:
+            await asyncio.get_running_loop().run_in_executor(self._thread, load)
         batch: list[Snapshot] = []
         async for snapshot in self._snapshots():
             batch.append(snapshot)

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from collections import deque
-from importlib.metadata import version
-
-import psutil
+from functools import cache
+from typing import TYPE_CHECKING
 
 from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.upload import BodyBudget
 from epp.telemetry.metrics.page import Metrics
+
+if TYPE_CHECKING:
+    import psutil
 
 LAG_TICK_S = 0.1
 LAG_WINDOW_S = 60  # Longer than a scrape interval, so that no stall goes unseen.
@@ -30,12 +32,27 @@ class LoopLag:
 
 
 def publish_process(metrics: Metrics, events: Events, budget: BodyBudget, lag: LoopLag) -> None:
-    process = psutil.Process()
-    build = {("", version("inference-picker")): 1}
-    metrics.gauge("llm_d_epp_info", "The picker's version.", build.items, ("commit", "build_ref"))
+    metrics.load_first(_process, _version)
+    metrics.gauge("llm_d_epp_info", "The picker's version.", lambda: {("", _version()): 1}, ("commit", "build_ref"))
     metrics.gauge("epp_loop_lag_seconds", "The longest that the event loop ran late in the last minute.", lag.worst_s)
     metrics.gauge("epp_open_streams", "Open ext-proc streams.", lambda: events.open_streams)
     metrics.gauge("epp_buffered_bytes", "Request bodies held in memory.", lambda: budget.buffered_bytes)
     metrics.counter("process_cpu_seconds_total", "User and system CPU time.", time.process_time)
-    metrics.gauge("process_resident_memory_bytes", "Resident memory.", lambda: process.memory_info().rss)
-    metrics.gauge("process_start_time_seconds", "When the process started, in Unix time.", process.create_time)
+    metrics.gauge("process_resident_memory_bytes", "Resident memory.", lambda: _process().memory_info().rss)
+    metrics.gauge(
+        "process_start_time_seconds", "When the process started, in Unix time.", lambda: _process().create_time()
+    )
+
+
+@cache
+def _process() -> "psutil.Process":
+    import psutil
+
+    return psutil.Process()
+
+
+@cache
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("inference-picker")
