@@ -5,7 +5,9 @@ import gc
 import sys
 from collections.abc import Callable
 
-COLLECT_EVERY_S = 0.25
+from epp.common.ticks import next_tick
+
+COLLECT_EVERY_S = 0.2
 WEIGH_EVERY_S = 60
 # Of the heap since the last full collection. That reads every table, and finds little: requests leave no cycles behind.
 GROWTH_WHEN_IDLE = 1.25
@@ -26,7 +28,7 @@ def tune() -> None:
 async def collect_young_garbage() -> None:
     """Python collects only when objects grow in number. As a full table turns over, all of it would become young."""
     while True:
-        await asyncio.sleep(COLLECT_EVERY_S)
+        await next_tick(COLLECT_EVERY_S)
         gc.collect(1)
 
 

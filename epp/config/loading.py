@@ -11,7 +11,6 @@ from msgspec import Struct, structs
 
 from epp.common.errors import ConfigError
 from epp.config.documents import Document, read_document, read_file
-from epp.config.go_epp.translation import translate
 from epp.config.model import SOURCE_KEYS, Config, listed_endpoints
 from epp.config.watched_file import WatchedFile
 
@@ -72,6 +71,8 @@ def parse_config(content: bytes, source: str, folder: Path, given: Given = Given
     if not isinstance(document.data, dict):
         raise document.error("expected keys such as `pools`")
     if document.kind == GO_KIND:
+        from epp.config.go_epp.translation import translate  # A dozen modules, which other pickers do without.
+
         document = replace(document, data=translate(document, given.pool_name or DEFAULT_POOL, given.metrics))
         if "endpointsFile" in document.data["pools"][0]:
             given = replace(given, pool_name=None, pods=None)  # The Go EPP demands one of these flags even then.

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from epp.common.problems import ProblemLatch
+from epp.common.ticks import next_tick
 from epp.config.scrape import KvEvents
 from epp.discovery.fleet import Fleet
 from epp.kv_events.decoding import Batch, Unreadable, read_batch
@@ -24,7 +25,7 @@ from routing.router import Router
 if TYPE_CHECKING:
     from epp.kv_events.sockets import Message, Sockets
 
-TICK_S = 0.25
+TICK_S = 0.2
 RETRY_S = 10.0
 STARTS_PER_TICK = 16
 
@@ -92,7 +93,7 @@ class KvEventsReader:
             async with asyncio.TaskGroup() as tasks:
                 while True:
                     self._start_what_is_due(tasks)
-                    await asyncio.sleep(self._tick_s)
+                    await next_tick(self._tick_s)
         finally:
             if "_sockets" in vars(self):
                 self._sockets.close()

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from epp.common.problems import ProblemLatch
+from epp.common.ticks import next_tick
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet
 from epp.discovery.ranks import Process, Ranks
@@ -75,7 +76,7 @@ class Scraper:
         router: Router,
         rng: random.Random,
         open_probe: Callable[[PoolConfig, Server], Probe] = Probe,
-        sleep: Callable[[float], Awaitable[None]] = asyncio.sleep,
+        sleep: Callable[[float], Awaitable[None]] = next_tick,
         ranks: Ranks | None = None,
     ) -> None:
         self._router = router

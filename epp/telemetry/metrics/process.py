@@ -6,6 +6,7 @@ from collections import deque
 from functools import cache
 from typing import TYPE_CHECKING
 
+from epp.common.ticks import until_tick_s
 from epp.dataplane.extproc.events import Events
 from epp.dataplane.extproc.upload import BodyBudget
 from epp.telemetry.metrics.page import Metrics
@@ -26,8 +27,9 @@ class LoopLag:
 
     async def run(self) -> None:
         while True:
-            due_s = time.monotonic() + LAG_TICK_S
-            await asyncio.sleep(LAG_TICK_S)
+            delay_s = until_tick_s(LAG_TICK_S)
+            due_s = time.monotonic() + delay_s
+            await asyncio.sleep(delay_s)
             self._lags_s.append(max(0, time.monotonic() - due_s))
 
 

@@ -66,14 +66,15 @@ class Events:
             "Its pool gets a 33rd": self._grow,
             "A large pool's index fills and evicts": lambda: self._fill_index(LARGE, 1.25),
             "KV events": self._take_kv_events,
-            "Requests queue": self._queue,
-            "/metrics": lambda: _get(self._picker.observability.metrics_port, "/metrics"),
+            "/metrics": self._read_metrics,
             "epp status": lambda: self._ask_admin("status"),
             "epp usage": lambda: self._ask_admin("usage"),
             "The keys are reloaded": self._add_key,
             "The configuration is reloaded": self._reconfigure,
             "An endpoint joins": lambda: self._resize(LARGE, self._sizes.endpoints + 1),
             "Half of the endpoints leave": lambda: self._resize(LARGE, self._sizes.endpoints // 2),
+            "Requests queue": self._queue,
+            "/metrics, with the queue full": self._read_metrics,
             "A full garbage collection": self._collect,
             "The queue's clients leave": self._leave_queue,
             "Replicas catch up with each other": self._meet_replica,
@@ -159,6 +160,9 @@ class Events:
         while self._waiting:
             self._router.cancel(self._waiting.pop())
             await asyncio.sleep(0)
+
+    async def _read_metrics(self) -> None:
+        await _get(self._picker.observability.metrics_port, "/metrics")
 
     async def _ask_admin(self, what: str) -> None:
         await _get(urlsplit(self._picker.admin.url).port, f"/api/{what}")
