@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import entry_points, version
 from io import TextIOWrapper
 from itertools import dropwhile
 
@@ -58,8 +59,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _run_command(arguments: list[str]) -> None:
-    from importlib.metadata import entry_points, version
-
     from cyclopts import App, Parameter
 
     app = App(

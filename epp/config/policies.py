@@ -1,19 +1,16 @@
 """The policy that a value of `traffic.algorithm` names: one of ours, or one that another package has installed."""
 
 from functools import cache
-from typing import TYPE_CHECKING
+from importlib.metadata import entry_points
 
 from routing.policies.interface import Policy, PolicyFactory
 from routing.policies.registry import BUILT_IN_POLICIES
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoints
 
 ENTRY_POINT_GROUP = "epp.policies"
 
 
 def installed_policies() -> list[str]:
-    return sorted(_entry_points().names - BUILT_IN_POLICIES.keys())
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names - BUILT_IN_POLICIES.keys())
 
 
 @cache
@@ -21,7 +18,7 @@ def find_policy(name: str) -> PolicyFactory:
     """Raises ValueError, with the cause and the fix."""
     if name in BUILT_IN_POLICIES:
         return BUILT_IN_POLICIES[name]
-    entries = list(_entry_points().select(name=name))
+    entries = list(entry_points(group=ENTRY_POINT_GROUP, name=name))
     if not entries:
         names = ", ".join([*BUILT_IN_POLICIES, *installed_policies()])
         raise ValueError(f"the algorithm {name!r} is not installed. Use one of: {names}")
@@ -34,9 +31,3 @@ def find_policy(name: str) -> PolicyFactory:
     if not (isinstance(policy, type) and issubclass(policy, Policy)):
         raise ValueError(f"the algorithm {name!r}, {entries[0].value}, is not a subclass of routing.policy.Policy")
     return policy
-
-
-def _entry_points() -> "EntryPoints":
-    from importlib.metadata import entry_points  # It would lengthen every start.
-
-    return entry_points(group=ENTRY_POINT_GROUP)

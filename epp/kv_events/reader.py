@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from epp.common.problems import ProblemLatch
@@ -111,11 +112,11 @@ class KvEventsReader:
                 target.task.cancel()
             target.started_at_s = now_s
             target.interruptions = target.feed.pool.cache.events.interruptions[target.feed.endpoint]
-            target.task = tasks.create_task(_logging_faults(self._follow(target)))
+            target.task = tasks.create_task(_logging_faults(partial(self._follow, target)))
         for listen in self._listeners.keys() - self._senders.keys():
             self._listeners.pop(listen).cancel()
         for listen in self._senders.keys() - self._listeners.keys():
-            self._listeners[listen] = tasks.create_task(_logging_faults(self._listen(listen)))
+            self._listeners[listen] = tasks.create_task(_logging_faults(partial(self._listen, listen)))
 
     def _is_due(self, target: _Target, now_s: float) -> bool:
         endpoint = target.feed.endpoint
@@ -149,6 +150,7 @@ class KvEventsReader:
                 if claimants := self._claimants_of(target):
                     self._set_aside(claimants, publisher)
                     return
+            await _load_zeromq()
             events.follow(endpoint)
             async with aclosing(self._sockets.subscribe(publisher.host, publisher.port, settings.topic)) as messages:
                 async for message in messages:
@@ -182,12 +184,13 @@ class KvEventsReader:
             self._report(target, f"several endpoints name {publisher.address}. Give each engine a port of its own")
 
     async def _listen(self, listen: str) -> None:
+        await _load_zeromq()
         problem = ProblemLatch()
         while True:
             try:
                 async with aclosing(self._sockets.subscribe(*split_address(listen), "", binds=True)) as messages:
                     async for message in messages:
-                        await _logging_faults(self._take_from_sender(listen, message))
+                        await _logging_faults(partial(self._take_from_sender, listen, message))
             except OSError as error:
                 if problem.update(str(error)):
                     log.warning("Cannot listen for KV events on %s: %s", listen, error.strerror)
@@ -234,8 +237,12 @@ class KvEventsReader:
             log.warning("Cannot follow the KV events of %s: %s", target.feed.endpoint.name, problem)
 
 
-async def _logging_faults(work: Coroutine[None, None, None]) -> None:
+async def _load_zeromq() -> None:
+    await asyncio.to_thread(import_module, "epp.kv_events.sockets")
+
+
+async def _logging_faults(work: Callable[[], Awaitable[None]]) -> None:
     try:
-        await work
+        await work()
     except Exception:
         log.exception("Reading KV events failed")  # Whatever an engine sends, routing goes on.

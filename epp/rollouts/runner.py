@@ -8,6 +8,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from importlib import import_module
 
 from epp.common.problems import ProblemLatch
 from epp.rollouts.saved_state import SavedState
@@ -234,7 +235,9 @@ class Runner:
             return None  # A replica that saw more of the traffic may know better.
         self._sampled_at_s = now_s
         if queries := [metric for metric in analysis.metrics if metric.query]:
-            from epp.rollouts.promql import query_all  # Its HTTP client would slow every start.
+            # Its HTTP client would slow every start, and loading it on the event loop would pause every stream.
+            await asyncio.to_thread(import_module, "epp.rollouts.promql")
+            from epp.rollouts.promql import query_all
 
             results += await query_all(plan.prometheus, queries, self._placeholders(state, run))
 

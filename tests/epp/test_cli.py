@@ -36,5 +36,5 @@ def test_serve_starts_without_the_libraries_that_only_some_pickers_use():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "epp.picker" in loaded
     optional = {"cryptography", "cyclopts", "grpc", "httpx", "httpx2", "lightkube", "prometheus_client", "valkey"}
-    assert not {"importlib.metadata", "psutil", "sqlite3"}.intersection(loaded)  # These are loaded on threads.
+    assert not {"psutil", "sqlite3"}.intersection(loaded)  # These are loaded on threads.
     assert not optional.intersection(loaded)

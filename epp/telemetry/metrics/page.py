@@ -48,9 +48,9 @@ class Metrics:
     def histogram(self, name: str, help: str, read: Callable[[], Reading], labels: Labels = ()) -> None:
         self._families[name] = _Family("histogram", name, help, read, labels)
 
-    def load_first(self, *loaders: Callable[[], object]) -> None:
-        """They run on the thread before each page, so what they cache costs neither start-up nor the event loop."""
-        self._loaders += loaders
+    def load_first(self, load: Callable[[], object]) -> None:
+        """It runs on the thread before each page, so what it caches costs neither start-up nor the event loop."""
+        self._loaders.append(load)
 
     async def page(self) -> AsyncIterator[bytes]:
         """In pieces, so that a page of many megabytes is never in memory whole."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from functools import cache
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from epp.common.ticks import until_tick_s
@@ -34,8 +35,9 @@ class LoopLag:
 
 
 def publish_process(metrics: Metrics, events: Events, budget: BodyBudget, lag: LoopLag) -> None:
-    metrics.load_first(_process, _version)
-    metrics.gauge("llm_d_epp_info", "The picker's version.", lambda: {("", _version()): 1}, ("commit", "build_ref"))
+    metrics.load_first(_process)
+    build = {("", version("inference-picker")): 1}
+    metrics.gauge("llm_d_epp_info", "The picker's version.", build.items, ("commit", "build_ref"))
     metrics.gauge("epp_loop_lag_seconds", "The longest that the event loop ran late in the last minute.", lag.worst_s)
     metrics.gauge("epp_open_streams", "Open ext-proc streams.", lambda: events.open_streams)
     metrics.gauge("epp_buffered_bytes", "Request bodies held in memory.", lambda: budget.buffered_bytes)
@@ -51,10 +53,3 @@ def _process() -> "psutil.Process":
     import psutil
 
     return psutil.Process()
-
-
-@cache
-def _version() -> str:
-    from importlib.metadata import version
-
-    return version("inference-picker")
