@@ -74,17 +74,21 @@ class Band:
 
     def in_order(self, most: int) -> Iterator[Waiter]:
         """Of each line, at most so many. Requests may leave meanwhile."""
-        heads = [(self._served[tenant], line[0], 0, line[:most]) for tenant, line in self.lines.items()]
+        served_of = self._served
+        # A line is copied only when its turn comes: there may be thousands, and a pass reads few.
+        heads: list[tuple[float, float, int, int, list[Waiter]]] = [
+            (served_of[tenant], line[0].place_s, line[0].serial, 0, line) for tenant, line in self.lines.items()
+        ]
         heapq.heapify(heads)
         while len(heads) > 1:
-            served, waiter, at, line = heads[0]
-            yield waiter
+            served, _, _, at, line = heapq.heappop(heads)
+            line = line if at else line[:most]
             if at + 1 < len(line):
-                heapq.heapreplace(heads, (served + waiter.cost, line[at + 1], at + 1, line))
-            else:
-                heapq.heappop(heads)
-        for _, _, at, line in heads:
-            yield from line[at:]
+                following = line[at + 1]
+                heapq.heappush(heads, (served + line[at].cost, following.place_s, following.serial, at + 1, line))
+            yield from line[at : at + 1]
+        for *_, at, line in heads:
+            yield from line[at:most]
 
     def _start_of(self, tenant: str) -> float:
         return max(self._served.get(tenant, 0.0), self._fair_share)

@@ -100,7 +100,8 @@ class WaitQueue(Generic[Grant]):
 
     def standing(self, submission: Submission[Grant]) -> Standing:
         waiter = self._waiters[submission]
-        ahead = sum(1 for _ in takewhile(lambda other: other is not waiter, self._in_order(len(self))))
+        places = (n for n, other in enumerate(islice(self._in_order(SCAN), SCAN)) if other is waiter)
+        ahead = next(places, max(SCAN, self._lines.about_ahead_of(waiter)))
         return Standing(ahead + 1, len(self), _reason(waiter), self._expected_wait_s(waiter))
 
     def admit(self, submission: Submission[Grant]) -> None:
