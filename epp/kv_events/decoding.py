@@ -23,10 +23,10 @@ MEDIA = {
 # A hybrid model has a group of blocks for each kind of layer. Only these hold a whole prefix.
 WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 MAX_BLOCK_TOKENS = 2**20
-MAX_EVENTS = 100_000  # In a batch, which is read in one go. A step of vLLM's has one for each block that it evicts.
+MAX_EVENTS = 100_000  # In a batch. A step of vLLM's has one for each block that it evicts.
+LONG_ARRAY = b"\xdc\xdd"  # The first byte of an array of 16 items or more.
 
 _TOKEN_IDS_KEY = b"\xa9token_ids"
-_LONG_ARRAY = b"\xdc\xdd"
 _NIL = b"\xc0"
 _NEXT_KEY = b"\xaablock_size"
 # A number, and then the key after that. Neither a list of numbers nor UTF-8 can hold that after `_NEXT_KEY`,
@@ -38,7 +38,7 @@ class Unreadable(Exception):
     """The message is not a batch of KV events."""
 
 
-class _Event(Struct, gc=False):
+class Event(Struct, gc=False):
     """Of any type, so that a type that we do not know spoils nothing."""
 
     type: str
@@ -51,11 +51,12 @@ class _Event(Struct, gc=False):
     locality: str | None = None
     ownership: str | None = None
     session_id: str | None = None
+    continues: bool = False  # Ours. See `Stored`.
 
 
 class Batch(Struct, array_like=True, gc=False):
     time_s: float  # By the engine's clock.
-    events: Annotated[list[_Event], Meta(max_length=MAX_EVENTS)]
+    events: Annotated[list[Event], Meta(max_length=MAX_EVENTS)]
     rank: int | None = None
 
 
@@ -90,6 +91,7 @@ class _OldBatch(Struct, array_like=True, gc=False):
     rank: int | None = None
 
 
+OLD_FIELDS = {old.__struct_config__.tag: ("type", *old.__struct_fields__) for old in (_OldStored, _OldRemoved)}
 _read_batch = msgspec.msgpack.Decoder(Batch).decode
 _read_old_batch = msgspec.msgpack.Decoder(_OldBatch).decode
 _kind_of = attrgetter("type", "medium", "group_idx", "locality", "ownership")
@@ -119,19 +121,19 @@ def without_token_ids(payload: bytes) -> bytes:
         if key is None:
             continue
         start = key + len(_TOKEN_IDS_KEY)
-        is_cut = key >= 0 and payload[start] in _LONG_ARRAY
+        is_cut = key >= 0 and payload[start] in LONG_ARRAY
         kept += (view[kept_to:start], _NIL) if is_cut else (view[kept_to:end],)
         kept_to = end
     return b"".join([*kept, view[kept_to:]])
 
 
-def _renewed(old: _OldStored | _OldRemoved | _OldCleared) -> _Event:
+def _renewed(old: _OldStored | _OldRemoved | _OldCleared) -> Event:
     if isinstance(old, _OldRemoved):
-        return _Event("BlockRemoved", old.block_hashes, medium=old.medium, group_idx=old.group_idx)
+        return Event("BlockRemoved", old.block_hashes, medium=old.medium, group_idx=old.group_idx)
     if isinstance(old, _OldCleared):
-        return _Event("AllBlocksCleared")
+        return Event("AllBlocksCleared")
     fields = old.block_hashes, old.parent_block_hash, old.block_size, old.medium, old.group_idx, old.kv_cache_spec_kind
-    return _Event("BlockStored", *fields)
+    return Event("BlockStored", *fields)
 
 
 class Sieve:
@@ -152,16 +154,16 @@ class Sieve:
                 continue
             elif kind == "BlockStored" and medium is Medium.GPU:
                 changes += [
-                    Stored(medium, event.block_hashes, event.parent_block_hash, self._block_tokens, event.session_id)
-                    for event in events
-                    if self._is_followed(event)
+                    Stored(medium, e.block_hashes, e.parent_block_hash, self._block_tokens, e.session_id, e.continues)
+                    for e in events
+                    if self._is_followed(e)
                 ]
             elif kind in ("BlockStored", "BlockRemoved") and (group is None or group == (self._group or 0)):
                 hashes = list(chain.from_iterable(map(_hashes_of, events)))
                 changes.append(Stored(medium, hashes) if kind == "BlockStored" else Removed(medium, hashes))
         return changes
 
-    def _is_followed(self, event: _Event) -> bool:
+    def _is_followed(self, event: Event) -> bool:
         block_tokens = event.block_size or 0
         if not event.block_hashes or not 0 < block_tokens <= MAX_BLOCK_TOKENS:
             return False

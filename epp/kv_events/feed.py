@@ -1,9 +1,10 @@
 """One engine's batches, put in order and handed to its pool's cache model."""
 
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
 
 from epp.kv_events.decoding import Batch, Sieve
-from routing.kv_cache.events.changes import Cleared
+from routing.kv_cache.events.changes import Change, Cleared
 from routing.model.endpoint import Endpoint
 from routing.scheduling.pool import Pool
 
@@ -25,7 +26,9 @@ class Feed:
         last = self._last_sequence
         return last + 1 if last is not None and sequence > last + 1 else None
 
-    def take(self, sequence: int, batch: Batch) -> None:
+    def take(self, sequence: int, parts: deque[Batch]) -> Iterator[None]:
+        """Pauses between the batch's parts, and lets go of each."""
+        batch = parts[-1]
         events = self.pool.cache.events
         last = self._last_sequence
         if last is not None and batch.rank != self._rank:  # Ranks that share an endpoint count their batches apart.
@@ -34,7 +37,7 @@ class Feed:
         if self._interruptions != events.interruptions[self.endpoint]:  # A new process may have other blocks.
             self._interruptions = events.interruptions[self.endpoint]
             self._sieve = Sieve()
-        changes = []
+        changes: list[Change] = []
         if last is not None and sequence <= last:
             if batch.time_s <= self._last_time_s:
                 self._counts[self.pool.name, "duplicate"] += 1
@@ -47,4 +50,8 @@ class Feed:
         self._last_sequence = sequence
         self._last_time_s = batch.time_s
         self._counts[self.pool.name, "applied"] += 1
-        events.apply(self.endpoint, [*changes, *self._sieve.changes(batch)], self.pool.clock())
+        while parts:
+            events.apply(self.endpoint, [*changes, *self._sieve.changes(parts.popleft())], self.pool.clock())
+            changes.clear()
+            if parts:
+                yield

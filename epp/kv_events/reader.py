@@ -2,20 +2,22 @@
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from epp.common.problems import ProblemLatch
 from epp.common.ticks import next_tick
 from epp.config.scrape import KvEvents
 from epp.discovery.fleet import Fleet
-from epp.kv_events.decoding import Batch, Unreadable, read_batch
+from epp.kv_events.decoding import Batch, Unreadable
 from epp.kv_events.feed import Feed
+from epp.kv_events.large_batches import read_parts
+from epp.kv_events.port_ranks import PortRanks
 from epp.kv_events.publishers import NoPublisher, Publisher, asked, configured
 from epp.upstream.client import RequestFailed
 from epp.upstream.server import Server
@@ -28,9 +30,16 @@ if TYPE_CHECKING:
 
 TICK_S = 0.2
 RETRY_S = 10.0
+REPLAY_TIMEOUT_S = 2.0
 STARTS_PER_TICK = 16
+MAX_BACKLOG = 32
 
 log = logging.getLogger(__name__)
+
+
+class _Received(NamedTuple):
+    sequence: int
+    parts: deque[Batch]
 
 
 @dataclass(slots=True, eq=False)
@@ -44,15 +53,22 @@ class _Target:
     interruptions: int | None = None  # The engine's, when the task started. None: start another.
     named_address: str | None = None  # Where the engine last said that it publishes.
     problem: ProblemLatch = field(default_factory=ProblemLatch)
+    no_replay_until_s: float = float("-inf")
+    # Of an engine that connects to us: its batches that wait for a replay, while `task` catches up.
+    backlog: deque[_Received] = field(default_factory=deque)
 
 
 class KvEventsReader:
-    def __init__(self, router: Router, tick_s: float = TICK_S, retry_s: float = RETRY_S) -> None:
+    def __init__(
+        self, router: Router, tick_s: float = TICK_S, retry_s: float = RETRY_S, replay_s: float = REPLAY_TIMEOUT_S
+    ) -> None:
         self.batches: Counter[tuple[str, str]] = Counter()  # By pool, and by what became of them.
         self._router = router
         self._tick_s = tick_s
         self._retry_s = retry_s
+        self._replay_s = replay_s
         self._targets: dict[Endpoint, _Target] = {}
+        self._port_ranks: dict[str, PortRanks] = {}  # By pool.
         # Of the engines that connect to us, by the address that we bind and by each name that a topic may give.
         self._senders: dict[str, dict[str, list[_Target]]] = {}
         self._listeners: dict[str, asyncio.Task[None]] = {}
@@ -60,14 +76,12 @@ class KvEventsReader:
     def commit(self, fleet: Fleet) -> None:
         earlier = self._targets
         self._targets = {}
+        self._port_ranks = {name: self._port_ranks.get(name) or PortRanks() for name in self._router.pools}
         for pool in self._router.pools.values():
             listed = fleet.pools[pool.name]
             settings = listed.config.kv_events
-            on_host: Counter[str] = Counter()
-            for endpoint in sorted(pool.endpoints.values(), key=lambda e: e.port) if settings.enabled else ():
-                # A pod with a port for each rank numbers its ranks in the order of the ports.
-                rank = on_host[endpoint.host] if endpoint.rank is None else endpoint.rank
-                on_host[endpoint.host] += 1
+            ranks = self._port_ranks[pool.name].update(pool.endpoints.values() if settings.enabled else ())
+            for endpoint, rank in ranks.items():
                 server = listed.server(endpoint.spec)
                 kept = earlier.get(endpoint)
                 if kept and (kept.settings, kept.rank) == (settings, rank):
@@ -95,6 +109,8 @@ class KvEventsReader:
                 while True:
                     self._start_what_is_due(tasks)
                     await next_tick(self._tick_s)
+                    if any(pool.cache.events.discarded for pool in self._router.pools.values()):
+                        await self._sockets.pace.in_turns(self._free_discarded())
         finally:
             if "_sockets" in vars(self):
                 self._sockets.close()
@@ -105,18 +121,25 @@ class KvEventsReader:
 
         return Sockets()
 
+    def _free_discarded(self) -> Iterator[None]:
+        for pool in list(self._router.pools.values()):
+            while pool.cache.events.discarded:
+                pool.cache.events.discarded.free_some()
+                yield
+
     def _start_what_is_due(self, tasks: asyncio.TaskGroup) -> None:
         now_s = self._router.clock()
         for target in [target for target in self._targets.values() if self._is_due(target, now_s)][:STARTS_PER_TICK]:
             if target.task:
                 target.task.cancel()
+            target.backlog.clear()
             target.started_at_s = now_s
             target.interruptions = target.feed.pool.cache.events.interruptions[target.feed.endpoint]
             target.task = tasks.create_task(_logging_faults(partial(self._follow, target)))
         for listen in self._listeners.keys() - self._senders.keys():
             self._listeners.pop(listen).cancel()
         for listen in self._senders.keys() - self._listeners.keys():
-            self._listeners[listen] = tasks.create_task(_logging_faults(partial(self._listen, listen)))
+            self._listeners[listen] = tasks.create_task(_logging_faults(partial(self._listen, listen, tasks)))
 
     def _is_due(self, target: _Target, now_s: float) -> bool:
         endpoint = target.feed.endpoint
@@ -154,8 +177,8 @@ class KvEventsReader:
             events.follow(endpoint)
             async with aclosing(self._sockets.subscribe(publisher.host, publisher.port, settings.topic)) as messages:
                 async for message in messages:
-                    if batch := self._read(target, message):
-                        await self._take(target, message.sequence, batch, publisher.replay_port)
+                    if received := await self._read(target, message):
+                        await self._take(target, received, publisher.replay_port)
         except NoPublisher as none:
             target.named_address = None
             events.unfollow(endpoint)
@@ -183,54 +206,79 @@ class KvEventsReader:
             target.interruptions = None  # It is asked again, since the others may leave.
             self._report(target, f"several endpoints name {publisher.address}. Give each engine a port of its own")
 
-    async def _listen(self, listen: str) -> None:
+    async def _listen(self, listen: str, tasks: asyncio.TaskGroup) -> None:
         await _load_zeromq()
         problem = ProblemLatch()
         while True:
             try:
                 async with aclosing(self._sockets.subscribe(*split_address(listen), "", binds=True)) as messages:
                     async for message in messages:
-                        await _logging_faults(partial(self._take_from_sender, listen, message))
+                        await _logging_faults(partial(self._take_from_sender, listen, message, tasks))
             except OSError as error:
                 if problem.update(str(error)):
                     log.warning("Cannot listen for KV events on %s: %s", listen, error.strerror)
                 await asyncio.sleep(self._retry_s)
 
-    async def _take_from_sender(self, listen: str, message: "Message") -> None:
+    async def _take_from_sender(self, listen: str, message: "Message", tasks: asyncio.TaskGroup) -> None:
         """llm-d's engines name themselves in the topic: kv@ADDRESS@MODEL."""
         topic = message.topic.decode(errors="replace")
         name = canonical(topic.partition("@")[2].partition("@")[0])
         named = self._senders.get(listen, {}).get(name)
-        if not named or not topic.startswith(named[0].settings.topic) or not (batch := self._read(named[0], message)):
+        if not named or not topic.startswith(named[0].settings.topic):
             return
-        if target := named[0] if len(named) == 1 else next((t for t in named if t.rank == batch.rank), None):
-            replay_port = target.settings.replay_port
-            await self._take(target, message.sequence, batch, replay_port and replay_port + target.rank)
+        if not (received := await self._read(named[0], message)):
+            return
+        target = named[0] if len(named) == 1 else next((t for t in named if t.rank == received.parts[-1].rank), None)
+        if not target or self._targets.get(target.feed.endpoint) is not target:  # A reload may come during the reading.
+            return
+        replay_port = target.settings.replay_port and target.settings.replay_port + target.rank
+        if target.backlog:
+            if len(target.backlog) < MAX_BACKLOG:  # What is dropped shows as another gap.
+                target.backlog.append(received)
+        elif replay_port and target.feed.first_missing(received.sequence) is not None:
+            # All engines share this socket, so none may wait for one engine's replay.
+            target.backlog.append(received)
+            target.task = tasks.create_task(self._catch_up(target, replay_port))
+        else:
+            await self._take(target, received, None)
 
-    def _read(self, target: _Target, message: "Message") -> Batch | None:
+    async def _catch_up(self, target: _Target, replay_port: int) -> None:
+        while target.backlog:
+            await _logging_faults(partial(self._take, target, target.backlog[0], replay_port))
+            target.backlog.popleft()
+            if target.backlog:
+                await self._sockets.pace.turn()
+
+    async def _read(self, target: _Target, message: "Message") -> _Received | None:
         try:
-            with self._sockets.pace:
-                return read_batch(message.payload)
+            return _Received(message.sequence, await self._sockets.pace.in_turns(read_parts(message.payload)))
         except Unreadable as error:
             self.batches[target.feed.pool.name, "unreadable"] += 1
             if not target.problem.current:
                 self._report(target, f"a message is in no format that is known: {error}")
             return None
 
-    async def _take(self, target: _Target, sequence: int, batch: Batch, replay_port: int | None) -> None:
-        feed = target.feed
-        if replay_port and (first_missing := feed.first_missing(sequence)) is not None:
-            async with aclosing(self._sockets.replay(feed.endpoint.host, replay_port, first_missing)) as messages:
-                async for message in messages:
-                    if not first_missing <= message.sequence < sequence:
-                        break
-                    first_missing = message.sequence + 1
-                    if missed := self._read(target, message):
-                        with self._sockets.pace:
-                            feed.take(message.sequence, missed)
-        with self._sockets.pace:
-            feed.take(sequence, batch)
+    async def _take(self, target: _Target, received: _Received, replay_port: int | None) -> None:
+        if replay_port and (first_missing := target.feed.first_missing(received.sequence)) is not None:
+            await self._replay(target, replay_port, range(first_missing, received.sequence))
+        await self._sockets.pace.in_turns(target.feed.take(received.sequence, received.parts))
         target.problem.clear()
+
+    async def _replay(self, target: _Target, port: int, missing: range) -> None:
+        if self._router.clock() < target.no_replay_until_s:
+            return
+        replay = self._sockets.replay(target.feed.endpoint.host, port, missing.start, self._replay_s)
+        async with aclosing(replay) as messages:
+            async for message in messages:
+                if message.sequence not in missing:
+                    return
+                missing = range(message.sequence + 1, missing.stop)
+                if missed := await self._read(target, message):
+                    await self._take(target, missed, None)
+                if not missing:
+                    return
+        # The engine fell silent. Batches may have been dropped meanwhile, and waiting for those would drop more.
+        target.no_replay_until_s = self._router.clock() + self._retry_s
 
     def _report(self, target: _Target, problem: str) -> None:
         if target.problem.update(problem):

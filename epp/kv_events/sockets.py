@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import zmq
 
@@ -14,11 +15,12 @@ MAX_MESSAGE_BYTES = 16 * 2**20
 # For each socket. Past them the engine queues, and in the end drops, which shows as a gap.
 MAX_QUEUED_MESSAGES = 32
 MAX_SOCKETS = 16_384
-REPLAY_TIMEOUT_S = 2.0
 KEEP_ALIVE_S = 10  # So that a connection to a host that has vanished is made anew.
 MAX_RECONNECT_MS = 5000
 LOOP_SHARE = 0.2  # Of the event loop's time, for all the events of all engines.
-TURN_S = 0.002  # Requests wait for this much reading, and for the batch under way.
+TURN_S = 0.002  # Requests wait for this much reading, and for the step under way.
+
+Item = TypeVar("Item")
 
 
 class Message(NamedTuple):
@@ -50,6 +52,17 @@ class Pace:
             if (owed_s := self._paid_until_s - time.perf_counter()) > TURN_S / LOOP_SHARE:
                 await asyncio.sleep(owed_s)
 
+    async def in_turns(self, steps: Iterator[Item]) -> deque[Item]:
+        """Runs the first step at once, and each of the others in a turn of its own."""
+        items: deque[Item] = deque()
+        while True:
+            with self:
+                try:
+                    items.append(next(steps))
+                except StopIteration:
+                    return items
+            await self.turn()
+
 
 class Sockets:
     def __init__(self) -> None:
@@ -67,11 +80,11 @@ class Sockets:
             async for message in self._messages(socket):
                 yield message
 
-    async def replay(self, host: str, port: int, first_sequence: int) -> AsyncGenerator[Message]:
+    async def replay(self, host: str, port: int, first_sequence: int, timeout_s: float) -> AsyncGenerator[Message]:
         """The engine ends it with the largest sequence that there is. It also ends if the engine falls silent."""
         with self._socket(zmq.DEALER, host, port, binds=False) as socket, suppress(TimeoutError):
             socket.send_multipart([b"", first_sequence.to_bytes(8, "big")], zmq.NOBLOCK)
-            async for message in self._messages(socket, REPLAY_TIMEOUT_S):
+            async for message in self._messages(socket, timeout_s):
                 yield message
 
     @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from epp.kv_events.decoding import Sieve, Unreadable, read_batch
+from epp.kv_events.large_batches import walk
 from loadtest.fuzz.inputs import damaged, text
 from loadtest.fuzz.routers import SmallRouter
 from routing.kv_cache.events.changes import Change, Cleared, Medium, Removed, Stored
@@ -28,6 +29,10 @@ def batches(rng: Random) -> None:
     assert _each_block(Sieve().changes(read_batch(payload))) == _each_block(list(map(_meaning, events))), events
     with suppress(Unreadable):
         Sieve().changes(read_batch(damaged(payload, rng)))
+    in_parts = [event for part in walk(payload) for event in part.events]
+    assert in_parts == read_batch(payload).events, events
+    with suppress(Unreadable):
+        list(map(Sieve().changes, walk(damaged(payload, rng), part_items=5)))
 
 
 def _event(rng: Random, block_tokens: int) -> dict[str, Any]:

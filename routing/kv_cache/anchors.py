@@ -33,7 +33,3 @@ class Anchors:
         for block in blocks:
             self.of.pop(block, None)
             self.depth_of.pop(block, None)
-
-    def clear(self) -> None:
-        self.of.clear()
-        self.depth_of.clear()

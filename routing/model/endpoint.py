@@ -29,6 +29,11 @@ class EndpointSpec:
     rank_index: int | None = None
 
     @property
+    def target_port_index(self) -> int | None:
+        """Of a pod's endpoint: its port's place among the InferencePool's, active or not."""
+        return rank_from(self.name.rpartition("-rank-")[2]) if self.incarnation else None
+
+    @property
     def id(self) -> str:
         return with_rank(self.address, self.rank)
 

@@ -211,6 +211,14 @@ def test_a_block_that_is_announced_twice(parent, stays):
     assert bool(fleet.serve(request).record.cached_bytes) is stays
 
 
+def test_a_long_report_of_a_hit_that_is_read_in_parts_makes_no_copies():
+    engines = CachedEngines()
+    endpoint = engines.fleet.endpoint(0)
+    parts = [Stored(Medium.GPU, [1, 2], None, 64), Stored(Medium.GPU, [3, 4], 2, 64, continues=True)]
+    engines.events.apply(endpoint, [*parts, *parts, Removed(Medium.GPU, [4, 3, 2, 1])], engines.fleet.now)
+    assert engines.events.trackers[endpoint].blocks == 0
+
+
 def test_an_engine_that_never_tells_of_evictions_cannot_fill_the_pickers_memory():
     engines = CachedEngines()
     endpoint = engines.fleet.endpoint(0)

@@ -21,6 +21,7 @@ class Stored(Struct, frozen=True, gc=False):
     parent: BlockHash | None = None  # None: they begin a prompt.
     block_tokens: int = 0
     session: str | None = None  # Of the request that computed them.
+    continues: bool = False  # The engine sent these and the change before as one event.
 
 
 class Removed(Struct, frozen=True, gc=False):

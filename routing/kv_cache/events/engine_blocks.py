@@ -8,6 +8,8 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from routing.kv_cache.anchors import BlockHash
+from routing.kv_cache.events.changes import Stored
+from routing.kv_cache.events.discarded import Discarded
 
 
 class Origin(Enum):
@@ -33,9 +35,12 @@ class GpuBlocks:
     def __len__(self) -> int:
         return len(self.parents) + len(self._copies)
 
-    def store(self, hashes: list[BlockHash], parent: BlockHash | None) -> None:
+    def store(self, stored: Stored) -> None:
         parents = self.parents
-        if parent is not None:  # Held blocks that come again from a prompt's start are a report of a hit, not copies.
+        hashes = stored.hashes
+        parent = stored.parent
+        # Held blocks that come again from a prompt's start are a report of a hit, not copies.
+        if parent is not None and not stored.continues:
             parents.setdefault(parent, Origin.UNKNOWN)
             if hashes[0] in parents:
                 self._copies.update(filter(parents.__contains__, hashes))
@@ -50,9 +55,10 @@ class GpuBlocks:
         deque(map(self.parents.pop, hashes, repeat(None)), maxlen=0)
         self.eviction_edge = next((b for b in before if not isinstance(b, Origin) and b in self.parents), None)
 
-    def clear(self) -> None:
-        self.parents.clear()
-        self._copies.clear()
+    def clear(self, discarded: Discarded) -> None:
+        discarded.add(self.parents, self._copies)
+        self.parents = {}
+        self._copies = Counter()
 
     def path_to(self, leaf: BlockHash, anchor: BlockHash | None, max_blocks: int) -> Path:
         """The chain that ends in `leaf`, from just after `anchor` if it passes through that."""
@@ -85,8 +91,9 @@ class OffloadedBlocks:
         for block in hashes:
             _take_one(self.counts, block)
 
-    def clear(self) -> None:
-        self.counts.clear()
+    def clear(self, discarded: Discarded) -> None:
+        discarded.add(self.counts)
+        self.counts = Counter()
 
     def announced_at(self, hashes: list[BlockHash], places: list[int]) -> list[BlockHash]:
         """For each place in a chain, the next hash that this tier has. It may announce only each chunk's last."""

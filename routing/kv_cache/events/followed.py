@@ -6,6 +6,7 @@ from functools import partial
 
 from routing.kv_cache.calibration import Calibration, plausible_scale
 from routing.kv_cache.events.changes import Change, Cleared, Medium, Removed
+from routing.kv_cache.events.discarded import Discarded
 from routing.kv_cache.events.tracker import EventTracker
 from routing.kv_cache.offload_tiers import OffloadTiers
 from routing.kv_cache.prefix_index import PrefixIndex
@@ -24,6 +25,7 @@ class FollowedEngines:
         self.trackers: dict[EndpointView, EventTracker] = {}
         # How often each engine has restarted or fallen silent. Its events may then be on another port.
         self.interruptions: Counter[EndpointView] = Counter()
+        self.discarded = Discarded()  # Each batch frees some. When none come, the reader must.
         self._gpu = gpu
         self._tiers = tiers
         self._calibration = calibration
@@ -33,7 +35,8 @@ class FollowedEngines:
         """From now on its requests are stamped."""
         if endpoint in self._gpu.caches and endpoint not in self.trackers:
             on_silence = partial(self._interrupted, endpoint)
-            self.trackers[endpoint] = EventTracker(self._gpu.caches[endpoint], self._calibration, on_silence)
+            cache = self._gpu.caches[endpoint]
+            self.trackers[endpoint] = EventTracker(cache, self._calibration, self.discarded, on_silence)
 
     def unfollow(self, endpoint: EndpointView) -> None:
         if tracker := self.trackers.pop(endpoint, None):
@@ -65,6 +68,7 @@ class FollowedEngines:
     def apply(self, endpoint: EndpointView, changes: Iterable[Change], now_s: float) -> None:
         if not (tracker := self.trackers.get(endpoint)):
             return
+        self.discarded.free_some()
         tracker.heard(now_s)
         for change in changes:
             if isinstance(change, Cleared):

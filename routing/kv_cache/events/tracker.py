@@ -8,6 +8,7 @@ from routing.kv_cache.anchors import Anchors, BlockHash
 from routing.kv_cache.calibration import TOLERANCE, Calibration
 from routing.kv_cache.events.alignment import Alignment
 from routing.kv_cache.events.changes import Medium, Removed, Stored
+from routing.kv_cache.events.discarded import Discarded
 from routing.kv_cache.events.engine_blocks import GpuBlocks, OffloadedBlocks, Origin
 from routing.kv_cache.events.tails import Tail, Tails
 from routing.kv_cache.events.trails import Trail, Trails, stamp_of
@@ -37,11 +38,14 @@ class _Watched:
 
 
 class EventTracker:
-    def __init__(self, cache: EndpointCache, calibration: Calibration, on_silence: Callable[[], None]) -> None:
+    def __init__(
+        self, cache: EndpointCache, calibration: Calibration, discarded: Discarded, on_silence: Callable[[], None]
+    ) -> None:
         self.heard_at_s: float | None = None  # None until the first events, and once they have stopped.
         self.is_silent = False
         self._cache = cache
         self._calibration = calibration
+        self._discarded = discarded
         self._on_silence = on_silence
         self._gpu = GpuBlocks()
         self._offloaded: dict[Medium, OffloadedBlocks] = {}
@@ -70,23 +74,29 @@ class EventTracker:
         """The model of a lower tier includes what the tiers above it hold."""
         if self._lower_caches.get(medium) is not cache:
             self._lower_caches[medium] = cache
-            gpu = self._gpu.parents
-            cpu = self._offloaded.setdefault(Medium.CPU, OffloadedBlocks()).counts
-            own = self._offloaded.setdefault(medium, OffloadedBlocks()).counts
-            cache.anchors = Anchors(lambda block: block in own or block in gpu or block in cpu)
+            cache.anchors = self._anchors_below_gpu(medium)
+
+    def _anchors_below_gpu(self, medium: Medium) -> Anchors:
+        gpu = self._gpu.parents
+        cpu = self._offloaded.setdefault(Medium.CPU, OffloadedBlocks()).counts
+        own = self._offloaded.setdefault(medium, OffloadedBlocks()).counts
+        return Anchors(lambda block: block in own or block in gpu or block in cpu)
 
     def stop(self) -> None:
+        self._gpu.clear(self._discarded)
+        for tier in self._offloaded.values():
+            tier.clear(self._discarded)
         for cache in self._cache, *self._lower_caches.values():
+            if cache.anchors:
+                self._discarded.add(cache.anchors.of, cache.anchors.depth_of)
             cache.anchors = None
 
     def start_over(self) -> None:
         """Events were missed, or the cache was emptied. Until blocks are tied again, the estimate stands alone."""
-        self._gpu.clear()
-        for tier in self._offloaded.values():
-            tier.clear()
-        for cache in self._cache, *self._lower_caches.values():
-            if cache.anchors:
-                cache.anchors.clear()
+        self.stop()
+        self._anchors = self._cache.anchors = Anchors(self._gpu.parents.__contains__)
+        for medium, cache in self._lower_caches.items():
+            cache.anchors = self._anchors_below_gpu(medium)
         self._trails = Trails()
         self.tails.drop_evicted()
 
@@ -98,7 +108,7 @@ class EventTracker:
             self._gpu.remove(change.hashes)
         else:
             self._block_tokens = change.block_tokens
-            self._gpu.store(change.hashes, change.parent)
+            self._gpu.store(change)
             self._trails.extend(change, now_s)
 
     def heard(self, now_s: float) -> None:

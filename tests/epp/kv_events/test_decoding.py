@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epp.kv_events.decoding import MAX_EVENTS, Sieve, Unreadable, read_batch, without_token_ids
+from epp.kv_events.large_batches import PART_ITEMS, read_parts, walk
 from routing.kv_cache.events.changes import Cleared, Medium, Removed, Stored
 from tests.support.exchange import CAPTURES
 
@@ -13,7 +14,10 @@ GPU, CPU, STORAGE = Medium
 
 
 def changes(*events):
-    return Sieve().changes(read_batch(msgspec.msgpack.encode([1.5, events, 0])))
+    payload = msgspec.msgpack.encode([1.5, events, 0])
+    whole = read_batch(payload)
+    assert [event for part in walk(payload) for event in part.events] == whole.events
+    return Sieve().changes(whole)
 
 
 def stored(hashes, parent=None, tokens=None, block_size=16, **fields):
@@ -88,6 +92,21 @@ def test_what_is_unknown_empty_or_remote_is_passed_over():
 def test_garbage_is_unreadable(payload):
     with pytest.raises(Unreadable):
         read_batch(payload)
+    with pytest.raises(Unreadable):
+        list(walk(payload))
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_long_event_is_read_as_a_chain_of_short_ones(as_array):
+    hashes = list(range(2**62, 2**62 + 60_000))
+    event = stored(hashes, block_size=1)
+    parts = list(read_parts(msgspec.msgpack.encode([1.5, [[*event.values()] if as_array else event], 3])))
+    read = [change for part in parts for change in Sieve().changes(part)]
+    assert max(sum(len(event.block_hashes) for event in part.events) for part in parts) == PART_ITEMS
+    assert [block for change in read for block in change.hashes] == hashes
+    assert [change.parent for change in read] == [None, *(change.hashes[-1] for change in read[:-1])]
+    assert [change.continues for change in read] == [False] + [True] * (len(read) - 1)
+    assert parts[-1].rank == 3
 
 
 @pytest.mark.parametrize("event", [{"type": "AllBlocksCleared"}, ["AllBlocksCleared"]], ids=["map", "array"])

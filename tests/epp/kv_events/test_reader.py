@@ -27,6 +27,7 @@ from tests.support.routing import OK, Fleet, chat, ranks_of, text
 from tests.support.stack import chat_body
 
 CACHE_TOKENS = 8192
+LOOPBACK = "tcp://127.0.0.1"
 
 
 def server(**options):
@@ -40,7 +41,7 @@ def words(name, size=8192):
 class Rig:
     def __init__(self, specs, client, kv_events):
         self.fleet = Fleet(specs)
-        self.reader = KvEventsReader(self.fleet.router, tick_s=0.01, retry_s=0)
+        self.reader = KvEventsReader(self.fleet.router, tick_s=0.01, retry_s=0, replay_s=3600)
         self.endpoints = list(self.fleet.pool.endpoints.values())
         self.events = self.fleet.pool.cache.events
         self._client = client
@@ -80,13 +81,19 @@ async def following(*servers, specs=None, **kv_events):
             await stack.enter_async_context(each.running())
         client = await stack.enter_async_context(httpx.AsyncClient(trust_env=False))
         rig = Rig(specs or [EndpointSpec(each.address) for each in servers], client, kv_events)
-        reading = asyncio.create_task(rig.reader.run())
-        try:
+        async with reading(rig):
             yield rig
-        finally:
-            reading.cancel()
-            with suppress(asyncio.CancelledError):
-                await reading
+
+
+@asynccontextmanager
+async def reading(rig):
+    task = asyncio.create_task(rig.reader.run())
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
 
 
 async def subscribed(rig, engine):
@@ -323,3 +330,56 @@ async def test_one_engines_flood_stops_neither_the_loop_nor_another_engines_even
         quiet.send_multipart(frames(0, msgspec.msgpack.encode([1.0, []])))
         await eventually(lambda: rig.events.is_heard(rig.endpoints[1]))
         assert rig.batches() < flood
+
+
+async def test_a_replay_that_is_not_answered_holds_up_only_its_own_engine():
+    listen = f"127.0.0.1:{free_port()}"
+    specs = [EndpointSpec("127.0.0.1:8000"), EndpointSpec("127.0.0.2:8000")]
+
+    def batch(sequence, spec):
+        topic = f"kv@{spec.address}@demo".encode()
+        return [topic, *frames(sequence, encoded([Stored(Medium.GPU, [sequence], None, 16)]))[1:]]
+
+    with zmq.Context() as context, context.socket(zmq.XPUB) as sender, context.socket(zmq.ROUTER) as replayer:
+        sender.linger = replayer.linger = 0
+        sender.connect(f"tcp://{listen}")
+        async with following(specs=specs, listen=listen, replayPort=replayer.bind_to_random_port(LOOPBACK)) as rig:
+            await eventually(lambda: sender.poll(0) and len(rig.events.trackers) == 2)
+            for message in batch(0, specs[0]), batch(2, specs[0]), batch(3, specs[0]), batch(0, specs[1]):
+                sender.send_multipart(message)
+            await eventually(lambda: rig.events.is_heard(rig.endpoints[1]) and replayer.poll(0))
+            assert (rig.batches(), rig.batches("lost")) == (2, 0)
+            asker, *_ = replayer.recv_multipart()
+            replayer.send_multipart([asker, b"", *batch(1, specs[0])])
+            await eventually(lambda: rig.batches() == 5)
+            assert (rig.events.trackers[rig.endpoints[0]].blocks, rig.batches("lost")) == (4, 0)
+
+
+@pytest.mark.parametrize("in_a_pod", [False, True])
+async def test_an_endpoint_keeps_its_event_port_without_its_hosts_lower_port(in_a_pod):
+    specs = [EndpointSpec(f"127.0.0.1:800{n}", {}, *((f"pod-rank-{n}", "uid/0") if in_a_pod else ())) for n in (0, 1)]
+    with zmq.Context() as context, context.socket(zmq.XPUB) as second:
+        second.linger = 0
+        port = second.bind_to_random_port(LOOPBACK) - 1
+        rig = Rig(specs[in_a_pod:], None, {"port": port})
+        rig.fleet.update(specs[1:])
+        rig.configure({"port": port})
+        async with reading(rig):
+            await eventually(lambda: second.poll(0))
+
+
+async def test_a_large_batch_is_applied_and_its_blocks_are_freed_a_part_at_a_time():
+    blocks = 200_000
+    async with bare_publishers("127.0.0.1") as (rig, [socket]):
+        [endpoint] = rig.endpoints
+        rig.fleet.pool.scraped(endpoint, Load(0, 0, kv_cache_tokens=blocks))
+        socket.send_multipart(frames(0, encoded([Stored(Medium.GPU, list(range(2**62, 2**62 + blocks)), None, 1)])))
+        seen = set()
+        async with asyncio.timeout(60):
+            while blocks not in seen:
+                seen.add(rig.events.trackers[endpoint].blocks)
+                await asyncio.sleep(0)
+        assert seen > {0, blocks}
+        rig.events.missed(endpoint)
+        assert (rig.events.trackers[endpoint].blocks, len(rig.events.discarded)) == (0, blocks)
+        await eventually(lambda: not rig.events.discarded)
