@@ -51,6 +51,7 @@ def front(request, collector, servers, tmp_path_factory):
     start, protocol = request.param
     variables = {
         "OTEL_SERVICE_NAME": "front-door",
+        "OTEL_EXPORTER_OTLP_INSECURE": "false",  # The endpoint's http:// wins.
         "OTEL_RESOURCE_ATTRIBUTES": "k8s.pod.name=epp-0",
         "OTEL_EXPORTER_OTLP_HEADERS": "x-team=search,Authorization: Bearer mistyped-secret",
     }

@@ -65,3 +65,19 @@ def test_the_sampler_is_the_one_that_the_variables_name(monkeypatch, sampler, fo
     tracer = open_tracer(Tracing(), time.monotonic)
     assert sum(tracer.begin({}).sampled for _ in range(4000)) == pytest.approx(1000, abs=200)
     assert tracer.begin({"traceparent": f"00-{'f' * 32}-{'1' * 16}-01"}).sampled == follows_client
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("COMPRESSION", "none"), ("TRACES_COMPRESSION", "None"), ("COMPRESSION", "")],
+)
+def test_values_that_the_specification_allows_leave_tracing_on(monkeypatch, name, value):
+    for each in (NAMED | {f"OTEL_EXPORTER_OTLP_{name}": value}).items():
+        monkeypatch.setenv(*each)
+    assert open_tracer(Tracing(), time.monotonic)
+
+
+def test_a_clients_long_traceparent_is_not_logged(monkeypatch, caplog):
+    monkeypatch.setenv(*next(iter(NAMED.items())))
+    assert open_tracer(Tracing(), time.monotonic).begin({"traceparent": "0" * 1000}).parent_id is None
+    assert "traceparent" not in caplog.text

@@ -85,6 +85,10 @@ class Tracer(RequestObserver):
 def open_tracer(settings: Tracing, clock: Callable[[], float]) -> Tracer | None:
     """None if the SDK cannot use its variables. Requests are served all the same."""
     logging.getLogger("opentelemetry.util.re").addFilter(_without_the_header)
+    logging.getLogger(TraceContextTextMapPropagator.__module__).setLevel(logging.ERROR)  # It warns of clients' headers.
+    # By the specification an empty variable is an unset one, which the gRPC exporter does not know.
+    for name in [name for name, value in os.environ.items() if name.startswith("OTEL_") and not value.strip()]:
+        del os.environ[name]
     try:
         tracer = Tracer(settings, _exporter(settings.protocol), clock)
     except Exception as cause:  # The SDK raises many kinds, its own among them.
@@ -105,9 +109,19 @@ def _without_the_header(line: logging.LogRecord) -> bool:
 def _exporter(protocol: str) -> SpanExporter:
     """Each brings a large library with it, so only one is imported."""
     if protocol == "grpc":
+        from grpc import Compression
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter()
+        # Left to itself, it would refuse the compression `none`, and let `INSECURE` overrule `http://`.
+        return over_grpc.OTLPSpanExporter(
+            insecure=_otlp_variable("ENDPOINT").startswith("http://") or None,
+            compression=Compression.NoCompression if _otlp_variable("COMPRESSION") == "none" else None,
+        )
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
     return over_http.OTLPSpanExporter()
+
+
+def _otlp_variable(setting: str) -> str:
+    either = f"OTEL_EXPORTER_OTLP_TRACES_{setting}", f"OTEL_EXPORTER_OTLP_{setting}"
+    return next(filter(None, map(os.environ.get, either)), "").strip().lower()
