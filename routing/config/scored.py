@@ -99,9 +99,13 @@ class Scoring(Settings, frozen=True):
 
     @property
     def needs_every_endpoint(self) -> bool:
-        """A sample would lose a session's endpoint, or the few that have an adapter, an image or the decoder's host."""
+        """A sample would lose a session's endpoint, or the few that have an adapter, an image or the decoder's host.
+
+        A filter that refuses must also see them all, or it would refuse while some have room.
+        """
         singles_out = self.weights.keys() & {"session", "lora", "media", "topology"}
-        return bool(singles_out) or any(isinstance(rule, Near) for rule in self.filters)
+        refuses = any(isinstance(rule, Below) and rule.if_none == "Refuse" for rule in self.filters)
+        return bool(singles_out) or refuses or any(isinstance(rule, Near) for rule in self.filters)
 
     @property
     def predicts_latency(self) -> bool:

@@ -206,3 +206,8 @@ def test_pickers_share_requests_by_score(picker, expected):
 def test_weights_without_the_algorithm_are_refused():
     with pytest.raises(msgspec.ValidationError, match="needs `algorithm: Scored`"):
         Fleet(traffic={"scored": {"weights": {"queue": 1}}})
+
+
+def test_a_large_pool_refuses_nothing_while_one_endpoint_is_below_the_limits():
+    fleet = scored(100, filters=[{"type": "Below", "activeRequests": 1, "ifNone": "Refuse"}])
+    assert len({fleet.reservation(chat(b"")).endpoint for _ in range(100)}) == 100
