@@ -3,7 +3,7 @@ groups:
 - name: inference-picker
   rules:
   - alert: PickerDown
-    expr: up == 0 and on (job, instance) last_over_time(llm_d_epp_info[1h])
+    expr: up == 0 and on (job, instance) last_over_time(llm_d_epp_info[7d])
     for: 2m
     labels: {severity: critical}
     annotations:
@@ -44,7 +44,7 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: Endpoint {{ $labels.model_server_endpoint }} of pool {{ $labels.pool }} is set aside.
+      summary: Endpoint {{ $labels.model_server_endpoint }} of pool {{ $labels.pool }} is ejected.
       description: It refuses connections or keeps failing requests, and gets only probes.
   - alert: PickerCannotScrape
     expr: sum by (namespace, pool) (rate(epp_scrape_failures_total[2m])) > 0
