@@ -8,9 +8,14 @@ from urllib.parse import parse_qs
 
 import msgspec
 
+from epp.common.turns import in_turns
 from routing.model.outcome import Reason, Refusal
 
 Json = dict[str, Any]
+
+MAX_MODELS = 10_000  # In one server's list.
+# The list is split in one go, at a cost for each value. 4 MiB of vLLM's entries have about 180,000.
+MAX_VALUES = 250_000
 
 # vLLM's and SGLang's name for a model's context length, Anthropic's, two of hosted providers', and llama.cpp's.
 _CONTEXT_KEYS = "max_model_len", "max_input_tokens", "context_length", "context_window", "n_ctx"
@@ -40,13 +45,16 @@ class Card(msgspec.Struct, frozen=True):
 
 
 class _List(msgspec.Struct):
-    data: list[Json]
+    data: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_MODELS)]
 
 
-def cards_in(page: bytes) -> list[Card] | None:
-    """None if it is no list of models."""
+async def cards_in(page: bytes) -> list[Card] | None:
+    """None if it is no list of models, or too long a one."""
+    if page.count(b",") > MAX_VALUES:
+        return None
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
-        return [_card(entry) for entry in msgspec.json.decode(page, type=_List).data]
+        entries = msgspec.json.decode(page, type=_List).data
+        return [_card(msgspec.json.decode(entry, type=Json)) async for entry in in_turns(entries)]
     return None
 
 

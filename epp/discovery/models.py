@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from epp.common.problems import ProblemLatch
+from epp.common.turns import steps_in_turns
 from epp.dataplane.auth.keys import ApiKey
 from epp.dataplane.local_replies import LocalReply, is_anthropic
 from epp.discovery.fleet import Fleet, ListedPool
@@ -39,6 +41,7 @@ class _Offer(NamedTuple):
     settings: PoolSettings
     lists: dict[Endpoint, list[Card]]
     cards: list[Card]
+    entries: list[msgspec.Raw]  # Each card in OpenAI's shape, so that a long list is quick to answer with.
     is_mixed: bool  # Its servers have no model in common.
 
 
@@ -55,8 +58,10 @@ class Models:
         self._listed: dict[Endpoint, list[Card]] = {}  # The one asked longest ago comes first.
         self._offers: dict[Pool, _Offer] = {}
         self._offered: dict[str, Card] = {}
+        self._entries: dict[str, msgspec.Raw] = {}
         self._mixed_pools = ProblemLatch()
         self._starting = asyncio.Lock()
+        self._reading = asyncio.Lock()  # One list at a time, so that their turns do not add up.
         self._changed = asyncio.Event()
         self.polled = asyncio.Event()
 
@@ -72,6 +77,7 @@ class Models:
             turns = {endpoint: turn for turn, endpoint in enumerate(self._listed)}
             pools = self._router.pools.values()
             await asyncio.gather(*(self._poll(pool, self._pools[pool.name], turns) for pool in pools))
+            await self._renew_offers()
             self._merge()
             self.polled.set()
             with suppress(TimeoutError):
@@ -92,7 +98,7 @@ class Models:
         if is_anthropic(request):
             page = anthropic_page([*cards.values()], request.headers.get(":path", "").partition("?")[2])
         else:
-            page = {"object": "list", "data": [card.for_openai() for card in cards.values()]}
+            page = {"object": "list", "data": [self._entries[name] for name in cards]}
         return page if isinstance(page, Refusal) else LocalReply(200, "model_list", msgspec.json.encode(page))
 
     def answer_unless_a_server_can(self, request: Request, key: ApiKey | None) -> LocalReply | Refusal | None:
@@ -120,47 +126,67 @@ class Models:
     async def _fetch(self, endpoint: Endpoint, listed: ListedPool) -> list[Card] | None:
         async with self._starting:
             await asyncio.sleep(START_GAP_S)
-        return cards_in(await self._lists.fetch(endpoint, listed.server(endpoint.spec)))
+        page = await self._lists.fetch(endpoint, listed.server(endpoint.spec))
+        async with self._reading:
+            return await cards_in(page)
+
+    async def _renew_offers(self) -> None:
+        """Does in turns what `_merge` would do at once."""
+        async for _ in steps_in_turns(chain.from_iterable(map(self._renew_offer, [*self._router.pools.values()]))):
+            if self._changed.is_set():
+                return
 
     def _merge(self) -> None:
         pools = list(self._router.pools.values())
         members = {endpoint for pool in pools for endpoint in pool.endpoints.values()}
         self._listed = {e: cards for e, cards in self._listed.items() if e in members}
-        self._offers = {pool: self._offer_of(pool) for pool in pools}
+        for pool in pools:
+            deque(self._renew_offer(pool), maxlen=0)
+        self._offers = {pool: self._offers[pool] for pool in pools}
         self._offered = {}
+        self._entries = {}
         for pool, offer in self._offers.items():
-            for card in offer.cards:  # Of the pools that offer one model, the one that takes its requests describes it.
+            for card, entry in zip(offer.cards, offer.entries, strict=True):
+                # Of the pools that offer one model, the one that takes its requests describes it.
                 if card.id not in self._offered or self._router.pool_for(Request(model=card.id)) is pool:
                     self._offered[card.id] = card
+                    self._entries[card.id] = entry
         mixed = [pool.name for pool, offer in self._offers.items() if offer.is_mixed]
         for name in self._mixed_pools.update(*mixed):
             log.warning("Pool %s's servers have no model in common. Give each model a pool with `models`", name)
 
-    def _offer_of(self, pool: Pool) -> _Offer:
-        """The last one, if nothing that it came from has changed. Otherwise the pool is told of the new."""
+    def _renew_offer(self, pool: Pool) -> Iterator[None]:
+        """Only if what it came from has changed. It can pause at each step, and changes nothing before its end."""
         lists = {endpoint: cards for endpoint in pool.endpoints.values() if (cards := self._listed.get(endpoint))}
         if (last := self._offers.get(pool)) and (last.settings, last.lists) == (pool.settings, lists):
-            return last
-        listed = _by_name(chain(*lists.values()))
-        offered = [_with_usable_context(card, pool, listed) for card in _offered_by(pool, listed)]
-        known = {endpoint.address: {card.id for card in cards} for endpoint, cards in lists.items()}
+            return
+        listed: dict[str, Card] = {}
+        known: dict[str, set[str]] = {}
+        for endpoint, cards in lists.items():
+            _add_by_name(cards, listed)
+            known[endpoint.address] = {card.id for card in cards}
+            yield
+        offered = []
+        entries = []
+        for card in _offered_by(pool, listed):
+            offered.append(_with_usable_context(card, pool, listed))
+            entries.append(msgspec.Raw(msgspec.json.encode(offered[-1].for_openai())))
+            yield
         pool.list_models(known, frozenset(card.id for card in offered if card.parent))
-        is_mixed = not pool.settings.models and _have_none_in_common([*lists.values()])
-        return _Offer(pool.settings, lists, offered, is_mixed)
+        is_mixed = bool(known) and not pool.settings.models and not set.intersection(*known.values())
+        self._offers[pool] = _Offer(pool.settings, lists, offered, entries, is_mixed)
 
 
 def _model_in(path: str) -> str:
     return unquote(path.removeprefix("/v1/models").removeprefix("/"))
 
 
-def _by_name(cards: Iterable[Card]) -> dict[str, Card]:
+def _add_by_name(cards: list[Card], listed: dict[str, Card]) -> None:
     """Where servers differ, the shortest context counts: a request may go to any of them."""
-    listed: dict[str, Card] = {}
     for card in cards:
         earlier = listed.get(card.id)
         if not earlier or (card.context_tokens or math.inf) <= (earlier.context_tokens or math.inf):
             listed[card.id] = card
-    return listed
 
 
 def _with_usable_context(card: Card, pool: Pool, listed: dict[str, Card]) -> Card:
@@ -169,10 +195,6 @@ def _with_usable_context(card: Card, pool: Pool, listed: dict[str, Card]) -> Car
     targets = [listed[name] for name in (+rule.weights if rule else [card.id]) if name in listed]
     lengths = [one.context_tokens or listed.get(one.parent or "", one).context_tokens for one in targets]
     return replace(card, context_tokens=min(filter(None, lengths), default=None))
-
-
-def _have_none_in_common(lists: list[list[Card]]) -> bool:
-    return bool(lists) and not set.intersection(*({card.id for card in cards} for cards in lists))
 
 
 def _offered_by(pool: Pool, listed: dict[str, Card]) -> list[Card]:

@@ -10,13 +10,13 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from epp.common.turns import in_turns
 from epp.config.model import parse_endpoint
 from epp.drains.keeper import DrainKeeper
 from epp.drains.saved import Drain, State
 from epp.state.store import StoreError
 from epp.telemetry.admin.server import AdminServer
 from epp.telemetry.admin.troubles import Section, Trouble
-from epp.telemetry.admin.turns import in_turns
 from epp.telemetry.admin.words import listed
 from routing.model.address import canonical, join_address
 from routing.model.endpoint import Endpoint

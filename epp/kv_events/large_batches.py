@@ -108,4 +108,4 @@ class _Walk:
                 yield None
 
     def _next_byte(self) -> int:
-        return self._payload[self._reader.tell()]
+        return self._payload[int(self._reader.tell())]

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from epp.common.errors import ConfigError
+from epp.common.turns import in_turns
 from epp.config.model import PoolConfig
 from epp.discovery.fleet import Fleet, ListedPool
 from epp.rollouts.leftovers import Leftovers
@@ -21,7 +22,6 @@ from epp.rollouts.status import Status, status_of, trouble_of
 from epp.state.store import StateStore, StoreError
 from epp.telemetry.admin.server import AdminServer
 from epp.telemetry.admin.troubles import Section
-from epp.telemetry.admin.turns import in_turns
 from epp.telemetry.metrics.page import Metrics
 from routing.config.roles import admitted
 from routing.model.endpoint import EndpointSpec

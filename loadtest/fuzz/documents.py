@@ -51,9 +51,9 @@ def model_lists(rng: Random) -> None:
         Members([("id", name), *((key, json_value(rng)) for key in rng.sample(_CARD_KEYS, 2))]) for name in names
     ]
     page = written(Members([("data", entries)]), rng).encode()
-    assert [card.id for card in cards_in(page) or ()] == names, page
+    assert [card.id for card in asyncio.run(cards_in(page)) or ()] == names, page
     for variant in page, damaged(page, rng), page.replace(b"[]", _NESTED.encode()):
-        cards = cards_in(variant) or []
+        cards = asyncio.run(cards_in(variant)) or []
         query = damaged(b"limit=2&before_id=model-1&lifecycle=active", rng).decode(errors="replace")
         json.loads(msgspec.json.encode([card.for_openai() for card in cards]))
         if isinstance(answer := anthropic_page(cards, query), dict):

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from epp.telemetry.admin.turns import in_turns
+from epp.common.turns import in_turns
 from routing.model.observers import RequestObserver
 from routing.model.record import MAX_TEXT, RequestRecord
 from routing.model.request import Request

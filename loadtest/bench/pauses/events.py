@@ -6,7 +6,7 @@ Requests are handed to the router, with no transport and no body to read.
 import asyncio
 import gc
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
 from random import Random
@@ -16,8 +16,8 @@ import msgspec
 
 from epp.config.options import LOOPBACK
 from epp.discovery.models import POLL_S
-from epp.kv_events.decoding import read_batch
 from epp.kv_events.feed import Feed
+from epp.kv_events.large_batches import read_parts
 from epp.state.keeper import SAVE_EVERY_S
 from loadtest.bench.pauses.meter import Meter
 from loadtest.bench.pauses.site import FULL, GROWING, LARGE, Site
@@ -145,7 +145,8 @@ class Events:
             payload = msgspec.msgpack.encode([time.time(), [*removed, stored], 0])
             del removed
             await asyncio.sleep(0.002)
-            feed.take(sequence, read_batch(payload))
+            for _ in feed.take(sequence, deque(read_parts(payload))):
+                await asyncio.sleep(0)
             await asyncio.sleep(0.002)
 
     async def _queue(self) -> None:

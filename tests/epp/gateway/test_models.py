@@ -12,6 +12,7 @@ import pytest
 from epp.config.model import Config
 from epp.discovery import models
 from epp.discovery.fleet import Fleet, ListedPool
+from epp.discovery.model_cards import MAX_MODELS, cards_in
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import ModelServer
 from routing.config.schema import from_plain
@@ -114,3 +115,14 @@ async def test_polling_can_be_stopped_at_the_moment_of_a_change():
 async def test_different_models_in_one_pool_get_a_warning(polling, caplog):
     await polling(ModelServer(["a"]), ModelServer(["b"]))
     assert "no model in common" in caplog.text
+
+
+async def test_a_long_list_is_read_in_turns_and_a_longer_one_not_at_all():
+    def page(count):
+        return json.dumps({"data": [{"id": f"adapter-{number}"} for number in range(count)]}).encode()
+
+    others_ran = asyncio.Event()
+    asyncio.get_running_loop().call_soon(others_ran.set)
+    assert len(await cards_in(page(MAX_MODELS))) == MAX_MODELS
+    assert others_ran.is_set()
+    assert await cards_in(page(MAX_MODELS + 1)) is None

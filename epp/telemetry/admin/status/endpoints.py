@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from epp.common.turns import in_turns
 from epp.discovery.scrape.scraper import Scraper
 from epp.kv_events.reader import KvEventsReader
 from epp.telemetry.admin.troubles import Trouble
-from epp.telemetry.admin.turns import in_turns
 from epp.telemetry.admin.words import listed
 from epp.upstream.access import AccessProblems
 from routing.model.endpoint import Endpoint

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 import msgspec
 
+from epp.common.turns import in_turns
 from epp.telemetry.admin.decisions import Decisions, summary
 from epp.telemetry.admin.status.balances import balances
 from epp.telemetry.admin.status.endpoints import Endpoints, endpoint_troubles, row, serving_count, shown
@@ -14,7 +15,6 @@ from epp.telemetry.admin.status.failures import recent, request_troubles
 from epp.telemetry.admin.status.tiers import cache_tiers
 from epp.telemetry.admin.status.waits import classes, percentile, wait_troubles
 from epp.telemetry.admin.troubles import Section, Severity, Trouble
-from epp.telemetry.admin.turns import in_turns
 from epp.telemetry.metrics.counts import RequestCounts
 from epp.telemetry.metrics.pools import split_shares
 from routing.model.record import RequestRecord

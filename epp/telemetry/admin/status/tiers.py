@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from epp.telemetry.admin.turns import in_turns
+from epp.common.turns import in_turns
 from routing.model.hit import Source
 from routing.model.record import RequestRecord
 from routing.scheduling.pool import Pool

@@ -8,9 +8,9 @@ from itertools import filterfalse
 from math import ceil
 from typing import Any
 
+from epp.common.turns import in_turns
 from epp.telemetry.admin.status.failures import is_over_allowance
 from epp.telemetry.admin.troubles import Trouble
-from epp.telemetry.admin.turns import in_turns
 from epp.telemetry.admin.words import seconds
 from routing.model.record import RequestRecord
 from routing.scheduling.pool import Pool

@@ -1,7 +1,7 @@
-"""Long work for the admin port, done in short turns so that it pauses no stream."""
+"""Long work, done in short turns so that it pauses no stream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
@@ -10,10 +10,15 @@ TURN_S = 0.001
 T = TypeVar("T")
 
 
-async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
     """Gives the items as they are now. Requests and reloads may come between any two of them."""
+    return steps_in_turns(iter(list(items)))
+
+
+async def steps_in_turns(steps: Iterator[T]) -> AsyncIterator[T]:
+    """The time that `steps` takes to give each item counts too."""
     ends_at_s = perf_counter() + TURN_S
-    for item in list(items):
+    for item in steps:
         yield item
         if perf_counter() >= ends_at_s:
             await asyncio.sleep(0)
