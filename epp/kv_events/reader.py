@@ -238,7 +238,7 @@ class KvEventsReader:
         elif replay_port and target.feed.first_missing(received.sequence) is not None:
             # All engines share this socket, so none may wait for one engine's replay.
             target.backlog.append(received)
-            target.task = tasks.create_task(self._catch_up(target, replay_port))
+            target.task = tasks.create_task(_logging_faults(partial(self._catch_up, target, replay_port)))
         else:
             await self._take(target, received, None)
 

@@ -39,9 +39,9 @@ def words(name, size=8192):
 
 
 class Rig:
-    def __init__(self, specs, client, kv_events):
+    def __init__(self, specs, client, kv_events, retry_s=0, replay_s=3600):
         self.fleet = Fleet(specs)
-        self.reader = KvEventsReader(self.fleet.router, tick_s=0.01, retry_s=0, replay_s=3600)
+        self.reader = KvEventsReader(self.fleet.router, tick_s=0.01, retry_s=retry_s, replay_s=replay_s)
         self.endpoints = list(self.fleet.pool.endpoints.values())
         self.events = self.fleet.pool.cache.events
         self._client = client
@@ -353,6 +353,19 @@ async def test_a_replay_that_is_not_answered_holds_up_only_its_own_engine():
             replayer.send_multipart([asker, b"", *batch(1, specs[0])])
             await eventually(lambda: rig.batches() == 5)
             assert (rig.events.trackers[rig.endpoints[0]].blocks, rig.batches("lost")) == (4, 0)
+
+
+async def test_an_engine_that_leaves_a_replay_unanswered_is_not_asked_again_at_once():
+    with zmq.Context() as context, context.socket(zmq.XPUB) as sender, context.socket(zmq.ROUTER) as replayer:
+        sender.linger = replayer.linger = 0
+        ports = {"port": sender.bind_to_random_port(LOOPBACK), "replayPort": replayer.bind_to_random_port(LOOPBACK)}
+        async with reading(rig := Rig([EndpointSpec("127.0.0.1:8000")], None, ports, retry_s=10, replay_s=0.1)):
+            await eventually(lambda: sender.poll(0))
+            for sequence in 0, 2, 4, 6:
+                sender.send_multipart(frames(sequence, encoded([])))
+            await eventually(lambda: rig.batches("lost") == 3)
+        asked_from = [replayer.recv_multipart()[-1][-1] for _ in range(3) if replayer.poll(0)]
+        assert set(asked_from) <= {1}
 
 
 @pytest.mark.parametrize("in_a_pod", [False, True])
