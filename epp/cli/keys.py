@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -117,6 +118,13 @@ def _editing(file: Path) -> Iterator[list[ApiKey]]:
             keys = list(before.keys)
             yield keys
             after = KeysFile(1, tuple(keys), _lasting_secret(before))
+            was_public = bool(before.keys) and file.stat().st_mode & stat.S_IROTH
             replace_file(file, yaml.dump(to_plain(after), Dumper=yaml.CSafeDumper, sort_keys=False).encode())
     except OSError as cause:
         raise ConfigError(f"cannot write {file}: {cause.strerror}.") from None
+    if was_public:
+        print(
+            f"epp: now only its owner can read {file}. A picker that runs as another user keeps the old keys "
+            "until you give its group the file, with mode 640.",
+            file=sys.stderr,
+        )

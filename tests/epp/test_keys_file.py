@@ -147,3 +147,10 @@ async def test_the_configuration_can_turn_keys_off_and_on_and_name_another_file(
 async def test_a_reload_cannot_open_a_gateway_that_needs_keys(followed):
     followed.name_file(None)
     await followed.comes_to_admit("nobody")
+
+
+@pytest.mark.parametrize(("before", "after", "warns"), [(0o640, 0o640, False), (0o644, 0o600, True)])
+def test_an_edit_never_hides_the_file_from_a_picker_unannounced(file, secret, capsys, before, after, warns):
+    file.chmod(before)
+    revoke("web", file=file)
+    assert (file.stat().st_mode & 0o777, "another user" in capsys.readouterr().err) == (after, warns)
