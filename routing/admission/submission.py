@@ -43,6 +43,7 @@ class Submission(Struct, Generic[Grant], eq=False):
         record = RequestRecord.of(self.ticket, self.placement, self.waited_for, now_s)
         if self.taken_back:
             record.was_taken_back = True
+            record.was_reset = self.taken_back.reset_at_s is not None
             record.failed_on = (self.taken_back.endpoint,)
             record.failed_with = (None,)
         return record

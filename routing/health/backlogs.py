@@ -23,6 +23,7 @@ from routing.model.request import Ticket
 
 FULL_BACKLOG = 3
 SLACK = 2  # An answer is overdue after this many times as long as usual.
+SLOW_INTAKE_BYTES_PER_S = 2**20  # Large bodies are mostly media, which a server decodes before its engine counts them.
 
 
 class _Pace(NamedTuple):
@@ -44,6 +45,11 @@ class _Backlog:
     @property
     def size(self) -> int:
         return len(self.waiting) + len(self.abandoned_s)
+
+    @property
+    def waiting_bytes(self) -> int:
+        """Of the first few, any of which would advance it."""
+        return sum(attempt.ticket.request.body_bytes for attempt in islice(self.waiting, FULL_BACKLOG + 1))
 
 
 class Backlogs:
@@ -112,10 +118,13 @@ class Backlogs:
         if not self.stands_still(endpoint, now_s) or not (pace := self._current_pace()):
             return False
         backlog = self._of[endpoint]
-        if not (attempt in backlog.waiting or endpoint.health.stalled or endpoint.health.asleep):
+        has_stopped = endpoint.health.stalled or endpoint.health.asleep
+        if not (has_stopped or attempt in backlog.waiting):
             return False
         oldest = next(iter(backlog.waiting), attempt)
         answer_s = pace.usual_s + pace.s_per_work * work_of(oldest, self._cache.bytes_per_token)
+        if not has_stopped:
+            answer_s += backlog.waiting_bytes / SLOW_INTAKE_BYTES_PER_S
         still_s = now_s - max(attempt.booked_at_s, backlog.advanced_at_s)
         return still_s > max(SHORTEST_STALL_S, SLACK * backlog.scrape_gap_s, SLACK * answer_s)
 

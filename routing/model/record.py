@@ -51,6 +51,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     trace: Trace | None = None
     passed: Sequence[Passed] = ()  # The pools that it fell back from, the client's own first.
     was_taken_back: bool = False  # From a server of this pool, which is then the first of `failed_on`.
+    was_reset: bool = False  # That server reset, and did not merely hang.
     standing: Standing | None = None  # Only in the record that explains a request while it waits.
     refusal: Refusal | None = None
     choice: Choice | None = None
@@ -111,7 +112,12 @@ class RequestRecord(Struct, eq=False, gc=False):
     @property
     def started_before(self) -> bool:
         """Observers have been told that it started on servers that then failed it."""
-        return self.was_taken_back or (bool(self.passed) and any(passed.failures for passed in self.passed))
+        return self.was_taken_back or self.may_have_crashed_one
+
+    @property
+    def may_have_crashed_one(self) -> bool:
+        """Of the servers that it had before its second pass."""
+        return self.was_reset or (bool(self.passed) and any(passed.failures for passed in self.passed))
 
     @property
     def cached_bytes(self) -> int:

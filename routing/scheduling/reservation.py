@@ -104,7 +104,7 @@ class Reservation:
                     break
         endpoints = list(by_address.values())
         offer = self._parts.health.resend_rules(self._attempt, endpoints) if resends and count > 1 else Offer(endpoints)
-        if self.record.started_before:  # It may be why an earlier server went down.
+        if self.record.may_have_crashed_one:
             offer = Offer(offer.endpoints, offer.statuses)
         self._offer = offer
         return offer

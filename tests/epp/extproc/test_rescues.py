@@ -50,6 +50,7 @@ def test_all_but_three_of_the_requests_on_a_hung_server_go_to_another(has_header
     for call in later:
         again = second_pass(desk, call)
         assert first_choice(call) not in again.replies[0].destination
+        assert "reset" in again.replies[0].headers[names.RETRY_ON]  # It has crashed no server.
         assert extproc.body_of(again.replies, "request_body") == STREAM
     assert (desk.fleet.pool.bookings.count, desk.second_passes.kept_bytes) == (8, 0)
 
@@ -107,6 +108,15 @@ def test_a_request_stays_in_a_queue_that_moves():
         desk.fleet.advance(0.9)
         call.say(extproc.response_headers(), TOKEN)
     assert not second_pass(desk, fourth)
+
+
+def test_a_server_has_time_to_take_in_a_large_body():
+    desk, _ = with_a_full_backlog()
+    large = post(desk, extproc.chat_body(stream=True, image="x" * 900_000))
+    desk.fleet.advance(1.5)
+    assert not second_pass(desk, large)
+    desk.fleet.advance(1)
+    assert second_pass(desk, large)
 
 
 @pytest.mark.parametrize(
