@@ -70,7 +70,7 @@ class Events:
             "epp status": lambda: self._ask_admin("status"),
             "epp usage": lambda: self._ask_admin("usage"),
             "The keys are reloaded": self._add_key,
-            "The configuration is reloaded": self._reconfigure,
+            "A reload changes every tenant": self._reconfigure,
             "An endpoint joins": lambda: self._resize(LARGE, self._sizes.endpoints + 1),
             "Half of the endpoints leave": lambda: self._resize(LARGE, self._sizes.endpoints // 2),
             "Requests queue": self._queue,
@@ -78,6 +78,7 @@ class Events:
             "A full garbage collection": self._collect,
             "The queue's clients leave": self._leave_queue,
             "Replicas catch up with each other": self._meet_replica,
+            "The large pool is removed": lambda: self._reconfigure(without_pool=LARGE),
         }
 
     def _request(self, model: str, blocks: int = 4) -> Request:
@@ -173,9 +174,9 @@ class Events:
         while not self._picker.authenticator.identify(Request(headers={"x-api-key": "new"}))[0].authenticated:
             await asyncio.sleep(0.05)
 
-    async def _reconfigure(self) -> None:
+    async def _reconfigure(self, without_pool: str | None = None) -> None:
         self._committed.clear()
-        await asyncio.to_thread(self._site.files.configure, "2G")
+        await asyncio.to_thread(self._site.files.configure, "2G", without_pool)
         await self._committed.wait()
 
     async def _resize(self, pool: str, endpoints: int) -> None:

@@ -71,7 +71,7 @@ class Files:
     def list_endpoints(self, pool: str, count: int) -> None:
         self._write(self._folder / f"{pool}.yaml", {"endpoints": self._addresses[:count]})
 
-    def configure(self, nominal: str) -> None:
+    def configure(self, nominal: str, without_pool: str | None = None) -> None:
         sizes = self._sizes
         small_pools = sizes.pools - 3
         queue = {"maxRequests": sizes.waiting, "timeout": "1h"}
@@ -83,6 +83,7 @@ class Files:
         for pool in range(small_pools):
             models = [f"model-{n}" for n in range(pool, sizes.models, small_pools)]
             pools.append({"name": f"pool-{pool}", "models": models, "endpoints": self._addresses[pool : pool + 2]})
+        pools = [pool for pool in pools if pool["name"] != without_pool]
         budget = {"tokens": "1T", "per": "month"}
         tenants = [{"name": f"tenant-{n}", "nominal": nominal, "budget": budget} for n in range(sizes.tenants)]
         self._write(self.config, {"apiKeysFile": "keys.yaml", "tenants": tenants, "pools": pools})
