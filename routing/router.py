@@ -7,7 +7,6 @@ from random import Random
 from msgspec.structs import replace
 
 from routing.admission.quotas import Quotas
-from routing.admission.submission import Submission
 from routing.affinity.stored_responses import StoredResponses
 from routing.config.pool import Tenant
 from routing.model.observers import AttemptObserver, RequestObserver
@@ -15,6 +14,7 @@ from routing.model.outcome import Reason, Refusal
 from routing.model.request import Request, Ticket
 from routing.policies.interface import PolicyFactory
 from routing.policies.registry import BUILT_IN_POLICIES
+from routing.queue.submission import Submission
 from routing.scheduling.fallbacks import Fallbacks
 from routing.scheduling.pool import Pending, Pool, PoolSnapshot
 from routing.scheduling.rescues import Rescues

@@ -1,1 +1,1 @@
-"""Whether and when a request may go: quotas, saturation and the wait queue."""
+"""Whether a tenant may send a request: its quota and its budget."""

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from routing.admission.submission import Submission
 from routing.affinity.stored_responses import StoredResponses
 from routing.config.pool_links import model_in
 from routing.model.placement import UNPLACED
 from routing.model.request import Passed, Request, Ticket
+from routing.queue.submission import Submission
 from routing.scheduling.pool import Pending, Pool
 from routing.scheduling.reservation import LastFailure, Reservation
 

@@ -7,9 +7,6 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from routing.admission.saturation import saturation
-from routing.admission.submission import Submission
-from routing.admission.wait_queue import WaitQueue
 from routing.affinity.affinities import Affinities
 from routing.affinity.rewrites import Rewrites
 from routing.affinity.stored_responses import StoredResponses
@@ -27,6 +24,9 @@ from routing.model.record import RequestRecord
 from routing.model.request import Request, Ticket
 from routing.policies.interface import PolicyFactory
 from routing.policies.scored.policy import Scored
+from routing.queue.saturation import saturation
+from routing.queue.submission import Submission
+from routing.queue.wait_queue import WaitQueue
 from routing.scheduling.bookings import Bookings
 from routing.scheduling.eligibility import Eligibility
 from routing.scheduling.members import Members

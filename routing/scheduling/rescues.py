@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from routing.admission.submission import Submission, TakenBack
 from routing.health.stalls import SHORTEST_STALL_S
 from routing.model.endpoint import Endpoint
 from routing.model.health import Verdict
+from routing.queue.submission import Submission, TakenBack
 from routing.scheduling.pool import Pending
 from routing.scheduling.reservation import LastFailure, Reservation
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from routing.admission.saturation import by_scrapes
 from routing.config.pool import Saturation
 from routing.config.shedding import Gradual, MissesObjective
 from routing.model.outcome import Reason, Refusal
@@ -11,6 +10,7 @@ from routing.model.views import EndpointView
 from routing.policies.headroom import has_objective, headrooms
 from routing.policies.interface import PoolView
 from routing.policies.signals import Signals
+from routing.queue.saturation import by_scrapes
 
 _COLD_KV_CACHE_USE = 0.02  # The Go EPP's.
 

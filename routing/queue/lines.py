@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-from routing.admission.submission import Submission
 from routing.model.placement import Wait
 from routing.model.request import Ticket
+from routing.queue.submission import Submission
 
 
 @dataclass(slots=True, order=True)

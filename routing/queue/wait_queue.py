@@ -12,20 +12,20 @@ from math import inf
 from statistics import fmean
 from typing import Generic, Protocol
 
-from routing.admission import refusals
-from routing.admission.attained_service import AttainedService
-from routing.admission.bounds import last_never_held, over_bounds
-from routing.admission.followers import Followers
-from routing.admission.kept_places import KeptPlaces
-from routing.admission.lines import Band, Lines, Waiter
-from routing.admission.pace import Pace
-from routing.admission.submission import Grant, Submission
 from routing.config.pool import PoolSettings
 from routing.model.outcome import Refusal
 from routing.model.placement import Choice, Placement, Standing, Wait
 from routing.model.record import RequestRecord
 from routing.model.request import Ticket
 from routing.model.views import EndpointView
+from routing.queue import refusals
+from routing.queue.attained_service import AttainedService
+from routing.queue.bounds import last_never_held, over_bounds
+from routing.queue.followers import Followers
+from routing.queue.kept_places import KeptPlaces
+from routing.queue.lines import Band, Lines, Waiter
+from routing.queue.pace import Pace
+from routing.queue.submission import Grant, Submission
 
 # A pass places this many requests at most, and then rests in proportion, so a deep queue cannot take over the process.
 LOOKAHEAD = 32

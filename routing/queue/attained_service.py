@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from math import exp2, inf
 from typing import NamedTuple
 
-from routing.admission.lines import Band, Waiter
 from routing.bounded_dict import BoundedDict
 from routing.config.pool import LeastServed
 from routing.model.record import MAX_TEXT
+from routing.queue.lines import Band, Waiter
 
 REMEMBERED_TENANTS = 50_000
 OUTPUT_WEIGHT = 2  # Beside a token of input. It is the Go EPP's.

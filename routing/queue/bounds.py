@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from routing.admission.lines import Lines, Waiter
 from routing.config.pool import Queue
+from routing.queue.lines import Lines, Waiter
 
 
 def over_bounds(lines: Lines, queue: Queue, newcomer: Waiter) -> Iterator[Waiter]:

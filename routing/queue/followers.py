@@ -2,7 +2,7 @@
 
 from itertools import chain, islice
 
-from routing.admission.lines import Waiter
+from routing.queue.lines import Waiter
 
 
 class Followers:
