@@ -1,6 +1,7 @@
 """`epp drain` and `epp undrain`, as the admin port answers them."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -36,6 +37,7 @@ class Progress(msgspec.Struct):
 
     name: str
     in_flight: int  # Of all the replicas that this one hears from.
+    may_be_retried: int  # On it, by this replica. They were routed before the drain, and have no answer yet.
     in_engine: int  # By its metrics. It includes background responses, and requests that came by another way.
     awaited_replicas: list[str] | None  # None while the others cannot be heard.
     emptied_pools: list[str]  # Those with no endpoint left in service, and no fallback.
@@ -108,23 +110,26 @@ class DrainCommands:
 
     async def _progress_of(self, names: list[str]) -> list[Progress]:
         by_name = self._keeper.endpoints_by_name() if names else {}
+        retries = self._keeper.possible_retries() if names else Counter()
         still_drained = (name async for name in in_turns(names) if name in self._keeper.state.drains)
-        return [self._progress(name, by_name[name]) async for name in still_drained]
+        return [self._progress(name, by_name[name], retries) async for name in still_drained]
 
-    def _progress(self, name: str, endpoints: list[Endpoint]) -> Progress:
+    def _progress(self, name: str, endpoints: list[Endpoint], retries: Counter[str]) -> Progress:
         now_s = self._router.clock()
         in_flight = sum(len(endpoint.attempts) for endpoint in endpoints)
+        may_be_retried = sum(retries[address] for address in {endpoint.address for endpoint in endpoints})
         in_engine = sum(_in_engine(endpoint, now_s) for endpoint in endpoints)
         awaited = self._keeper.awaited_replicas(name)
         pools = [pool for pool in self._router.pools.values() if not pool.members.drained.isdisjoint(endpoints)]
         return Progress(
             name=name,
             in_flight=in_flight,
+            may_be_retried=may_be_retried,
             in_engine=in_engine,
             awaited_replicas=awaited,
             emptied_pools=[pool.name for pool in pools if not (pool.members.in_service or pool.settings.fallback_to)],
             problem=self._keeper.problem.current,
-            safe=not in_flight and not in_engine and awaited == [],
+            safe=not (in_flight or may_be_retried or in_engine) and awaited == [],
         )
 
     def _note(self, pool: str) -> str | None:

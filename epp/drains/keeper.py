@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Protocol
@@ -91,6 +91,12 @@ class DrainKeeper:
                     by_name[name].append(endpoint)
         return by_name
 
+    def possible_retries(self) -> Counter[str]:
+        """By address, this replica's requests that the proxy may yet retry there."""
+        running = (record for pool in self._router.pools_in_use() for record in pool.running)
+        unanswered = (record for record in running if record.first_token_at_s is None)
+        return Counter(each.address for record in unanswered for each in record.offered if each is not record.endpoint)
+
     def awaited_replicas(self, name: str) -> list[str] | None:
         """The others that may still send to that drain's endpoints, or have requests there. None if it is not known."""
         others = self._replicas.others_that_serve() if self._replicas else ()
@@ -119,8 +125,10 @@ class DrainKeeper:
             return state
         drains = dict(state.drains)
         by_name = self.endpoints_by_name()
+        retries = self.possible_retries()
         for name, drain in awaiting.items():
-            if all(attempt.from_replica for endpoint in by_name[name] for attempt in endpoint.attempts):
+            is_idle = all(attempt.from_replica for endpoint in by_name[name] for attempt in endpoint.attempts)
+            if is_idle and not any(retries[endpoint.address] for endpoint in by_name[name]):
                 drains[name] = replace(drain, clear_on=(*drain.clear_on, own_name)[-MAX_REPLICAS:])
         return State(drains)
 

@@ -56,6 +56,7 @@ class RequestRecord(Struct, eq=False, gc=False):
     refusal: Refusal | None = None
     choice: Choice | None = None
     endpoint: EndpointView | None = None  # The one that serves, which the proxy may have taken in place of the choice.
+    offered: Sequence[EndpointView] = ()  # What the proxy may try, in order.
     failed_on: Sequence[EndpointView] = ()  # Those that the proxy tried before it.
     failed_with: Sequence[int | None] = ()  # The status that each gave. None: no answer.
     left_the_offer: bool = False  # The proxy used an endpoint that it was not offered.

@@ -107,6 +107,7 @@ class Reservation:
         if self.record.may_have_crashed_one:
             offer = Offer(offer.endpoints, offer.statuses)
         self._offer = offer
+        self.record.offered = offer.endpoints
         return offer
 
     @property

@@ -74,6 +74,7 @@ def _wait_for(names: list[str], deadline_s: float, admin: Admin) -> None:
 def what_is_left(drains: list[dict[str, Any]]) -> str:
     counts = {
         "in flight": sum(each["in_flight"] for each in drains),
+        "that may be retried on it": sum(each["may_be_retried"] for each in drains),
         "in the engine": sum(each["in_engine"] for each in drains),
     }
     left = [f"{count} request{'s' * (count > 1)} {where}" for where, count in counts.items() if count]

@@ -72,6 +72,20 @@ async def test_it_is_safe_once_neither_the_picker_nor_the_engine_has_a_request(t
         assert (await operator.progress())["safe"]
 
 
+@pytest.mark.parametrize("sent_by", ["a", "b"])
+async def test_a_request_that_may_yet_be_retried_on_the_endpoint_is_awaited_until_its_first_token(tmp_path, sent_by):
+    async with picker(tmp_path, Replica("a", "b")) as a, picker(tmp_path, Replica("b", "a")) as b:
+        stream = {"a": a, "b": b}[sent_by].fleet.reservation()
+        _, next_choice = stream.offer(3, resends=True).endpoints
+        await a.ask("drain", next_choice.address)
+        await eventually(lambda: b.drained)
+        await asyncio.sleep(0.1)
+        assert not (await a.progress())["safe"]
+        stream.first_token()
+        await eventually(lambda: a.keeper.awaited_replicas(next_choice.address) == [])
+        assert (await a.progress())["safe"]
+
+
 async def test_a_background_response_is_awaited_until_a_scrape_that_would_show_it_does_not(tmp_path):
     async with picker(tmp_path, specs=1) as operator:
         fleet = operator.fleet

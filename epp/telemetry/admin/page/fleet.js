@@ -14,6 +14,7 @@ export function drainsSection(drains = []) {
     ["Drain", name],
     ["State", (d) => (d.safe ? badge("safe to stop", "good") : badge("not yet safe", "warn"))],
     ["#In flight", (d) => count(d.in_flight)],
+    ["#May be retried", (d) => count(d.may_be_retried)],
     ["#In the engine", (d) => count(d.in_engine)],
     ["#Replicas awaited", (d) => (d.awaited_replicas ? count(d.awaited_replicas.length) : "not known")],
   ];
