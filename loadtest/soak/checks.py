@@ -1,7 +1,7 @@
 """What must hold of each request, and of the picker over time."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -9,8 +9,6 @@ from typing import NamedTuple
 from loadtest.soak.traffic import ALIAS, REWRITTEN_MODELS, UPLOAD_PATH, Answer, Call
 from loadtest.soak.witness import HANGS, Visit
 
-# Envoy may send a request down a connection whose end it has not yet heard of.
-NOTICE_S = 0.5
 # Room for the picker's bounded memories, which are still filling after half an hour.
 MAX_GROWTH_BYTES = 16 * 2**20
 # An allocator keeps freed bodies for reuse. Envoy's may keep them for good; the picker's lets go within minutes.
@@ -19,6 +17,7 @@ MAX_GROWTH_FILES = 8
 SHOWN_PROBLEMS = 10
 MAX_LOST_TO_A_HANG = 3  # A hung endpoint can be told from a slow one only by requests that it does not answer.
 RESENT_STATUSES = (401, 403, 429, 502, 503)
+PASSED_ON = (("error", 500), ("garbage", 200))
 
 
 class Check(Enum):
@@ -58,14 +57,11 @@ class Findings:
     def fail(self, check: Check, detail: str) -> None:
         self.problems.setdefault(check, []).append(detail)
 
-    def judge_request(
-        self, call: Call, answer: Answer, visits: Sequence[Visit], dropped_at_s: Mapping[str, Sequence[float]]
-    ) -> None:
+    def judge_request(self, call: Call, answer: Answer, visits: Sequence[Visit]) -> None:
         """A reply whose headers were sent cannot be resent, and a 500 or a 200 with garbage is passed on by design."""
 
         def dropped_meanwhile(seen: Visit) -> bool:
-            drops = dropped_at_s.get(seen.endpoint, ())
-            return any(answer.sent_at_s - NOTICE_S <= at_s <= answer.ended_at_s for at_s in drops)
+            return seen.connection.dropped_at_s <= answer.ended_at_s
 
         def has_failed(seen: Visit) -> bool:
             return seen.status in RESENT_STATUSES or seen.fault in HANGS or dropped_meanwhile(seen)
@@ -96,17 +92,19 @@ class Findings:
                 self.fail(Check.FAILURES, f"{story} is number {lost} to be lost to one {visit.fault}")
         elif answer.error is None and not answer.complete and answer.status in (None, usual_status):
             ending = "client hung up"
-        elif answer.error is None and is_servers and visit.fault in ("error", "garbage"):
+        elif answer.error is None and is_servers and (visit.fault, visit.status) in PASSED_ON:
             ending = "faulty endpoint's 500 or garbage"
         elif answer.error is None and is_servers and answer.status == usual_status:
             ending = "answered" if len(delivered) == 1 else "answered when resent"
             if any(seen.fault in HANGS for seen in delivered[:-1]):
                 ending = "answered when taken from a hung endpoint"
         elif visit.status == usual_status and dropped_meanwhile(visit):
-            ending = "cut after its reply began"
+            ending = "cut after its reply began" if visit.reply else "cut between its headers and its reply"
         else:
             ending = "unexplained"
-            self.fail(Check.FAILURES, f"{story}: {answer.status} {answer.error or bytes(answer.body[:200])!r}")
+            met = [(seen.fault, seen.status, "dropped" if dropped_meanwhile(seen) else "open") for seen in visits]
+            got = answer.error or bytes(answer.body[:200])
+            self.fail(Check.FAILURES, f"{story} met {met}, and got {answer.status} {got!r}")
         self.requests[ending] += 1
 
     def judge_growth(

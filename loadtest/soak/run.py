@@ -39,14 +39,14 @@ class _Trouble(NamedTuple):
     share: float = 1
     metrics: Metrics = "live"
     beats: int = 1  # A hang lasts longer, so that a picker that does not notice it loses many requests.
-    needs_peers: bool = False  # It waits until the pool's other endpoints are back in service.
+    peers: int = 0  # It waits until the picker has this many others back in service after their own faults.
 
 
 TROUBLES = (
-    _Trouble("kill", None, needs_peers=True),
+    _Trouble("kill", None, peers=2),  # A request that may have crashed one server is kept from the last.
     _Trouble("500", "error"),
-    _Trouble("503", "busy", needs_peers=True),
-    _Trouble("401", "unauthorized", needs_peers=True),
+    _Trouble("503", "busy", peers=1),
+    _Trouble("401", "unauthorized", peers=1),
     _Trouble("garbage", "garbage"),
     _Trouble("reset", "reset"),
     _Trouble("half cut", "cut", share=0.5),
@@ -112,14 +112,14 @@ class Soak:
     async def _send_traffic(self) -> None:
         async def converse(call: Call) -> None:
             visits = self._visits[call.id] = []
-            answer = Answer(time.monotonic())
+            answer = Answer()
             sending = calls.create_task(send(client, call, answer))
             while not sending.done():
                 if visits and servers[visits[-1].endpoint].held_for_s(visits[-1]) >= GIVE_UP_S:
                     answer.gave_up = sending.cancel()
                 await asyncio.wait([sending], timeout=GIVE_UP_S / 10)
             known = len(self._findings.problems.get(Check.FAILURES, []))
-            self._findings.judge_request(call, answer, self._visits.pop(call.id), dropped_at_s)
+            self._findings.judge_request(call, answer, self._visits.pop(call.id))
             if len(failures := self._findings.problems.get(Check.FAILURES, [])) > known:
                 explanation = await self._deployment.explain(call.id)
                 failures[known] += f". The picker says: {explanation}"
@@ -127,7 +127,6 @@ class Soak:
         rng = Random(self._seed)
         url = f"http://{LOOPBACK}:{self._deployment.port}"
         servers = {server.address: server for server in self._plain + self._h2c}
-        dropped_at_s = {address: server.dropped_at_s for address, server in servers.items()}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=8)
         async with (
             httpx.AsyncClient(base_url=url, timeout=SILENCE_S, limits=limits, trust_env=False) as client,
@@ -145,8 +144,8 @@ class Soak:
                 return
             server = rng.choice(pool)
             await asyncio.sleep(self._beat_s)
-            if trouble.needs_peers:
-                await comes_true(partial(self._others_are_back, pool, server))
+            if trouble.peers:
+                await comes_true(partial(self._has_peers, pool, server, trouble.peers))
             if trouble.fault:
                 server.fail(trouble.fault, trouble.share, metrics=trouble.metrics)
                 await asyncio.sleep(trouble.beats * self._beat_s)
@@ -157,11 +156,10 @@ class Soak:
                 await server.start()
             self._findings.events[trouble.name] += 1
 
-    async def _others_are_back(self, pool: Sequence[Witness], server: Witness) -> bool:
-        """The picker rightly resends less while it takes other endpoints to be in trouble too."""
-        others = {other.address for other in pool if other is not server}
+    async def _has_peers(self, pool: Sequence[Witness], server: Witness, count: int) -> bool:
+        others = {other.address for other in pool[:-1] if other is not server}  # The last may leave at any time.
         shown = [endpoint for each in (await self._deployment.status())["pools"] for endpoint in each["endpoints"]]
-        return self._ending or all(e["health"] in WORKING for e in shown if e["address"] in others)
+        return self._ending or sum(e["health"] in WORKING for e in shown if e["address"] in others) >= count
 
     async def _reconfigure(self) -> None:
         for version in itertools.takewhile(lambda _: not self._ending, itertools.count(1)):

@@ -32,7 +32,6 @@ class Call:
 
 @dataclass(slots=True)
 class Answer:
-    sent_at_s: float
     ended_at_s: float = 0
     status: int | None = None
     endpoint: str | None = None  # As the picker reveals it.

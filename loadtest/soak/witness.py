@@ -1,10 +1,12 @@
-"""A simulated model server that notes each request's bytes, its own reply, and when it dropped connections."""
+"""A simulated model server that notes each request's bytes, its own reply, and which connections it dropped."""
 
 import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from math import inf
+from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -17,10 +19,19 @@ HANGS: tuple[Fault, ...] = ("hang", "hang_after_headers", "asleep")
 
 
 @dataclass(slots=True)
+class Connection:
+    dropped_at_s: float = inf  # By the endpoint. Over h2c, that ends every request on it.
+
+    def drop(self) -> None:
+        self.dropped_at_s = min(self.dropped_at_s, time.monotonic())
+
+
+@dataclass(slots=True)
 class Visit:
     """One request, as an endpoint saw it."""
 
     endpoint: str
+    connection: Connection = field(default_factory=Connection)
     request: bytes | None = None  # None until all of it has come.
     fault: Fault | None = None
     fault_began_at_s: float = 0
@@ -35,10 +46,10 @@ class Witness(ModelServer):
     def __init__(self, models: Sequence[str], visits: dict[str, list[Visit]]) -> None:
         """`visits` has a list for each request id that a client is waiting on."""
         super().__init__(models, flush_s=0.03)
-        self.dropped_at_s: list[float] = []
         self.introductions = 0  # How often a picker has met it afresh, knowing nothing of its health.
         self._fault_began_at_s = 0.0
         self._visits = visits
+        self._witnessed: WeakKeyDictionary[asyncio.StreamWriter, Connection] = WeakKeyDictionary()
         self._life = AsyncExitStack()
 
     def fail(self, fault: Fault | None, share: float = 1, *, marker: str = "", metrics: Metrics = "live") -> None:
@@ -54,11 +65,12 @@ class Witness(ModelServer):
         await self._life.enter_async_context(self.running())
 
     async def kill(self) -> None:
-        self.dropped_at_s.append(time.monotonic())
+        for connection in self._witnessed.values():
+            connection.drop()
         await self._life.aclose()
 
     async def _asgi(self, connection: asyncio.StreamWriter, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["visit"] = Visit(self.address)
+        visit = scope["visit"] = Visit(self.address, self._witnessed.setdefault(connection, Connection()))
         self._visits.get(Request(scope).headers.get("x-request-id", ""), []).append(visit)
 
         async def noted(message: Message) -> None:
@@ -72,8 +84,8 @@ class Witness(ModelServer):
             await send(message)
 
         await super()._asgi(connection, scope, receive, noted)
-        if visit.fault == "cut" and not visit.finished:
-            self.dropped_at_s.append(time.monotonic())
+        if visit.fault == "cut" and not visit.finished and connection.is_closing():
+            visit.connection.drop()
 
     async def _read(self, request: Request) -> bytes:
         body = await super()._read(request)
@@ -84,7 +96,7 @@ class Witness(ModelServer):
         visit.fault_began_at_s = self._fault_began_at_s
         visit.introductions = self.introductions
         if self.fault == "reset":  # Noted now, since over h2c the handler may not outlive its connection.
-            self.dropped_at_s.append(visit.arrived_at_s)
+            visit.connection.drop()
         return body
 
     async def _metrics(self, request: Request) -> Response:

@@ -8,7 +8,7 @@ import pytest
 from loadtest.soak import run
 from loadtest.soak.checks import Check, Findings, Footprint
 from loadtest.soak.traffic import Answer, Call
-from loadtest.soak.witness import Visit
+from loadtest.soak.witness import Connection, Visit
 
 BROKEN_PICKER = """
 import logging, os, signal
@@ -61,6 +61,7 @@ CUT_OFF = {"status": 200, "body": b"da", "error": "reset"}
 FROM_ENVOY = {"status": 503, "endpoint": "a", "complete": True}
 ANSWERED = {"status": 200, "body": b"data", "complete": True}
 UNANSWERED = {"status": None, "reply": b"", "finished": False}
+DROPPED = {"connection": Connection(dropped_at_s=15)}
 
 
 def visit(endpoint="a", **changes):
@@ -68,33 +69,34 @@ def visit(endpoint="a", **changes):
 
 
 @pytest.mark.parametrize(
-    ("answer", "visits", "dropped_at_s", "failed"),
+    ("answer", "visits", "failed"),
     [
-        (CUT_OFF, [visit()], {"a": [15]}, None),
-        (CUT_OFF, [visit()], {"b": [15]}, Check.FAILURES),
-        (CUT_OFF, [visit()], {"a": [5, 25]}, Check.FAILURES),
-        (CUT_OFF, [visit(fault="stall")], {}, Check.FAILURES),
-        (FROM_ENVOY, [], {"a": [15]}, Check.FAILURES),
-        (FROM_ENVOY, [visit(**UNANSWERED)], {"a": [15]}, Check.FAILURES),
-        (FROM_ENVOY, [visit(reply=b"", finished=False)], {"a": [15]}, None),
-        (ANSWERED | {"status": 503}, [visit(status=503, fault="busy")], {}, Check.FAILURES),
-        (ANSWERED | {"status": 401}, [visit(status=401, fault="unauthorized")], {}, Check.FAILURES),
-        (ANSWERED, [visit("b", status=503), visit()], {}, None),
-        (ANSWERED, [visit("b", **UNANSWERED), visit()], {"b": [15]}, None),
-        (ANSWERED, [visit("b", **UNANSWERED), visit()], {}, Check.REQUEST_BYTES),
-        (ANSWERED, [visit("b", fault="hang", **UNANSWERED), visit()], {}, None),
-        (ANSWERED, [visit(status=503), visit()], {}, Check.REQUEST_BYTES),
-        (FROM_ENVOY, [], {"a": [5]}, Check.FAILURES),
-        (FROM_ENVOY, [visit(fault="error", status=500)], {}, Check.FAILURES),
-        ({"status": 500, "body": b"data", "complete": True}, [visit(status=500, fault="error")], {}, None),
-        ({"status": 500, "body": b"data", "complete": True}, [visit(status=500)], {}, Check.FAILURES),
-        ({"status": 200, "body": b"data", "complete": True}, [visit(finished=False)], {"a": [15]}, Check.REPLY_BYTES),
-        ({"status": 200, "body": b"data", "complete": True}, [visit(), visit()], {}, Check.REQUEST_BYTES),
+        (CUT_OFF, [visit(**DROPPED)], None),
+        (CUT_OFF, [visit("b", **UNANSWERED | DROPPED), visit()], Check.FAILURES),
+        (CUT_OFF, [visit(connection=Connection(dropped_at_s=25))], Check.FAILURES),
+        (CUT_OFF, [visit(fault="cut")], Check.FAILURES),
+        (CUT_OFF, [visit(fault="stall")], Check.FAILURES),
+        (FROM_ENVOY, [], Check.FAILURES),
+        (FROM_ENVOY, [visit(**UNANSWERED | DROPPED)], Check.FAILURES),
+        (FROM_ENVOY, [visit(reply=b"", finished=False, **DROPPED)], None),
+        (ANSWERED | {"status": 503}, [visit(status=503, fault="busy")], Check.FAILURES),
+        (ANSWERED | {"status": 401}, [visit(status=401, fault="unauthorized")], Check.FAILURES),
+        (ANSWERED, [visit("b", status=503), visit()], None),
+        (ANSWERED, [visit("b", **UNANSWERED | DROPPED), visit()], None),
+        (ANSWERED, [visit("b", **UNANSWERED), visit()], Check.REQUEST_BYTES),
+        (ANSWERED, [visit("b", fault="hang", **UNANSWERED), visit()], None),
+        (ANSWERED, [visit(status=503), visit()], Check.REQUEST_BYTES),
+        (FROM_ENVOY, [visit(fault="error", status=500)], Check.FAILURES),
+        (ANSWERED | {"status": 500}, [visit(status=500, fault="error")], None),
+        (ANSWERED | {"status": 500}, [visit(status=500)], Check.FAILURES),
+        (ANSWERED | {"status": 500}, [visit(status=500, fault="garbage")], Check.FAILURES),
+        (ANSWERED, [visit(finished=False, **DROPPED)], Check.REPLY_BYTES),
+        (ANSWERED, [visit(), visit()], Check.REQUEST_BYTES),
     ],
 )
-def test_only_what_its_own_endpoint_did_meanwhile_excuses_a_request(answer, visits, dropped_at_s, failed):
+def test_only_what_its_endpoint_did_to_it_or_its_connection_excuses_a_request(answer, visits, failed):
     findings = Findings()
-    findings.judge_request(CALL, Answer(sent_at_s=10, ended_at_s=20, **answer), visits, dropped_at_s)
+    findings.judge_request(CALL, Answer(ended_at_s=20, **answer), visits)
     assert list(findings.problems) == ([failed] if failed else [])
 
 
@@ -104,7 +106,7 @@ def test_each_picker_may_lose_three_requests_to_each_hang(told_apart_by, hangs, 
     findings = Findings()
     for hang in hangs:
         held = visit(fault="hang", **{told_apart_by: hang}, **UNANSWERED)
-        findings.judge_request(CALL, Answer(sent_at_s=10, ended_at_s=12, gave_up=True), [held], {})
+        findings.judge_request(CALL, Answer(ended_at_s=12, gave_up=True), [held])
     assert list(findings.problems) == failed
 
 
