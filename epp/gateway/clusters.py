@@ -1,7 +1,7 @@
 """Keeps Envoy's clusters in step with the pools.
 
 Envoy learns of an endpoint before the picker can name it, and forgets it only after the picker has stopped. Told to use
-one that it does not know, it would take any other of the cluster, even a revision that was rolled back.
+only ones that it does not know, it would answer 503.
 """
 
 import asyncio

@@ -56,17 +56,25 @@ def cluster(name: str, protocol: AppProtocol, http: Json | None = None, **fields
 
 
 def pool_cluster(name: str, protocol: AppProtocol, addresses: Iterable[str], tls: Mapping[str, Json] = {}) -> Json:
-    """Tries the picker's list in order, reports which endpoint served, and never leaves its own members.
+    """Tries the picker's list in order, reports which endpoint served, and never leaves the list or its members.
 
     `tls` has the transport socket of each address that is not spoken to in the clear.
     """
-    fallback = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
+    # Envoy needs a policy for when none of the list is a member. This one finds nobody: the others may be drained.
+    round_robin = extension("round_robin", "load_balancing_policies.round_robin.v3.RoundRobin")
+    nobody = extension(
+        "subset",
+        "load_balancing_policies.subset.v3.Subset",
+        fallback_policy="NO_FALLBACK",
+        subset_selectors=[{"keys": ["none"]}],
+        subset_lb_policy={"policies": [{"typed_extension_config": round_robin}]},
+    )
     policy = extension(
         "envoy.load_balancing_policies.override_host",
         "load_balancing_policies.override_host.v3.OverrideHost",
         override_host_sources=[{"metadata": metadata_key(names.LB_NAMESPACE, names.DESTINATION)}],
         selected_host_key=metadata_key(names.LB_NAMESPACE, names.SERVED),
-        fallback_policy={"policies": [{"typed_extension_config": fallback}]},
+        fallback_policy={"policies": [{"typed_extension_config": nobody}]},
     )
     policies = {"policies": [{"typed_extension_config": policy}]}
     addresses = list(addresses)

@@ -1,11 +1,14 @@
 """One server of four goes wrong, under default settings, and clients should hardly notice."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count
 
 import httpx
 import pytest
+from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware
 
 from tests.support.processes import in_a_loop, until
 from tests.support.stack import chat_body, gateway, model_servers, pool_of, stack
@@ -155,6 +158,39 @@ def test_requests_on_a_server_that_dies_are_served_by_another(fleet):
         until(lambda: doomed.open_requests)
         doomed.kill()
         assert waiting.result().text.endswith("[DONE]\n\n")
+
+
+def test_a_stream_whose_server_dies_after_its_headers_is_cut_off_or_gets_an_error_to_retry_on(fleet):
+    def outcome(number):
+        try:
+            response = front.chat(f"{number}", user="one", stream=True)
+        except httpx.RemoteProtocolError:
+            return "cut off"
+        return response.status_code, response.json()["error"]["code"]
+
+    with fleet(traffic=BY_USER) as (front, servers), ThreadPoolExecutor(4) as clients:
+        for server in servers:  # With no answer to compare with, none is passed over or found to have hung.
+            server.fail("hang_after_headers")
+        burst = [clients.submit(outcome, number) for number in range(4)]
+        [doomed] = until(lambda: [server for server in servers if len(server.received) == 4])
+        until(lambda: front.metric("epp_open_streams") == 4)
+        doomed.kill()
+        assert Counter(each.result() for each in burst) == {"cut off": 3, (502, "bad_gateway"): 1}
+        assert sum(len(server.received) for server in servers) == 4
+
+
+def test_a_rate_limit_of_an_envoy_before_the_server_costs_no_request(fleet):
+    async def as_envoy_marks_it(request, call_next):
+        response = await call_next(request)
+        if response.status_code == 429:
+            response.headers["x-envoy-ratelimited"] = "true"
+        return response
+
+    options = {"middleware": [Middleware(BaseHTTPMiddleware, dispatch=as_envoy_marks_it)]}
+    with fleet(server_options=options) as (front, servers):
+        limited = holder_of_the_prompt(front, servers)
+        limited.fail("rate_limited")
+        assert (ask(front).status_code, len(limited.received)) == (200, 2)
 
 
 def test_a_server_that_cuts_half_of_its_replies_loses_its_share(fleet):

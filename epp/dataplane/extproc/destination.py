@@ -14,6 +14,10 @@ from routing.health.resending import Offer
 from routing.model.address import join_address
 from routing.scheduling.reservation import Reservation
 
+# Envoy would otherwise retry no 429 that another Envoy, in front of the server, has marked as its own rate limit.
+_ON_STATUS = "retriable-status-codes,envoy-ratelimited"
+_ON_STATUS_OR_RESET = f"{_ON_STATUS},reset"
+
 
 class Destination(Struct, frozen=True, gc=False):
     addresses: str  # The chosen endpoint and then any fallbacks, with commas.
@@ -108,7 +112,7 @@ def _retry_headers(offer: Offer) -> dict[str, str]:
     """They add to the route's policy, which retries only what never reached a server."""
     headers = {names.MAX_RETRIES: str(len(offer.endpoints) - 1)}
     if offer.statuses:
-        headers[names.RETRY_ON] = "retriable-status-codes,reset" if offer.after_reset else "retriable-status-codes"
+        headers[names.RETRY_ON] = _ON_STATUS_OR_RESET if offer.after_reset else _ON_STATUS
         headers[names.RETRIABLE_STATUS_CODES] = _with_commas(offer.statuses)
     if offer.first_byte_timeout_s:
         headers[names.FIRST_BYTE_TIMEOUT_MS] = str(round(1000 * offer.first_byte_timeout_s))

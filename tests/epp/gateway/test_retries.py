@@ -189,3 +189,19 @@ def test_a_large_reply_that_comes_all_at_once_is_not_cut():
                 threads.submit(server.handle_request)
                 response = httpx.post(f"http://127.0.0.1:{listener.port}{CHAT}", content=b"{}", timeout=30)
                 assert (response.status_code, len(response.content)) == (200, len(reply))
+
+
+def test_a_retry_goes_nowhere_once_the_endpoints_that_were_offered_have_left_the_cluster():
+    listener = envoy_config.Listener("127.0.0.1", free_port())
+    with model_servers(3) as (first, removed, never_offered):
+        first.fail("busy")
+        picker = ScriptedPicker([first.address, removed.address])
+        picker.headers = RESEND
+        members = [first.address, never_offered.address]
+        with (
+            picker.serving() as to_picker,
+            envoy_running(with_members(listener, to_picker, members, "http"), listener.port),
+        ):
+            responses = [httpx.post(f"http://127.0.0.1:{listener.port}{CHAT}", json=chat_body()) for _ in range(4)]
+    assert [response.status_code for response in responses] == [503] * 4
+    assert (len(first.received), len(never_offered.received)) == (4, 0)
