@@ -306,7 +306,7 @@ def test_of_many_pools_the_one_in_trouble_comes_first_and_the_rest_can_be_opened
     operator.sees(".pool h2", f"{empty['name']} Failing")
     for page in operator.pages:
         page.get_by_role("button", name="Show all 15").click()
-        page.get_by_role("button", name=well[-1]["name"], exact=True).click()
+        page.get_by_role("button", name=well[-1]["name"], exact=True, expanded=False).click()
         expect(page.get_by_role("group", name=f"Endpoints of {well[-1]['name']}")).to_be_visible()
 
 

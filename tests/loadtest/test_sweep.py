@@ -40,10 +40,11 @@ def test_fleets_cover_the_stated_ranges_and_a_seed_draws_the_same_ones():
 @pytest.mark.parametrize(("times_knee", "passes"), [(0.5, True), (2, False)])
 def test_the_load_is_a_multiple_of_the_fleets_own_knee_however_slow_it_is(times_knee, passes):
     fleet = structs.replace(SMALL, times_knee=times_knee)
-    scored = fleet.score(fleet.find_load(Scenario()), Scenario(), BASELINES["lmetric"])
+    load = fleet.find_load(Scenario())
+    scored = fleet.score(load, Scenario(), BASELINES["lmetric"])
     assert (scored.good_fraction > 0.9) == passes
     assert scored.finished_per_s > 0
-    assert scored.mean_token_s > 8 * 0.006
+    assert structs.replace(fleet, slowdown=1).score(load, Scenario(), BASELINES["lmetric"]).good_fraction > 0.9
 
 
 def test_each_figure_is_set_against_its_own_best_rival_unless_that_has_too_few_requests():
