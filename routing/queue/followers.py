@@ -8,23 +8,22 @@ from routing.queue.lines import Waiter
 class Followers:
     def __init__(self) -> None:
         self._by_block: dict[int, dict[int, Waiter]] = {}  # By the middle block of the prompt, and then by serial.
-
-    def __contains__(self, waiter: Waiter) -> bool:
-        return waiter.serial in self._by_block.get(_middle_block(waiter), ())
+        self._block_of: dict[int, int] = {}  # By serial. A reload that rewrites a ticket's model changes its blocks.
 
     def add(self, waiter: Waiter) -> None:
-        self._by_block.setdefault(_middle_block(waiter), {})[waiter.serial] = waiter
+        blocks = waiter.ticket.blocks
+        block = self._block_of[waiter.serial] = blocks[len(blocks) // 2] if blocks else 0
+        self._by_block.setdefault(block, {})[waiter.serial] = waiter
 
     def discard(self, waiter: Waiter) -> None:
-        if waiter in self:
-            block = _middle_block(waiter)
+        if (block := self._block_of.pop(waiter.serial, None)) is not None:
             del self._by_block[block][waiter.serial]
             if not self._by_block[block]:
                 del self._by_block[block]
 
     def take_those_of(self, leader: Waiter, most: int) -> list[Waiter]:
         """None of them leads in its turn, or a popular prefix would keep the head of the line."""
-        if leader not in self:
+        if leader.serial not in self._block_of:
             return []
         self.discard(leader)
         sharing = (self._by_block[block].values() for block in leader.ticket.blocks if block in self._by_block)
@@ -32,8 +31,3 @@ class Followers:
         for follower in followers:
             self.discard(follower)
         return followers
-
-
-def _middle_block(waiter: Waiter) -> int:
-    blocks = waiter.ticket.blocks
-    return blocks[len(blocks) // 2] if blocks else 0

@@ -61,6 +61,28 @@ def test_requests_that_share_a_prefix_leave_the_queue_together():
     assert places[0] < places[4] < places[8] < places[3]
 
 
+def test_a_request_that_left_while_a_reload_had_rewritten_its_model_follows_nobody():
+    def rewrite_to(model):
+        fleet.update(modelRewrites=[{"targets": [{"modelRewrite": model}]}])
+
+    fleet, flood = flooded()
+    rewrite_to("v1")
+    sent = []
+    for n, prefix in enumerate(["shared", "shared", "other"]):
+        sent.append(fleet.send(chat(text(prefix, 120_000) + text(n, 4000), streamed=True)))
+        fleet.advance(0.001)
+    rewrite_to("v2")
+    fleet.router.cancel(sent.pop(1).submission)
+    rewrite_to("v1")
+    for _ in flood:
+        for reservation in fleet.running():
+            reservation.first_token()
+            reservation.release(OK)
+        fleet.advance(0.5)
+        scrape(fleet)
+    assert all(isinstance(each.decision, Reservation) for each in sent)
+
+
 @pytest.mark.parametrize(("cache_use", "reason"), [(0.9, START), (0.3, None)])
 def test_an_engine_that_lacks_room_for_its_requests_gets_no_more_if_it_bears_that_out(cache_use, reason):
     fleet = Fleet(1)
