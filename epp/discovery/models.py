@@ -157,8 +157,9 @@ class Models:
 
     def _renew_offer(self, pool: Pool) -> Iterator[None]:
         """Only if what it came from has changed. It can pause at each step, and changes nothing before its end."""
+        settings = pool.settings  # A reload during a pause must leave this offer out of date.
         lists = {endpoint: cards for endpoint in pool.endpoints.values() if (cards := self._listed.get(endpoint))}
-        if (last := self._offers.get(pool)) and (last.settings, last.lists) == (pool.settings, lists):
+        if (last := self._offers.get(pool)) and (last.settings, last.lists) == (settings, lists):
             return
         listed: dict[str, Card] = {}
         known: dict[str, set[str]] = {}
@@ -173,8 +174,8 @@ class Models:
             entries.append(msgspec.Raw(msgspec.json.encode(offered[-1].for_openai())))
             yield
         pool.list_models(known, frozenset(card.id for card in offered if card.parent))
-        is_mixed = bool(known) and not pool.settings.models and not set.intersection(*known.values())
-        self._offers[pool] = _Offer(pool.settings, lists, offered, entries, is_mixed)
+        is_mixed = bool(known) and not settings.models and not set.intersection(*known.values())
+        self._offers[pool] = _Offer(settings, lists, offered, entries, is_mixed)
 
 
 def _model_in(path: str) -> str:

@@ -112,6 +112,31 @@ async def test_polling_can_be_stopped_at_the_moment_of_a_change():
     assert task.cancelled()
 
 
+@pytest.mark.parametrize("turns_before", range(4))
+async def test_a_reload_in_the_middle_of_working_out_the_list_is_not_undone(monkeypatch, turns_before):
+    def reload(names):
+        config = from_plain({"pools": [pool_of([server], models=names)]}, Config)
+        pool = ListedPool(config.pools[0], (EndpointSpec(server.address),))
+        router.update([PoolSnapshot(pool.config, pool.endpoints)])
+        follower.commit(Fleet(config, {pool.config.name: pool}))
+
+    async def reloading_between(steps):
+        for turn, step in enumerate(steps):
+            yield step
+            if turn == turns_before and not follower.polled.is_set():
+                reload(["a", "b", "c", "added"])
+
+    monkeypatch.setattr(models, "steps_in_turns", reloading_between)
+    router = Router(time.monotonic, random.Random(0), lambda _: None)
+    follower = models.Models(router, asks_every_pool=True)
+    async with AsyncExitStack() as running:
+        await running.enter_async_context((server := ModelServer(["a"])).running())
+        running.callback(asyncio.create_task(follower.run()).cancel)
+        reload(["a", "b", "c"])
+        await follower.polled.wait()
+        assert listed(SimpleNamespace(list_models=follower.answer)) == ["a", "b", "c", "added"]
+
+
 async def test_different_models_in_one_pool_get_a_warning(polling, caplog):
     await polling(ModelServer(["a"]), ModelServer(["b"]))
     assert "no model in common" in caplog.text
