@@ -15,7 +15,8 @@ class KeyMask:
 
     def in_headers(self, headers: dict[str, str]) -> list[tuple[str, str]]:
         """Those that must change."""
-        masked = ((name, self._masked(value.encode()).decode()) for name, value in headers.items() if name[0] != ":")
+        names = (name for name in headers if name[0] != ":" and name != "content-length")
+        masked = ((name, self._masked(headers[name].encode()).decode()) for name in names)
         return [(name, value) for name, value in masked if value != headers[name]]
 
     def feed(self, chunk: bytes, last: bool) -> bytes:

@@ -140,6 +140,12 @@ async def test_an_error_that_quotes_the_key_has_it_masked_however_it_is_cut(pool
             assert shown == masked
 
 
+async def test_a_key_of_digits_leaves_an_errors_length_alone(pool):
+    async with running(pool("a", "123")) as picker:
+        error = extproc.response_headers(400, "application/json", {"content-length": "123"})
+        assert "content-length" not in Call(picker.open_exchange).say(*request(), error)[-1].headers
+
+
 @pytest.mark.parametrize(("mode", "headers"), [(extproc.Mode.NONE, {}), (extproc.DUPLEX, {"content-encoding": "gzip"})])
 async def test_a_403_that_the_picker_cannot_read_is_replaced(pool, mode, headers):
     async with running(pool("a", "engine-secret")) as picker:
