@@ -1,24 +1,19 @@
 """What each tenant has left of its quota and its budget, for `epp status` and the live page."""
 
-import asyncio
 import heapq
 from typing import Any
 
 from msgspec.structs import asdict
 
+from epp.common.turns import steps_in_turns
 from routing.admission.budgets import Budget
 from routing.admission.quotas import Balance, Quotas
 
 MAX_TENANTS = 200  # Those with the smallest share left are kept.
-TENANTS_A_TURN = 100  # Bounds how long the event loop is kept.
 
 
 async def balances(quotas: Quotas) -> dict[str, Any]:
-    ranked = []
-    for count, balance in enumerate(quotas.each_balance(), 1):
-        ranked.append((_share_left(balance), balance))
-        if count % TENANTS_A_TURN == 0:
-            await asyncio.sleep(0)
+    ranked = [(_share_left(balance), balance) async for balance in steps_in_turns(quotas.each_balance())]
     lowest = sorted(balance for _, balance in heapq.nsmallest(MAX_TENANTS, ranked))
     return {
         "tenant_count": len(ranked),
