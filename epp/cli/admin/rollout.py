@@ -72,7 +72,7 @@ def _text(rollout: dict[str, Any]) -> str:
         f"  {named(r['name']):{width}}  {r['role']:11} {r['traffic']:3g}% of traffic, endpoints: {r['endpoints']}"
         for r in rollout["revisions"]
     ]
-    for event in rollout.get("history", ()):  # A picker of 0.1.0 has none.
+    for event in rollout["history"]:
         lines.append(f"  {event['text']}")
         lines += [f"    {r['name']} {_VERDICTS[r['passed']]}: {r['message']}" for r in event["results"]]
     return "\n".join(map(printable, lines))

@@ -89,12 +89,12 @@ def _print_pool(console: Console, pool: dict[str, Any]) -> None:
         f"({pool['failed']} with an error), {pool['refused']} refused",
         "lately": f"{percent(pool['expected_cached'])} expected cache hits ({_basis(pool['known_hits'])}), "
         f"median first token {seconds(pool['median_ttft_s'])} with the wait",
-        **({"fell back": f"{pool['fell_back']} to other pools"} if pool.get("fell_back") else {}),
+        **({"fell back": f"{pool['fell_back']} to other pools"} if pool["fell_back"] else {}),
         **({"cache": "; ".join(map(_tier, pool["cache_tiers"]))} if pool["cache_tiers"] else {}),
         **({"split": _split(pool["split"])} if pool["split"] else {}),
         **pool["notes"],
     }
-    title = f"Pool {pool['name']}" + (", removed" if pool.get("removed") else "")
+    title = f"Pool {pool['name']}" + (", removed" if pool["removed"] else "")
     console.print(table_of([title, f"{pool['algorithm']}, endpoints: {pool['endpoint_count']}"], facts.items()))
 
 
@@ -106,7 +106,7 @@ def _print_endpoints(console: Console, endpoints: list[dict[str, Any]], roles: d
     rows = [
         [
             e["name"] + side(e["side"]),
-            ", ".join(filter(None, [e.get("out_of_service"), e["health"]])),
+            ", ".join(filter(None, [e["out_of_service"], e["health"]])),
             *(number(e[count]) for count in ("in_flight", "running", "queued")),
             *(percent(e[share]) for share in ("kv_cache_used", "cache_hits")),
             _cache(e),
@@ -117,7 +117,7 @@ def _print_endpoints(console: Console, endpoints: list[dict[str, Any]], roles: d
     headings = ["Endpoint", "Health", "In flight", "Running", "Queued", "KV", "Hits", "Cache", "Picks"]
     console.print("", table_of(headings, rows))
     for endpoint in endpoints:
-        if endpoint.get("access_problem"):
+        if endpoint["access_problem"]:
             console.print(text_of(f"Cannot use {endpoint['name']}: {endpoint['access_problem']}"), style="yellow")
         elif endpoint["scrape_problem"]:
             console.print(text_of(f"Cannot scrape {endpoint['name']}: {endpoint['scrape_problem']}"), style="yellow")
