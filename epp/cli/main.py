@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = sys.argv[1:] if argv is None else argv
     arguments = list(dropwhile(lambda argument: not argument, given)) or ["--help"]
     first = arguments[0]
-    if first not in _COMMANDS or _COMMANDS[first][0]:
+    is_loadtests = first in _COMMANDS and _COMMANDS[first][0] is None  # Those run long, and do make garbage.
+    if not is_loadtests:
         gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
     try:
         if first == "serve" or (first.startswith("-") and first not in ("-h", "--help", "--version")):
