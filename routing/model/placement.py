@@ -24,7 +24,7 @@ class Choice(Struct, frozen=True, gc=False):
     ranked: Sequence[EndpointView]  # Best first; the rest are fallbacks.
     by: str
     columns: Sequence[str] = ()
-    figures: Iterable[Sequence[float]] = ()  # A row for each of `ranked`.
+    figures: Iterable[Sequence[float]] = ()  # A row for each of `ranked`. It may be read several times.
     expected_ttft_s: float | None = None
     narrowed: Sequence[Narrowing] = ()  # By the policy's own filters.
 
