@@ -150,6 +150,17 @@ def test_the_rendered_envoy_resends_with_default_settings():
     assert not any(name.startswith(("x-epp", "x-envoy")) for name in broken.received[-1].headers)
 
 
+def test_a_request_that_is_resent_is_charged_once(fleet):
+    with fleet() as (front, servers):
+        broken = holder_of_the_prompt(front, servers)
+        broken.fail("busy")
+        messages = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": "Again?"}]
+        usage = front.chat(messages=messages, headers={"x-llm-d-inference-fairness-id": "resent"}).json()["usage"]
+        [row] = until(lambda: [row for row in front.admin("usage")["rows"] if row["tenant"] == "resent"])
+    assert len(broken.received) == 2
+    assert (row["requests"], row["input_tokens"], row["estimated_requests"]) == (1, usage["prompt_tokens"], 0)
+
+
 def test_requests_on_a_server_that_dies_are_served_by_another(fleet):
     with fleet() as (front, servers), ThreadPoolExecutor(2) as clients:
         doomed = holder_of_the_prompt(front, servers)

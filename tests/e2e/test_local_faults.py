@@ -1,8 +1,9 @@
-"""The admin port among other users and other pickers of one machine, and what `epp serve` learns of its servers."""
+"""The admin port among other users and pickers of one machine, what `epp serve` learns, and a pool's own settings."""
 
 import os
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
@@ -12,7 +13,7 @@ from epp.config.options import Options
 from loadtest.harness.ports import free_port
 from loadtest.model_server.server import DEFAULT_MODEL
 from tests.support.processes import EPP, listens, running, until
-from tests.support.stack import model_servers, pool_of, stack
+from tests.support.stack import gateway, model_servers, pool_of, stack
 
 NO_ENDPOINTS = "--config-text=pools: [{name: chat, endpoints: []}]"
 SERVE = [*EPP, "serve", NO_ENDPOINTS, "--host=127.0.0.1", "--grpc-health-port=off", "--metrics-port=off"]
@@ -59,3 +60,34 @@ def test_serve_routes_an_adapter_that_a_server_lists_and_leaves_the_model_list_t
         until(lambda: front.chat(model="sql").status_code == 200, timeout_s=15)
         assert front.chat(model="unlisted").status_code == 404
         assert front.client.get("/v1/models").content == httpx.get(f"http://{server.address}/v1/models").content
+
+
+def test_a_request_that_waits_in_a_pool_is_served_after_the_pool_is_renamed():
+    one_at_a_time = {"maxConcurrentRequests": 1, "maxQueueSize": 1}
+    with (
+        model_servers() as [server],
+        gateway(pool_of([server], limits=one_at_a_time)) as front,
+        ThreadPoolExecutor(2) as clients,
+    ):
+        server.fail("hang")
+        try:
+            sent = [clients.submit(front.chat) for _ in range(2)]
+            until(lambda: front.admin("status")["pools"][0]["waiting"])
+            front.configure_afresh(pool_of([server], limits=one_at_a_time))
+        finally:
+            server.fail(None)
+        assert [each.result().status_code for each in sent] == [200, 200]
+
+
+def test_an_override_that_names_an_endpoint_outside_the_selector_is_ignored():
+    traffic = {
+        "endpointOverride": {"type": "Header", "headers": [{"name": "x-to"}]},
+        "selector": [{"key": "revision", "values": ["v1"]}],
+    }
+    with model_servers(2) as (selected, excluded):
+        endpoints = [
+            {"address": server.address, "labels": {"revision": name}}
+            for server, name in ((selected, "v1"), (excluded, "v2"))
+        ]
+        with gateway({"name": "chat", "endpoints": endpoints, "traffic": traffic}) as front:
+            assert front.chat(headers={"x-to": excluded.address}).headers["x-served-by"] == selected.address
