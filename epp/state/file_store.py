@@ -15,12 +15,17 @@ from epp.state.store import Stored, StoreError
 T = TypeVar("T")
 
 
+def state_home() -> Path:
+    """Where the default state folders are."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
+    return Path(home, "inference-picker")
+
+
 def default_state_dir(config_file: Path | None, grpc_port: int) -> Path:
     """A picker is known by its configuration file, or else by its port, so that two never read each other's state."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))  # noqa: PTH111
     # The file's own link is not followed: a ConfigMap's points somewhere new after each edit.
     picker = config_file.parent.resolve() / config_file.name if config_file else f"port {grpc_port}"
-    return home / "inference-picker" / _digest(os.fsencode(picker))
+    return state_home() / _digest(os.fsencode(picker))
 
 
 class FileStore:

@@ -6,11 +6,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import count, islice
 from typing import TypeVar
 
 from epp.common.database import StateFileError
 from epp.discovery.fleet import Fleet
+from epp.state.file_store import state_home
 from epp.state.picker_file import Changes, PickerFile, SavedLevels
 from routing.admission.quotas import Levels, Quotas
 from routing.affinity.stored_responses import StoredResponse, StoredResponses
@@ -23,6 +25,10 @@ IDS_AT_ONCE = 1000  # Bounds how long loading or saving keeps the event loop.
 _NEW_ADDRESS = (
     "This picker starts with no usage, debts or drains, but %s has those of %s. If only the address has changed, "
     "stop it and give those files this one's address, as in %s"
+)
+_NEW_FOLDER = (
+    "This picker starts with no usage, debts or drains, but one at its address has left some. If only its "
+    "configuration file or state folder has moved, start it with --state-dir %s"
 )
 
 T = TypeVar("T")
@@ -75,6 +81,8 @@ class StateKeeper:
         with suppress(OSError):  # The next step reports it.
             if others := await self._off_the_loop(self._file.other_pickers):
                 log.warning(_NEW_ADDRESS, self._file.path.parent, ", ".join(others), self._file.path.name)
+            for folder in await self._off_the_loop(partial(self._file.folders_of_namesakes, state_home())):
+                log.warning(_NEW_FOLDER, folder)
         while not await self._load():  # Nothing is written over what has not been read.
             await asyncio.sleep(self._reread_after_s)
         try:

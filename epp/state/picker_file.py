@@ -1,5 +1,6 @@
 """One picker's response ids and quota levels, in SQLite. Every call blocks, and opens the file afresh."""
 
+import glob
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -62,6 +63,11 @@ class PickerFile:
         """The names of those that have a database in the folder, if this one has none."""
         names = {path.stem.partition("-")[2] for path in self.path.parent.glob("*-*.sqlite3")}
         return [] if self.path.stem.partition("-")[2] in names else sorted(names)
+
+    def folders_of_namesakes(self, home: Path) -> list[Path]:
+        """The folders in `home` that have a database under this picker's name, if its own folder has none."""
+        pattern = f"*-{glob.escape(self.path.stem.partition('-')[2])}.sqlite3"
+        return [] if any(self.path.parent.glob(pattern)) else sorted({p.parent for p in home.glob(f"*/{pattern}")})
 
     def levels(self) -> SavedLevels | None:
         with explained():

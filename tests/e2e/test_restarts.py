@@ -78,6 +78,17 @@ def test_response_ids_their_owners_and_debts_outlast_a_restart(config_file, stat
         assert client.respond("poor").status_code == 429
 
 
+def test_a_gateway_whose_configuration_has_moved_says_where_its_state_is(config_file, state_home):
+    port = free_port()
+    with gateway_on(port, config_file) as (process, client):
+        assert client.respond("shop").status_code == 200
+        process.terminate()
+        process.wait(60)
+    [earlier] = state_home.rglob(f"usage-*_{port}.sqlite3")
+    with gateway_on(port, config_file.rename(config_file.with_name("moved.yaml"))) as (process, _):
+        process.until(lambda: f"--state-dir {earlier.parent}" in process.output)
+
+
 def test_two_gateways_with_one_configuration_keep_their_state_apart(config_file):
     with gateway_on(free_port(), config_file) as (process, client):
         assert [client.respond("poor", "word " * 2000).status_code for _ in range(2)] == [200, 429]
