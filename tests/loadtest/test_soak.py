@@ -24,9 +24,9 @@ def page_badly(self):  # The soak reads ten pages among its samples, so this lea
     leaked.extend((b"x" * 2**22, open(os.devnull)) for _ in range(10 if len(leaked) < 100 else 0))
     return page(self)
 
-def forward_badly(self, reservation, original, pieces):
+def forward_badly(self, reservation, wants_usage, original, edit):
     self._budget.buffered_bytes += 1
-    forward(self, reservation, original, [b"".join(pieces).replace(b"1e-07", b"1E-07")])
+    forward(self, reservation, wants_usage, original, lambda: [b"".join(edit()).replace(b"1e-07", b"1E-07")])
 
 def route_badly(self, ended_by):
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
