@@ -79,7 +79,7 @@ class Picker:
         config = current(config)
         self.stopping = asyncio.Event()
         # Given the shutdown delay. New streams are taken until it returns. Most proxies can only be waited for.
-        self.stop_proxy: Callable[[float], Awaitable[None]] = asyncio.sleep
+        self.stop_proxy: Callable[[float], Awaitable[None]] | None = None
         self._timer: _Timer | None = None
         self._services: list[Service] = [self._follow_config]
         self.router = Router(time.monotonic, random.Random(), self._wake_at, find_policy, time.time)
@@ -210,7 +210,7 @@ class Picker:
                 running = [tasks.create_task(service()) for service in self._services]
                 await self.stopping.wait()
                 log.info("Stopping, with %d streams open", self._events.open_streams)
-                self.router.drain()
+                self.router.drain(keeps_proxy=self.stop_proxy is not None)
                 await self._stop_serving()
                 for task in running:
                     task.cancel()
@@ -223,7 +223,7 @@ class Picker:
         deadline_s = time.monotonic() + allowed_s
         with suppress(TimeoutError):
             async with asyncio.timeout(allowed_s):
-                await self.stop_proxy(options.shutdown_delay_s)
+                await (self.stop_proxy or asyncio.sleep)(options.shutdown_delay_s)
         await self.server.drain(max(0, deadline_s - time.monotonic()))
 
     async def run_as_process(self) -> None:

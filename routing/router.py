@@ -163,10 +163,10 @@ class Router:
         for pool in self.pools.values():
             pool.queue.tick()
 
-    def drain(self) -> None:
-        """The picker is stopping: from now on nothing waits."""
+    def drain(self, keeps_proxy: bool = False) -> None:
+        """The picker is stopping: from now on nothing waits. With `keeps_proxy`, its proxy asks no other picker."""
         self._draining = True
-        self.rescues.are_on = False  # The proxy would bring the request back to our successor.
+        self.rescues.are_on = keeps_proxy  # Any other would bring the request back to our successor.
         for pool in self.pools.values():
             pool.queue.drain()
 

@@ -140,6 +140,25 @@ def test_of_a_burst_on_a_hung_server_all_but_three_are_served_by_another(fleet, 
     assert sum(each.get("Failed on") == f"{home}, with no answer" for each in facts) == len(hung.received) - 4
 
 
+def test_a_gateway_that_is_stopping_still_moves_requests_off_a_hung_server():
+    with (
+        model_servers(4) as servers,
+        gateway(pool_of(servers, traffic=BY_USER), flags=["--shutdown-delay=30s"]) as front,
+        ThreadPoolExecutor(8) as clients,
+    ):
+        home = front.chat(user="one", stream=True).headers["x-served-by"]
+        [hung] = [server for server in servers if server.address == home]
+        hung.fail("hang")
+        front.picker.terminate()
+        until(lambda: "Stopping" in front.picker.output)
+        try:
+            burst = [clients.submit(front.chat, f"{number}", user="one", stream=True) for number in range(8)]
+            until(lambda: sum(each.done() for each in burst) == 5, timeout_s=20)
+        finally:
+            hung.fail(None)
+        assert statuses(each.result() for each in burst) == [200] * 8
+
+
 def test_the_rendered_envoy_resends_with_default_settings():
     with model_servers(4) as servers, stack(pool_of(servers)) as front:
         broken = holder_of_the_prompt(front, servers)
