@@ -3,6 +3,7 @@
 from itertools import islice
 from typing import NamedTuple
 
+from routing.kv_cache.views import EndpointCacheView
 from routing.latency.backlog import Backlog
 from routing.latency.speed import SAMPLE_WORK, PrefillShare, Speed
 from routing.model.load import Load
@@ -46,14 +47,20 @@ class EndpointEstimate:
             queued.pop()
         return now_s - queued[-1].booked_at_s if queued else 0.0
 
-    def scraped(self, endpoint: EndpointView, load: Load, unexplained_bytes: float, prefillers_queue: bool) -> None:
+    def scraped(self, endpoint: EndpointView, load: Load, cache: EndpointCacheView, prefillers_queue: bool) -> None:
         foreign = endpoint.foreign_requests
-        self.others = Others(foreign, min(foreign, load.queued_requests), unexplained_bytes)
-        self.looks_full = load.queued_requests > 0 or (load.kv_cache_used_fraction or 0) > 1 / 2
-        if self.others.queued_requests:
+        foreign_queued = min(foreign, load.queued_requests)
+        if foreign_queued:
             self.backlog.spoil_sample()
         newest_first = (attempt for attempt in reversed(self.work_of) if attempt.first_token_at_s is None)
-        self._queued = list(islice(newest_first, load.queued_requests - self.others.queued_requests))
+        self._queued = list(islice(newest_first, load.queued_requests - foreign_queued))
+        used = load.kv_cache_used_fraction or 0
+        is_half_full = used > 1 / 2
+        self.looks_full = load.queued_requests > 0 or is_half_full
+        # A reply that has begun is queued only if it was preempted. The gauge leaves it out, but it did not fit.
+        if is_half_full and (preempted := load.queued_requests - foreign_queued - len(self._queued)):
+            used = 1 + preempted / max(1, load.running_requests)
+        self.others = Others(foreign, foreign_queued, max(0, used * cache.capacity_bytes - cache.pinned_size))
         if load.queued_requests:
             self.intake_work = 0.0
         elif not self.backlog:

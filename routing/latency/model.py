@@ -39,7 +39,7 @@ class Forecast(Struct, frozen=True, gc=False):
     free_bytes: float  # What would be left of the cache beside the running requests.
     no_room_s: float  # If that is below 0, until enough of them have ended.
     decode_s: float  # What reading contexts adds to its reply and to the others' replies.
-    lacks_room_already: bool  # For the requests that it has, so some of them wait there.
+    unused_bytes: float  # Of the cache as it is now. Below 0, some of the requests that it has wait for room.
 
     @property
     def ttft_s(self) -> float:
@@ -92,8 +92,7 @@ class LatencyModel(AttemptObserver):
                 cached_bytes = min(size_bytes, self._cache.reachable_bytes(endpoint, blocks))
                 work = self._cache.work_on(endpoint, ticket)
             wait_s = decode_s = no_room_s = 0.0
-            free_bytes = inf
-            lacks_room_already = False
+            free_bytes = unused_bytes = inf
             if requests:
                 wait_s = estimate.backlog.seconds(now_s, work_s) + others.queued_requests * self.usual_work * work_s
                 wait_s = max(wait_s, estimate.queued_for_s(now_s))
@@ -101,7 +100,8 @@ class LatencyModel(AttemptObserver):
                 running_tokens = running_bytes / bytes_per_token
                 decode_s = work_s * CONTEXT_READ_WORK * reply_tokens * (running_tokens + tokens * requests)
                 if endpoint.reports_its_cache:
-                    lacks_room_already = estimate.looks_full and running_bytes > cache.capacity_bytes
+                    if estimate.looks_full:
+                        unused_bytes = cache.capacity_bytes - running_bytes
                     # The mean running request has half of its reply to come.
                     running_bytes += reply_tokens * bytes_per_token * requests / 2
                     free_bytes = cache.capacity_bytes - running_bytes - size_bytes + shared_bytes
@@ -121,7 +121,7 @@ class LatencyModel(AttemptObserver):
                     free_bytes,
                     no_room_s,
                     decode_s,
-                    lacks_room_already,
+                    unused_bytes,
                 )
             )
         return forecasts
@@ -185,12 +185,11 @@ class LatencyModel(AttemptObserver):
         assert load is not None
         cache = self._cache.of[endpoint]
         estimate = self.of(endpoint)
-        used_bytes = (load.kv_cache_used_fraction or 0) * cache.capacity_bytes
         estimate.backlog.seconds(self._clock(), self.speed.work_s * estimate.slowness)  # Drops what must have ended.
         self._queueing_prefillers = {e for e in self._queueing_prefillers if e.attempts and e is not endpoint}
         if load.queued_requests and any(attempt.is_prefill for attempt in endpoint.attempts):
             self._queueing_prefillers.add(endpoint)
-        estimate.scraped(endpoint, load, max(0, used_bytes - cache.pinned_size), bool(self._queueing_prefillers))
+        estimate.scraped(endpoint, load, cache, bool(self._queueing_prefillers))
         estimate.compare_speed(self.speed)
 
     def _time_whole_reply(self, work: float, outcome: Outcome, seconds: float) -> None:

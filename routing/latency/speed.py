@@ -5,8 +5,8 @@ from math import exp
 FIRST_GUESS_S = 25e-6  # For a unit of work: an 8B model on an H100.
 CLOCK_TICK_S = 0.001  # A sample may read as 0 s.
 SAMPLE_WORK = 30_000  # Prompts share steps, so speed is sampled over a stretch of prefill.
-MEMORY_WORK = 500_000  # Evidence fades over this much work, or over this many samples.
-MEMORY_SAMPLES = 100
+MEMORY_WORK = 500_000  # Evidence fades over this much work, so that a change of speed shows within seconds.
+MEMORY_SAMPLES = 100  # Or over this many samples, whose mean is then good to about a tenth.
 SHARE_WINDOW_WORK = 200_000  # About as long as a reply takes.
 
 

@@ -96,6 +96,43 @@ def test_an_engine_that_lacks_room_for_its_requests_gets_no_more_if_it_bears_tha
     assert waits_for(fleet, fleet.send(prompt("next", 24_000))) == reason
 
 
+def with_long_replies(queued=0):
+    """Four replies have begun on one engine, and fill 93% of its cache."""
+    fleet = Fleet(1)
+    scrape(fleet, kv_cache_tokens=40_000)
+    for n in range(4):
+        reservation = fleet.reservation(prompt(n, 500))
+        fleet.advance(0.02)
+        reservation.first_token()
+    fleet.advance(30)
+    scrape(fleet, queued, kv_cache_tokens=40_000, kv_cache_used_fraction=0.93)
+    return fleet
+
+
+@pytest.mark.parametrize(("preempted", "reason"), [(0, None), (2, START)])
+def test_an_engine_that_has_preempted_replies_gets_no_more(preempted, reason):
+    fleet = with_long_replies(queued=preempted)
+    assert waits_for(fleet, fleet.send(prompt("next", 500))) == reason
+
+
+@pytest.mark.parametrize(("timeout_s", "longest_s"), [(None, 120), (20, 10)])
+def test_one_that_is_already_late_leaves_the_last_room_to_newcomers_for_a_while(timeout_s, longest_s):
+    fleet = with_long_replies(queued=2)
+    late = fleet.send(prompt("late", 500, timeout_s=timeout_s))
+
+    def advance(seconds):
+        for _ in range(seconds):
+            scrape(fleet, kv_cache_tokens=40_000, kv_cache_used_fraction=0.93)
+            fleet.advance(1)
+
+    advance(2)
+    assert waits_for(fleet, late) == START
+    newcomer = fleet.reservation(prompt("new", 500))
+    newcomer.first_token()
+    advance(longest_s - 2)
+    assert isinstance(late.decision, Reservation)
+
+
 @pytest.mark.parametrize("emptier", [0, 1])
 def test_what_running_replies_have_grown_to_counts_against_an_endpoint(emptier):
     fleet = Fleet(2)

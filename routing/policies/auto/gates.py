@@ -6,12 +6,14 @@ on an H100.
 
 from bisect import bisect_left
 from functools import cached_property
+from math import inf
 from statistics import fmean
 
 from routing.kv_cache.work import STEP_WORK
 from routing.latency.model import Forecast
 from routing.policies.auto.claims import Claims
-from routing.policies.auto.turns import Turns
+from routing.policies.auto.prices import HEADROOM
+from routing.policies.auto.turns import PATIENCE_WORK, Turns
 from routing.policies.interface import PoolView, Query
 
 START = "an engine that can start it soon"
@@ -29,7 +31,6 @@ BUSY_POOL_SHARE = 0.75  # A pool below this is in a lull.
 IDLE_POOL_SHARE = 0.5  # Below this the pool has time to spare, so the forecast that a turn pays was wrong.
 QUICK_ENDPOINTS = 1 / 3  # Keeping so many below BUSY_SHARE costs at most 4% of what the pool finishes.
 LARGE = 1.5  # Times the usual prefill.
-RESERVE = 0.05  # Of a busy engine's cache, kept free for a request that outranks the queue.
 MIN_CACHE_USE = 0.2  # Slow first tokens may only be the network's. An engine that is really busy fills its cache.
 
 
@@ -78,8 +79,7 @@ class Gates:
         if forecast.work < LARGE * latency.usual_work or self._others_would_fill(forecast):
             return False
         patience_s = PATIENCE_PREFILLS * forecast.prefill_s
-        ticket = self._query.ticket
-        if patience_s > (ticket.ttft_objective_s or ticket.request.timeout_s or patience_s):  # It cannot wait so long.
+        if patience_s > self._longest_wait_s:
             return False
         patience_left = self._left_of(patience_s)
         share = latency.useful_share(forecast.endpoint, forecast.work * patience_left)
@@ -104,7 +104,7 @@ class Gates:
         backlog = estimate.backlog
         if 0 < estimate.others.requests >= len(backlog):  # Holding back would only give our place to other senders.
             return True
-        if forecast.lacks_room_already:  # The request that will take its next free room is there.
+        if forecast.unused_bytes < self._bytes_wanted(forecast):
             return False
         soon_s = forecast.work_s * (max(SOON_WORK, estimate.intake_work) + STEP_WORK * len(backlog))
         if not self._query.held and self._pool.held_requests:  # An opening goes to those who waited for it.
@@ -114,8 +114,22 @@ class Gates:
             stuck_s = estimate.queued_for_s(self._now_s) - backlog.head_work * forecast.work_s
             if max(stuck_s, backlog.behind_head_work * forecast.work_s + forecast.prefill_s) > soon_s:
                 return False
-        is_full = is_filling and forecast.free_bytes < RESERVE * self._pool.cache.of[endpoint].capacity_bytes
+        is_full = is_filling and forecast.free_bytes < HEADROOM * self._pool.cache.of[endpoint].capacity_bytes
         return not (is_full and latency.useful_share(endpoint) > BUSY_SHARE)
+
+    def _bytes_wanted(self, forecast: Forecast) -> float:
+        """If those that wait took all room as it came free, everyone would be late. They take it as patience ends."""
+        if not self._pool.held_requests:
+            return 0
+        wanted = self._query.ticket.request.prompt.size_bytes - forecast.shared_bytes
+        headroom = HEADROOM * self._pool.cache.of[forecast.endpoint].capacity_bytes if self._query.held else 0
+        patience_s = min(PATIENCE_WORK * forecast.work_s, self._longest_wait_s / 2)
+        return (wanted + headroom) * max(0, 1 - self._query.waited_s / patience_s)
+
+    @property
+    def _longest_wait_s(self) -> float:
+        ticket = self._query.ticket
+        return ticket.ttft_objective_s or ticket.request.timeout_s or inf
 
     def _others_would_fill(self, forecast: Forecast) -> bool:
         return self._pool.latency.of(forecast.endpoint).others.queued_requests > 0

@@ -15,14 +15,13 @@ from routing.model.views import AttemptView, EndpointView
 from routing.policies.auto.claims import CLAIM_S, Claims
 from routing.policies.auto.gates import PROMPT_WORK, START, TURN, Gates, Overtaking
 from routing.policies.auto.horizon import UsualRequest, best_horizon_s
-from routing.policies.auto.prices import COLUMNS, Figures, Price, price
+from routing.policies.auto.prices import COLUMNS, QUEUED_PREFILL_WEIGHT, Figures, Price, price
 from routing.policies.auto.reuse import ReuseEstimator
 from routing.policies.auto.turns import PATIENCE_WORK, Turns
 from routing.policies.interface import Policy, PoolView, Query
 
 OBJECTIVE = "an endpoint that can meet its objective"
 
-PLACE_IN_LINE_WEIGHT = 20  # A second of prefill puts a request this many seconds back in its line.
 SMALL_PROMPT = 0.25  # Of the usual one. It evicts too little to need a turn.
 OBJECTIVE_MARGIN = 0.8  # A forecast is a mean, and an objective is for nearly all requests.
 
@@ -116,7 +115,7 @@ class Auto(Policy):
             handicap_s = ticket.ttft_objective_s - PATIENCE_WORK * best.work_s
         else:  # Turns go in order, or the longest conversations would have the longest waits.
             work = min(best.work, SMALL_PROMPT * self._usual.cold_work) if reason == TURN else best.work
-            handicap_s = PLACE_IN_LINE_WEIGHT * work * best.work_s
+            handicap_s = QUEUED_PREFILL_WEIGHT * work * best.work_s
         first_byte_s = best.ttft_s
         if not ticket.request.streamed:
             first_byte_s += self.pool.cache.reply_tokens * self.pool.latency.tpot_s(best.endpoint)

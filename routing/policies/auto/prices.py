@@ -14,11 +14,11 @@ from routing.policies.auto.reuse import ReuseEstimator
 COLUMNS = ("cost_s", "wait_s", "prefill_s", "decode_s", "eviction_s", "no_room_s", "cached_tokens", "requests")
 
 PREFILL_WEIGHT = 2  # Those who come next wait for it too.
-QUEUED_PREFILL_WEIGHT = 20  # More so if there is a queue.
+QUEUED_PREFILL_WEIGHT = 20  # More so if there is a queue, where it also puts the request that much further back.
 STALL_WEIGHT = 1 / 16  # And it stalls each running request.
 DECODE_WEIGHT = 1 / 8  # A reply that is a little slower matters less than a late one.
 EVICTION_WEIGHT = 6  # What is evicted is prefilled again, and evicts more.
-GROWTH_ROOM = 0.1  # Of a cache, left for the next turns of the conversations in it.
+HEADROOM = 0.1  # Of a cache, left for what comes next: its conversations' turns, and newcomers that can be prompt.
 
 _CACHED_BYTES = attrgetter("cached_bytes")
 
@@ -91,7 +91,7 @@ def price(
         cache = cache.offload or cache  # What only the GPU evicts is not lost.
         new_bytes = size_bytes - forecast.cached_bytes
         capacity_bytes = cache.capacity_bytes * cache.capacity_scale
-        wanted_bytes = new_bytes + GROWTH_ROOM * capacity_bytes
+        wanted_bytes = new_bytes + HEADROOM * capacity_bytes
         eviction_s = 0.0
         evicted_age_s = inf
         if cache.size + wanted_bytes > capacity_bytes:

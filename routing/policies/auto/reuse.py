@@ -14,13 +14,13 @@ from typing import NamedTuple
 from routing.kv_cache.views import EndpointCacheView
 from routing.model.prompt import blocks_in
 
-AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)
+AGES_S = (0, 2, 4, 6, 8, 12, 16, 20, 24, 28, 32, 40, 48, 64, 96, 128, 192)  # Finest where agents' tool calls end.
 SOON_S = 60  # A block that returns later would have been evicted anyway.
 MAX_RUNS_WEIGHED = 8  # The last stands for any after it.
-WATCHES = 1024  # With the next, about the last four minutes.
-WATCH_EVERY_S = 0.25
-REFIT_EVERY_S = 2.0  # A fit reads every watch.
+WATCH_EVERY_S = 0.25  # A fit reads every watch, so there must be few.
 DOUBT = 2.0  # This many blocks that never return are imagined, so that a few lucky ones prove nothing.
+_WATCHES = (AGES_S[-1] + SOON_S) / WATCH_EVERY_S  # Enough to tell whether the oldest return soon.
+_REFIT_EVERY_S = AGES_S[1]  # No watch can have aged by a whole step sooner.
 
 
 @dataclass(slots=True)
@@ -73,19 +73,19 @@ class ReuseEstimator:
         """Perhaps watches the block at a random byte of the prompt."""
         if now_s < self._next_watch_s or not blocks or from_bytes >= size_bytes:
             return
-        self._next_watch_s = max(self._next_watch_s, now_s - 2) + WATCH_EVERY_S
+        self._next_watch_s = max(self._next_watch_s, now_s - _REFIT_EVERY_S) + WATCH_EVERY_S
         block = blocks[min(len(blocks) - 1, blocks_in(self.rng.randrange(from_bytes, size_bytes)))]
         if block not in self._awaited:
             self._awaited[block] = watch = _Watch(block, size_bytes - from_bytes, now_s)
             self._watches.append(watch)
-        if len(self._watches) > WATCHES and (oldest := self._watches.popleft()).returned_after_s is None:
+        if len(self._watches) > _WATCHES and (oldest := self._watches.popleft()).returned_after_s is None:
             del self._awaited[oldest.block]
 
     def refit(self, now_s: float) -> list[Keeping] | None:
         """A life table: at each age, the share of the bytes that were still awaited that came back. None: too soon."""
         if now_s < self._next_fit_s:
             return None
-        self._next_fit_s = now_s + REFIT_EVERY_S
+        self._next_fit_s = now_s + _REFIT_EVERY_S
         returned, left = [0.0] * len(AGES_S), [0.0] * len(AGES_S)
         for watch in self._watches:
             if watch.returned_after_s is None:
