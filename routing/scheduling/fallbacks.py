@@ -37,11 +37,12 @@ class Fallbacks:
         """Whether `take_back` may give anything."""
         return self._next(ticket) is not None
 
-    def take(self, submission: Pending, reason: str) -> bool:
+    def take(self, submission: Pending, passed: Passed) -> bool:
         if not (step := self._next_unless_suspect(submission.ticket)):
             return False
-        submission.ticket = _moved(submission.ticket, Passed.by(submission.ticket, reason), step)
+        submission.ticket = _moved(submission.ticket, passed, step)
         submission.placement = UNPLACED
+        submission.taken_back = None
         step.pool.queue.admit(submission)
         return True
 

@@ -21,7 +21,7 @@ from routing.model.observers import AttemptObserver, RequestObserver, tell, tell
 from routing.model.outcome import Reason, Refusal
 from routing.model.placement import UNPLACED, Choice, Placement
 from routing.model.record import RequestRecord
-from routing.model.request import Request, Ticket
+from routing.model.request import FailedAttempt, Passed, Request, Ticket
 from routing.policies.interface import PolicyFactory
 from routing.policies.scored.policy import Scored
 from routing.queue.saturation import saturation
@@ -44,7 +44,7 @@ class OtherPools(Protocol):
 
     def would_take(self, ticket: Ticket) -> bool: ...
 
-    def take(self, submission: Pending, reason: str) -> bool:
+    def take(self, submission: Pending, passed: Passed) -> bool:
         """False if none of them can."""
 
 
@@ -265,8 +265,13 @@ class Pool:
         reason = refusal.reason
         is_pools_trouble = reason.status in (429, 503) and reason is not Reason.QUARANTINED
         may_leave = is_pools_trouble and self.may_fall_back(submission.ticket)
-        if not (may_leave and self._other_pools.take(submission, reason.code)):
+        if not (may_leave and self._other_pools.take(submission, self._passed_by(submission, reason))):
             submission.end_unserved(refusal, self.clock(), self._observers)
+
+    def _passed_by(self, submission: Pending, reason: Reason) -> Passed:
+        silent = [submission.taken_back.endpoint] if submission.taken_back else []
+        failures = tuple(FailedAttempt(endpoint.name, self.members.side_of(endpoint), None) for endpoint in silent)
+        return Passed.by(submission.ticket, reason.code, failures)
 
     def _ended(self, record: RequestRecord) -> None:
         del self.running[record]

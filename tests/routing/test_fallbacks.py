@@ -229,3 +229,15 @@ def test_a_pool_that_lists_only_an_alias_may_rewrite_it_to_another_pools_model()
 def test_a_pool_may_rewrite_to_another_pools_model_if_it_lists_it_too():
     pools = Pools((pool("chat", "llama"), 1), (pool("fast", "llama", modelRewrites=rewrite("premium", "llama")), 1))
     assert [pools.where(), pools.where(model="premium")] == [("chat", "llama"), ("fast", "llama")]
+
+
+def test_a_hang_counts_against_its_own_pool_when_the_request_then_falls_back():
+    pools = Pools((pool("main", "llama", to=["spare"], **ONE_AT_A_TIME), 2), SPARE)
+    hung, _ = (pools.send(model="llama").decision for _ in range(2))
+    submission = pools.router.rescues.take_back_hung(hung)
+    pools.router.pools["main"].reached(hung.endpoint, False)
+    decisions = []
+    pools.router.resubmit(submission, decisions.append)
+    record = decisions[0].record
+    assert (record.pool, record.failed_on) == ("spare", ())
+    assert [(each.endpoint, each.status) for each in record.passed[0].failures] == [(hung.endpoint.name, None)]
