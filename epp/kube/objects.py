@@ -7,7 +7,7 @@ from msgspec import field
 from epp.config.scrape import AppProtocol
 from epp.kube.api import Fields, Kind
 from routing.model.address import join_address
-from routing.model.endpoint import EndpointSpec
+from routing.model.endpoint import POD_RANK, EndpointSpec
 
 POOL_GROUP = "inference.networking.k8s.io"
 ALPHA_GROUP = "inference.networking.x-k8s.io"
@@ -89,7 +89,9 @@ class Pod(Object, frozen=True):
             active = metadata.annotations.older_active_ports
         incarnation = f"{metadata.uid}/{sum(container.restart_count for container in status.container_statuses)}"
         return [
-            EndpointSpec(join_address(status.ip, port), metadata.labels, f"{metadata.name}-rank-{rank}", incarnation)
+            EndpointSpec(
+                join_address(status.ip, port), metadata.labels, f"{metadata.name}{POD_RANK}{rank}", incarnation
+            )
             for rank, port in enumerate(ports)
             if active is None or str(port) in map(str.strip, active.split(","))
         ]

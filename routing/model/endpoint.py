@@ -15,6 +15,8 @@ from routing.model.hit import NO_HIT, Hit
 from routing.model.load import STALE_AFTER_S, Load
 from routing.model.request import Ticket
 
+POD_RANK = "-rank-"  # Between a pod's name and the number of its port, as the Go EPP names endpoints.
+
 
 @dataclass(frozen=True, slots=True)
 class EndpointSpec:
@@ -29,9 +31,14 @@ class EndpointSpec:
     rank_index: int | None = None
 
     @property
+    def pod_name(self) -> str:
+        """Of a pod's endpoint."""
+        return self.name.rpartition(POD_RANK)[0]
+
+    @property
     def target_port_index(self) -> int | None:
         """Of a pod's endpoint: its port's place among the InferencePool's, active or not."""
-        return rank_from(self.name.rpartition("-rank-")[2]) if self.incarnation else None
+        return rank_from(self.name.rpartition(POD_RANK)[2]) if self.incarnation else None
 
     @property
     def id(self) -> str:
@@ -44,7 +51,7 @@ class EndpointSpec:
         if self.url:
             names |= {self.url.host, join_address(self.url.host, self.url.port)}
         if self.incarnation:
-            names.add(self.name.rpartition("-rank-")[0])
+            names.add(self.pod_name)
         return names - {""}
 
 

@@ -94,7 +94,7 @@ def _publish_picks(metrics: Metrics, counts: RequestCounts, fleet: Callable[[], 
             config = pool.config
             for endpoint, picks in list(counts.pools[config.name].picks.items()):
                 # Here the Go EPP gives the pod's own name, which joins with Kubernetes's metrics.
-                name = endpoint.name.rpartition("-rank-")[0] if config.on_kubernetes else endpoint.name
+                name = endpoint.spec.pod_name if config.on_kubernetes else endpoint.name
                 for model, count in list(picks.items()):
                     yield ("success", model, name, config.namespace or "", str(endpoint.port)), count
 
