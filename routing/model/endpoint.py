@@ -18,6 +18,10 @@ from routing.model.request import Ticket
 POD_RANK = "-rank-"  # Between a pod's name and the number of its port, as the Go EPP names endpoints.
 
 
+def pod_of(endpoint_name: str) -> str:
+    return endpoint_name.rpartition(POD_RANK)[0]
+
+
 @dataclass(frozen=True, slots=True)
 class EndpointSpec:
     address: str  # As `join_address` writes it.
@@ -29,11 +33,6 @@ class EndpointSpec:
     # The second is its place among them, which a request names: under vLLM's hybrid balancing, rank 4 may be the first.
     rank: int | None = None
     rank_index: int | None = None
-
-    @property
-    def pod_name(self) -> str:
-        """Of a pod's endpoint."""
-        return self.name.rpartition(POD_RANK)[0]
 
     @property
     def target_port_index(self) -> int | None:
@@ -51,7 +50,7 @@ class EndpointSpec:
         if self.url:
             names |= {self.url.host, join_address(self.url.host, self.url.port)}
         if self.incarnation:
-            names.add(self.pod_name)
+            names.add(pod_of(self.name))
         return names - {""}
 
 

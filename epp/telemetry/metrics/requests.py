@@ -7,6 +7,7 @@ from epp.discovery.fleet import Fleet
 from epp.telemetry.metrics.counts import PoolCounts, RequestCounts, SideCounts
 from epp.telemetry.metrics.flows import FLOW_LABELS, Flows
 from epp.telemetry.metrics.page import Histogram, Labels, Metrics, Samples
+from routing.model.endpoint import pod_of
 from routing.model.record import RequestRecord
 from routing.router import Router
 
@@ -94,7 +95,7 @@ def _publish_picks(metrics: Metrics, counts: RequestCounts, fleet: Callable[[], 
             config = pool.config
             for endpoint, picks in list(counts.pools[config.name].picks.items()):
                 # Here the Go EPP gives the pod's own name, which joins with Kubernetes's metrics.
-                name = endpoint.spec.pod_name if config.on_kubernetes else endpoint.name
+                name = pod_of(endpoint.name) if config.on_kubernetes else endpoint.name
                 for model, count in list(picks.items()):
                     yield ("success", model, name, config.namespace or "", str(endpoint.port)), count
 
