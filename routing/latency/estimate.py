@@ -28,6 +28,7 @@ class EndpointEstimate:
         self.backlog = Backlog()
         self.prefill_share = PrefillShare()
         self.work_of: dict[AttemptView, float] = {}  # The prefill of each attempt in flight, done or not.
+        self.prompt_bytes = 0  # Of them all. A shared prefix is stored once, but each request reads it at every step.
         self.others = Others()
         self.looks_full = False  # By its own word. Our count of its cache can be far too high, as for images.
         # Twice the prefill that the engine was seen to take in at once with no queue, so that a low guess soon rises.

@@ -97,7 +97,7 @@ class LatencyModel(AttemptObserver):
                 wait_s = estimate.backlog.seconds(now_s, work_s) + others.queued_requests * self.usual_work * work_s
                 wait_s = max(wait_s, estimate.queued_for_s(now_s))
                 running_bytes = cache.pinned_size + others.size_bytes
-                running_tokens = running_bytes / bytes_per_token
+                running_tokens = (estimate.prompt_bytes + others.size_bytes) / bytes_per_token
                 decode_s = work_s * CONTEXT_READ_WORK * reply_tokens * (running_tokens + tokens * requests)
                 if endpoint.reports_its_cache:
                     if estimate.looks_full:
@@ -132,7 +132,7 @@ class LatencyModel(AttemptObserver):
         prefilling = (
             estimate.prefill_share.at(self._clock(), self.speed.work_s * estimate.slowness) + work / SHARE_WINDOW_WORK
         )
-        running_tokens = self._cache.of[endpoint].pinned_size / self._cache.bytes_per_token
+        running_tokens = estimate.prompt_bytes / self._cache.bytes_per_token
         step_work = decode_work(len(endpoint.attempts), running_tokens)
         return prefilling + (1 - prefilling) * step_work / (step_work + STEP_WORK)
 
@@ -150,6 +150,7 @@ class LatencyModel(AttemptObserver):
         estimate.backlog.add(attempt, work, now_s)
         work -= STEP_WORK  # On a busy engine, its step would have been taken anyway.
         estimate.work_of[attempt] = work
+        estimate.prompt_bytes += attempt.ticket.request.prompt.size_bytes
         estimate.prefill_share.add(work, now_s, self.speed.work_s * estimate.slowness)
         cache = self._cache.of[attempt.endpoint]
         if cache.pinned_size + estimate.others.size_bytes > cache.capacity_bytes:
@@ -173,6 +174,7 @@ class LatencyModel(AttemptObserver):
         estimate = self.of(attempt.endpoint)
         if (work := estimate.work_of.pop(attempt, None)) is None:
             return
+        estimate.prompt_bytes -= attempt.ticket.request.prompt.size_bytes
         now_s = self._clock()
         estimate.backlog.remove(attempt, now_s)
         if outcome.fulfilled and not attempt.ticket.request.streamed:

@@ -218,6 +218,20 @@ def test_prefill_that_was_refused_does_not_make_an_endpoint_busy(status, is_busy
     assert (fleet.pool.latency.useful_share(fleet.endpoint(0)) > 0.5) == is_busy
 
 
+def test_a_shared_prefix_slows_a_step_for_each_request_that_reads_it():
+    def token_s(prefixes):
+        fleet = Fleet(1)
+        running = [fleet.reservation(conversation(n % prefixes)) for n in range(8)]
+        fleet.advance(300)
+        busy_s = fleet.pool.latency.tpot_s(fleet.endpoint(0))
+        for reservation in running:
+            reservation.release(OK)
+        assert fleet.pool.latency.useful_share(fleet.endpoint(0)) == pytest.approx(0, abs=1e-6)
+        return busy_s
+
+    assert token_s(prefixes=1) == pytest.approx(token_s(prefixes=8))
+
+
 def test_a_huge_reply_with_no_usage_does_not_empty_the_index():
     fleet = Fleet(1)
     fleet.serve(conversation(1))
