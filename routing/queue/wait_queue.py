@@ -79,7 +79,9 @@ class WaitQueue(Generic[Grant]):
         self._followers = Followers()
         self._pace = Pace()
         self._kept_places = KeptPlaces()
-        self._deadlines: list[tuple[float, Waiter]] = []
+        # It names waiters by serial, so that one that has left is freed at once, and not with thousands of others.
+        self._deadlines: list[tuple[float, float, int]] = []
+        self._by_serial: dict[int, Waiter] = {}
         self._serials = count()
         self._changed = False
         self._reordered = False  # Since this pass began.
@@ -152,8 +154,8 @@ class WaitQueue(Generic[Grant]):
         if self._waiters and now_s >= self._next_pass_s():
             self._dispatch()
         while self._deadlines and self._deadlines[0][0] <= now_s:
-            deadline_s, waiter = heapq.heappop(self._deadlines)
-            if waiter.submission in self._waiters and waiter.deadline_s == deadline_s:
+            deadline_s, _, serial = heapq.heappop(self._deadlines)
+            if (waiter := self._by_serial.get(serial)) and waiter.deadline_s == deadline_s:
                 self._expire(waiter)
         self._ask_for_tick()
 
@@ -341,6 +343,7 @@ class WaitQueue(Generic[Grant]):
             wait=Wait.SLOT,
             asked_at_s=now_s,
         )
+        self._by_serial[waiter.serial] = waiter
         self._lines.add(waiter)
         if (hold := submission.placement.hold) and hold.follows_its_prefix:
             self._followers.add(waiter)
@@ -358,7 +361,7 @@ class WaitQueue(Generic[Grant]):
             waiter.deadline_s = self._settled_at_s  # It needs no room, so it must not stand behind those that do.
         else:
             waiter.deadline_s = self._clock() + self._patience_s(wait)
-        heapq.heappush(self._deadlines, (waiter.deadline_s, waiter))
+        heapq.heappush(self._deadlines, _deadline_of(waiter))
 
     def _longest_hold_s(self, submission: Submission[Grant]) -> float:
         max_wait = self.settings.queue.max_wait
@@ -376,11 +379,12 @@ class WaitQueue(Generic[Grant]):
     def _remove(self, waiter: Waiter) -> None:
         submission = waiter.submission
         del self._waiters[submission]
+        del self._by_serial[waiter.serial]
         self.held_by_choice -= waiter.wait is Wait.CHOICE
         self._lines.remove(waiter)
         self._followers.discard(waiter)
         if len(self._deadlines) > 4 * len(self):
-            self._deadlines = sorted((waiter.deadline_s, waiter) for waiter in self._waiters.values())
+            self._deadlines = sorted(map(_deadline_of, self._waiters.values()))
 
     def _next_pass_s(self) -> float:
         return max(self._settled_at_s, self._rest_until_s + (0 if self._changed else RECHECK_S))
@@ -388,6 +392,10 @@ class WaitQueue(Generic[Grant]):
     def _ask_for_tick(self) -> None:
         if self._waiters:
             self._wake_at(min(self._next_pass_s(), self._deadlines[0][0]))
+
+
+def _deadline_of(waiter: Waiter) -> tuple[float, float, int]:
+    return waiter.deadline_s, waiter.place_s, waiter.serial
 
 
 def _is_denied(waiter: Waiter, denied: Mapping[str, set[EndpointView]]) -> bool:

@@ -1,3 +1,6 @@
+import weakref
+from collections import OrderedDict
+
 import pytest
 
 from routing.model.outcome import Reason
@@ -44,6 +47,17 @@ def test_a_newcomer_does_not_take_the_room_that_others_waited_for():
     fleet.running()[0].release(OK)
     assert fleet.send().decision is None
     assert isinstance(waiting.decision, Reservation)
+
+
+def test_a_request_that_leaves_is_freed_while_others_still_wait():
+    fleet = one_slot()
+    for _ in range(10):
+        fleet.send()
+    headers = OrderedDict(host="gateway")  # A plain dict cannot be watched.
+    watched = weakref.ref(headers)
+    fleet.router.cancel(fleet.router.submit(chat(headers=headers), lambda _: None))
+    del headers
+    assert watched() is None
 
 
 def test_with_no_queue_the_limit_refuses_at_once_with_the_chosen_status():
