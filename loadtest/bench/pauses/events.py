@@ -6,7 +6,7 @@ Requests are handed to the router, with no transport and no body to read.
 import asyncio
 import gc
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
 from random import Random
@@ -18,6 +18,7 @@ from epp.config.options import LOOPBACK
 from epp.discovery.models import POLL_S
 from epp.kv_events.feed import Feed
 from epp.kv_events.large_batches import read_parts
+from epp.kv_events.sockets import Pace
 from epp.state.keeper import SAVE_EVERY_S
 from loadtest.bench.pauses.meter import Meter
 from loadtest.bench.pauses.site import FULL, GROWING, LARGE, Site
@@ -127,6 +128,7 @@ class Events:
         endpoint = next(iter(pool.endpoints.values()))
         pool.cache.events.follow(endpoint)
         feed = Feed(pool, endpoint, Counter())
+        pace = Pace()
         blocks = LONG_PROMPT_TOKENS // ENGINE_BLOCK_TOKENS
         tokens = msgspec.Raw(msgspec.msgpack.encode([70_000] * LONG_PROMPT_TOKENS))
         for sequence in (*range(3 * ENGINE_PROMPTS), 4 * ENGINE_PROMPTS):
@@ -146,8 +148,7 @@ class Events:
             payload = msgspec.msgpack.encode([time.time(), [*removed, stored], 0])
             del removed
             await asyncio.sleep(0.002)
-            for _ in feed.take(sequence, deque(read_parts(payload))):
-                await asyncio.sleep(0)
+            await pace.in_turns(feed.take(sequence, await pace.in_turns(read_parts(payload))))
             await asyncio.sleep(0.002)
 
     async def _queue(self) -> None:
